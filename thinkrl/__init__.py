@@ -1,0 +1,29 @@
+"""ThinkRL: RLHF and reasoning RL for language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from thinkrl.utils.errors import InputError, ThinkRLError
+
+if TYPE_CHECKING:
+    from thinkrl.training.api import train
+    from thinkrl.training.config import Config
+    from thinkrl.training.config_files import load_config
+    from thinkrl.training.result import TrainResult
+
+__version__ = "0.1.0"
+__all__ = ["Config", "InputError", "ThinkRLError", "TrainResult", "load_config", "train"]
+
+# Imported on first use, so that the command line answers --help without loading torch.
+_LAZY = {
+    "Config": "thinkrl.training.config",
+    "TrainResult": "thinkrl.training.result",
+    "load_config": "thinkrl.training.config_files",
+    "train": "thinkrl.training.api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'thinkrl' has no attribute {name!r}")
