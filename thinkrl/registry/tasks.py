@@ -1,0 +1,10 @@
+"""The generated data sets behind `builtin:NAME`. Each maps "train" or "eval" to its rows."""
+
+from thinkrl.registry.base import Registry
+
+TASK_REGISTRY = Registry(
+    "task",
+    {
+        "arithmetic": "thinkrl.data.arithmetic:arithmetic",
+    },
+)

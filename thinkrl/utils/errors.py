@@ -1,0 +1,39 @@
+"""The package's exceptions, and helpers that word their messages."""
+
+import difflib
+import traceback
+from collections.abc import Iterable
+
+
+class ThinkRLError(Exception):
+    """A fault that ThinkRL recognised and can explain without a traceback."""
+
+
+class InputError(ThinkRLError, ValueError):
+    """A fault in the user's input. The message names the cause, the place and the fix."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """Return the choice that `word` is most likely a misspelling of, if any."""
+    matches = difflib.get_close_matches(word, list(choices), n=1)
+    return matches[0] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the nearest choice, or lists them all."""
+    names = sorted(choices)
+    if match := nearest(word, names):
+        return f"Did you mean '{match}'?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none to choose from."
+
+
+def describe_exception(error: BaseException, source_file: str | None = None) -> str:
+    """Describe an exception in one line, with the last line of `source_file` that it passed."""
+    text = f"{type(error).__name__}: {error}"
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == source_file]
+    return f"{text} (at {source_file}, line {frames[-1].lineno})" if frames else text
+
+
+def first_line(error: BaseException) -> str:
+    """Return the first line of a library's message, which often runs to a page."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,69 @@
+"""Importing optional dependencies and users' own code."""
+
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from thinkrl.utils.errors import InputError, describe_exception, suggest
+from thinkrl.utils.seeding import derive_seed
+
+
+def require_extra(module: str, extra: str) -> None:
+    """Check that an optional dependency is installed, or say how to install it."""
+    if importlib.util.find_spec(module) is None:
+        raise InputError(
+            f"This needs the '{module}' package, which is not installed. "
+            f'In the ThinkRL folder, run: pip install ".[{extra}]"'
+        )
+
+
+def import_object(path: str) -> Any:
+    """Import `file.py:name` or `package.module:name`.
+
+    Raises:
+        InputError: The file, module or name is missing, or importing it raised.
+    """
+    location, _, name = path.rpartition(":")
+    if not location or not name:
+        raise InputError(f"'{path}' is not an import path. Write it as FILE.py:NAME.")
+    module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
+    if not hasattr(module, name):
+        public = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
+        raise InputError(f"{location} defines no '{name}'. {suggest(name, public)}")
+    return getattr(module, name)
+
+
+def _import_module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        raise InputError(
+            f"Could not import '{name}': {describe_exception(error)}. "
+            "Install it, or name a file instead, as FILE.py:NAME."
+        ) from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Paths are relative to the current folder.")
+    # Keyed by content, so that a notebook sees an edited file and an unchanged one runs once.
+    name = f"_thinkrl_user_{path.stem}_{derive_seed(str(path), path.read_bytes().hex()):x}"
+    if name in sys.modules:
+        return sys.modules[name]
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    # As for a script, the file may import its neighbours.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        # Running the file is the point: the user named it in their own config.
+        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))  # nosec B102
+    except Exception as error:
+        del sys.modules[name]
+        reason = describe_exception(error, str(path))
+        raise InputError(f"Importing {path} failed with {reason}. Fix that file.") from error
+    return module

@@ -1,0 +1,43 @@
+"""The package's logger, and safe display of text that came from users or models."""
+
+import logging
+import re
+
+from rich.console import Console
+
+logger = logging.getLogger("thinkrl")
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+"""Messages and the progress bar share it, so that neither overwrites the other."""
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class WarnOnce:
+    """Logs a warning the first time that its topic comes up, and stays quiet afterwards."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def __call__(self, topic: str, message: str) -> None:
+        """Log `message`, unless `topic` has been warned about already."""
+        if topic not in self._topics:
+            self._topics.add(topic)
+            logger.warning(message)
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that text cannot send commands to a terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        is_warning = record.levelno >= logging.WARNING
+        text = printable(f"{'Warning: ' if is_warning else ''}{record.getMessage()}")
+        console.print(text, style="yellow" if is_warning else None)
+
+
+def log_to_console() -> None:
+    """Show the package's notes and warnings on standard error, for the command line."""
+    logger.handlers = [_ConsoleHandler()]
+    logger.setLevel(logging.INFO)
