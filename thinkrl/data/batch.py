@@ -1,0 +1,149 @@
+"""The tensors that an algorithm trains on."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from thinkrl.data.records import Episode, Trace
+from thinkrl.utils.errors import InputError
+
+IGNORED_LABEL = -100
+
+
+class Batch(Mapping[str, Tensor]):
+    """An immutable mapping of right-padded `[B, T, ...]` columns and `[B]` columns.
+
+    Position t of every column describes token t. `input_ids`, `attention_mask` and `loss_mask`
+    are always there. Sampled batches add `sampler_logprobs` `[B, T]`, and `rewards` (NaN for no
+    score), `group_ids`, `truncated`, `temperature` and `max_new_tokens`, each `[B]`.
+
+    Attributes:
+        prepared: Whether an algorithm has added its own columns already.
+    """
+
+    def __init__(self, columns: Mapping[str, Tensor], *, prepared: bool = False) -> None:
+        self._columns = dict(columns)
+        self.prepared = prepared
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._columns[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    @property
+    def num_rows(self) -> int:
+        """B."""
+        return len(self["input_ids"])
+
+    def with_columns(self, **columns: Tensor) -> "Batch":
+        """Return a batch with these columns added or replaced."""
+        return Batch({**self, **columns}, prepared=self.prepared)
+
+    def require(self, *names: str) -> None:
+        """Check that the batch has these columns."""
+        if missing := [name for name in names if name not in self]:
+            raise InputError(f"The batch lacks {', '.join(missing)}. It has: {', '.join(self)}.")
+
+    def select(self, rows: Sequence[int] | Tensor) -> "Batch":
+        """Return these rows, without the padding that none of them needs."""
+        index = torch.as_tensor(rows, dtype=torch.long, device=self["input_ids"].device)
+        width = max(self["attention_mask"][index].sum(1).tolist(), default=0)
+        columns = {
+            name: column[index, :width] if column.ndim > 1 else column[index]
+            for name, column in self.items()
+        }
+        return Batch(columns, prepared=self.prepared)
+
+    def to(self, device: torch.device) -> "Batch":
+        """Return the batch on `device`."""
+        columns = {name: column.to(device) for name, column in self.items()}
+        return Batch(columns, prepared=self.prepared)
+
+    def sequences(self) -> list[list[int]]:
+        """Return each row's tokens, without padding."""
+        lengths = self["attention_mask"].sum(1).tolist()
+        return [row[:n] for row, n in zip(self["input_ids"].tolist(), lengths, strict=True)]
+
+    @classmethod
+    def from_traces(cls, traces: Sequence[Trace], **columns: Tensor) -> "Batch":
+        """Collate traces, one to a row, beside any further `[B]` columns."""
+        columns["input_ids"] = _pad([trace.token_ids for trace in traces], torch.long)
+        columns["loss_mask"] = _pad([trace.loss_mask for trace in traces], torch.bool)
+        columns["attention_mask"] = _pad([[True] * len(t.token_ids) for t in traces], torch.bool)
+        logprobs = [t.sampler_logprobs for t in traces if t.sampler_logprobs is not None]
+        if len(logprobs) == len(traces):
+            columns["sampler_logprobs"] = _pad(logprobs, torch.float32)
+        return cls(columns)
+
+    @classmethod
+    def from_groups(cls, groups: Sequence[Sequence[Episode]], **constants: float) -> "Batch":
+        """Collate groups of scored episodes. Each of `constants` becomes a `[B]` column."""
+        rows = [
+            (group_id, episode, trace)
+            for group_id, group in enumerate(groups)
+            for episode in group
+            for trace in episode.traces
+        ]
+        rewards = [math.nan if e.reward is None else e.reward for _, e, _ in rows]
+        return cls.from_traces(
+            [trace for _, _, trace in rows],
+            rewards=torch.tensor(rewards, dtype=torch.float32),
+            group_ids=torch.tensor([group_id for group_id, _, _ in rows], dtype=torch.long),
+            truncated=torch.tensor([e.truncated for _, e, _ in rows], dtype=torch.bool),
+            **{name: torch.full((len(rows),), value) for name, value in constants.items()},
+        )
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> "Batch":
+        """Check a plain dict and bring it into the batch's form.
+
+        `labels` (with -100 on untrained tokens) can stand in for `loss_mask`, and None for a
+        missing reward. Padding may be on either side: it is moved to the right.
+        """
+        if isinstance(values, Batch):
+            return values
+        columns = {name: _as_tensor(name, value) for name, value in values.items()}
+        cls(columns).require("input_ids")
+        input_ids = columns["input_ids"]
+        if input_ids.ndim != 2:
+            raise InputError(f"input_ids must be [B, T], but is {list(input_ids.shape)}.")
+        columns = {name: column.to(input_ids.device) for name, column in columns.items()}
+        for name, column in columns.items():
+            if column.shape[:2] not in (input_ids.shape, input_ids.shape[:1]):
+                raise InputError(
+                    f"'{name}' is {list(column.shape)}, but must be [B] or [B, T] like input_ids "
+                    f"{list(input_ids.shape)}. Position t describes token t, prompt included."
+                )
+        if "labels" in columns:
+            columns.setdefault("loss_mask", columns.pop("labels") != IGNORED_LABEL)
+        cls(columns).require("loss_mask")
+        real = columns.get("attention_mask", torch.ones_like(input_ids)).bool()
+        # Nothing predicts a row's first token, so it cannot be trained on.
+        loss_mask = columns["loss_mask"].bool() & real & (real.cumsum(1) > 1)
+        columns.update(attention_mask=real, loss_mask=loss_mask)
+        order = (~real).to(torch.int8).argsort(dim=1, stable=True)
+        rows = torch.arange(len(order), device=order.device)[:, None]
+        return cls({name: c[rows, order] if c.ndim > 1 else c for name, c in columns.items()})
+
+
+def _pad(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
+    if not rows:
+        return torch.zeros(0, 0, dtype=dtype)
+    return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    if isinstance(value, list | tuple):
+        value = [math.nan if item is None else item for item in value]
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"The batch's '{name}' is not a tensor of numbers: {error}") from error

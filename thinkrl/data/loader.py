@@ -1,0 +1,142 @@
+"""An endless, seeded stream of rendered rows, whose position is a single number."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from thinkrl.data.config import DataConfig
+from thinkrl.data.records import Row
+from thinkrl.data.rendering import OverlongError
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.logging import WarnOnce
+from thinkrl.utils.seeding import derive_seed
+
+T = TypeVar("T")
+
+_MAX_DROPS_IN_A_ROW = 10_000
+
+
+class RowLoader(Generic[T]):
+    """Hands out rendered rows through a `DataLoader`, epoch after epoch.
+
+    The order depends only on the rows and the seed. Workers and prefetching do not change it, so
+    the number of rows handed out is all that a checkpoint needs.
+
+    Args:
+        rows: A list, or anything that can be iterated again for each epoch.
+        render: Turns a row into an item. It runs in the workers.
+        config: The `data` section.
+        seed: The run's seed.
+    """
+
+    def __init__(
+        self, rows: Iterable[Row], render: Callable[[Row], T], config: DataConfig, seed: int
+    ) -> None:
+        self._stream = _RenderedStream(rows, render, config, seed)
+        self._config = config
+        self._position = 0
+        self._items: Iterator[T | InputError] | None = None
+        self._warn = WarnOnce()
+        self.num_dropped = 0
+
+    def take(self, count: int) -> list[T]:
+        """Return the next `count` items."""
+        if self._items is None:
+            self._items = self._start()
+        items: list[T] = []
+        last_kept = self._position
+        while len(items) < count:
+            item = next(self._items)
+            self._position += 1
+            if not isinstance(item, InputError):
+                items.append(item)
+                last_kept = self._position
+            elif not isinstance(item, OverlongError) or self._config.overlong != "drop":
+                raise item
+            elif self._position - last_kept > _MAX_DROPS_IN_A_ROW:
+                raise InputError(f"Every row seems to be too long. The last one: {item}")
+            else:
+                self.num_dropped += 1
+                self._warn("overlong", f"Dropping overlong rows (metric data/dropped). {item}")
+        return items
+
+    def state_dict(self) -> dict[str, int]:
+        """Return the position."""
+        return {"position": self._position, "num_dropped": self.num_dropped}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        """Go to a saved position. A stream is read again up to there, without rendering."""
+        self.close()
+        self._position, self.num_dropped = state["position"], state["num_dropped"]
+
+    def close(self) -> None:
+        """Stop the workers."""
+        self._items = None
+
+    def _start(self) -> Iterator[T | InputError]:
+        self._stream.start = self._position
+        workers = self._config.num_workers
+        loader = DataLoader(
+            self._stream,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=workers,
+            prefetch_factor=self._config.prefetch if workers else None,
+            # Without a generator of its own, starting would advance torch's global one.
+            generator=torch.Generator(),
+        )
+        return iter(loader)
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+class _RenderedStream(IterableDataset[T | InputError]):
+    """Worker w of n renders items w, w + n, ...; the `DataLoader` interleaves them in order.
+
+    Errors are yielded, because raising one in a worker would bury its message in a traceback.
+    """
+
+    def __init__(
+        self, rows: Iterable[Row], render: Callable[[Row], T], config: DataConfig, seed: int
+    ) -> None:
+        self._rows, self._render, self._config, self._seed = rows, render, config, seed
+        self.start = 0
+
+    def __iter__(self) -> Iterator[T | InputError]:
+        worker = get_worker_info()
+        offset, stride = (worker.id, worker.num_workers) if worker else (0, 1)
+        rows = itertools.chain.from_iterable(map(self._epoch, itertools.count()))
+        try:
+            for row in itertools.islice(rows, self.start + offset, None, stride):
+                try:
+                    yield self._render(row)
+                except InputError as error:
+                    yield error
+        except InputError as error:
+            yield error
+
+    def _epoch(self, epoch: int) -> Iterable[Row]:
+        if not self._config.shuffle:
+            return self._rows
+        rng = np.random.default_rng(derive_seed(self._seed, "epoch", epoch))
+        if isinstance(self._rows, Sequence):
+            return map(self._rows.__getitem__, rng.permutation(len(self._rows)).tolist())
+        return _shuffle_through_buffer(self._rows, self._config.shuffle_buffer, rng)
+
+
+def _shuffle_through_buffer(
+    rows: Iterable[Row], size: int, rng: np.random.Generator
+) -> Iterator[Row]:
+    remaining = iter(rows)
+    buffer = list(itertools.islice(remaining, size))
+    for row in remaining:
+        slot = int(rng.integers(size))
+        yield buffer[slot]
+        buffer[slot] = row
+    yield from (buffer[slot] for slot in rng.permutation(len(buffer)))

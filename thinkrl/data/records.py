@@ -1,0 +1,99 @@
+"""The records that pass from one stage of a step to the next."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Message = Mapping[str, Any]
+Status = Literal["finished", "truncated", "failed"]
+FinishReason = Literal["stop_token", "stop_string", "length"]
+
+
+class Row(NamedTuple):
+    """One row of a data set, and its place there (`train.jsonl, line 7`) for messages."""
+
+    columns: Mapping[str, Any]
+    place: str
+
+
+@dataclass(frozen=True)
+class Task:
+    """A row that is ready to be sampled from.
+
+    Attributes:
+        row: The row. Its `prompt` column holds text or messages; other columns are unchanged.
+        messages: The conversation so far.
+        prompt_ids: The tokens that the model continues.
+    """
+
+    row: Row
+    messages: tuple[Message, ...]
+    prompt_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One token sequence. In every field, position t describes token t.
+
+    Attributes:
+        token_ids: The whole sequence, as sampled. It is never rebuilt from text.
+        loss_mask: True on the tokens to train on: those that the policy wrote.
+        sampler_logprobs: The sampler's log-prob of each token that it wrote, after temperature and
+            before top-k, top-p and penalties; 0 elsewhere. None if the trace was not sampled.
+        policy_version: The version of the weights that sampled it.
+        finish_reason: Why sampling ended.
+    """
+
+    token_ids: tuple[int, ...]
+    loss_mask: tuple[bool, ...]
+    sampler_logprobs: tuple[float, ...] | None = None
+    policy_version: int | None = None
+    finish_reason: FinishReason | None = None
+
+    @property
+    def completion_ids(self) -> list[int]:
+        """The tokens under the loss mask."""
+        return [token for token, own in zip(self.token_ids, self.loss_mask, strict=True) if own]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a task.
+
+    Attributes:
+        task: What was asked.
+        messages: The task's messages, followed by the attempt's.
+        traces: The token sequences to train on.
+        rewards: Each reward's score by name; None where it abstained or failed.
+        failures: The reason for each reward that failed, by name.
+        reward: The weighted sum; None if any reward failed or all abstained.
+    """
+
+    task: Task
+    messages: tuple[Message, ...]
+    traces: tuple[Trace, ...]
+    rewards: Mapping[str, float | None] = field(default_factory=dict)
+    failures: Mapping[str, str] = field(default_factory=dict)
+    reward: float | None = None
+
+    @property
+    def completion(self) -> str:
+        """The text of the last message."""
+        return str(self.messages[-1]["content"])
+
+    @property
+    def completion_ids(self) -> list[int]:
+        """Every token that the policy wrote."""
+        return [token for trace in self.traces for token in trace.completion_ids]
+
+    @property
+    def truncated(self) -> bool:
+        """Whether the token limit cut the attempt off."""
+        return self.traces[-1].finish_reason == "length"
+
+    @property
+    def status(self) -> Status:
+        """How the attempt ended."""
+        if self.failures:
+            return "failed"
+        return "truncated" if self.truncated else "finished"

@@ -1,0 +1,160 @@
+"""From rows to tokens: finding the columns, applying the chat template, checking lengths."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+from transformers import PreTrainedTokenizerBase
+
+from thinkrl.data.config import DataConfig
+from thinkrl.data.records import Message, Row, Task
+from thinkrl.utils.errors import InputError, suggest
+from thinkrl.utils.tokenizer import encode, render_chat
+
+T = TypeVar("T")
+
+PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "instruction", "query", "input")
+
+
+class OverlongError(InputError):
+    """A row that does not fit. Under `data.overlong: drop` it is counted and left out."""
+
+
+class Renderer(ABC, Generic[T]):
+    """Turns one kind of row into what the trainer consumes.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        config: The `data` section.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
+        self.tokenizer = tokenizer
+        self.config = config
+        self.wraps_text = bool(tokenizer.chat_template) if config.chat is None else config.chat
+
+    def __call__(self, row: Row) -> T:
+        """Render a row. An `InputError` names the row's place."""
+        try:
+            return self.render(self._renamed(row))
+        except InputError as error:
+            raise type(error)(f"{row.place}: {error}") from error
+
+    def identity(self, row: Row) -> str:
+        """Return what makes two rows the same problem, for keeping splits apart."""
+        try:
+            return json.dumps(self.find_prompt(self._renamed(row).columns), default=str)
+        except InputError as error:
+            raise InputError(f"{row.place}: {error}") from error
+
+    @abstractmethod
+    def render(self, row: Row) -> T:
+        """Render a row whose columns have their expected names."""
+
+    def find_prompt(self, columns: Mapping[str, Any]) -> str | list[Message]:
+        """Return the prompt from the first of the usual columns that the row has."""
+        name = next((name for name in PROMPT_COLUMNS if name in columns), None)
+        if name is None:
+            raise InputError(
+                f"no prompt column among: {', '.join(map(str, columns))}. "
+                "Name yours with data.columns.prompt=NAME."
+            )
+        prompt = check_text_or_messages(columns[name], name)
+        if name == "instruction" and isinstance(prompt, str) and columns.get("input"):
+            return f"{prompt}\n\n{columns['input']}"
+        if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+            # The last turn of a whole conversation is the answer, not part of the question.
+            return prompt[:-1]
+        return prompt
+
+    def as_messages(self, prompt: str | list[Message]) -> list[Message]:
+        """Return the prompt as a conversation, with the configured system message."""
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if self.config.system_prompt is None or messages[0]["role"] == "system":
+            return list(messages)
+        return [{"role": "system", "content": self.config.system_prompt}, *messages]
+
+    def encode_prompt(self, prompt: str | list[Message]) -> list[int]:
+        """Return the tokens after which the model's answer begins."""
+        messages = self.as_messages(prompt)
+        if isinstance(prompt, str) and not self.wraps_text:
+            return encode(self.tokenizer, "\n\n".join(m["content"] for m in messages))
+        options = self.config.chat_template_options
+        text = render_chat(self.tokenizer, messages, add_generation_prompt=True, **options)
+        return encode(self.tokenizer, text, templated=True)
+
+    def _renamed(self, row: Row) -> Row:
+        columns = dict(row.columns)
+        for expected, actual in self.config.columns.items():
+            if actual not in row.columns:
+                raise InputError(
+                    f"data.columns.{expected} names '{actual}', but there is no such column. "
+                    f"{suggest(actual, row.columns)}"
+                )
+            columns[expected] = row.columns[actual]
+        return Row(columns, row.place)
+
+
+class PromptRenderer(Renderer[Task]):
+    """Renders prompts to sample from.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        config: The `data` section.
+        context_length: The most tokens that the model takes, if it has a limit.
+        max_new_tokens: The room to leave for the answer.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        config: DataConfig,
+        context_length: int | None,
+        max_new_tokens: int,
+    ) -> None:
+        super().__init__(tokenizer, config)
+        if context_length is not None and max_new_tokens >= context_length:
+            raise InputError(
+                f"rollout.max_new_tokens is {max_new_tokens}, which leaves no room for a prompt "
+                f"in the model's {context_length} tokens. Lower it."
+            )
+        self._context_length = context_length
+        self._max_new_tokens = max_new_tokens
+
+    def render(self, row: Row) -> Task:
+        """Render a prompt, and check that it and its answer fit in the model."""
+        prompt = self.find_prompt(row.columns)
+        prompt_ids = self.encode_prompt(prompt)
+        if not prompt_ids:
+            raise InputError("the prompt has no tokens. Repair or remove the row.")
+        limit = self._context_length
+        if limit is not None and len(prompt_ids) + self._max_new_tokens > limit:
+            raise OverlongError(
+                f"the prompt is too long: its {len(prompt_ids)} tokens and "
+                f"rollout.max_new_tokens={self._max_new_tokens} exceed the model's {limit}. "
+                "Shorten it, lower rollout.max_new_tokens, or set data.overlong=drop."
+            )
+        row = Row({**row.columns, "prompt": prompt}, row.place)
+        return Task(row, tuple(self.as_messages(prompt)), tuple(prompt_ids))
+
+
+def check_text_or_messages(value: Any, column: str) -> str | list[Message]:
+    """Return `value` if it is text or a conversation, and not empty."""
+    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
+        raise InputError(f"'{column}' is empty. Fill it in, or remove the row.")
+    is_chat = isinstance(value, list) and all(
+        isinstance(message, dict) and isinstance(message.get("role"), str) and "content" in message
+        for message in value
+    )
+    if not isinstance(value, str) and not is_chat:
+        raise InputError(
+            f"'{column}' must be text or a list of messages with a role and content, "
+            f"but is {value!r:.60}."
+        )
+    try:
+        json.dumps(value, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"'{column}' holds half of a Unicode pair. Repair the text.") from error
+    checked: str | list[Message] = value
+    return checked
