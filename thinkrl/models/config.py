@@ -1,0 +1,40 @@
+"""The `model` section of a config."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import field_validator, model_validator
+
+from thinkrl.utils.settings import Settings
+
+
+class ModelConfig(Settings):
+    """Which model to load, and how to run it."""
+
+    name: str
+    """A hub id or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The precision of matrix products: bfloat16 on a GPU that has it, float32 elsewhere.
+    Trained weights are always kept in float32, where small updates do not round away."""
+    device: str = "auto"
+    """A torch device. `auto` is the first GPU if there is one, else the CPU."""
+    fast_path: bool = True
+    """Compute shared prefixes once, where that is exact. False forces the plain padded path."""
+    chat_template: str | None = None
+    """A Jinja template, or the file of one, to use in place of the tokenizer's."""
+    special_tokens: tuple[str, ...] = ()
+    """Tokens to add to the tokenizer. The embeddings grow to match."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str | Path) else value
+
+    @field_validator("name", mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, Path) else value

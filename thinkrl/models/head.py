@@ -1,0 +1,118 @@
+"""Log-probs and entropies from hidden states, without ever holding `[tokens, vocabulary]`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Logits held at a time. On a CPU, a chunk that stays in the cache is also the fastest.
+_CPU_CHUNK, _GPU_CHUNK = 2**21, 2**26
+
+
+def chunked_logprobs(
+    hidden: Tensor,
+    head: nn.Linear,
+    targets: Tensor,
+    temperature: float = 1.0,
+    *,
+    with_entropy: bool = False,
+    chunk_size: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Score `targets` under `softmax(head(hidden) / temperature)`.
+
+    The vocabulary is visited in slices, and the backward pass computes each slice again. Slicing
+    the vocabulary, not the tokens, lets each row of the head's gradient be written just once.
+
+    Args:
+        hidden: `[N, hidden]`. The matrix products run in its dtype, the rest in float32 or wider.
+        head: The output projection.
+        targets: `[N]` token ids.
+        temperature: What the logits are divided by.
+        with_entropy: Also return each distribution's entropy.
+        chunk_size: Logits to hold at a time. By default it suits the device.
+
+    Returns:
+        Log-probs `[N]`, and entropies `[N]` or None. Both are differentiable.
+    """
+    chunk_size = chunk_size or (_CPU_CHUNK if hidden.device.type == "cpu" else _GPU_CHUNK)
+    width = max(1, chunk_size // max(1, len(hidden)))
+    logprobs, entropy = _ChunkedHead.apply(
+        hidden, head.weight, head.bias, targets, temperature, width, with_entropy
+    )
+    return logprobs, entropy if with_entropy else None
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    """Widen half-precision values, which are too coarse for log-probs and their sums."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _logit_slices(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, temperature: float, width: int
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield each slice of the vocabulary, with its weights and its logits `[N, width]`."""
+    for start in range(0, len(weight), width):
+        span = slice(start, min(start + width, len(weight)))
+        rows = weight[span].to(hidden.dtype)
+        offset = None if bias is None else bias[span].to(hidden.dtype)
+        logits = at_least_float32(nn.functional.linear(hidden, rows, offset))
+        yield span, rows, logits if temperature == 1 else logits.div_(temperature)
+
+
+def _locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+    """Return a valid column `[N, 1]` for each target, and whether it really lies in `span`."""
+    columns = targets - span.start
+    clamped = columns.clamp(0, span.stop - span.start - 1)
+    return clamped[:, None], columns == clamped
+
+
+class _ChunkedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        temperature: float,
+        width: int,
+        with_entropy: bool,
+    ) -> tuple[Tensor, Tensor]:
+        chosen = at_least_float32(hidden.new_zeros(len(hidden)))
+        log_sum, mean_logit = torch.full_like(chosen, -torch.inf), torch.zeros_like(chosen)
+        for span, _, logits in _logit_slices(hidden, weight, bias, temperature, width):
+            columns, inside = _locate(targets, span)
+            chosen = torch.where(inside, logits.gather(1, columns)[:, 0], chosen)
+            slice_log_sum = logits.logsumexp(1)
+            log_sum = torch.logaddexp(log_sum, slice_log_sum)
+            if with_entropy:
+                slice_mean = logits.softmax(1).mul_(logits).sum(1)
+                mean_logit = mean_logit.lerp(slice_mean, (slice_log_sum - log_sum).exp())
+        ctx.save_for_backward(hidden, weight, bias, targets, log_sum, mean_logit)
+        ctx.options = temperature, width, with_entropy
+        return chosen - log_sum, log_sum - mean_logit
+
+    @staticmethod
+    def backward(ctx: Any, grad_logprobs: Tensor, grad_entropy: Tensor) -> tuple[Any, ...]:
+        hidden, weight, bias, targets, log_sum, mean_logit = ctx.saved_tensors
+        temperature, width, with_entropy = ctx.options
+        grad_logprobs, grad_entropy = grad_logprobs / temperature, grad_entropy / temperature
+        grad_hidden = at_least_float32(torch.zeros_like(hidden))
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for span, rows, logits in _logit_slices(hidden, weight, bias, temperature, width):
+            # d logprob / d z = onehot - p, and d entropy / d z = -p * (z - E[z]).
+            factor = -grad_logprobs[:, None]
+            if with_entropy:
+                factor = factor - grad_entropy[:, None] * (logits - mean_logit[:, None])
+            grad_logits = logits.sub_(log_sum[:, None]).exp_().mul_(factor)
+            columns, inside = _locate(targets, span)
+            grad_logits.scatter_add_(1, columns, (grad_logprobs * inside)[:, None])
+            grad_logits = grad_logits.to(hidden.dtype)
+            grad_hidden += grad_logits @ rows
+            if grad_weight is not None:
+                grad_weight[span] = grad_logits.T @ hidden
+            if grad_bias is not None:
+                grad_bias[span] = grad_logits.sum(0)
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None, None

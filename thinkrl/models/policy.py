@@ -1,0 +1,76 @@
+"""What an algorithm needs from a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from thinkrl.data.batch import Batch
+
+Quantity = Literal["logprobs", "entropy"]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Per-token quantities, each `[B, T]` and 0 outside the loss mask.
+
+    Position t describes token t. Reading a quantity that was not asked for is an error.
+    """
+
+    quantities: dict[Quantity, Tensor]
+
+    @property
+    def logprobs(self) -> Tensor:
+        """The log-prob of token t, given the tokens before it."""
+        return self.quantities["logprobs"]
+
+    @property
+    def entropy(self) -> Tensor:
+        """The entropy of the distribution that token t was drawn from."""
+        return self.quantities["entropy"]
+
+
+class Policy(nn.Module, ABC):
+    """A model that scores token sequences. Logits and packing never leave it."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return next(self.parameters()).device
+
+    @abstractmethod
+    def score(self, batch: Batch, want: Collection[Quantity] = ("logprobs",)) -> Scores:
+        """Score the tokens under the batch's loss mask, at the batch's `temperature` (or 1)."""
+
+    @abstractmethod
+    def split(self, batch: Batch, max_tokens: int) -> list[list[int]]:
+        """Divide the rows into parts that each cost at most `max_tokens` to score.
+
+        Rows that share a value in the optional `unit_ids` column stay together. A row or unit
+        that exceeds the budget alone gets a part to itself.
+        """
+
+    @abstractmethod
+    def frozen_copy(self) -> "Policy":
+        """Return a policy that will always score as this one does now."""
+
+    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write the weights for `from_pretrained`."""
+
+    @torch.no_grad()
+    def score_in_parts(
+        self, batch: Batch, max_tokens: int, want: Collection[Quantity] = ("logprobs",)
+    ) -> Scores:
+        """Score a batch of any size without gradients, within a token budget."""
+        shape, device = batch["input_ids"].shape, batch["input_ids"].device
+        whole = {name: torch.zeros(shape, device=device) for name in want}
+        for rows in self.split(batch, max_tokens):
+            for name, part in self.score(batch.select(rows), want).quantities.items():
+                whole[name] = whole[name].to(part.dtype)
+                whole[name][rows, : part.shape[1]] = part.to(device)
+        return Scores(whole)
