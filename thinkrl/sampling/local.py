@@ -1,0 +1,91 @@
+"""Sampling in the trainer's own process, from the very weights that it trains."""
+
+import math
+from collections.abc import Collection, Sequence
+from functools import cached_property, partial
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from thinkrl.data.records import Trace
+from thinkrl.models.causal import CausalPolicy
+from thinkrl.sampling.drawing import Draft
+from thinkrl.sampling.plain import decode_plain
+from thinkrl.sampling.sampler import Request, SamplingParams
+from thinkrl.sampling.shared_prefix import SharedPrefixDecoder
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.tokenizer import decode, find_stop_tokens
+
+
+class LocalSampler:
+    """A `Sampler` that runs the policy itself, on the fast path where the policy takes it.
+
+    Args:
+        policy: The model.
+        tokenizer: Its tokenizer, for stop tokens and stop strings.
+        stop_tokens: The ids that end an answer, in place of those that the model declares.
+        max_rows: The most answers that are written at a time. By default it suits the device.
+        max_tokens: The most prompt tokens in one forward pass of the fast path.
+    """
+
+    def __init__(
+        self,
+        policy: CausalPolicy,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        stop_tokens: Collection[int] | None = None,
+        max_rows: int | None = None,
+        max_tokens: int = 2048,
+    ) -> None:
+        if stop_tokens is None:
+            stop_tokens = find_stop_tokens(tokenizer, [policy.model.generation_config])
+        self._policy = policy
+        self._stop_tokens = stop_tokens
+        self._decode = partial(decode, tokenizer)
+        self._max_rows = max_rows or (64 if policy.device.type == "cpu" else 256)
+        self._max_tokens = max_tokens
+        self._version = 0
+
+    def sync_weights(self, version: int) -> None:
+        """Mark later traces with `version`. The weights are shared, so nothing is copied."""
+        self._version = version
+
+    def sample(self, requests: Sequence[Request]) -> list[Trace]:
+        """See `Sampler.sample`."""
+        if not all(request.prompt_ids for request in requests):
+            raise InputError("A prompt needs at least one token.")
+        drafts = [Draft(request, self._stop_tokens, self._decode) for request in requests]
+        if not drafts:
+            return []
+        longest = max(len(r.prompt_ids) + r.params.max_new_tokens for r in requests)
+        with torch.no_grad(), self._policy.running():
+            if self._policy.is_fast_for(longest):
+                SharedPrefixDecoder(self._policy, drafts, self._max_rows, self._max_tokens).run()
+            else:
+                for batch in self._plain_batches(drafts):
+                    decode_plain(self._policy.model, batch)
+        return [draft.to_trace(self._version) for draft in drafts]
+
+    def _plain_batches(self, drafts: Sequence[Draft]) -> list[list[Draft]]:
+        batches: dict[tuple[int, int], list[Draft]] = {}
+        for draft in sorted(drafts, key=lambda draft: len(draft.request.prompt_ids)):
+            length = 0 if self._ignores_padding else len(draft.request.prompt_ids)
+            # With one limit per batch, no finished row is carried beyond the model's context.
+            batches.setdefault((length, draft.request.params.max_new_tokens), []).append(draft)
+        size = self._max_rows
+        return [rows[i : i + size] for rows in batches.values() for i in range(0, len(rows), size)]
+
+    @cached_property
+    def _ignores_padding(self) -> bool:
+        """Whether left padding leaves results unchanged. In some recurrent models it does not."""
+        params = SamplingParams(max_new_tokens=2, temperature=0)
+        alone, padded, longer = (
+            Draft(Request(prompt, params), (), self._decode)
+            for prompt in ((3, 4), (3, 4), (5, 6, 7, 8, 9, 3, 4))
+        )
+        decode_plain(self._policy.model, [alone])
+        decode_plain(self._policy.model, [padded, longer])
+        dtype = self._policy.compute_dtype or self._policy.model.dtype
+        tolerance = 1e-4 if torch.finfo(dtype).bits >= 32 else 5e-2
+        pairs = zip(alone.logprobs, padded.logprobs, strict=True)
+        return all(math.isclose(a, b, abs_tol=tolerance) for a, b in pairs)

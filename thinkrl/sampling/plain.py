@@ -1,0 +1,48 @@
+"""The plain decoding path: transformers' `generate`, which knows every model's own cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, PreTrainedModel
+
+from thinkrl.sampling.drawing import Draft, extend_drafts
+
+
+def decode_plain(model: PreTrainedModel, drafts: Sequence[Draft]) -> None:
+    """Write drafts to their end, as one left-padded batch.
+
+    `generate` only runs the model. Tokens are drawn by the same code as on the fast path, and
+    handed back to it as the single possible choice.
+    """
+    prompts = [list(draft.request.prompt_ids) for draft in drafts]
+    width = max(map(len, prompts))
+    input_ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+    attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+
+    def choose(_: Tensor, logits: Tensor) -> Tensor:
+        live = [row for row, draft in enumerate(drafts) if draft.finish_reason is None]
+        if live:
+            extend_drafts([drafts[row] for row in live], logits[live])
+        chosen = torch.tensor([[draft.tokens[-1]] for draft in drafts], device=logits.device)
+        return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
+
+    def is_finished(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.tensor([d.finish_reason is not None for d in drafts], device=tokens.device)
+
+    # `generate` fills unset options from the model's stored ones, which may hold penalties.
+    stored = model.generation_config
+    model.generation_config = GenerationConfig(pad_token_id=0)
+    try:
+        model.generate(
+            input_ids=torch.tensor(input_ids, device=model.device),
+            attention_mask=torch.tensor(attention_mask, device=model.device),
+            max_new_tokens=max(draft.request.params.max_new_tokens for draft in drafts),
+            do_sample=False,
+            use_cache=True,
+            logits_processor=[choose],
+            stopping_criteria=[is_finished],
+        )
+    finally:
+        model.generation_config = stored
