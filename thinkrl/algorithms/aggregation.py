@@ -1,0 +1,49 @@
+"""Reduction as data: every way to average a loss is a weight on each token."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum", "constant"]
+
+
+def loss_weights(
+    loss_mask: Tensor,
+    aggregation: Aggregation,
+    *,
+    constant_length: float | Tensor = 1.0,
+    total: Callable[[Tensor], Tensor] = lambda count: count,
+) -> Tensor:
+    """Return w such that the loss of an update is the sum of w times the per-token losses.
+
+    With L the trained tokens of a row and N the rows that have any, w is 1 / sum(L) for
+    `token_mean`, 1 / (N L) for `sequence_mean`, 1 / N for `sequence_sum` and 1 / (N C) for
+    `constant`.
+
+    Args:
+        loss_mask: `[B, T]`, for all the rows of the update on this rank.
+        aggregation: Which average to take.
+        constant_length: C, as a number or `[B, 1]`.
+        total: Sums a count over the ranks.
+
+    Returns:
+        `[B, T]` in float64, 0 outside the mask.
+    """
+    mask = loss_mask.double()
+    lengths = mask.sum(1, keepdim=True)
+    if aggregation == "token_mean":
+        return mask / total(lengths.sum()).clamp(min=1)
+    divisors = {
+        "sequence_mean": lengths.clamp(min=1),
+        "sequence_sum": 1.0,
+        "constant": constant_length,
+    }
+    return mask / (total((lengths > 0).sum()).clamp(min=1).double() * divisors[aggregation])
+
+
+def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
+    """Sum `values` times `weights`. A value with no weight is ignored even if it is not finite."""
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    return (torch.where(weights != 0, values, 0) * weights.to(dtype)).sum()

@@ -1,0 +1,169 @@
+"""The steps that every algorithm shares."""
+
+import statistics
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from thinkrl.algorithms.engine import Engine, LocalEngine, OptimizerConfig, Trainable
+from thinkrl.data.batch import Batch
+from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.policy import Policy
+from thinkrl.utils.errors import InputError
+
+
+class AlgorithmConfig(OptimizerConfig):
+    """The `algorithm` section of a config. Each algorithm adds its own keys in a subclass."""
+
+    name: str = ""
+    """A registered name, or `FILE.py:CLASS`."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the loss compares the policy with a frozen one."""
+        return False
+
+    @property
+    def min_group_size(self) -> int:
+        """The fewest samples per prompt that the algorithm can learn from."""
+        return 1
+
+
+ConfigT = TypeVar("ConfigT", bound=AlgorithmConfig)
+
+
+class Algorithm(ABC, Generic[ConfigT]):
+    """An objective, and the updates that it makes to a policy.
+
+    A subclass writes up to three methods, which run in this order:
+
+    1. `annotate` sees a whole batch, without gradients, and adds columns such as advantages.
+    2. `weigh` sees the rows of one update, and fixes each token's weight in the loss.
+    3. `loss` sees any part of those rows, and returns its weighted sum.
+
+    As the weights are fixed before the split, how the rows are split changes only rounding.
+
+    Args:
+        model: A transformers model, or a `Policy`.
+        ref_model: The reference, if the settings need one. By default, `model` as it is now.
+        max_tokens_per_microbatch: The most tokens in one forward pass. It only affects memory.
+        seed: Orders the mini-batches.
+        **settings: The keys of `config_class`.
+    """
+
+    config_class: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
+    config: ConfigT
+
+    def __init__(
+        self,
+        model: PreTrainedModel | Policy,
+        ref_model: PreTrainedModel | Policy | None = None,
+        *,
+        max_tokens_per_microbatch: int = 2048,
+        seed: int = 0,
+        **settings: Any,
+    ) -> None:
+        self.config = self.config_class.parse(settings)  # type: ignore[assignment]
+        self.max_tokens_per_microbatch = max_tokens_per_microbatch
+        self.seed = seed
+        self.num_updates = 0
+        self.policy = _as_policy(model)
+        self._reference: Policy | None = None
+        if self.config.needs_reference:
+            if ref_model is model:
+                raise InputError("ref_model is the model that is trained. Pass None to copy it.")
+            given = ref_model is not None
+            self._reference = _as_policy(ref_model) if given else self.policy.frozen_copy()
+        self.engine: Engine = LocalEngine(self.trainables(), self.config)
+
+    def trainables(self) -> dict[str, Trainable]:
+        """Return what the optimiser updates. It is called once, at the end of construction."""
+        return {"policy": Trainable(self.policy, self.config.learning_rate)}
+
+    def frozen_trainables(self) -> Collection[str]:
+        """Return the trainables that the next update leaves alone."""
+        return ()
+
+    def annotate(self, batch: Batch) -> Batch:
+        """Add the columns that stay fixed for all the updates made from this batch."""
+        return batch
+
+    def minibatches(self, batch: Batch) -> Iterator[Batch]:
+        """Yield the rows of each update to make from a prepared batch."""
+        yield batch
+
+    def weigh(self, batch: Batch) -> Batch:
+        """Add the loss weights of one update, and leave out rows that cannot contribute."""
+        return batch
+
+    @abstractmethod
+    def loss(self, part: Batch) -> dict[str, Tensor]:
+        """Return `loss` and any metrics, as scalars that add up over the parts of an update."""
+
+    def logprobs(self, batch: Batch) -> Tensor:
+        """Return the policy's log-probs `[B, T]` for a batch of any size, without gradients."""
+        return self.policy.score_in_parts(batch, self.max_tokens_per_microbatch).logprobs
+
+    def reference_logprobs(self, batch: Batch) -> Tensor:
+        """Return the reference's log-probs `[B, T]`: the batch's own, if it has them."""
+        if "ref_logprobs" in batch:
+            return batch["ref_logprobs"]
+        if self._reference is None:
+            raise InputError(f"{self.config_class.__name__}.needs_reference must be true for this.")
+        return self._reference.score_in_parts(batch, self.max_tokens_per_microbatch).logprobs
+
+    def prepare(self, batch: Mapping[str, Any]) -> Batch:
+        """Check a batch or a plain dict, and `annotate` it unless that has been done."""
+        batch = Batch.from_mapping(batch).to(self.policy.device)
+        if batch.prepared:
+            return batch
+        with torch.no_grad():
+            return Batch(self.annotate(batch), prepared=True)
+
+    def compute_loss(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Return the differentiable `loss` of a whole batch, and its parts. Nothing is updated."""
+        batch = self.weigh(self.prepare(batch))
+        if batch.num_rows == 0:
+            weights = (weight for weight in self.policy.parameters() if weight.requires_grad)
+            return {"loss": next(weights).flatten()[:0].sum()}
+        return self.loss(batch)
+
+    def training_step(self, batch: Mapping[str, Any]) -> dict[str, float]:
+        """Make exactly one optimiser update from all the rows, and return its metrics."""
+        batch = self.weigh(self.prepare(batch))
+        totals = {"loss": torch.zeros((), device=self.policy.device)}
+        for rows in self.policy.split(batch, self.max_tokens_per_microbatch):
+            terms = self.loss(batch.select(rows))
+            self.engine.backward(terms["loss"])
+            totals |= {name: term.detach() + totals.get(name, 0) for name, term in terms.items()}
+        metrics = {name: float(self.engine.total(total)) for name, total in totals.items()}
+        metrics |= self.engine.step(self.frozen_trainables())
+        self.num_updates += 1
+        return metrics
+
+    def learn(self, batch: Mapping[str, Any]) -> dict[str, float]:
+        """Make every update that a batch is good for, and return the means of their metrics."""
+        history = defaultdict(list)
+        for minibatch in self.minibatches(self.prepare(batch)):
+            for name, value in self.training_step(minibatch).items():
+                history[name].append(value)
+        means = {name: statistics.fmean(values) for name, values in history.items()}
+        return {**means, "skipped_updates": sum(history["skipped_updates"])}
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return all that training changes, as nested dicts of tensors and JSON values."""
+        return {"engine": self.engine.state_dict(), "num_updates": self.num_updates}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
+        self.engine.load_state_dict(state["engine"])
+        self.num_updates = state["num_updates"]
+
+
+def _as_policy(model: PreTrainedModel | Policy) -> Policy:
+    return model if isinstance(model, Policy) else CausalPolicy(model)
