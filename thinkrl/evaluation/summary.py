@@ -1,0 +1,55 @@
+"""Metrics of scored episodes. A mean over no values is NaN, which the logs write as null."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+
+from thinkrl.data.records import Episode
+
+
+def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
+    """Return the metrics of one step's training episodes."""
+    episodes = [episode for group in groups for episode in group]
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    surprisals = [
+        -logprob
+        for episode in episodes
+        for trace in episode.traces
+        for logprob, own in zip(trace.sampler_logprobs or (), trace.loss_mask, strict=False)
+        if own
+    ]
+    return {
+        "reward/mean": _mean(rewards),
+        "reward/std": statistics.pstdev(rewards) if rewards else math.nan,
+        "reward/unscored": _mean(episode.reward is None for episode in episodes),
+        "reward/flat_groups": _mean(len({e.reward for e in g} - {None}) < 2 for g in groups),
+        **_by_reward(episodes, "reward"),
+        "rollout/length": _mean(len(episode.completion_ids) for episode in episodes),
+        "rollout/truncated": _mean(episode.truncated for episode in episodes),
+        # The mean surprisal of sampled tokens estimates the entropy, at no cost.
+        "rollout/entropy": _mean(surprisals),
+    }
+
+
+def summarise_evaluation(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Return the metrics of held-out episodes."""
+    return {
+        "eval/reward": _mean(episode.reward for episode in episodes),
+        "eval/unscored": _mean(episode.reward is None for episode in episodes),
+        **_by_reward(episodes, "eval/reward"),
+        "eval/length": _mean(len(episode.completion_ids) for episode in episodes),
+        "eval/truncated": _mean(episode.truncated for episode in episodes),
+    }
+
+
+def _by_reward(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
+    metrics = {}
+    for label in episodes[0].rewards:
+        metrics[f"{prefix}/{label}/mean"] = _mean(episode.rewards[label] for episode in episodes)
+        metrics[f"{prefix}/{label}/failures"] = sum(label in e.failures for e in episodes)
+    return metrics
+
+
+def _mean(values: Iterable[float | None]) -> float:
+    given = [value for value in values if value is not None]
+    return statistics.fmean(given) if given else math.nan

@@ -1,0 +1,32 @@
+"""What a reward takes and gives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from thinkrl.data.records import Episode, Task
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A score that could not be given. It is counted and logged, and never taken for 0."""
+
+    reason: str
+
+
+Score = float | Failure | None
+"""A number, a failure, or None from a reward that does not apply to the episode."""
+
+
+class Reward(ABC):
+    """Scores episodes. Its constructor takes the other keys of its entry in `rewards`."""
+
+    @abstractmethod
+    def score(self, episodes: Sequence[Episode]) -> Sequence[Score]:
+        """Return one score per episode, in order."""
+
+    def check(self, task: Task) -> None:  # noqa: B027
+        """Raise an `InputError` if the task could not be scored. Runs before the model loads."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release processes or connections."""

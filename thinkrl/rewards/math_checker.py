@@ -1,0 +1,123 @@
+"""math-verify in a process of its own.
+
+Symbolic comparison need not finish, and math-verify's own timeout works only in the main thread.
+A process can be killed at a deadline from any thread. Run as a script, this file is that process.
+"""
+
+import json
+import logging
+import queue
+import subprocess  # nosec B404
+import sys
+import threading
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+_START_SECONDS = 120.0
+
+
+class CheckError(Exception):
+    """The comparison gave no verdict."""
+
+
+class MathChecker:
+    """Compares answers symbolically. The process starts on first use, and again after a timeout.
+
+    Args:
+        timeout: Seconds for one comparison.
+    """
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[str] | None = None
+        self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def is_equal(self, gold: str, answer: str, *, is_marked: bool) -> bool:
+        """Compare two answers.
+
+        Args:
+            gold: LaTeX or plain text.
+            answer: The same if `is_marked`; otherwise a whole text to find the answer in.
+            is_marked: Whether the answer has been cut out of its text already.
+
+        Raises:
+            CheckError: The gold cannot be read, or the deadline passed.
+        """
+        with self._lock:
+            process = self._process or self._start()
+            with suppress(OSError):  # A dead process shows up as a missing reply.
+                print(json.dumps([gold, answer, is_marked]), file=process.stdin, flush=True)
+            verdict = self._receive(self._timeout)
+        if isinstance(verdict, str):
+            raise CheckError(verdict)
+        return bool(verdict)
+
+    def close(self) -> None:
+        """Stop the process."""
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+            process.wait()
+            if process.stdin is not None:
+                with suppress(OSError):
+                    process.stdin.close()
+
+    def _start(self) -> "subprocess.Popen[str]":
+        # -P keeps this folder off the path, where math.py would hide the standard library's.
+        self._process = process = subprocess.Popen(  # nosec B603
+            [sys.executable, "-P", __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        )
+        self._replies = queue.SimpleQueue()
+        threading.Thread(target=_relay, args=(process.stdout, self._replies), daemon=True).start()
+        self._receive(_START_SECONDS)
+        return process
+
+    def _receive(self, seconds: float) -> Any:
+        try:
+            line = self._replies.get(timeout=seconds)
+        except queue.Empty:
+            self.close()
+            raise CheckError(f"math-verify did not finish in {seconds:g} s") from None
+        if not line:
+            self.close()
+            raise CheckError("math-verify's process died")
+        return json.loads(line)
+
+
+def _relay(lines: Any, replies: "queue.SimpleQueue[str]") -> None:
+    with lines:
+        for line in lines:
+            replies.put(line)
+    replies.put("")
+
+
+def _serve(requests: Iterable[str]) -> None:
+    from math_verify import parse, verify
+
+    logging.disable(logging.WARNING)
+
+    def read(text: str, is_marked: bool) -> list[Any]:
+        latex = f"\\boxed{{{text.strip('$')}}}" if is_marked else text
+        parsed: list[Any] = parse(latex, parsing_timeout=None)
+        return parsed
+
+    # The first comparison builds the LaTeX parser, which must not count against a deadline.
+    print(
+        json.dumps(verify(read("1/2", True), read("0.5", True), timeout_seconds=None)), flush=True
+    )
+    for request in requests:
+        gold, answer, is_marked = json.loads(request)
+        verdict: bool | str = f"the gold answer {gold!r:.60} could not be read"
+        if expected := read(gold, True):
+            verdict = verify(expected, read(answer, is_marked), timeout_seconds=None)
+        print(json.dumps(verdict), flush=True)
+
+
+if __name__ == "__main__":
+    _serve(sys.stdin)
