@@ -1,0 +1,31 @@
+# GRPO teaches a small model to answer sums, in minutes on a laptop CPU.
+# Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+
+algorithm:
+  name: grpo
+  learning_rate: 2.0e-5  # large models and long runs want about 1.0e-6
+  kl_coef: 0.0  # above 0, a frozen copy of the model is kept as the reference
+
+data:
+  train: builtin:arithmetic  # or a file, a folder or a hub id
+  eval: auto  # the built-in task's eval split, or rows held out of your own data
+
+rewards:
+  - {name: math, require_finished: true}
+  # - {name: my_rewards.py:brevity, weight: 0.1}
+
+rollout:
+  prompts_per_step: 4
+  samples_per_prompt: 8
+  max_new_tokens: 24
+  temperature: 1.0
+
+train:
+  steps: 40
+  seed: 0
+  output_dir: runs/grpo
+  save_every: 20
+  eval_every: 20

@@ -1,0 +1,153 @@
+"""The `thinkrl` command. Each subcommand imports what it needs, so that --help is instant."""
+
+import inspect
+import itertools
+import json
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from thinkrl import __version__
+from thinkrl.registry import ALGORITHM_REGISTRY, REWARD_REGISTRY, TASK_REGISTRY
+from thinkrl.scripts.summary import summarise_run
+from thinkrl.training.config_files import copy_shipped_config, read_config, shipped_configs
+from thinkrl.utils.errors import InputError, ThinkRLError
+from thinkrl.utils.logging import console, log_to_console, printable
+
+app = typer.Typer(
+    help="RLHF and reasoning RL for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config, such as train.steps=5."),
+]
+
+
+def _show(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        _show(f"thinkrl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    log_to_console()
+    # Loading and saving weights would each draw a bar of their own through ours.
+    if not console.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+@app.command()
+def train(
+    config: Annotated[Path, typer.Option("--config", "-c", help="A YAML config.")],
+    overrides: Overrides = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the newest checkpoint.")
+    ] = False,
+) -> None:
+    """Train a model. An earlier run is never overwritten."""
+    values = read_config(config, overrides or ())
+    from thinkrl.training import api
+
+    _show(summarise_run(api.train(values, resume=resume)))
+
+
+@app.command()
+def generate(
+    overrides: Overrides = None,
+    config: Annotated[
+        Path | None, typer.Option("--config", "-c", help="Use this config's model and sampling.")
+    ] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help="A hub id or folder.")] = None,
+    prompt: Annotated[
+        list[str] | None, typer.Option("--prompt", "-p", help="A prompt. May be repeated.")
+    ] = None,
+    data: Annotated[str | None, typer.Option(help="A data set of prompts.")] = None,
+    samples: Annotated[int, typer.Option("--samples", "-n", min=1, help="Per prompt.")] = 1,
+    out: Annotated[Path | None, typer.Option(help="Write JSON Lines to this new file.")] = None,
+) -> None:
+    """Sample answers from a model. Set how with overrides, such as rollout.temperature=0."""
+    values = read_config(config or {}, overrides or ())
+    values = read_config(values, {"model.name": model} if model else ())
+    if "model" not in values:
+        raise InputError("Name a model with --model, or a config with --config.")
+    if not prompt and not data:
+        raise InputError("Give a prompt with --prompt, or a data set with --data.")
+    if out is not None and (out.exists() or not out.parent.is_dir()):
+        raise InputError(f"--out: {out} must be a new file, in a folder that exists.")
+    from thinkrl.data.config import DataSource
+    from thinkrl.data.readers import read_rows
+    from thinkrl.data.records import Row
+    from thinkrl.training import generation
+
+    rows = [Row({"prompt": text}, "--prompt") for text in prompt or ()]
+    if rows and not data:
+        values = read_config(values, {"data.columns": {}})
+    rows += read_rows(DataSource(path=data), "eval") if data else ()
+    episodes = generation.generate(values, rows, samples)
+    if out is None:
+        for episode in episodes:
+            if len(rows) * samples > 1:
+                _show(f"\n> {episode.task.messages[-1]['content']}")
+            _show(episode.completion)
+        return
+    # The first answer comes before the file, so that a fault in the input leaves none behind.
+    episodes = itertools.chain([next(episodes)], episodes)
+    with out.open("x", encoding="utf-8") as file:
+        for e in episodes:
+            line = {**e.task.row.columns, "completion": e.completion, "status": e.status}
+            print(json.dumps(line, default=str), file=file, flush=True)
+    _show(f"Wrote {len(rows) * samples} answers to {out}")
+
+
+@app.command("list")
+def list_components() -> None:
+    """Show the algorithms, rewards, built-in tasks and shipped configs."""
+    for registry in (ALGORITHM_REGISTRY, REWARD_REGISTRY, TASK_REGISTRY):
+        _show(f"{registry.kind.capitalize()}s")
+        for name in registry:
+            try:
+                _show(f"  {name:<24}{_summary(registry[name])}")
+            except InputError as error:
+                _show(f"  {name:<24}Unavailable. {error}")
+    _show("Configs, for `thinkrl init`")
+    for name, path in shipped_configs().items():
+        title = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+        _show(f"  {name:<24}{title}")
+
+
+def _summary(component: Any) -> str:
+    return (inspect.getdoc(component) or "").partition("\n")[0]
+
+
+@app.command()
+def init(name: Annotated[str, typer.Argument(help="A config that `thinkrl list` shows.")]) -> None:
+    """Write a shipped config into the current folder."""
+    path = copy_shipped_config(name, Path())
+    _show(f"Wrote {path}. Run it with: thinkrl train --config {path}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run the command. The exit status is 2 for a fault in the input, and 1 for any other."""
+    try:
+        app(arguments, prog_name="thinkrl")
+    except ThinkRLError as error:
+        console.print(printable(f"Error: {error}"), style="red")
+        sys.exit(2 if isinstance(error, InputError) else 1)

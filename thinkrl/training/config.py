@@ -1,0 +1,167 @@
+"""The whole config. Sections that belong to another package are declared there."""
+
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+    model_validator,
+)
+
+from thinkrl.algorithms.base import Algorithm, AlgorithmConfig
+from thinkrl.data.config import DataConfig
+from thinkrl.models.config import ModelConfig
+from thinkrl.registry import ALGORITHM_REGISTRY
+from thinkrl.rewards.weighted import RewardConfig
+from thinkrl.sampling.sampler import SamplingParams
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.settings import Settings
+
+FORMAT_VERSION = 1
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class RolloutConfig(SamplingParams):
+    """How many answers a step samples, and how."""
+
+    prompts_per_step: PositiveInt = 4
+    """Prompts in one step."""
+    samples_per_prompt: PositiveInt = 8
+    """Answers to each prompt: the size of a group."""
+    sampler: Literal["local"] = "local"
+    """Where answers are generated: in the trainer's process."""
+    max_concurrent: PositiveInt | None = None
+    """The most answers that are written at a time. By default 64 on a CPU and 256 on a GPU."""
+
+    def params(self, **changes: Any) -> SamplingParams:
+        """Return the settings that a sampler takes."""
+        own = {name: getattr(self, name) for name in SamplingParams.model_fields}
+        return SamplingParams.parse({**own, **changes}, "rollout")
+
+
+class TrainConfig(Settings):
+    """The length of the run, its schedule and its output."""
+
+    steps: PositiveInt = 100
+    """Batches to train on. A step is one batch, with all the updates made from it."""
+    seed: int = 0
+    """Decides the order of the data and every sample."""
+    output_dir: Path = Path("runs/default")
+    """The run folder. An earlier run there is never overwritten."""
+    save_every: PositiveInt | None = 50
+    """Steps between checkpoints. The last step is saved too. Null writes none."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints to keep."""
+    eval_every: PositiveInt | None = 50
+    """Steps between evaluations. There is always one before and one after training."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the learning rate rises to its peak."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    min_lr_ratio: Share = 0.0
+    """The share of the peak that it falls towards."""
+    max_tokens_per_microbatch: PositiveInt = 2048
+    """The most tokens in one forward pass. It affects memory, and not the result."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass: much less memory, for about a third more time."""
+    max_reward_failure_rate: Share = 0.5
+    """Stop, with a checkpoint, if a reward fails on more than this share of a batch."""
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where to send the metrics, besides `metrics.jsonl`."""
+    distributed: Literal["auto"] = "auto"
+    """How the work is spread. Training runs in one process."""
+
+    @field_validator("trackers", mode="before")
+    @classmethod
+    def _from_one_name(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _reject_idle_keys(self) -> Self:
+        if self.lr_schedule == "constant":
+            self.reject_unused("when lr_schedule is constant", "min_lr_ratio")
+        return self
+
+
+class Config(Settings):
+    """Everything that describes a run. `thinkrl.load_config` reads one from YAML or a dict."""
+
+    format_version: PositiveInt = FORMAT_VERSION
+    """The version of the config's format."""
+    model: ModelConfig
+    algorithm: SerializeAsAny[AlgorithmConfig]
+    data: DataConfig = DataConfig()
+    rewards: Annotated[tuple[RewardConfig, ...], Field(min_length=1)] = (RewardConfig(name="math"),)
+    rollout: RolloutConfig = RolloutConfig()
+    train: TrainConfig = TrainConfig()
+    library_versions: dict[str, str] = Field(default_factory=dict)
+    """In a run folder, the versions that wrote it. It has no effect."""
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> "Config":
+        """Validate a plain dict, or raise an `InputError` that names each fault."""
+        version = values.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"This config has format version {version}, and this release of ThinkRL reads "
+                f"up to {FORMAT_VERSION}. Upgrade ThinkRL."
+            )
+        return cls.parse(values, find_key=_find_key)
+
+    @field_validator("rewards", mode="before")
+    @classmethod
+    def _from_one_reward(cls, value: Any) -> Any:
+        return value if isinstance(value, list | tuple) else [value]
+
+    @field_validator("algorithm", mode="before")
+    @classmethod
+    def _as_its_own_class(cls, value: Any) -> Any:
+        if isinstance(value, str):
+            value = {"name": value}
+        if isinstance(value, AlgorithmConfig):
+            value = value.model_dump(exclude_unset=True)
+        if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
+            raise ValueError(f"it needs a name, one of: {', '.join(ALGORITHM_REGISTRY)}.")
+        return find_algorithm(value["name"]).config_class.model_validate(value)
+
+    @model_validator(mode="after")
+    def _check_rollout(self) -> Self:
+        if self.rollout.temperature == 0:
+            raise ValueError(
+                "rollout.temperature is 0, but greedy answers give no policy gradient. "
+                "Use a value above 0, such as 1. Evaluation is always greedy."
+            )
+        if self.rollout.samples_per_prompt < self.algorithm.min_group_size:
+            raise ValueError(
+                f"rollout.samples_per_prompt is {self.rollout.samples_per_prompt}, but "
+                f"{self.algorithm.name} compares answers to the same prompt. "
+                f"Use {self.algorithm.min_group_size} or more."
+            )
+        return self
+
+
+def find_algorithm(name: str) -> type[Algorithm[Any]]:
+    """Look an algorithm up by its name or import path."""
+    found = ALGORITHM_REGISTRY[name]
+    if not (inspect.isclass(found) and issubclass(found, Algorithm)):
+        raise InputError(f"'{name}' is not a subclass of thinkrl.algorithms.Algorithm.")
+    return found
+
+
+def _find_key(key: str) -> str | None:
+    """Return the dotted name of a key that exists, but in another section."""
+    sections: dict[str, type[Settings]] = {
+        "algorithm": AlgorithmConfig,
+        "model": ModelConfig,
+        "data": DataConfig,
+        "rollout": RolloutConfig,
+        "train": TrainConfig,
+    }
+    homes = [f"{name}.{key}" for name, section in sections.items() if key in section.model_fields]
+    return homes[0] if len(homes) == 1 else None

@@ -1,0 +1,164 @@
+"""Reading configs: YAML files, `extends`, and dotted overrides."""
+
+import re
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from thinkrl.utils.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from thinkrl.training.config import Config
+
+Overrides = Sequence[str] | Mapping[str, Any]
+
+
+def load_config(
+    source: "str | PathLike[str] | Mapping[str, Any] | Config", overrides: Overrides = ()
+) -> "Config":
+    """Read and validate a config.
+
+    Args:
+        source: A YAML file, a dict or a config object.
+        overrides: `["train.steps=5"]`, with values read as YAML, or `{"train.steps": 5}`.
+
+    Raises:
+        InputError: Names each faulty key and its fix.
+    """
+    values = read_config(source, overrides)
+    # Imported late, so that a missing file is reported without waiting for torch.
+    from thinkrl.training.config import Config
+
+    return Config.from_mapping(values)
+
+
+def read_config(source: Any, overrides: Overrides = ()) -> dict[str, Any]:
+    """Return a config as a plain dict, with `extends` and the overrides applied."""
+    if isinstance(source, str | PathLike):
+        values = _read_file(Path(source), ())
+    elif isinstance(source, Mapping):
+        values = _extend(dict(source), Path(), ())
+    elif hasattr(source, "model_dump"):
+        values = source.model_dump(exclude_unset=True)
+    else:
+        raise InputError(f"A config is a path, a dict or a Config, not {type(source).__name__}.")
+    pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    for key, value in pairs:
+        values = _with_value(values, key.split("."), value, key)
+    return values
+
+
+def shipped_configs() -> dict[str, Path]:
+    """Return the configs that come with ThinkRL: `grpo` for `algos/grpo.yaml`, else by path."""
+    package = Path(__file__).parents[1]
+    # A wheel holds them inside the package, and a checkout beside it.
+    root = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {
+        path.relative_to(root).with_suffix("").as_posix().removeprefix("algos/"): path
+        for path in sorted(root.rglob("*.yaml"))
+    }
+
+
+def copy_shipped_config(name: str, folder: Path) -> Path:
+    """Write a shipped config into `folder`, unless a file of that name is there."""
+    shipped = shipped_configs()
+    name = name.removesuffix(".yaml")
+    if name not in shipped:
+        raise InputError(f"There is no shipped config named '{name}'. {suggest(name, shipped)}")
+    target = folder / shipped[name].name
+    try:
+        with target.open("xb") as file:
+            file.write(shipped[name].read_bytes())
+    except FileExistsError:
+        raise InputError(f"{target} exists already. Move it away first.") from None
+    return target
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads `1e-5` as a number, as YAML 1.2 does, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key '{key.value}' is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def _parse_yaml(text: str | bytes, place: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)  # nosec B506
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{place}{line}: not valid YAML: {error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{place} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _read_file(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    path = path.expanduser()
+    if not path.is_file():
+        raise InputError(
+            f"There is no config file {path.absolute()}. Check the path, "
+            "or write a config to start from with: thinkrl init grpo"
+        )
+    if path.resolve() in children:
+        raise InputError(f"{path} extends itself, by way of {children[-1]}. Remove one 'extends'.")
+    values = _parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(values, dict):
+        raise InputError(f"{path} should hold sections such as 'model:' and 'algorithm:'.")
+    return _extend(values, path.parent, (*children, path.resolve()))
+
+
+def _extend(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    parent = values.pop("extends", None)
+    if parent is None:
+        return values
+    if not isinstance(parent, str | PathLike):
+        raise InputError(f"'extends' names one file or shipped config, but is {parent!r}.")
+    path = shipped_configs().get(str(parent), folder / Path(parent).expanduser())
+    merged: dict[str, Any] = _merge(_read_file(path, children), values)
+    return merged
+
+
+def _merge(base: Any, changes: Any) -> Any:
+    if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
+        return changes
+    return {**base, **{key: _merge(base.get(key), value) for key, value in changes.items()}}
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not all(key.split(".")):
+        raise InputError(f"'{override}' is not an override. Write it like train.steps=5.")
+    return key, _parse_yaml(text, f"The override {override}")
+
+
+def _with_value(node: Any, path: Sequence[str], value: Any, key: str, parent: str = "") -> Any:
+    """Return a copy of `node` in which `path` leads to `value`."""
+    if not path:
+        return value
+    head, *rest = path
+    if isinstance(node, list | tuple):
+        if not head.isdecimal() or int(head) >= len(node):
+            raise InputError(f"{key}: '{parent}' is a list of {len(node)}, numbered from 0.")
+        items = list(node)
+        items[int(head)] = _with_value(items[int(head)], rest, value, key, head)
+        return items
+    if node is None:
+        node = {}
+    elif not isinstance(node, Mapping):
+        # A section in its short form, such as `train: rows.jsonl` or `algorithm: grpo`.
+        node = {"path" if key.startswith("data.") else "name": node}
+    return {**node, head: _with_value(node.get(head), rest, value, key, head)}

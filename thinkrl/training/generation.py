@@ -1,0 +1,62 @@
+"""Sampling answers outside training, with the model and settings of a config."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from thinkrl.data.config import DataConfig
+from thinkrl.data.records import Episode, Row
+from thinkrl.data.rendering import PromptRenderer
+from thinkrl.environments.rollout import SingleTurnRollout
+from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.config import ModelConfig
+from thinkrl.models.loading import ModelSource
+from thinkrl.sampling.local import LocalSampler
+from thinkrl.training.config import Config, RolloutConfig, TrainConfig
+from thinkrl.utils.seeding import derive_seed
+from thinkrl.utils.settings import Settings
+
+_TASKS_AT_A_TIME = 256
+
+
+class GenerationConfig(Settings):
+    """The sections of a config that generation reads."""
+
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    train: TrainConfig = TrainConfig()
+
+
+def generate(
+    values: Mapping[str, Any], rows: Iterable[Row], samples_per_prompt: int
+) -> Iterator[Episode]:
+    """Yield unscored answers to each row, in order. All rows are checked before the model loads.
+
+    Args:
+        values: A config as a plain dict. The sections that only training reads are passed over.
+        rows: The prompts.
+        samples_per_prompt: Answers to each.
+    """
+    training_only = Config.model_fields.keys() - GenerationConfig.model_fields.keys()
+    config = GenerationConfig.parse({k: v for k, v in values.items() if k not in training_only})
+    model, rollout = ModelSource.open(config.model), config.rollout
+    render = PromptRenderer(
+        model.tokenizer, config.data, model.context_length, rollout.max_new_tokens
+    )
+    tasks = [render(row) for row in rows]
+    policy = CausalPolicy(model.load(trainable=False), fast_path=config.model.fast_path)
+    sampler = LocalSampler(
+        policy,
+        model.tokenizer,
+        max_rows=rollout.max_concurrent,
+        max_tokens=config.train.max_tokens_per_microbatch,
+    )
+    for start in range(0, len(tasks), _TASKS_AT_A_TIME):
+        groups = SingleTurnRollout(model.tokenizer)(
+            tasks[start : start + _TASKS_AT_A_TIME],
+            sampler,
+            rollout.params(),
+            group_size=samples_per_prompt,
+            seed=derive_seed(config.train.seed, "generate", start),
+        )
+        yield from (episode for group in groups for episode in group)

@@ -1,0 +1,171 @@
+"""The folder that a run writes: its config, its logs, its checkpoints and its model."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from thinkrl import __version__
+from thinkrl.data.records import Episode
+from thinkrl.training.checkpoints import Checkpoints
+from thinkrl.training.config import Config
+from thinkrl.training.config_files import read_config
+from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.files import flush_to_disk, write_atomically
+from thinkrl.utils.logging import logger
+
+METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
+_CONFIG, _LOCK = "config.yaml", ".lock"
+
+# A resumed run may change anything else, and is told what it changed. These decide what the saved
+# weights, the reference and the position in the data mean.
+_FIXED_ON_RESUME = (
+    "model.name",
+    "model.revision",
+    "model.special_tokens",
+    "algorithm.name",
+    "data.train",
+    "data.shuffle",
+    "data.streaming",
+    "train.seed",
+)
+
+
+class RunFolder:
+    """One run's files. `claim` is the way to get one."""
+
+    def __init__(self, config: Config) -> None:
+        self.path = config.train.output_dir.expanduser()
+        self.model_dir = self.path / "model"
+        self.checkpoints = Checkpoints(self.path / "checkpoints", config.train.keep_checkpoints)
+        self.settings = config.model_dump(mode="json", fallback=repr)
+        libraries = {name: version(name) for name in ("torch", "transformers")}
+        self.settings["library_versions"] = {"thinkrl": __version__, **libraries}
+
+    @classmethod
+    @contextmanager
+    def claim(cls, config: Config, *, resume: bool) -> Iterator["RunFolder"]:
+        """Lock the folder for the block. A new run that fails before its first step leaves nothing.
+
+        Raises:
+            InputError: The folder holds another run, or none to resume, or is in use.
+        """
+        run = cls(config)
+        if resume:
+            run._check_resumable()
+        try:
+            run.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(run.path / _LOCK)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another run is writing to {run.path}. Wait for it, or set train.output_dir."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"train.output_dir: cannot write to {run.path} ({first_line(error)})."
+            ) from error
+        is_new = not resume and all(file.name == _LOCK for file in run.path.iterdir())
+        try:
+            if not resume and not is_new:
+                raise InputError(
+                    f"{run.path} is not empty, and an earlier run is never overwritten. Continue "
+                    "it with --resume, or start another with train.output_dir=FOLDER."
+                )
+            yield run
+        finally:
+            is_worthless = is_new and not any(line["step"] for line in run.read(METRICS))
+            lock.release()
+            if is_worthless:
+                shutil.rmtree(run.path, ignore_errors=True)
+
+    def write_config(self) -> None:
+        """Store the resolved config, which can be passed to `--config` as it is."""
+        text = yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / _CONFIG, text)
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Append one line. JSON has no NaN, so a value that is not finite becomes null."""
+        finite = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        self._append(METRICS, [{"step": step, **finite}])
+
+    def log_samples(self, log: str, step: int, groups: Sequence[Sequence[Episode]]) -> None:
+        """Append a line for each episode to `SAMPLES` or `EVAL_SAMPLES`."""
+        lines = (
+            {
+                "step": step,
+                "group": group_id,
+                "prompt": episode.task.row.columns["prompt"],
+                "completion": episode.completion,
+                "reward": episode.reward,
+                "status": episode.status,
+                "rewards": episode.rewards,
+                **({"failures": episode.failures} if episode.failures else {}),
+            }
+            for group_id, group in enumerate(groups)
+            for episode in group
+        )
+        self._append(log, lines)
+
+    def read(self, log: str) -> Iterator[dict[str, Any]]:
+        """Yield the whole lines of a log."""
+        if (self.path / log).is_file():
+            with (self.path / log).open("rb") as lines:
+                yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+
+    def log_sizes(self) -> dict[str, int]:
+        """Make the logs durable, and return their lengths for a checkpoint."""
+        for path in self._logs():
+            flush_to_disk(path)
+        return {path.name: path.stat().st_size for path in self._logs()}
+
+    def rewind_logs(self, sizes: Mapping[str, int]) -> None:
+        """Drop what was logged after a checkpoint, as those steps will run again."""
+        for path in self._logs():
+            os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
+
+    def _logs(self) -> list[Path]:
+        paths = (self.path / name for name in (METRICS, SAMPLES, EVAL_SAMPLES))
+        return [path for path in paths if path.is_file()]
+
+    def _append(self, log: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        with (self.path / log).open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(json.dumps(x, ensure_ascii=False, default=str) + "\n" for x in lines)
+
+    def _check_resumable(self) -> None:
+        path = self.path / _CONFIG
+        stored = read_config(path) if path.is_file() else {}
+        if "library_versions" not in stored:
+            raise InputError(
+                f"There is no run to resume in {self.path}. "
+                "Check train.output_dir, or leave out --resume to start one."
+            )
+        before, after = dict(_flatten(stored)), dict(_flatten(self.settings))
+        changes = {
+            key: f"{key} was {before[key]!r} and is now {after[key]!r}"
+            for key in before
+            if key in after and before[key] != after[key] and key != "train.output_dir"
+        }
+        if fixed := [text for key, text in changes.items() if key.startswith(_FIXED_ON_RESUME)]:
+            raise InputError(
+                f"Cannot resume {self.path}: {'; '.join(fixed)}. "
+                f"Use --config {path}, or start a new run with train.output_dir=FOLDER."
+            )
+        if changes:
+            logger.warning(f"Resuming with a changed config: {'; '.join(changes.values())}.")
+
+
+def _flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

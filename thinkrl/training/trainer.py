@@ -1,0 +1,122 @@
+"""The one training loop."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from thinkrl.algorithms.base import Algorithm
+from thinkrl.training.config import TrainConfig
+from thinkrl.training.run_folder import EVAL_SAMPLES, SAMPLES, RunFolder
+from thinkrl.training.schedule import learning_rate_factor
+from thinkrl.training.sources import BatchSource
+from thinkrl.training.trackers import Tracker
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.logging import WarnOnce, logger
+
+
+class Trainer:
+    """Takes batches from a source, has the algorithm learn from them, and keeps the record.
+
+    Attributes:
+        step: The number of steps that are done.
+    """
+
+    def __init__(
+        self, algorithm: Algorithm[Any], source: BatchSource, run: RunFolder, config: TrainConfig
+    ) -> None:
+        self._algorithm = algorithm
+        self._source = source
+        self._run = run
+        self._config = config
+        self._warn = WarnOnce()
+        self.step = 0
+        self._source_state = source.state_dict()
+
+    def restore(self) -> None:
+        """Go back to the newest checkpoint, or to the start if there is none."""
+        state = self._run.checkpoints.load_latest()
+        if state is None:
+            if self._run.model_dir.exists():
+                raise InputError(
+                    f"{self._run.path} has finished, and has no checkpoint to go on from. Start a "
+                    f"new run with model.name={self._run.model_dir} and another train.output_dir."
+                )
+            logger.warning("The run stopped before its first checkpoint, so it starts again.")
+            self._run.rewind_logs({})
+            return
+        if state["step"] > self._config.steps:
+            raise InputError(
+                f"train.steps is {self._config.steps}, but the run is at step {state['step']} "
+                "already. Raise it."
+            )
+        self._algorithm.load_state_dict(state["algorithm"])
+        self._source.load_state_dict(state["source"])
+        self._run.rewind_logs(state["log_sizes"])
+        self.step, self._source_state = state["step"], state["source"]
+        logger.info(f"Resuming after step {self.step}.")
+
+    def fit(self, trackers: Sequence[Tracker] = ()) -> None:
+        """Train to the last step. A fault in the data or a reward leaves a checkpoint."""
+        if self.step == 0:
+            self._record({}, trackers)
+        try:
+            while self.step < self._config.steps:
+                self._record(self._train_step(self.step + 1), trackers)
+                if self._config.save_every and self._is_due(self._config.save_every):
+                    self._save()
+        except InputError as error:
+            if self.step == 0:
+                raise
+            self._save()
+            raise InputError(
+                f"{error}\nStep {self.step} is saved: add --resume to go on from there."
+            ) from error
+
+    def _train_step(self, step: int) -> dict[str, float]:
+        started = time.perf_counter()
+        batch, seen = self._source.next_batch(step)
+        self._algorithm.engine.scale_learning_rates(learning_rate_factor(step, self._config))
+        collected = time.perf_counter()
+        metrics = self._algorithm.learn(batch)
+        finished = time.perf_counter()
+        self.step, self._source_state = step, self._source.state_dict()
+        self._run.log_samples(SAMPLES, step, seen.groups)
+        if metrics["skipped_updates"]:
+            self._warn(
+                "skipped",
+                f"The gradient of step {step} was not finite, so its update was skipped. If "
+                "skipped_updates keeps rising, lower algorithm.learning_rate.",
+            )
+        times = {"time/update": finished - collected, "time/step": finished - started}
+        return {**metrics, **seen.metrics, **times}
+
+    def _record(self, metrics: dict[str, float], trackers: Sequence[Tracker]) -> None:
+        """Evaluate if that is due, and log the step even if the evaluation fails."""
+        try:
+            if self.step == 0 or self._is_due(self._config.eval_every):
+                started = time.perf_counter()
+                seen = self._source.evaluate(self.step)
+                if seen.metrics:
+                    metrics = {
+                        **metrics,
+                        **seen.metrics,
+                        "time/eval": time.perf_counter() - started,
+                    }
+                    self._run.log_samples(EVAL_SAMPLES, self.step, seen.groups)
+        finally:
+            if metrics:
+                self._run.log_metrics(self.step, metrics)
+                for tracker in trackers:
+                    tracker.log(self.step, metrics)
+
+    def _is_due(self, every: int | None) -> bool:
+        return self.step == self._config.steps or (every is not None and self.step % every == 0)
+
+    def _save(self) -> None:
+        state = {
+            "step": self.step,
+            "algorithm": self._algorithm.state_dict(),
+            "source": self._source_state,
+            "log_sizes": self._run.log_sizes(),
+        }
+        self._run.checkpoints.save(self.step, state)
