@@ -6,26 +6,28 @@ model:
 
 algorithm:
   name: grpo
-  learning_rate: 2.0e-5  # large models and long runs want about 1.0e-6
+  learning_rate: 8.0e-6  # large models and long runs want about 1.0e-6
   kl_coef: 0.0  # above 0, a frozen copy of the model is kept as the reference
 
 data:
   train: builtin:arithmetic  # or a file, a folder or a hub id
   eval: auto  # the built-in task's eval split, or rows held out of your own data
+  eval_rows: 200
 
 rewards:
   - {name: math, require_finished: true}
   # - {name: my_rewards.py:brevity, weight: 0.1}
 
 rollout:
-  prompts_per_step: 4
-  samples_per_prompt: 8
+  prompts_per_step: 8
+  samples_per_prompt: 4
   max_new_tokens: 24
   temperature: 1.0
 
 train:
-  steps: 40
+  steps: 24
+  lr_schedule: linear
   seed: 0
   output_dir: runs/grpo
-  save_every: 20
-  eval_every: 20
+  save_every: 12
+  eval_every: 12

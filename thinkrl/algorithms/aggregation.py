@@ -35,7 +35,7 @@ def loss_weights(
     lengths = mask.sum(1, keepdim=True)
     if aggregation == "token_mean":
         return mask / total(lengths.sum()).clamp(min=1)
-    divisors = {
+    divisors: dict[str, float | Tensor] = {
         "sequence_mean": lengths.clamp(min=1),
         "sequence_sum": 1.0,
         "constant": constant_length,

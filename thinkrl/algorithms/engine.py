@@ -86,7 +86,7 @@ class LocalEngine:
             weight_decay=config.weight_decay,
             fused=all(weight.device.type in ("cpu", "cuda") for weight in self._weights.values()),
         )
-        self._is_accumulating = False
+        self._losses: list[Tensor] = []
 
     def total(self, value: Tensor) -> Tensor:
         """See `Engine.total`."""
@@ -94,14 +94,15 @@ class LocalEngine:
 
     def backward(self, loss: Tensor) -> None:
         """See `Engine.backward`."""
-        self._start_accumulating()
+        self._drop_foreign_gradients()
+        self._losses.append(loss.detach())
         loss.backward()
 
     def step(self, frozen: Collection[str] = ()) -> dict[str, float]:
-        """See `Engine.step`. A gradient that is not finite is dropped, and counted as skipped."""
-        self._start_accumulating()
+        """See `Engine.step`. If a loss or the gradient is not finite, the update is skipped."""
+        self._drop_foreign_gradients()
         metrics: dict[str, float] = {}
-        is_finite = True
+        is_finite = all(loss.isfinite() for loss in self._losses)
         for name, group in zip(self._trainables, self.optimizer.param_groups, strict=True):
             for weight in group["params"]:
                 # A weight that no row reached has a zero gradient, as it would in a padded batch.
@@ -117,7 +118,7 @@ class LocalEngine:
         if is_finite:
             self.optimizer.step()
         self.optimizer.zero_grad()
-        self._is_accumulating = False
+        self._losses.clear()
         return {**metrics, "skipped_updates": float(not is_finite)}
 
     def scale_learning_rates(self, factor: float) -> None:
@@ -149,11 +150,10 @@ class LocalEngine:
         }
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
 
-    def _start_accumulating(self) -> None:
+    def _drop_foreign_gradients(self) -> None:
         """Drop any gradient that a caller's own backward pass left on the weights."""
-        if not self._is_accumulating:
+        if not self._losses:
             self.optimizer.zero_grad()
-            self._is_accumulating = True
 
     def _clip(self, weights: list[nn.Parameter]) -> Tensor:
         norm = nn.utils.get_total_norm([w.grad for w in weights if w.grad is not None])

@@ -8,24 +8,19 @@ _EVAL_ONE_IN = 10
 
 
 def arithmetic(split: str) -> list[dict[str, Any]]:
-    """Sums and differences of numbers below 200, such as "What is 120 + 15?".
+    """Sums of two numbers below 200, such as "What is 120 + 15?".
 
     A pair of numbers belongs to one split, so no held-out problem is trained on, not even with
-    its operands swapped or its operator changed.
+    its operands swapped.
 
     Args:
         split: "train" or "eval".
     """
-    pairs = [
-        (large, small)
+    rows = [
+        {"prompt": f"What is {large} + {small}?", "answer": str(large + small)}
         for large in range(10, 200)
         for small in range(2, min(large, 50))
         if (derive_seed("split", large, small) % _EVAL_ONE_IN == 0) == (split == "eval")
-    ]
-    rows = [
-        {"prompt": f"What is {large} {sign} {small}?", "answer": str(answer)}
-        for large, small in pairs
-        for sign, answer in (("+", large + small), ("-", large - small))
     ]
     # Mixed, so that the first rows are a fair sample.
     return sorted(rows, key=lambda row: derive_seed(row["prompt"]))

@@ -1,7 +1,7 @@
 """Any transformers causal language model as a policy."""
 
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -101,7 +101,7 @@ class CausalPolicy(Policy):
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
-    def score(self, batch: Batch, want: Collection[Quantity] = ("logprobs",)) -> Scores:
+    def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
         """See `Policy.score`."""
         batch = Batch.from_mapping(batch).to(self.device)
         rows, positions = batch["loss_mask"].nonzero(as_tuple=True)
@@ -137,7 +137,7 @@ class CausalPolicy(Policy):
         self.model.save_pretrained(folder)
 
     def _score_packed(
-        self, batch: Batch, rows: Tensor, positions: Tensor, want: Collection[Quantity]
+        self, batch: Batch, rows: Tensor, positions: Tensor, want: Sequence[Quantity]
     ) -> dict[Quantity, Tensor | None]:
         tree = PrefixTree.build(batch.sequences(), self.device)
         hidden = self.hidden_states(tree.token_ids, tree.positions, TreeAttention(tree))
@@ -159,7 +159,7 @@ class CausalPolicy(Policy):
         }
 
     def _score_plain(
-        self, batch: Batch, rows: Tensor, positions: Tensor, want: Collection[Quantity]
+        self, batch: Batch, rows: Tensor, positions: Tensor, want: Sequence[Quantity]
     ) -> dict[Quantity, Tensor | None]:
         logits = self._plain_logits(batch["input_ids"], batch["attention_mask"])
         logits = at_least_float32(logits[rows, _predicting(positions)])

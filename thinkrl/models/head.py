@@ -37,7 +37,7 @@ def chunked_logprobs(
     """
     chunk_size = chunk_size or (_CPU_CHUNK if hidden.device.type == "cpu" else _GPU_CHUNK)
     width = max(1, chunk_size // max(1, len(hidden)))
-    logprobs, entropy = _ChunkedHead.apply(
+    logprobs, entropy = _ChunkedHead.apply(  # type: ignore[no-untyped-call]
         hidden, head.weight, head.bias, targets, temperature, width, with_entropy
     )
     return logprobs, entropy if with_entropy else None

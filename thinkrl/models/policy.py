@@ -1,7 +1,7 @@
 """What an algorithm needs from a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -43,7 +43,7 @@ class Policy(nn.Module, ABC):
         return next(self.parameters()).device
 
     @abstractmethod
-    def score(self, batch: Batch, want: Collection[Quantity] = ("logprobs",)) -> Scores:
+    def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
         """Score the tokens under the batch's loss mask, at the batch's `temperature` (or 1)."""
 
     @abstractmethod
@@ -64,7 +64,7 @@ class Policy(nn.Module, ABC):
 
     @torch.no_grad()
     def score_in_parts(
-        self, batch: Batch, max_tokens: int, want: Collection[Quantity] = ("logprobs",)
+        self, batch: Batch, max_tokens: int, want: Sequence[Quantity] = ("logprobs",)
     ) -> Scores:
         """Score a batch of any size without gradients, within a token budget."""
         shape, device = batch["input_ids"].shape, batch["input_ids"].device

@@ -67,24 +67,23 @@ class LocalSampler:
         return [draft.to_trace(self._version) for draft in drafts]
 
     def _plain_batches(self, drafts: Sequence[Draft]) -> list[list[Draft]]:
-        batches: dict[tuple[int, int], list[Draft]] = {}
+        # With one limit per batch, no finished row is carried beyond the model's context.
+        by_limit: dict[int, list[Draft]] = {}
         for draft in sorted(drafts, key=lambda draft: len(draft.request.prompt_ids)):
-            length = 0 if self._ignores_padding else len(draft.request.prompt_ids)
-            # With one limit per batch, no finished row is carried beyond the model's context.
-            batches.setdefault((length, draft.request.params.max_new_tokens), []).append(draft)
-        size = self._max_rows
-        return [rows[i : i + size] for rows in batches.values() for i in range(0, len(rows), size)]
+            by_limit.setdefault(draft.request.params.max_new_tokens, []).append(draft)
+        size = self._max_rows if self._batches_exactly else 1
+        return [rows[i : i + size] for rows in by_limit.values() for i in range(0, len(rows), size)]
 
     @cached_property
-    def _ignores_padding(self) -> bool:
-        """Whether left padding leaves results unchanged. In some recurrent models it does not."""
+    def _batches_exactly(self) -> bool:
+        """Whether padding and neighbours leave a row unchanged. In some recurrent models, not."""
         params = SamplingParams(max_new_tokens=2, temperature=0)
         alone, padded, longer = (
             Draft(Request(prompt, params), (), self._decode)
             for prompt in ((3, 4), (3, 4), (5, 6, 7, 8, 9, 3, 4))
         )
         decode_plain(self._policy.model, [alone])
-        decode_plain(self._policy.model, [padded, longer])
+        decode_plain(self._policy.model, [longer, padded])
         dtype = self._policy.compute_dtype or self._policy.model.dtype
         tolerance = 1e-4 if torch.finfo(dtype).bits >= 32 else 5e-2
         pairs = zip(alone.logprobs, padded.logprobs, strict=True)

@@ -61,7 +61,8 @@ def _import_file(path: Path) -> ModuleType:
         sys.path.append(str(path.parent))
     try:
         # Running the file is the point: the user named it in their own config.
-        exec(compile(path.read_bytes(), str(path), "exec"), vars(module))  # nosec B102
+        code = compile(path.read_bytes(), str(path), "exec")
+        exec(code, module.__dict__)  # nosec B102
     except Exception as error:
         del sys.modules[name]
         reason = describe_exception(error, str(path))
