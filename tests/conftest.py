@@ -1,0 +1,72 @@
+import os
+
+# Set before any library reads them. No test may reach the network.
+os.environ.update(
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    DO_NOT_TRACK="1",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    OMP_NUM_THREADS="1",
+)
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests import tiny
+from thinkrl.scripts.cli import main
+from thinkrl.utils.logging import logger
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("model"), initializer_range=0.05)
+
+
+@pytest.fixture
+def config(model_dir, tmp_path):
+    """A complete run that takes a fraction of a second."""
+    rows = [{"prompt": f"{a}+{b}=", "answer": str(a + b)} for a in range(8) for b in range(8)]
+    return {
+        "model": {"name": str(model_dir), "device": "cpu"},
+        "algorithm": {"name": "grpo", "learning_rate": 3e-3},
+        "data": {"train": str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows))},
+        "rewards": [{"name": "tests.tiny:share_of_digits"}],
+        "rollout": {"prompts_per_step": 3, "samples_per_prompt": 4, "max_new_tokens": 6},
+        "train": {"steps": 4, "output_dir": str(tmp_path / "run"), "save_every": 2},
+    }
+
+
+@pytest.fixture
+def no_model_loading(monkeypatch):
+    """Fails the test if weights are loaded."""
+    monkeypatch.setattr(
+        "transformers.AutoModelForCausalLM.from_pretrained",
+        lambda *args, **kwargs: pytest.fail("the model was loaded"),
+    )
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch, tmp_path):
+    """Runs the command in a scratch folder, and returns its status, output and error output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(logger, "handlers", [])
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit_info:
+            main([str(argument) for argument in arguments])
+        return exit_info.value.code, *capsys.readouterr()
+
+    return run

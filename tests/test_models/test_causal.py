@@ -1,0 +1,143 @@
+import pytest
+import torch
+
+from tests import tiny
+from thinkrl import InputError
+from thinkrl.data import Batch
+from thinkrl.models import CausalPolicy
+
+
+def random_projection(logprobs, entropy):
+    factors = torch.randn(2, *logprobs.shape, generator=torch.Generator().manual_seed(0))
+    return (logprobs * factors[0] + entropy * factors[1]).sum()
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_scores_and_gradients_equal_those_of_transformers(architecture, fast_path):
+    model, rows = tiny.make_model(architecture).train(), tiny.grouped_rows()
+    batch = Batch.from_mapping({**rows, "temperature": torch.full((12,), 0.7)})
+
+    scores = CausalPolicy(model, fast_path=fast_path).score(batch, ("logprobs", "entropy"))
+    gradient = tiny.gradient_of(random_projection(scores.logprobs, scores.entropy), model)
+
+    logprobs, entropy = tiny.score_one_by_one(model, rows, temperature=0.7)
+    torch.testing.assert_close(scores.logprobs, logprobs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(scores.entropy, entropy, atol=1e-4, rtol=0)
+    expected = tiny.gradient_of(random_projection(logprobs, entropy), model)
+    tiny.assert_same_direction(gradient, expected)
+
+
+@pytest.mark.parametrize("architecture", tiny.FAST_ARCHITECTURES)
+def test_the_fast_path_computes_each_distinct_prefix_once(architecture, caplog):
+    model, batch = tiny.make_model(architecture), Batch.from_mapping(tiny.grouped_rows())
+    policy, embedded = CausalPolicy(model), []
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, __: embedded.append(ids[0]))
+
+    policy.score(batch)
+
+    prefixes = {tuple(row[: n + 1]) for row in batch.sequences() for n in range(len(row))}
+    assert [ids.numel() for ids in embedded] == [len(prefixes)]
+    assert "plain path" not in caplog.text
+
+
+@pytest.mark.parametrize("initializer_range", [0.02, 0.2])
+@pytest.mark.parametrize("architecture", tiny.FALLBACK_ARCHITECTURES)
+def test_a_fallback_is_announced_once(architecture, initializer_range, caplog):
+    policy = CausalPolicy(tiny.make_model(architecture, initializer_range=initializer_range))
+    for scorer in (policy, policy, policy.frozen_copy()):
+        scorer.score(Batch.from_mapping(tiny.grouped_rows()))
+    assert caplog.text.count("takes the plain path") == 1
+
+
+def test_a_sliding_window_keeps_the_fast_path_for_sequences_within_it():
+    policy = CausalPolicy(tiny.make_model("mistral", sliding_window=40))
+    assert policy.is_fast_for(40)
+    assert not policy.is_fast_for(41)
+
+
+def test_length_dependent_rotary_frequencies_limit_the_fast_path():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    policy = CausalPolicy(tiny.make_model(rope_parameters=rope))
+    assert policy.is_fast_for(128)
+    assert not policy.is_fast_for(129)
+
+
+def test_the_probe_catches_mixing_between_tokens_that_no_config_declares():
+    model = tiny.make_model()
+
+    def leak_previous_token(module, inputs, output):
+        return output + 0.1 * torch.nn.functional.pad(output, (0, 0, 1, -1))
+
+    model.model.layers[0].mlp.register_forward_hook(leak_previous_token)
+    assert "differ" in CausalPolicy(model).obstacle
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "opt", "llama", "bloom"])
+def test_activation_checkpointing_recomputes_and_gives_the_same_gradient(architecture):
+    model, rows = tiny.make_model(architecture).train(), tiny.grouped_rows()
+    policy, calls = CausalPolicy(model, activation_checkpointing=True), []
+    first_norm = next(m for name, m in model.named_modules() if ".0." in name and "Norm" in str(m))
+    first_norm.register_forward_pre_hook(lambda *_: calls.append(1))
+
+    gradient = tiny.gradient_of(policy.score(Batch.from_mapping(rows)).logprobs.sum(), model)
+
+    assert len(calls) == 2
+    expected = tiny.gradient_of(tiny.score_one_by_one(model, rows)[0].sum(), model)
+    tiny.assert_same_direction(gradient, expected)
+
+
+def test_the_model_is_left_as_it_was():
+    model, rows = tiny.make_model("gpt2").train(), tiny.grouped_rows()
+    attention = model.config._attn_implementation
+
+    CausalPolicy(model, activation_checkpointing=True).score(Batch.from_mapping(rows))
+
+    assert all(module.training and "forward" not in vars(module) for module in model.modules())
+    assert model.config._attn_implementation == attention
+    expected = tiny.make_model("gpt2").eval()(rows["input_ids"]).logits
+    assert torch.equal(model.eval()(rows["input_ids"]).logits, expected)
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_bfloat16_stays_near_float32_and_keeps_float32_weights(fast_path):
+    model, rows = tiny.make_model(initializer_range=0.05), tiny.grouped_rows()
+    policy = CausalPolicy(model, compute_dtype=torch.bfloat16, fast_path=fast_path)
+
+    logprobs = policy.score(Batch.from_mapping(rows)).logprobs
+
+    expected = tiny.score_one_by_one(model, rows)[0]
+    assert 0 < (logprobs - expected).abs().max() < 0.03
+    gradients = [tiny.gradient_of(values.sum(), model) for values in (logprobs, expected)]
+    assert gradients[0].dtype == torch.float32
+    tiny.assert_same_direction(*gradients, tolerance=0.03)
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("budget", [1, 30, 10_000])
+def test_scoring_in_parts_changes_nothing(budget, fast_path):
+    model, rows = tiny.make_model("gpt2"), tiny.grouped_rows()
+    policy = CausalPolicy(model, fast_path=fast_path)
+    logprobs = policy.score_in_parts(Batch.from_mapping(rows), budget).logprobs
+    torch.testing.assert_close(logprobs, tiny.score_one_by_one(model, rows)[0], atol=1e-4, rtol=0)
+
+
+def test_mixed_temperatures_are_refused():
+    batch = Batch.from_mapping({**tiny.grouped_rows(), "temperature": torch.arange(1.0, 13)})
+    with pytest.raises(InputError, match="one temperature"):
+        CausalPolicy(tiny.make_model()).score(batch)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", tiny.FAST_ARCHITECTURES)
+def test_the_fast_path_on_a_gpu_equals_transformers_on_the_cpu(architecture):
+    model, rows = tiny.make_model(architecture), tiny.grouped_rows()
+    expected = tiny.score_one_by_one(model, rows)[0]
+    expected_gradient = tiny.gradient_of(expected.sum(), model)
+
+    policy = CausalPolicy(model.cuda())
+    logprobs = policy.score(Batch.from_mapping(rows)).logprobs
+
+    assert policy.obstacle is None
+    torch.testing.assert_close(logprobs.cpu(), expected, atol=1e-4, rtol=0)
+    tiny.assert_same_direction(tiny.gradient_of(logprobs.sum(), model).cpu(), expected_gradient)

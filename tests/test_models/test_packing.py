@@ -1,0 +1,117 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import tiny
+from thinkrl.models.attention import TreeAttention
+from thinkrl.models.head import chunked_logprobs
+from thinkrl.models.packing import PrefixTree, split_as_rectangles, split_as_trees
+
+CPU = torch.device("cpu")
+# Three token values make shared prefixes, duplicates and nested sequences common.
+sequence_lists = st.lists(
+    st.lists(st.integers(0, 2), min_size=1, max_size=14), min_size=1, max_size=7
+)
+
+
+def prefixes(sequences):
+    return {tuple(row[: n + 1]) for row in sequences for n in range(len(row))}
+
+
+@given(sequence_lists)
+def test_a_tree_has_one_node_per_prefix_and_spells_every_sequence(sequences):
+    tree = PrefixTree.build(sequences, CPU)
+    assert len(tree.token_ids) == len(prefixes(sequences))
+    for row, nodes in zip(sequences, tree.nodes, strict=True):
+        assert tree.token_ids[nodes[: len(row)]].tolist() == row
+        assert tree.positions[nodes[: len(row)]].tolist() == list(range(len(row)))
+
+
+@given(sequence_lists, st.sampled_from([1, 3, 256]))
+def test_tree_attention_equals_causal_attention_over_each_sequence(sequences, block_size):
+    tree = PrefixTree.build(sequences, CPU)
+    torch.manual_seed(0)
+    states = [
+        torch.randn(1, heads, len(tree.token_ids), 4, dtype=torch.float64, requires_grad=True)
+        for heads in (4, 2, 2)
+    ]
+    packed = TreeAttention(tree, block_size)(*states, 0.5)[0]
+
+    actual, expected = [], []
+    for row, nodes in zip(sequences, tree.nodes, strict=True):
+        query, key, value = (state[0][:, nodes[: len(row)]] for state in states)
+        scores = 0.5 * query @ key.repeat_interleave(2, 0).mT
+        scores = scores.masked_fill(torch.ones(len(row), len(row)).triu(1).bool(), -torch.inf)
+        expected.append((scores.softmax(-1) @ value.repeat_interleave(2, 0)).transpose(0, 1))
+        actual.append(packed[nodes[: len(row)]])
+    results = [torch.cat(outputs) for outputs in (actual, expected)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(r.square().sum(), states) for r in results))
+
+
+def saved_elements(function):
+    """Return the size of each distinct tensor that autograd stores while `function` runs."""
+    sizes = {}
+
+    def record(tensor):
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes() // 4
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        result = function()
+    del result
+    return list(sizes.values())
+
+
+def test_what_tree_attention_stores_is_linear_in_the_length():
+    def stored(length):
+        tree = PrefixTree.build([[0] * length], CPU)
+        states = [torch.randn(1, 1, length, 4, requires_grad=True) for _ in range(3)]
+        return sum(saved_elements(lambda: TreeAttention(tree, 4)(*states, 1.0)))
+
+    assert stored(400) <= 4 * stored(100)
+
+
+@given(sequence_lists, st.integers(1, 40), st.sampled_from([1, 2]))
+def test_splits_cover_every_unit_and_keep_the_budget(sequences, budget, unit_size):
+    units = [sequences[i : i + unit_size] for i in range(0, len(sequences), unit_size)]
+    costs = {
+        split_as_trees: lambda rows: len(prefixes(rows)),
+        split_as_rectangles: lambda rows: len(rows) * max(map(len, rows)),
+    }
+    for split, cost in costs.items():
+        groups = split(units, budget)
+        assert sorted(index for group in groups for index in group) == list(range(len(units)))
+        for group in groups:
+            assert len(group) == 1 or cost([row for i in group for row in units[i]]) <= budget
+
+
+def test_a_shared_prompt_counts_once_against_the_budget():
+    units = [[[7] * 100 + [answer]] for answer in range(8)]
+    assert split_as_trees(units, 108) == [list(range(8))]
+
+
+@pytest.mark.parametrize("chunk_size", [1, 70, 10_000])
+def test_the_chunked_head_equals_a_whole_softmax(chunk_size):
+    torch.manual_seed(0)
+    head = torch.nn.Linear(8, 53).double()
+    hidden = (torch.randn(10, 8, dtype=torch.float64) * 5).requires_grad_()
+    targets, factors = torch.tensor([0, 52, *range(8)]), torch.randn(2, 10)
+
+    actual = chunked_logprobs(hidden, head, targets, 0.6, with_entropy=True, chunk_size=chunk_size)
+
+    distribution = torch.distributions.Categorical(logits=head(hidden) / 0.6)
+    results = [
+        torch.stack(actual),
+        torch.stack([distribution.log_prob(targets), distribution.entropy()]),
+    ]
+    torch.testing.assert_close(*results)
+    inputs = [hidden, head.weight, head.bias]
+    torch.testing.assert_close(*(torch.autograd.grad((r * factors).sum(), inputs) for r in results))
+
+
+def test_the_chunked_head_stores_no_logits():
+    head, hidden = torch.nn.Linear(2, tiny.VOCAB_SIZE), torch.randn(100, 2)
+    sizes = saved_elements(lambda: chunked_logprobs(hidden, head, torch.zeros(100).long()))
+    assert max(sizes) == hidden.numel()

@@ -1,0 +1,97 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests import tiny
+
+
+@pytest.fixture
+def config_file(config, tmp_path):
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    return tmp_path / "config.yaml"
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--help"], ["init", "grpo"]])
+def test_help_and_init_import_no_heavy_library(arguments, tmp_path):
+    command = [sys.executable, "-X", "importtime", "-m", "thinkrl", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=tmp_path)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "transformers", "datasets"}
+
+
+def test_init_then_train_ends_with_before_after_and_the_model(cli, model_dir):
+    assert cli("init", "grpo")[0] == 0
+    overrides = [f"model.name={model_dir}", "train.steps=2", "data.eval_rows=4"]
+
+    status, output, errors = cli("train", "--config", "grpo.yaml", *overrides)
+
+    assert status == 0
+    for expected in ("Held-out reward: 0.000 before", "Before:", "After:", "runs/grpo/model"):
+        assert expected in output
+    assert "step 2/2" in errors
+    assert cli("train", "--config", "grpo.yaml", "--resume", *overrides)[:2] == (0, output)
+
+
+def test_init_overwrites_nothing(cli):
+    Path("grpo.yaml").write_text("mine")
+    assert cli("init", "grpo")[0] == 2
+    assert Path("grpo.yaml").read_text() == "mine"
+    assert "Did you mean 'grpo'" in cli("init", "gpro")[2]
+
+
+def test_list(cli):
+    status, output, _ = cli("list")
+    assert status == 0
+    assert {"grpo", "math", "arithmetic"} <= set(output.split())
+
+
+def test_a_reward_that_raises_gives_one_message_and_status_2(cli, config_file):
+    Path("mine.py").write_text(
+        "def score(completion, **row):\n    raise ValueError('[b]\\x1b[2J')\n"
+    )
+
+    status, _, errors = cli("train", "--config", config_file, "rewards=[mine.py:score]")
+
+    assert status == 2
+    assert errors.count("Error: Reward 'score' failed") == 1
+    assert "mine.py, line 2" in errors
+    assert "[b]\\x1b[2J" in errors
+    assert "Traceback" not in errors
+    assert not Path("run").exists()
+
+
+def test_generate_prints_or_writes_answers(cli, config_file, model_dir):
+    greedy = ["rollout.temperature=0", "rollout.max_new_tokens=5"]
+    status, output, _ = cli("generate", "--model", model_dir, "--prompt", "0+0=", *greedy)
+    assert status == 0
+
+    arguments = ["--config", config_file, "--data", "rows.jsonl", "-n", 2, "--out", "out.jsonl"]
+    assert cli("generate", *arguments, *greedy)[0] == 0
+
+    lines = tiny.read_jsonl(Path("out.jsonl"))
+    assert [line["answer"] for line in lines[:4]] == ["0", "0", "1", "1"]
+    assert (len(lines), lines[0]["completion"] + "\n") == (128, output)
+    assert "must be a new file" in cli("generate", *arguments)[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "--config", "absent.yaml"], "no config file"),
+        (["generate", "--prompt", "hi"], "--model"),
+        (["generate", "--model", "a/b"], "--prompt"),
+        (
+            ["generate", "-m", "a/b", "-p", "hi", "rollout.temprature=1"],
+            "Did you mean 'temperature'",
+        ),
+    ],
+)
+def test_faults_exit_with_2(cli, arguments, message):
+    status, _, errors = cli(*arguments)
+    assert status == 2
+    assert message in errors

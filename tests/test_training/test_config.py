@@ -1,0 +1,105 @@
+import pytest
+
+from thinkrl import InputError, load_config
+from thinkrl.training.config import TrainConfig
+from thinkrl.training.config_files import shipped_configs
+from thinkrl.training.schedule import learning_rate_factor
+
+BASE = {"model": "some/model", "algorithm": "grpo"}
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_shipped_configs_are_valid(name):
+    assert load_config(shipped_configs()[name]).model.name
+
+
+def test_overrides_are_yaml_and_reach_into_lists_and_short_forms():
+    config = load_config(
+        {**BASE, "data": {"train": "a/b"}, "rewards": ["math"]},
+        [
+            "algorithm.learning_rate=1e-5",
+            "data.train.subset=main",
+            "data.eval=null",
+            "rewards.0.timeout=3e1",
+            "rollout.stop=[a=b, c]",
+        ],
+    )
+    assert config.algorithm.learning_rate == 1e-5
+    assert (config.data.train.path, config.data.train.subset) == ("a/b", "main")
+    assert config.data.eval is None
+    assert config.rewards[0].model_extra == {"timeout": 30.0}
+    assert config.rollout.stop == ("a=b", "c")
+
+
+def test_a_config_object_can_be_overridden_and_a_dict_is_not_changed():
+    values = {**BASE, "rewards": [len], "train": {"steps": 7}}
+    config = load_config(load_config(values, {"algorithm.kl_coef": 0.5}), {"train.seed": 3})
+    assert (config.algorithm.kl_coef, config.train.steps, config.train.seed) == (0.5, 7, 3)
+    assert config.rewards[0].name is len
+    assert values == {**BASE, "rewards": [len], "train": {"steps": 7}}
+
+
+def test_a_config_builds_on_a_file_beside_it_or_on_a_shipped_one(tmp_path):
+    (tmp_path / "base.yaml").write_text("extends: grpo\ntrain: {steps: 3, seed: 4}\n")
+    (tmp_path / "mine.yaml").write_text("extends: base.yaml\ntrain: {steps: 5}\nrewards: [a.py:f]")
+    config = load_config(tmp_path / "mine.yaml")
+    assert (config.train.steps, config.train.seed, config.algorithm.name) == (5, 4, "grpo")
+    assert [reward.name for reward in config.rewards] == ["a.py:f"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("algorithm.learning_rte=1", r"'algorithm\.learning_rte'\. Did you mean 'learning_rate'"),
+        ("train.learning_rate=1", r"Did you mean 'algorithm\.learning_rate'"),
+        ("trian.steps=1", "Unknown key 'trian'. Did you mean 'train'"),
+        ("algorithm.value_clip=0.2", r"Unknown key 'algorithm\.value_clip'"),
+        ("algorithm.name=gpro", "Did you mean 'grpo'"),
+        ("algorithm.name=json:loads", "not a subclass"),
+        ("algorithm=null", "needs a name"),
+        ("model={}", r"'model\.name' is required"),
+        ("train=3", "train should hold keys"),
+        ("train.steps=0", r"train\.steps: .*greater than 0, but is 0"),
+        ("train.min_lr_ratio=0.1", "no effect when lr_schedule is constant"),
+        ("rollout.temperature=0", "no policy gradient"),
+        ("rollout.samples_per_prompt=1", "Use 2 or more"),
+        ("format_version=2", "Upgrade ThinkRL"),
+        ("train.steps", "not an override"),
+        ("train.steps=[", "not valid YAML"),
+    ],
+)
+def test_a_fault_gives_one_line_with_its_place(override, message):
+    with pytest.raises(InputError, match=message) as raised:
+        load_config(BASE, [override])
+    assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train:\n  steps: 1\n  steps: 2\n", "line 3: .*'steps' is given twice"),
+        ("model: a\n  name: b\n", "line 2: not valid YAML"),
+        ("- a\n", "should hold sections"),
+        ("extends: config.yaml\n", "extends itself"),
+        ("extends: absent.yaml\n", "no config file"),
+        ("model: !!python/object/apply:os.getcwd []\n", "not valid YAML"),
+    ],
+)
+def test_a_broken_file_is_named(tmp_path, text, message):
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_config(tmp_path / "config.yaml")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0.5, 1, 1, 1, 1, 1]),
+        ({"lr_schedule": "linear"}, [0.5, 1, 1, 0.75, 0.5, 0.25]),
+        ({"lr_schedule": "cosine", "min_lr_ratio": 0.2}, [0.5, 1, 1, 0.88284, 0.6, 0.31716]),
+    ],
+)
+def test_schedules(settings, expected):
+    config = TrainConfig(steps=6, warmup_steps=2, **settings)
+    factors = [learning_rate_factor(step, config) for step in range(1, 7)]
+    assert factors == pytest.approx(expected, abs=1e-5)
