@@ -58,9 +58,10 @@ def make_model(architecture="llama", *, seed=0, auto_class=AutoModelForCausalLM,
     return auto_class.from_config(AutoConfig.for_model(architecture, **settings), **options)
 
 
-def make_tokenizer(*, chat_template=CHAT_TEMPLATE, adds_bos=True):
+def make_tokenizer(*, chat_template=CHAT_TEMPLATE, adds_bos=True, reverse=False):
     """One token per character, and no pad token."""
-    vocab = {token: index for index, token in enumerate([*SPECIAL_TOKENS, *CHARACTERS])}
+    characters = CHARACTERS[::-1] if reverse else CHARACTERS
+    vocab = {token: index for index, token in enumerate([*SPECIAL_TOKENS, *characters])}
     backend = Tokenizer(models.WordLevel(vocab, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split("", "isolated")
     backend.decoder = decoders.Fuse()
@@ -119,7 +120,7 @@ def score_one_by_one(model, rows, temperature=1.0):
         rows["input_ids"], rows["attention_mask"], rows["loss_mask"], strict=True
     ):
         length = int(real.sum())
-        logits = model(input_ids=ids[None, :length], use_cache=False).logits[0, :-1]
+        logits = model(input_ids=ids[None, :length], use_cache=False).logits[0, -length:-1]
         distribution = torch.distributions.Categorical(logits=logits / temperature)
         padding = (1, len(ids) - length)
         logprobs.append(torch.nn.functional.pad(distribution.log_prob(ids[1:length]), padding))
@@ -171,3 +172,7 @@ def read_jsonl(path):
 def share_of_digits(completion, **row):
     """A dense reward that a random model can learn in a few steps."""
     return sum(character.isdigit() for character in completion) / 6
+
+
+def without_times(metrics):
+    return [{k: v for k, v in line.items() if not k.startswith("time/")} for line in metrics]

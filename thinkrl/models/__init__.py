@@ -2,5 +2,6 @@
 
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.policy import Policy, Scores
+from thinkrl.models.scalar import ScalarPolicy, ValueHead
 
-__all__ = ["CausalPolicy", "Policy", "Scores"]
+__all__ = ["CausalPolicy", "Policy", "ScalarPolicy", "Scores", "ValueHead"]

@@ -1,13 +1,18 @@
 """From a `model` section to a tokenizer and weights."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
@@ -15,94 +20,180 @@ from transformers import (
 
 from thinkrl.models.config import ModelConfig
 from thinkrl.utils.errors import InputError, first_line
-from thinkrl.utils.tokenizer import find_stop_tokens, load_tokenizer
+from thinkrl.utils.tokenizer import encode, find_stop_tokens, load_tokenizer, render_chat
 
+ADAPTER_CONFIG = "adapter_config.json"
 _CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+
+Head = Literal["language", "scalar", "classifier"]
+"""What sits on the trunk: the language-model head, one score (new if the checkpoint has none),
+or the checkpoint's own classification head."""
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """All that is known of a model before its weights load: enough to check the data against."""
+    """All that is known of a model before its weights load: enough to check the data against.
+
+    Attributes:
+        settings: The `model` section.
+        key: The config key that named the model, for messages.
+        location: The hub id or folder of the weights; for a saved adapter, those of its base.
+        adapter_dir: The folder, if it holds a peft adapter.
+    """
 
     settings: ModelConfig
+    key: str
+    location: str
+    adapter_dir: Path | None
     architecture: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
     device: torch.device
     compute_dtype: torch.dtype
 
     @classmethod
-    def open(cls, settings: ModelConfig) -> "ModelSource":
+    def open(cls, settings: ModelConfig, key: str = "model.name") -> "ModelSource":
         """Read the model's config and tokenizer, and choose its device and precision."""
-        device = choose_device(settings.device)
-        location, options = _locate(settings)
+        device, options = choose_device(settings.device), _hub_options(settings)
+        location = tokenizer_location = _locate(settings.name, key)
+        adapter_dir = Path(location) if Path(location, ADAPTER_CONFIG).is_file() else None
+        if adapter_dir is not None:
+            base = read_adapter_config(adapter_dir).get("base_model_name_or_path")
+            location = _locate(base or "./", f"{key}: the base of the adapter {adapter_dir}")
+            if not (adapter_dir / "tokenizer_config.json").is_file():
+                tokenizer_location = location
         try:
             architecture = AutoConfig.from_pretrained(location, **options)  # nosec B615
         except (OSError, ValueError) as error:
             raise InputError(
-                f"model.name: could not load '{settings.name}' as a folder or a hub model: "
+                f"{key}: could not load '{location}' as a folder or a hub model: "
                 f"{first_line(error)}"
             ) from error
         tokenizer = load_tokenizer(
-            location,
+            tokenizer_location,
             chat_template=settings.chat_template,
             special_tokens=settings.special_tokens,
             **options,
         )
-        return cls(settings, architecture, tokenizer, device, choose_dtype(settings.dtype, device))
+        dtype = choose_dtype(settings.dtype, device)
+        return cls(settings, key, location, adapter_dir, architecture, tokenizer, device, dtype)
 
     @property
     def context_length(self) -> int | None:
         """The most tokens in one sequence, or None for a model without a limit."""
-        text = self.architecture.get_text_config()
-        lengths = (getattr(text, key, None) for key in _CONTEXT_LENGTH_KEYS)
-        return next((length for length in lengths if length and length > 0), None)
+        return context_length(self.architecture)
 
-    def load(self, *, trainable: bool) -> PreTrainedModel:
-        """Load the weights, in eval mode. Only safetensors files are read: they cannot run code.
+    @property
+    def head_kind(self) -> Head:
+        """What the saved model has on its trunk."""
+        if self.adapter_dir is not None:
+            is_scalar = read_adapter_config(self.adapter_dir).get("task_type") == "SEQ_CLS"
+            return "scalar" if is_scalar else "language"
+        is_classifier = "SequenceClassification" in str(self.architecture.architectures)
+        return "classifier" if is_classifier else "language"
+
+    def load(self, head: Head = "language", *, trainable: bool, **options: Any) -> PreTrainedModel:
+        """Load the weights without any adapter. Only safetensors are read: they cannot run code.
 
         Args:
+            head: What sits on the trunk.
             trainable: Keep the weights in float32, whatever the precision of the computation.
+            **options: Passed to `from_pretrained`.
         """
-        location, options = _locate(self.settings)
+        is_language = head == "language"
+        auto_class = AutoModelForCausalLM if is_language else AutoModelForSequenceClassification
+        kind = "causal language model" if is_language else "sequence classifier"
         try:
-            model, report = AutoModelForCausalLM.from_pretrained(  # nosec B615
-                location,
+            model, report = auto_class.from_pretrained(  # nosec B615
+                self.location,
                 dtype=torch.float32 if trainable else self.compute_dtype,
                 use_safetensors=True,
                 output_loading_info=True,
+                **({"num_labels": 1} if head == "scalar" else {}),
+                **_hub_options(self.settings),
                 **options,
             )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, SafetensorError) as error:
             raise InputError(
-                f"model.name: could not load '{self.settings.name}' as a causal language model "
-                f"with safetensors weights: {first_line(error)}"
+                f"{self.key}: could not load '{self.location}' as a {kind} with safetensors "
+                f"weights: {first_line(error)}"
             ) from error
-        if missing := sorted(report["missing_keys"]):
+        missing = set(report["missing_keys"])
+        if head == "scalar" and "score.weight" in missing:
+            missing.remove("score.weight")
+            torch.nn.init.zeros_(model.score.weight)
+        if missing:
             raise InputError(
-                f"model.name: '{self.settings.name}' lacks {len(missing)} of the model's tensors, "
-                f"such as {missing[0]}. They would be random. Name a whole causal language model."
+                f"{self.key}: '{self.location}' lacks {len(missing)} of the model's tensors, such "
+                f"as {min(missing)}. They would be random. Name a whole {kind}."
             )
         if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(len(self.tokenizer))
-        # Stored with the model, so that it stops at the same tokens wherever it is served.
-        configs = [model.generation_config, model.config.get_text_config()]
-        stop_tokens = sorted(find_stop_tokens(self.tokenizer, configs))
-        model.generation_config.eos_token_id = stop_tokens or None
+        if head == "scalar" and "score.weight" in report["missing_keys"]:
+            _read_at_last_token(model, self.tokenizer)
+        if is_language:
+            _settle_generation_config(model, self.tokenizer)
         return model.to(self.device).eval()
 
 
-def _locate(settings: ModelConfig) -> tuple[str, dict[str, Any]]:
-    options = {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
-    folder = Path(settings.name).expanduser()
+def _settle_generation_config(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Store the stop tokens with the model, so that it stops alike wherever it is served."""
+    stop_tokens = find_stop_tokens(
+        tokenizer, [model.generation_config, model.config.get_text_config()]
+    )
+    try:
+        model.generation_config.validate(strict=True)
+    except ValueError:
+        # Contradictory defaults, which load, would make transformers refuse to save the result.
+        model.generation_config = GenerationConfig(bos_token_id=tokenizer.bos_token_id)
+    model.generation_config.eos_token_id = sorted(stop_tokens) or None
+
+
+def _read_at_last_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Have transformers read a new head where we train it: at a conversation's last token.
+
+    It skips trailing pad tokens, and the pad token is often the very one that ends an answer.
+    """
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    endings = {tokenizer.eos_token_id}
+    with suppress(InputError):
+        text = render_chat(tokenizer, chat, add_generation_prompt=False)
+        endings.add(encode(tokenizer, text, templated=True)[-1])
+    is_safe = tokenizer.pad_token_id not in endings
+    model.config.get_text_config().pad_token_id = tokenizer.pad_token_id if is_safe else None
+
+
+def context_length(architecture: PreTrainedConfig) -> int | None:
+    """Return the most tokens in one sequence, or None for a model without a limit."""
+    text = architecture.get_text_config()
+    lengths = (getattr(text, key, None) for key in _CONTEXT_LENGTH_KEYS)
+    return next((length for length in lengths if length and length > 0), None)
+
+
+def read_adapter_config(folder: Path) -> dict[str, Any]:
+    """Return the config of a saved peft adapter."""
+    try:
+        return dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{folder / ADAPTER_CONFIG} is damaged: {error}") from error
+
+
+def _hub_options(settings: ModelConfig) -> dict[str, Any]:
+    return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
+
+
+def _locate(name: str, key: str) -> str:
+    folder = Path(name).expanduser()
     if folder.is_dir():
-        if not (folder / "config.json").is_file():
+        if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
             inner = folder / "model"
             hint = f"Did you mean {inner}?" if inner.is_dir() else "Name a saved model's folder."
-            raise InputError(f"model.name: {folder} holds no config.json. {hint}")
-        return str(folder), options
-    if settings.name.startswith((".", "/", "~")) or len(folder.parts) > 2:
-        raise InputError(f"model.name: there is no folder {folder.absolute()}. Check the path.")
-    return settings.name, options
+            raise InputError(f"{key}: {folder} holds no config.json. {hint}")
+        # An adapter records this as its base, and may be loaded from another working folder.
+        return str(folder.resolve())
+    if name.startswith((".", "/", "~")) or len(folder.parts) > 2:
+        raise InputError(f"{key}: there is no folder {folder.absolute()}. Check the path.")
+    return name
 
 
 def choose_device(name: str) -> torch.device:
@@ -110,10 +201,11 @@ def choose_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError) as error:
+        # Statistics are taken in float64, which Apple's MPS lacks.
+        return torch.empty(0, dtype=torch.float64, device=name).device
+    except (RuntimeError, AssertionError, TypeError) as error:
         raise InputError(
-            f"model.device: '{name}' is not available ({first_line(error)}). Use auto or cpu."
+            f"model.device: '{name}' cannot be used ({first_line(error)}). Use auto or cpu."
         ) from error
 
 

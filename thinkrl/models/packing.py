@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thinkrl.utils.sequences import common_prefix_length
+
 
 @dataclass(frozen=True)
 class PrefixTree:
@@ -94,9 +96,3 @@ def _depth_first(sequences: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]
     for row in sorted(range(len(sequences)), key=lambda row: tuple(sequences[row])):
         yield row, common_prefix_length(previous, sequences[row])
         previous = sequences[row]
-
-
-def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:
-    """Return how many leading tokens two sequences share."""
-    differing = (t for t, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))

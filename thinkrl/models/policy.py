@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from thinkrl.data.batch import Batch
 
-Quantity = Literal["logprobs", "entropy"]
+Quantity = Literal["logprobs", "entropy", "values", "rewards"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,16 @@ class Scores:
         """The entropy of the distribution that token t was drawn from."""
         return self.quantities["entropy"]
 
+    @property
+    def values(self) -> Tensor:
+        """A critic's value of the state before token t."""
+        return self.quantities["values"]
+
+    @property
+    def rewards(self) -> Tensor:
+        """A reward model's score of the sequence up to and including token t."""
+        return self.quantities["rewards"]
+
 
 class Policy(nn.Module, ABC):
     """A model that scores token sequences. Logits and packing never leave it."""
@@ -41,6 +51,11 @@ class Policy(nn.Module, ABC):
     def device(self) -> torch.device:
         """Where the weights are."""
         return next(self.parameters()).device
+
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens in one sequence, or None if there is no limit."""
+        return None
 
     @abstractmethod
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
@@ -59,7 +74,7 @@ class Policy(nn.Module, ABC):
         """Return a policy that will always score as this one does now."""
 
     @abstractmethod
-    def save(self, folder: Path) -> None:
+    def save_pretrained(self, folder: str | Path) -> None:
         """Write the weights for `from_pretrained`."""
 
     @torch.no_grad()

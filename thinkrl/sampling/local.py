@@ -63,28 +63,36 @@ class LocalSampler:
                 SharedPrefixDecoder(self._policy, drafts, self._max_rows, self._max_tokens).run()
             else:
                 for batch in self._plain_batches(drafts):
-                    decode_plain(self._policy.model, batch)
+                    decode_plain(self._policy, batch)
         return [draft.to_trace(self._version) for draft in drafts]
 
     def _plain_batches(self, drafts: Sequence[Draft]) -> list[list[Draft]]:
-        # With one limit per batch, no finished row is carried beyond the model's context.
-        by_limit: dict[int, list[Draft]] = {}
+        alike: dict[tuple[int, int], list[Draft]] = {}
         for draft in sorted(drafts, key=lambda draft: len(draft.request.prompt_ids)):
-            by_limit.setdefault(draft.request.params.max_new_tokens, []).append(draft)
-        size = self._max_rows if self._batches_exactly else 1
-        return [rows[i : i + size] for rows in by_limit.values() for i in range(0, len(rows), size)]
+            length = 0 if self._can_pad else len(draft.request.prompt_ids)
+            # With one limit per batch, no finished row is carried beyond the model's context.
+            alike.setdefault((length, draft.request.params.max_new_tokens), []).append(draft)
+        size = self._max_rows if self._can_batch else 1
+        return [rows[i : i + size] for rows in alike.values() for i in range(0, len(rows), size)]
 
     @cached_property
-    def _batches_exactly(self) -> bool:
-        """Whether padding and neighbours leave a row unchanged. In some recurrent models, not."""
+    def _can_pad(self) -> bool:
+        """Left padding disturbs some recurrent models, and adapters with virtual tokens."""
+        return self._is_undisturbed_by((5, 6, 7, 8, 9, 3, 4))
+
+    @cached_property
+    def _can_batch(self) -> bool:
+        return self._can_pad or self._is_undisturbed_by((5, 6))
+
+    def _is_undisturbed_by(self, other_prompt: tuple[int, ...]) -> bool:
         params = SamplingParams(max_new_tokens=2, temperature=0)
-        alone, padded, longer = (
+        alone, other, beside = (
             Draft(Request(prompt, params), (), self._decode)
-            for prompt in ((3, 4), (3, 4), (5, 6, 7, 8, 9, 3, 4))
+            for prompt in ((3, 4), other_prompt, (3, 4))
         )
-        decode_plain(self._policy.model, [alone])
-        decode_plain(self._policy.model, [longer, padded])
+        decode_plain(self._policy, [alone])
+        decode_plain(self._policy, [other, beside])
         dtype = self._policy.compute_dtype or self._policy.model.dtype
         tolerance = 1e-4 if torch.finfo(dtype).bits >= 32 else 5e-2
-        pairs = zip(alone.logprobs, padded.logprobs, strict=True)
+        pairs = zip(alone.logprobs, beside.logprobs, strict=True)
         return all(math.isclose(a, b, abs_tol=tolerance) for a, b in pairs)

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig
 
+from thinkrl.models.causal import CausalPolicy
 from thinkrl.sampling.drawing import Draft, extend_drafts
 
 
-def decode_plain(model: PreTrainedModel, drafts: Sequence[Draft]) -> None:
+def decode_plain(policy: CausalPolicy, drafts: Sequence[Draft]) -> None:
     """Write drafts to their end, as one left-padded batch.
 
     `generate` only runs the model. Tokens are drawn by the same code as on the fast path, and
@@ -32,10 +33,11 @@ def decode_plain(model: PreTrainedModel, drafts: Sequence[Draft]) -> None:
         return torch.tensor([d.finish_reason is not None for d in drafts], device=tokens.device)
 
     # `generate` fills unset options from the model's stored ones, which may hold penalties.
+    model = policy.transformer
     stored = model.generation_config
     model.generation_config = GenerationConfig(pad_token_id=0)
     try:
-        model.generate(
+        policy.model.generate(
             input_ids=torch.tensor(input_ids, device=model.device),
             attention_mask=torch.tensor(attention_mask, device=model.device),
             max_new_tokens=max(draft.request.params.max_new_tokens for draft in drafts),

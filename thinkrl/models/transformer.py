@@ -1,0 +1,228 @@
+"""What the policies that wrap a transformers decoder share: running its trunk on either path."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from thinkrl.data.batch import Batch
+from thinkrl.models.attention import (
+    Attention,
+    TreeAttention,
+    UnsupportedAttentionError,
+    use_attention,
+)
+from thinkrl.models.exactness import exact_length, find_obstacle
+from thinkrl.models.loading import Head, context_length
+from thinkrl.models.modes import checkpointable_layers, checkpointed_layers, dropout_off
+from thinkrl.models.packing import PrefixTree, split_as_rectangles, split_as_trees
+from thinkrl.models.policy import Policy, Quantity, Scores
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.logging import WarnOnce
+
+
+class TransformerPolicy(Policy):
+    """Scores sequences with a transformers decoder, always with dropout off.
+
+    The fast path packs the rows as a prefix tree, and runs the head only at trained positions.
+    Where that would not be exact, the policy says so once and takes the plain path: the model's
+    own forward pass over padded rows. The model is left usable as before.
+
+    Args:
+        model: A transformers model, with or without a peft adapter.
+        fast_path: False forces the plain path.
+        compute_dtype: Run matrix products in this precision, under autocast.
+        activation_checkpointing: Recompute activations in the backward pass, to save memory.
+
+    Attributes:
+        obstacle: Why the fast path is off, or None if it is on.
+    """
+
+    head_kind: ClassVar[Head]
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        *,
+        fast_path: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        activation_checkpointing: bool = False,
+    ) -> None:
+        super().__init__()
+        if activation_checkpointing and not checkpointable_layers(model):
+            raise InputError(
+                f"{type(model).__name__} has no layers that can be checkpointed. "
+                "Turn train.activation_checkpointing off."
+            )
+        self.model = model
+        self.fast_path = fast_path
+        self.compute_dtype = compute_dtype
+        self.activation_checkpointing = activation_checkpointing
+        self._warn = WarnOnce()
+        self._exact_length = exact_length(model.config)
+        self.obstacle = self._find_obstacle() if fast_path else "it was turned off"
+        if fast_path and self.obstacle:
+            self._explain_fallback(self.obstacle)
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether the model is wrapped in a peft adapter."""
+        return hasattr(self.model, "get_base_model")
+
+    @property
+    def transformer(self) -> PreTrainedModel:
+        """The model without peft's wrapper. Adapters that sit in its layers still act."""
+        return self.model.get_base_model() if self.is_adapted else self.model
+
+    @property
+    def num_virtual_tokens(self) -> int:
+        """The length of the trained prefix that an adapter puts before every sequence."""
+        adapter = self.model.active_peft_config if self.is_adapted else None
+        return getattr(adapter, "num_virtual_tokens", 0)
+
+    @property
+    def context_length(self) -> int | None:
+        """See `Policy.context_length`."""
+        length = context_length(self.model.config)
+        return None if length is None else length - self.num_virtual_tokens
+
+    def is_fast_for(self, length: int) -> bool:
+        """Whether sequences of this length take the fast path."""
+        if self.obstacle is None and self._exact_length and length > self._exact_length:
+            self._explain_fallback(f"its attention changes beyond {self._exact_length} tokens")
+            return False
+        return self.obstacle is None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Set the model up for forward passes: dropout, precision and checkpointing."""
+        with ExitStack() as stack:
+            stack.enter_context(dropout_off(self.model))
+            if self.compute_dtype not in (None, torch.float32):
+                stack.enter_context(torch.autocast(self.device.type, self.compute_dtype))
+            if self.activation_checkpointing and torch.is_grad_enabled():
+                stack.enter_context(checkpointed_layers(self.model))
+            yield
+
+    def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
+        """Return `[N, hidden]` for `[N]` tokens, which see each other as `attention` says."""
+        with use_attention(self.model.config, attention):
+            output = self.transformer.base_model(
+                input_ids=token_ids[None], position_ids=positions[None], use_cache=False
+            )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
+        """See `Policy.score`."""
+        batch = Batch.from_mapping(batch).to(self.device)
+        rows, positions = batch["loss_mask"].nonzero(as_tuple=True)
+        with self.running():
+            if self.is_fast_for(_longest(batch)):
+                tree = PrefixTree.build(batch.sequences(), self.device)
+                hidden = self.hidden_states(tree.token_ids, tree.positions, TreeAttention(tree))
+                per_token = self._score_packed(batch, tree, hidden, want)
+            else:
+                per_token = self._score_plain(batch, want)
+        if missing := [name for name in want if name not in per_token]:
+            raise InputError(f"This {type(self).__name__} gives no {missing[0]}.")
+        shape, index = batch["input_ids"].shape, (rows, positions)
+        return Scores(
+            {n: per_token[n].new_zeros(shape).index_put(index, per_token[n]) for n in want}
+        )
+
+    def split(self, batch: Batch, max_tokens: int) -> list[list[int]]:
+        """See `Policy.split`. On the fast path, a shared prefix counts once."""
+        unit_ids = batch["unit_ids"].tolist() if "unit_ids" in batch else range(batch.num_rows)
+        rows_by_unit: dict[int, list[int]] = {}
+        for row, unit_id in enumerate(unit_ids):
+            rows_by_unit.setdefault(unit_id, []).append(row)
+        units, sequences = list(rows_by_unit.values()), batch.sequences()
+        split = split_as_trees if self.is_fast_for(_longest(batch)) else split_as_rectangles
+        parts = split([[sequences[row] for row in unit] for unit in units], max_tokens)
+        return [[row for index in part for row in units[index]] for part in parts]
+
+    def frozen_copy(self) -> Self:
+        """Copy the weights that are trained, and share the rest: under an adapter, nearly all."""
+        shared = [self._warn, *(w for w in self.parameters() if not w.requires_grad)]
+        return copy.deepcopy(self, {id(item): item for item in shared}).requires_grad_(False)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """See `Policy.save_pretrained`. Under an adapter, only the adapter is written."""
+        # Left to itself, peft would ask the hub whether the embeddings have been resized.
+        options = {"save_embedding_layers": False} if self.is_adapted else {}
+        self.model.save_pretrained(str(folder), **options)
+
+    @abstractmethod
+    def _score_packed(
+        self, batch: Batch, tree: PrefixTree, hidden: Tensor, want: Sequence[Quantity]
+    ) -> dict[Quantity, Tensor]:
+        """Return each quantity for the trained tokens in row order, from the tree's states."""
+
+    @abstractmethod
+    def _score_plain(self, batch: Batch, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
+        """Return the same from the model's own forward pass."""
+
+    @abstractmethod
+    def _plain_outputs(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """Return what the probe compares, `[B, T, width]`, by the model's own forward pass."""
+
+    def _packed_outputs(self, hidden: Tensor) -> Tensor:
+        """Return what the probe compares, from the fast path's hidden states."""
+        return hidden
+
+    def _find_obstacle(self) -> str | None:
+        if self.num_virtual_tokens:
+            return "its adapter adds virtual tokens"
+        with dropout_off(self.model):
+            return find_obstacle(self.model.config, self._probe_packed, self._probe_plain)
+
+    def _probe_plain(self, sequences: Sequence[Sequence[int]]) -> Tensor:
+        input_ids = torch.tensor(sequences, device=self.device)
+        return self._plain_outputs(input_ids, torch.ones_like(input_ids))
+
+    def _probe_packed(self, sequences: Sequence[Sequence[int]]) -> Tensor:
+        tree = PrefixTree.build(sequences, self.device)
+        attention, num_calls = TreeAttention(tree), 0
+
+        def counted(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            nonlocal num_calls
+            num_calls += 1
+            return attention(query, key, value, scale)
+
+        hidden = self.hidden_states(tree.token_ids, tree.positions, counted)
+        if num_calls < getattr(self.model.config.get_text_config(), "num_hidden_layers", 1):
+            raise UnsupportedAttentionError("not all its layers use the attention interface")
+        return self._packed_outputs(hidden)[tree.nodes]
+
+    def _explain_fallback(self, reason: str) -> None:
+        name = type(self.transformer).__name__
+        self._warn("fallback", f"{name} takes the plain path, which is slower, because {reason}.")
+
+
+def at_trained_tokens(column: Tensor, batch: Batch) -> Tensor:
+    """Return the entries of a `[B, T, ...]` column at the trained tokens, in row order."""
+    return column[batch["loss_mask"]]
+
+
+def before_trained_tokens(column: Tensor, batch: Batch) -> Tensor:
+    """The causal shift, which lives here alone: the output at t - 1 predicts token t."""
+    rows, positions = batch["loss_mask"].nonzero(as_tuple=True)
+    return column[rows, positions - 1]
+
+
+def apply_scalar_head(head: nn.Module, hidden: Tensor) -> Tensor:
+    """Return `[N]` from `[N, hidden]` in the head's own precision: bfloat16 is too coarse."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        scalars: Tensor = head(hidden.to(next(head.parameters()).dtype))[:, 0]
+    return scalars
+
+
+def _longest(batch: Batch) -> int:
+    return int(max(batch["attention_mask"].sum(1).tolist(), default=0))

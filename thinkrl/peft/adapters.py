@@ -1,0 +1,177 @@
+"""Loading a model with its adapter: a new one, a saved one, or none."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from transformers import BitsAndBytesConfig, PreTrainedModel
+
+from thinkrl.models.loading import Head, ModelSource, read_adapter_config
+from thinkrl.peft.config import PeftConfig
+from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.imports import require_extra
+
+# peft's own files do not say that an adapter was trained over a quantised base. This one does.
+QUANTIZED_MARK = "base_is_nf4"
+
+_SAVED_METHODS = {
+    "LORA": "lora",
+    "ADALORA": "adalora",
+    "IA3": "ia3",
+    "PREFIX_TUNING": "prefix_tuning",
+    "P_TUNING": "p_tuning",
+}
+
+
+def adapter_method(source: ModelSource, config: PeftConfig | None = None) -> str | None:
+    """Return the method of the saved adapter, or else of the configured one, or None."""
+    if source.adapter_dir is None:
+        return None if config is None else config.method
+    if (source.adapter_dir / QUANTIZED_MARK).exists():
+        return "qlora"
+    saved = read_adapter_config(source.adapter_dir)
+    kind = str(saved.get("peft_type"))
+    return "dora" if saved.get("use_dora") else _SAVED_METHODS.get(kind, kind.lower())
+
+
+def usable_length(source: ModelSource, config: PeftConfig | None = None) -> int | None:
+    """Return the model's context, less any virtual tokens of its adapter."""
+    prefix = 0 if config is None else config.prefix_length
+    if source.adapter_dir is not None:
+        prefix = read_adapter_config(source.adapter_dir).get("num_virtual_tokens") or 0
+    return None if source.context_length is None else source.context_length - prefix
+
+
+def check_trainable(source: ModelSource, config: PeftConfig | None) -> None:
+    """Refuse an adapter that could not be trained as configured. No weights are loaded."""
+    method = adapter_method(source, config)
+    if method == "qlora":
+        require_extra("bitsandbytes", extra="bitsandbytes")
+    if method is not None and source.settings.special_tokens:
+        raise InputError(
+            "model.special_tokens: under an adapter, the new tokens' embeddings would never be "
+            "trained. Add them in a run without one, and start from its model."
+        )
+    if source.adapter_dir is None:
+        return
+    export = "To add a new adapter on top, merge this one first with: thinkrl export"
+    if method not in ("lora", "qlora", "dora", "ia3"):
+        raise InputError(
+            f"model.name: a saved {method} adapter lacks the state to be trained further. "
+            "Continue its run with --resume."
+        )
+    if config is not None:
+        saved = read_adapter_config(source.adapter_dir)
+        actual = {"method": method, "r": saved.get("r"), "alpha": saved.get("lora_alpha")}
+        for key, value in config.model_dump(exclude_defaults=True).items():
+            if key not in actual and set(value) == set(saved.get(key) or ()):
+                continue
+            if value != actual.get(key):
+                raise InputError(
+                    f"peft.{key} is {value}, but {source.adapter_dir} holds an adapter that is "
+                    f"trained further as it is. Remove the key. {export}"
+                )
+
+
+def load_for_training(
+    source: ModelSource, head: Head, config: PeftConfig | None = None, num_updates: int = 1
+) -> PreTrainedModel:
+    """Load a model in which exactly the weights to train require a gradient.
+
+    Args:
+        source: The model. If it is a saved adapter, that adapter is trained further.
+        head: What sits on the trunk.
+        config: The adapter to add, or None to train every weight.
+        num_updates: The length of the run, over which AdaLoRA prunes.
+    """
+    method = adapter_method(source, config)
+    model = load_base(source, head, method, trainable=method is None)
+    if source.adapter_dir is not None:
+        return attach_saved_adapter(model, source.adapter_dir, trainable=True)
+    if config is None:
+        return model
+    import peft
+
+    task_type = "CAUSAL_LM" if head == "language" else "SEQ_CLS"
+    try:
+        return peft.get_peft_model(model, _peft_config(config, task_type, num_updates)).eval()
+    except ValueError as error:
+        raise InputError(f"peft: {first_line(error)}") from error
+
+
+def load_for_inference(source: ModelSource, head: Head = "language") -> PreTrainedModel:
+    """Load a model in the precision of its computation, with its saved adapter if it is one."""
+    model = load_base(source, head, adapter_method(source), trainable=False)
+    if source.adapter_dir is not None:
+        model = attach_saved_adapter(model, source.adapter_dir, trainable=False)
+    return model
+
+
+def load_base(
+    source: ModelSource, head: Head, method: str | None, *, trainable: bool
+) -> PreTrainedModel:
+    """Load the model under an adapter: for QLoRA in NF4 (arXiv 2305.14314), else as it is."""
+    if method != "qlora":
+        return source.load(head, trainable=trainable)
+    require_extra("bitsandbytes", extra="bitsandbytes")
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=source.compute_dtype,
+    )
+    model = source.load(
+        head, trainable=False, quantization_config=quantization, device_map={"": source.device}
+    )
+    for module in model.modules():
+        # On such CPUs, bitsandbytes would repack a layer into a form that has no backward pass.
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def attach_saved_adapter(model: PreTrainedModel, folder: Path, *, trainable: bool) -> Any:
+    """Wrap `model` in the adapter that `folder` holds."""
+    import peft
+
+    if not (folder / "adapter_model.safetensors").is_file():
+        raise InputError(
+            f"{folder} has no adapter_model.safetensors; pickled weights are not read."
+        )
+    return peft.PeftModel.from_pretrained(model, str(folder), is_trainable=trainable).eval()
+
+
+def _peft_config(config: PeftConfig, task_type: str, num_updates: int) -> Any:
+    import peft
+
+    if config.prefix_length:
+        kind = peft.PrefixTuningConfig
+        if config.method == "p_tuning":
+            kind = peft.PromptEncoderConfig
+        return kind(task_type=task_type, num_virtual_tokens=config.num_virtual_tokens)
+    targets = config.target_modules and list(config.target_modules)
+    if config.method == "ia3":
+        feedforward = config.feedforward_modules and list(config.feedforward_modules)
+        if targets and feedforward is None:
+            feedforward = []
+        return peft.IA3Config(
+            task_type=task_type, target_modules=targets, feedforward_modules=feedforward
+        )
+    shared = {
+        "task_type": task_type,
+        "target_modules": targets or "all-linear",
+        "lora_alpha": config.alpha or 2 * config.r,
+    }
+    if config.method != "adalora":
+        return peft.LoraConfig(r=config.r, use_dora=config.method == "dora", **shared)
+    # The first tenth of the run has the full rank, and the last third the final one.
+    return peft.AdaLoraConfig(
+        target_r=config.r,
+        init_r=config.initial_r or math.ceil(1.5 * config.r),
+        orth_reg_weight=config.orthogonality_coef,
+        total_step=num_updates,
+        tinit=num_updates // 10,
+        tfinal=num_updates // 3,
+        deltaT=max(1, num_updates // 100),
+        **shared,
+    )

@@ -1,0 +1,92 @@
+"""Turning a run's model into a folder that plain transformers loads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from thinkrl.models.config import ModelConfig
+from thinkrl.models.loading import ModelSource
+from thinkrl.peft.adapters import (
+    adapter_method,
+    attach_saved_adapter,
+    load_base,
+    load_for_inference,
+)
+from thinkrl.utils.errors import InputError, ThinkRLError
+from thinkrl.utils.files import atomic_folder
+
+# Merging reorders float32 sums. The limit is relative to the largest output.
+_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class ExportCheck:
+    """The largest differences in the outputs on a probe.
+
+    Attributes:
+        from_trained: Between the export and the trained model.
+        from_base: Between the export and the model without its adapter, if there was one.
+    """
+
+    from_trained: float
+    from_base: float | None
+
+
+def export(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCheck:
+    """Write a run's model in float32 with any adapter merged, load it again, and compare.
+
+    Args:
+        run: A run folder, or the folder of a model or an adapter.
+        out: A new or empty folder. Nothing appears there unless the check passes.
+        trust_remote_code: Run Python code that comes with the model.
+    """
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"--out: {out} exists and is not an empty folder. Name a new one.")
+    if (run / "config.yaml").is_file() and not (run / "model").is_dir():
+        raise InputError(f"{run} has no model yet. Finish it with: thinkrl train --resume")
+
+    def open_folder(folder: Path) -> ModelSource:
+        settings = ModelConfig(
+            name=str(folder.absolute()),
+            device="cpu",
+            dtype="float32",
+            trust_remote_code=trust_remote_code,
+        )
+        return ModelSource.open(settings, key="RUN")
+
+    source = open_folder(run / "model" if (run / "model").is_dir() else run)
+    head, method = source.head_kind, adapter_method(source)
+    if method in ("prefix_tuning", "p_tuning", "prompt_tuning"):
+        raise InputError(
+            f"A {method} adapter cannot be merged: it adds virtual tokens, and changes no weights. "
+            f"Use {source.adapter_dir} as it is, with thinkrl generate or peft.PeftModel."
+        )
+    trained = _probe(load_for_inference(source, head))
+    model, base = load_base(source, head, method, trainable=True), None
+    if source.adapter_dir is not None:
+        # QLoRA's adapter was trained on the rounded weights, so those are what it is merged into.
+        model = model.dequantize() if method == "qlora" else model
+        base = _probe(model)
+        model = attach_saved_adapter(model, source.adapter_dir, trainable=False).merge_and_unload()
+    with atomic_folder(out.resolve()) as folder:
+        model.save_pretrained(folder)
+        source.tokenizer.save_pretrained(folder)
+        del model
+        exported = _probe(open_folder(folder).load(head, trainable=False))
+        gap = float((exported - trained).abs().max())
+        if not gap <= _TOLERANCE * float(trained.abs().max()):
+            raise ThinkRLError(
+                f"The export's outputs differ from the trained model's by {gap:.3g}, "
+                "so nothing was written."
+            )
+    return ExportCheck(gap, None if base is None else float((exported - base).abs().max()))
+
+
+@torch.no_grad()
+def _probe(model: PreTrainedModel) -> Tensor:
+    vocab_size = model.config.get_text_config().vocab_size
+    rows = torch.randint(vocab_size // 2, (3, 1, 16), generator=torch.Generator().manual_seed(0))
+    return torch.cat([model(input_ids=row, use_cache=False).logits for row in rows])
