@@ -63,7 +63,7 @@ def test_a_hub_id_goes_to_datasets_with_its_subset(monkeypatch):
 
     def load_dataset(*args, **kwargs):
         calls.append((args, kwargs))
-        return {"train": [], "test": ROWS}
+        return {"train": None, "test": datasets.Dataset.from_list(ROWS).to_iterable_dataset()}
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     assert read("openai/gsm8k", "eval", streaming=True, subset="main") == ROWS

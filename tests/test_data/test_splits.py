@@ -1,3 +1,4 @@
+import datasets
 import pytest
 
 from tests import tiny
@@ -72,8 +73,8 @@ def test_overlong_prompts_are_refused_or_counted(open_rows, caplog):
     with pytest.raises(InputError, match=r"line 2: the prompt is too long.*data\.overlong=drop"):
         open_rows(["a", "b" * 30])
     assert prompts_of(open_rows(["a", "b" * 30], overlong="drop").train.take(2)) == ["a", "a"]
-    assert "Dropped 1 overlong rows" in caplog.text
-    with pytest.raises(InputError, match="All 1 rows are too long"):
+    assert "Dropped 1 rows" in caplog.text
+    with pytest.raises(InputError, match="All 1 rows were dropped"):
         open_rows(["b" * 30], overlong="drop")
 
 
@@ -82,6 +83,17 @@ def test_a_fault_deep_in_a_stream_keeps_its_plain_message(open_rows, num_workers
     splits = open_rows([*NUMBERS, ""], streaming=True, eval_rows=1, num_workers=num_workers)
     with pytest.raises(InputError, match=r"^\S+rows\.jsonl, line 31: 'prompt' is empty"):
         splits.train.take(31)
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+def test_workers_miss_no_row_of_a_sharded_stream(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    (folder := tmp_path / "rows").mkdir()
+    for shard in range(2):
+        rows = [{"prompt": number} for number in NUMBERS[15 * shard :][:15]]
+        tiny.write_jsonl(folder / f"train-{shard}.jsonl", rows)
+    config = DataConfig(train=folder, eval=None, streaming=True, num_workers=2, shuffle=False)
+    assert prompts_of(open_splits(config, make_renderer(config), 0).train.take(30)) == NUMBERS
 
 
 USER = {"role": "user", "content": "hi"}

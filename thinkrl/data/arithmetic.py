@@ -5,6 +5,7 @@ from typing import Any
 from thinkrl.utils.seeding import derive_seed
 
 _EVAL_ONE_IN = 10
+_MISSES = (-10, -2, -1, 1, 2, 10)
 
 
 def arithmetic(split: str) -> list[dict[str, Any]]:
@@ -24,3 +25,18 @@ def arithmetic(split: str) -> list[dict[str, Any]]:
     ]
     # Mixed, so that the first rows are a fair sample.
     return sorted(rows, key=lambda row: derive_seed(row["prompt"]))
+
+
+def arithmetic_pairs(split: str) -> list[dict[str, Any]]:
+    """The same sums with a right answer as `chosen`, and a near miss as `rejected`.
+
+    Args:
+        split: "train" or "eval".
+    """
+    rows = []
+    for row in arithmetic(split):
+        total, question = int(row["answer"]), row["prompt"].removeprefix("What is ").rstrip("?")
+        miss = _MISSES[derive_seed("miss", question) % len(_MISSES)]
+        answers = {"chosen": f"{question} = {total}.", "rejected": f"{question} = {total + miss}."}
+        rows.append(row | answers)
+    return rows

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from thinkrl.data.records import Episode, Trace
+from thinkrl.data.records import Episode, Example, Trace
 from thinkrl.utils.errors import InputError
 
 IGNORED_LABEL = -100
@@ -99,6 +99,15 @@ class Batch(Mapping[str, Tensor]):
             group_ids=torch.tensor([group_id for group_id, _, _ in rows], dtype=torch.long),
             truncated=torch.tensor([e.truncated for _, e, _ in rows], dtype=torch.bool),
             **{name: torch.full((len(rows),), value) for name, value in constants.items()},
+        )
+
+    @classmethod
+    def from_examples(cls, examples: Sequence[Example]) -> "Batch":
+        """Collate offline rows. The sequences of one row form a group."""
+        return cls.from_traces(
+            [trace for example in examples for trace in example.traces],
+            rewards=torch.tensor([reward for example in examples for reward in example.rewards]),
+            group_ids=torch.tensor([i for i, e in enumerate(examples) for _ in e.traces]),
         )
 
     @classmethod

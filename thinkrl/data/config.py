@@ -1,7 +1,7 @@
 """The `data` section of a config."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
@@ -31,6 +31,13 @@ class DataSource(Settings):
             return {**value, "path": str(value["path"])}
         return value
 
+    @model_validator(mode="after")
+    def _reject_idle_keys(self) -> Self:
+        if self.path == "auto":
+            reason = "unless a path is given (data.eval_rows limits the held-out rows)"
+            self.reject_unused(reason, "subset", "split", "limit")
+        return self
+
 
 class DataConfig(Settings):
     """What to train and evaluate on, and how rows become tokens."""
@@ -50,8 +57,9 @@ class DataConfig(Settings):
     """Whether a text prompt becomes a user message. By default, if the model has a template."""
     chat_template_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `{enable_thinking: false}`."""
-    overlong: Literal["error", "drop"] = "error"
-    """What to do with a row that is too long. Dropped rows are counted."""
+    overlong: Literal["error", "drop", "truncate"] = "error"
+    """What to do with a row that is too long. Dropped rows are counted. Only offline
+    algorithms can truncate, which cuts the end off."""
     shuffle: bool = True
     """Visit the rows in a new order in each epoch."""
     streaming: bool = False

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from thinkrl.data.config import DataConfig
 from thinkrl.data.records import Row
-from thinkrl.data.rendering import OverlongError
+from thinkrl.data.rendering import DroppedRowError
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.seeding import derive_seed
@@ -31,11 +31,18 @@ class RowLoader(Generic[T]):
         render: Turns a row into an item. It runs in the workers.
         config: The `data` section.
         seed: The run's seed.
+        fingerprint: Stands for the rows, so that a resume notices if they have changed.
     """
 
     def __init__(
-        self, rows: Iterable[Row], render: Callable[[Row], T], config: DataConfig, seed: int
+        self,
+        rows: Iterable[Row],
+        render: Callable[[Row], T],
+        config: DataConfig,
+        seed: int,
+        fingerprint: int = 0,
     ) -> None:
+        self._fingerprint = fingerprint
         self._stream = _RenderedStream(rows, render, config, seed)
         self._config = config
         self._position = 0
@@ -55,22 +62,32 @@ class RowLoader(Generic[T]):
             if not isinstance(item, InputError):
                 items.append(item)
                 last_kept = self._position
-            elif not isinstance(item, OverlongError) or self._config.overlong != "drop":
+            elif not isinstance(item, DroppedRowError):
                 raise item
             elif self._position - last_kept > _MAX_DROPS_IN_A_ROW:
-                raise InputError(f"Every row seems to be too long. The last one: {item}")
+                raise InputError(f"Every row is being dropped. The last one: {item}")
             else:
                 self.num_dropped += 1
-                self._warn("overlong", f"Dropping overlong rows (metric data/dropped). {item}")
+                self._warn("dropped", f"Dropping rows (metric data/dropped), first {item}")
         return items
 
     def state_dict(self) -> dict[str, int]:
         """Return the position."""
-        return {"position": self._position, "num_dropped": self.num_dropped}
+        return {
+            "position": self._position,
+            "num_dropped": self.num_dropped,
+            "fingerprint": self._fingerprint,
+        }
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         """Go to a saved position. A stream is read again up to there, without rendering."""
         self.close()
+        if state["fingerprint"] != self._fingerprint:
+            self._warn(
+                "changed",
+                "The training prompts are not those of the checkpoint. They come in another order, "
+                "and rows that are held out now may have been trained on.",
+            )
         self._position, self.num_dropped = state["position"], state["num_dropped"]
 
     def close(self) -> None:

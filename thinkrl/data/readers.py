@@ -172,7 +172,7 @@ def _read_dataset(source: DataSource, role: Role, streaming: bool) -> Iterator[R
             f"{first_line(error)} Check the name, and data.{role}.subset if it has several."
         ) from error
     if not isinstance(loaded, dict):
-        return _numbered(loaded, source.path)
+        return _numbered(_rows_of(loaded, source.path), source.path)
     wanted = (source.split,) if source.split else _USUAL_SPLITS[role]
     split = next((name for name in wanted if name in loaded), None)
     if split is None:
@@ -180,4 +180,15 @@ def _read_dataset(source: DataSource, role: Role, streaming: bool) -> Iterator[R
             f"data.{role}: '{source.path}' has no split '{wanted[0]}'. "
             f"Set data.{role}.split to one of: {', '.join(loaded)}."
         )
-    return _numbered(loaded[split], f"{source.path} ({split})")
+    name = f"{source.path} ({split})"
+    return _numbered(_rows_of(loaded[split], name), name)
+
+
+def _rows_of(dataset: Any, name: str) -> Iterator[dict[str, Any]]:
+    try:
+        # Iterated directly in a `DataLoader` worker, a stream would give only that worker's shards.
+        for columns in dataset.iter(batch_size=256):
+            for values in zip(*columns.values(), strict=True):
+                yield dict(zip(columns, values, strict=True))
+    except Exception as error:
+        raise InputError(f"Could not read on in {name}: {first_line(error)}") from error

@@ -57,6 +57,21 @@ class Trace:
 
 
 @dataclass(frozen=True)
+class Example:
+    """A row that holds its own answers.
+
+    Attributes:
+        row: The row.
+        traces: Its sequences.
+        rewards: For each, 1 if it is to be imitated or preferred, and otherwise 0.
+    """
+
+    row: Row
+    traces: tuple[Trace, ...]
+    rewards: tuple[float, ...]
+
+
+@dataclass(frozen=True)
 class Episode:
     """One attempt at a task.
 

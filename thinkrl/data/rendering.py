@@ -17,8 +17,8 @@ T = TypeVar("T")
 PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "instruction", "query", "input")
 
 
-class OverlongError(InputError):
-    """A row that does not fit. Under `data.overlong: drop` it is counted and left out."""
+class DroppedRowError(InputError):
+    """A row that is counted and left out, instead of stopping the run."""
 
 
 class Renderer(ABC, Generic[T]):
@@ -75,12 +75,20 @@ class Renderer(ABC, Generic[T]):
             return list(messages)
         return [{"role": "system", "content": self.config.system_prompt}, *messages]
 
+    def as_text(self, prompt: str) -> str:
+        """Return a text prompt after the configured system message."""
+        return "\n\n".join(message["content"] for message in self.as_messages(prompt))
+
+    def overlong_error(self, cause: str, fix: str) -> InputError:
+        """Return what to raise for a row that does not fit, by `data.overlong`."""
+        is_dropped = self.config.overlong == "drop"
+        return DroppedRowError(cause) if is_dropped else InputError(f"{cause} {fix}")
+
     def encode_prompt(self, prompt: str | list[Message]) -> list[int]:
         """Return the tokens after which the model's answer begins."""
-        messages = self.as_messages(prompt)
         if isinstance(prompt, str) and not self.wraps_text:
-            return encode(self.tokenizer, "\n\n".join(m["content"] for m in messages))
-        options = self.config.chat_template_options
+            return encode(self.tokenizer, self.as_text(prompt))
+        messages, options = self.as_messages(prompt), self.config.chat_template_options
         text = render_chat(self.tokenizer, messages, add_generation_prompt=True, **options)
         return encode(self.tokenizer, text, templated=True)
 
@@ -130,10 +138,10 @@ class PromptRenderer(Renderer[Task]):
             raise InputError("the prompt has no tokens. Repair or remove the row.")
         limit = self._context_length
         if limit is not None and len(prompt_ids) + self._max_new_tokens > limit:
-            raise OverlongError(
+            raise self.overlong_error(
                 f"the prompt is too long: its {len(prompt_ids)} tokens and "
-                f"rollout.max_new_tokens={self._max_new_tokens} exceed the model's {limit}. "
-                "Shorten it, lower rollout.max_new_tokens, or set data.overlong=drop."
+                f"rollout.max_new_tokens={self._max_new_tokens} exceed the model's {limit}.",
+                fix="Shorten it, lower rollout.max_new_tokens, or set data.overlong=drop.",
             )
         row = Row({**row.columns, "prompt": prompt}, row.place)
         return Task(row, tuple(self.as_messages(prompt)), tuple(prompt_ids))

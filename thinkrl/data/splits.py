@@ -10,7 +10,7 @@ from thinkrl.data.config import BUILTIN_PREFIX, DataConfig, DataSource
 from thinkrl.data.loader import RowLoader
 from thinkrl.data.readers import read_rows
 from thinkrl.data.records import Row
-from thinkrl.data.rendering import OverlongError, Renderer
+from thinkrl.data.rendering import DroppedRowError, Renderer
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.seeding import derive_seed
@@ -46,7 +46,7 @@ def open_splits(
     """
     rows = read_rows(config.train, "train", streaming=config.streaming)
     num_checked = _HOLD_OUT_ONE_IN * config.eval_rows if config.streaming else None
-    train_rows = [row for row, _ in _usable(islice(rows, num_checked), renderer, config, check)]
+    train_rows = [row for row, _ in usable_rows(islice(rows, num_checked), renderer, check)]
 
     held_out: set[str] = set()
     eval_source = _eval_source(config)
@@ -57,17 +57,17 @@ def open_splits(
         held_out = _choose_held_out([renderer.identity(row) for row in train_rows], config)
         eval_rows = [row for row in train_rows if renderer.identity(row) in held_out]
         train_rows = [row for row in train_rows if renderer.identity(row) not in held_out]
-    eval_items = list(islice(_usable(eval_rows, renderer, config, check), config.eval_rows))
+    eval_items = list(islice(usable_rows(eval_rows, renderer, check), config.eval_rows))
 
-    if eval_source is not None:
-        trained_on = {renderer.identity(row) for row in train_rows}
-        if num_shared := sum(renderer.identity(row) in trained_on for row, _ in eval_items):
-            logger.warning(
-                f"{num_shared} of {len(eval_items)} rows of data.eval have a prompt that is also "
-                "in data.train, so the held-out figures will flatter the model."
-            )
+    trained_on = dict.fromkeys(renderer.identity(row) for row in train_rows)
+    if num_shared := sum(renderer.identity(row) in trained_on for row, _ in eval_items):
+        logger.warning(
+            f"{num_shared} of {len(eval_items)} rows of data.eval have a prompt that is also "
+            "in data.train, so the held-out figures will flatter the model."
+        )
     source = _Stream(config.train, renderer, held_out) if config.streaming else train_rows
-    return Splits(RowLoader(source, renderer, config, seed), [item for _, item in eval_items])
+    loader = RowLoader(source, renderer, config, seed, fingerprint=derive_seed(*trained_on))
+    return Splits(loader, [item for _, item in eval_items])
 
 
 def _eval_source(config: DataConfig) -> DataSource | None:
@@ -77,27 +77,26 @@ def _eval_source(config: DataConfig) -> DataSource | None:
     return DataSource(path=config.train.path) if is_builtin else None
 
 
-def _usable(
-    rows: Iterable[Row], renderer: Renderer[T], config: DataConfig, check: Callable[[T], None]
+def usable_rows(
+    rows: Iterable[Row], renderer: Renderer[T], check: Callable[[T], None] = lambda item: None
 ) -> Iterator[tuple[Row, T]]:
+    """Yield each row with its item, and report the rows that the renderer drops."""
     first_dropped, num_dropped, num_kept = "", 0, 0
     try:
         for row in rows:
             try:
                 item = renderer(row)
-            except OverlongError:
-                if config.overlong != "drop":
-                    raise
-                first_dropped, num_dropped = first_dropped or row.place, num_dropped + 1
+            except DroppedRowError as error:
+                first_dropped, num_dropped = first_dropped or str(error), num_dropped + 1
                 continue
             check(item)
             num_kept += 1
             yield row, item
     finally:
         if num_dropped and num_kept:
-            logger.warning(f"Dropped {num_dropped} overlong rows, the first at {first_dropped}.")
+            logger.warning(f"Dropped {num_dropped} rows. The first is {first_dropped}")
     if num_dropped and not num_kept:
-        raise InputError(f"All {num_dropped} rows are too long, starting at {first_dropped}.")
+        raise InputError(f"All {num_dropped} rows were dropped. The first is {first_dropped}")
 
 
 def _choose_held_out(identities: list[str], config: DataConfig) -> set[str]:

@@ -1,0 +1,79 @@
+"""Tokenising a written answer after its prompt, and finding which tokens are the answer's."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from thinkrl.data.records import Message, Trace
+from thinkrl.utils.sequences import common_prefix_length
+from thinkrl.utils.tokenizer import decode, encode, render_chat
+
+Answer = str | list[Message]
+
+
+def encode_answer(
+    tokenizer: PreTrainedTokenizerBase,
+    prompt: str | Sequence[Message],
+    answer: Answer,
+    stop_tokens: Collection[int],
+    *,
+    keep_tail: bool = False,
+    template_options: Mapping[str, Any] | None = None,
+) -> list[Trace]:
+    """Return sequences in which the answer's assistant turns are marked, each with one terminator.
+
+    Each turn is tokenised together with all that comes before it, as it would be in serving. It
+    extends the sequence so far if that is still its start. Where the template has rewritten an
+    earlier turn, as some do to drop old reasoning, it starts a new sequence.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        prompt: Text to continue as it is, or messages for the chat template.
+        answer: Text, or messages of which only the assistant's are marked.
+        stop_tokens: The tokens that end a turn.
+        keep_tail: Also keep and mark what the template writes after the terminator.
+        template_options: Variables for the chat template.
+    """
+
+    def encode_chat(messages: Sequence[Message], add_generation_prompt: bool) -> list[int]:
+        options = {"add_generation_prompt": add_generation_prompt, **(template_options or {})}
+        return encode(tokenizer, render_chat(tokenizer, messages, **options), templated=True)
+
+    if isinstance(prompt, str):
+        turns = [(encode(tokenizer, prompt), encode(tokenizer, f"{prompt}{answer}"))]
+    else:
+        added = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+        chat = [*prompt, *added]
+        turns = [
+            (encode_chat(chat[:index], True), encode_chat(chat[: index + 1], False))
+            for index in range(len(prompt), len(chat))
+            if chat[index]["role"] == "assistant"
+        ]
+    traces: list[Trace] = []
+    for before, whole in turns:
+        start = max(1, common_prefix_length(before, whole))
+        end = _end_of_terminator(tokenizer, whole, start, stop_tokens)
+        if end is not None:
+            whole = whole if keep_tail else whole[:end]
+        elif tokenizer.eos_token_id is not None and (isinstance(prompt, str) or not keep_tail):
+            whole = [*whole, tokenizer.eos_token_id]
+        mask = [position >= start for position in range(len(whole))]
+        if traces and traces[-1].token_ids == tuple(whole[: len(traces[-1].token_ids)]):
+            earlier = traces.pop().loss_mask
+            mask[: len(earlier)] = earlier
+        traces.append(Trace(tuple(whole), tuple(mask)))
+    return traces
+
+
+def _end_of_terminator(
+    tokenizer: PreTrainedTokenizerBase, ids: list[int], start: int, stop_tokens: Collection[int]
+) -> int | None:
+    """Find the first stop token among the stop tokens and white space that end `ids[start:]`."""
+    end = None
+    for position in reversed(range(start, len(ids))):
+        if ids[position] in stop_tokens:
+            end = position + 1
+        elif decode(tokenizer, [ids[position]]).strip():
+            break
+    return end
