@@ -41,12 +41,13 @@ class TablePolicy(Policy):
         return Scores(dict.fromkeys(want, scores))
 
     def split(self, batch, max_tokens):
-        return [[row] for row in range(batch.num_rows)]
+        units = batch.get("unit_ids", torch.arange(batch.num_rows))
+        return [(units == unit).nonzero()[:, 0].tolist() for unit in units.unique()]
 
     def frozen_copy(self):
         return copy.deepcopy(self)
 
-    def save(self, folder):
+    def save_pretrained(self, folder):
         raise NotImplementedError
 
 

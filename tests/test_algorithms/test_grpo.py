@@ -134,6 +134,11 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_counted():
     assert algorithm.training_step(rows)["skipped_updates"] == 0
 
 
+def test_half_precision_weights_are_warned_about(caplog):
+    GRPO(tiny.make_model().bfloat16())
+    assert "small updates round away" in caplog.text
+
+
 def test_settings_are_checked():
     model = tiny.make_model()
     with pytest.raises(InputError, match="Did you mean 'learning_rate'"):

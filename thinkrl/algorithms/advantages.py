@@ -45,3 +45,93 @@ def group_advantages(
             centred = centred / ((group if scale == "group_std" else values[scored]).std() + eps)
         advantages[members] = centred
     return advantages.to(torch.promote_types(rewards.dtype, torch.float32))
+
+
+def whiten(values: Tensor, mask: Tensor, eps: float = 1e-8) -> Tensor:
+    """Give the masked entries of `[B, T]` mean 0 and variance 1 (with n - 1); the rest are 0."""
+    chosen = values[mask].double()
+    if len(chosen) < 2 or chosen.max() == chosen.min():
+        return torch.zeros_like(values)
+    whitened = (values.double() - chosen.mean()) * (chosen.var() + eps).rsqrt()
+    return torch.where(mask, whitened, 0).to(values.dtype)
+
+
+def token_rewards(rewards: Tensor, mask: Tensor, penalties: Tensor) -> Tensor:
+    """Return `[B, T]`: minus the `penalties`, plus each row's reward `[B]` on its last token."""
+    is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
+    return torch.where(is_last, rewards[:, None], 0) - torch.where(mask, penalties, 0)
+
+
+def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float | Tensor) -> Tensor:
+    """Generalised advantage estimation (arXiv 1506.02438).
+
+    A_t = delta_t + gamma lam A_(t+1), with delta_t = r_t + gamma V_(t+1) - V_t. Here t + 1 is the
+    next trained token, so that a tool's output neither discounts a reward nor cuts it off.
+
+    Args:
+        rewards: r, `[B, T]`.
+        values: V, `[B, T]`: the value of the state before each token. After the last it is 0.
+        mask: `[B, T]`, the trained tokens.
+        gamma: The discount.
+        lam: A number, or `[B]`.
+
+    Returns:
+        `[B, T]`, 0 outside the mask.
+    """
+    advantages = torch.zeros_like(rewards)
+    next_value = next_advantage = rewards.new_zeros(len(rewards))
+    for t in reversed(mask.any(0).nonzero()[:, 0].tolist()):
+        advantage = rewards[:, t] + gamma * (next_value + lam * next_advantage) - values[:, t]
+        advantages[:, t] = torch.where(mask[:, t], advantage, 0)
+        next_value = torch.where(mask[:, t], values[:, t], next_value)
+        next_advantage = torch.where(mask[:, t], advantage, next_advantage)
+    return advantages
+
+
+def rewards_to_go(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
+    """Return the discounted sum of each trained token's reward and all later ones, `[B, T]`."""
+    return gae(rewards, torch.zeros_like(rewards), mask, gamma, 1.0)
+
+
+def process_advantages(
+    step_rewards: Tensor, step_ends: Tensor, group_ids: Tensor, mask: Tensor
+) -> Tensor:
+    """Whiten the step rewards of each group, and give a token those from its own step onward.
+
+    This is process supervision in DeepSeekMath (arXiv 2402.03300, section 4.1.3).
+
+    Args:
+        step_rewards: `[B, T]`, read where `step_ends` is true.
+        step_ends: `[B, T]`, true on the last token of each step.
+        group_ids: `[B]`.
+        mask: `[B, T]`, the trained tokens.
+    """
+    whitened = torch.zeros_like(step_rewards)
+    for group_id in group_ids.unique():
+        whitened += whiten(step_rewards, step_ends & mask & (group_ids == group_id)[:, None])
+    return rewards_to_go(whitened, mask, 1.0)
+
+
+def overlong_penalty(lengths: Tensor, max_length: Tensor, buffer: Tensor) -> Tensor:
+    """DAPO's soft penalty (arXiv 2503.14476): from 0 to -1 over the last `buffer` tokens."""
+    return -((lengths - (max_length - buffer)) / buffer).clamp(0, 1)
+
+
+class RunningMean:
+    """An exponential mean of past rewards: a baseline that does not depend on the current ones."""
+
+    def __init__(self) -> None:
+        self.total = 0.0
+        self.weight = 0.0
+
+    @property
+    def value(self) -> float:
+        """The mean so far; 0 at first."""
+        return self.total / self.weight if self.weight else 0.0
+
+    def update(self, rewards: Tensor, decay: float) -> None:
+        """Discount the past by `decay`, and add the scored entries of `rewards` `[B]`."""
+        scored = rewards[rewards.isfinite()].double()
+        if len(scored):
+            self.total = decay * self.total + float(scored.sum())
+            self.weight = decay * self.weight + len(scored)

@@ -3,8 +3,9 @@
 import statistics
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,8 +13,12 @@ from transformers import PreTrainedModel
 
 from thinkrl.algorithms.engine import Engine, LocalEngine, OptimizerConfig, Trainable
 from thinkrl.data.batch import Batch
+from thinkrl.data.records import Episode
 from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.loading import ModelSource
 from thinkrl.models.policy import Policy
+from thinkrl.models.transformer import TransformerPolicy
+from thinkrl.peft.adalora import AdaLoraHook
 from thinkrl.utils.errors import InputError
 
 
@@ -33,7 +38,23 @@ class AlgorithmConfig(OptimizerConfig):
         """The fewest samples per prompt that the algorithm can learn from."""
         return 1
 
+    @property
+    def updates_per_step(self) -> int:
+        """The optimiser updates that are made from one batch."""
+        return 1
 
+    def check_model(self, model: ModelSource) -> None:
+        """Raise an `InputError` if the settings do not suit the model. No weights are loaded."""
+
+
+class Saveable(Protocol):
+    """Something that a run hands over when it ends."""
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """Write it for `from_pretrained`."""
+
+
+DataKind = Literal["prompts", "demonstrations", "pairs", "labelled"]
 ConfigT = TypeVar("ConfigT", bound=AlgorithmConfig)
 
 
@@ -54,9 +75,15 @@ class Algorithm(ABC, Generic[ConfigT]):
         max_tokens_per_microbatch: The most tokens in one forward pass. It only affects memory.
         seed: Orders the mini-batches.
         **settings: The keys of `config_class`.
+
+    Attributes:
+        data_kind: What it learns from: `prompts` to sample from, or rows that hold answers.
+        policy_class: What a plain transformers model is wrapped in.
     """
 
     config_class: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
+    data_kind: ClassVar[DataKind] = "prompts"
+    policy_class: ClassVar[type[TransformerPolicy]] = CausalPolicy
     config: ConfigT
 
     def __init__(
@@ -72,22 +99,35 @@ class Algorithm(ABC, Generic[ConfigT]):
         self.max_tokens_per_microbatch = max_tokens_per_microbatch
         self.seed = seed
         self.num_updates = 0
-        self.policy = _as_policy(model)
+        self.policy = self._as_policy(model)
         self._reference: Policy | None = None
         if self.config.needs_reference:
             if ref_model is model:
                 raise InputError("ref_model is the model that is trained. Pass None to copy it.")
             given = ref_model is not None
-            self._reference = _as_policy(ref_model) if given else self.policy.frozen_copy()
-        self.engine: Engine = LocalEngine(self.trainables(), self.config)
+            self._reference = self._as_policy(ref_model) if given else self.policy.frozen_copy()
+        self.setup()
+        hooks = AdaLoraHook.find_in(self.policy)
+        self.engine: Engine = LocalEngine(self.trainables(), self.config, hooks)
+
+    def setup(self) -> None:
+        """Make any state of the algorithm's own. The config and the policy are there by now."""
 
     def trainables(self) -> dict[str, Trainable]:
-        """Return what the optimiser updates. It is called once, at the end of construction."""
+        """Return what the optimiser updates. It is called once, after `setup`."""
         return {"policy": Trainable(self.policy, self.config.learning_rate)}
 
     def frozen_trainables(self) -> Collection[str]:
         """Return the trainables that the next update leaves alone."""
         return ()
+
+    def outputs(self) -> dict[str, Saveable]:
+        """Return what a finished run saves, by the name of its folder."""
+        return {"model": self.policy}
+
+    def keeps(self, group: Sequence[Episode]) -> bool:
+        """Whether to train on a scored group. For each one refused, another prompt is sampled."""
+        return True
 
     def annotate(self, batch: Batch) -> Batch:
         """Add the columns that stay fixed for all the updates made from this batch."""
@@ -104,6 +144,10 @@ class Algorithm(ABC, Generic[ConfigT]):
     @abstractmethod
     def loss(self, part: Batch) -> dict[str, Tensor]:
         """Return `loss` and any metrics, as scalars that add up over the parts of an update."""
+
+    def after_update(self, batch: Batch) -> dict[str, float]:
+        """Update any state from the rows of an update, and return further metrics."""
+        return {}
 
     def logprobs(self, batch: Batch) -> Tensor:
         """Return the policy's log-probs `[B, T]` for a batch of any size, without gradients."""
@@ -133,18 +177,18 @@ class Algorithm(ABC, Generic[ConfigT]):
             return {"loss": next(weights).flatten()[:0].sum()}
         return self.loss(batch)
 
+    @torch.enable_grad()
     def training_step(self, batch: Mapping[str, Any]) -> dict[str, float]:
         """Make exactly one optimiser update from all the rows, and return its metrics."""
-        batch = self.weigh(self.prepare(batch))
-        totals = {"loss": torch.zeros((), device=self.policy.device)}
-        for rows in self.policy.split(batch, self.max_tokens_per_microbatch):
-            terms = self.loss(batch.select(rows))
-            self.engine.backward(terms["loss"])
-            totals |= {name: term.detach() + totals.get(name, 0) for name, term in terms.items()}
-        metrics = {name: float(self.engine.total(total)) for name, total in totals.items()}
-        metrics |= self.engine.step(self.frozen_trainables())
+        batch = self.prepare(batch)
+        metrics = self._accumulate(batch) | self.engine.step(self.frozen_trainables())
         self.num_updates += 1
-        return metrics
+        return metrics | self.after_update(batch)
+
+    @torch.no_grad()
+    def evaluate(self, batch: Mapping[str, Any]) -> dict[str, float]:
+        """Return the loss of a batch of any size, and its parts. Nothing is updated."""
+        return self._accumulate(self.prepare(batch))
 
     def learn(self, batch: Mapping[str, Any]) -> dict[str, float]:
         """Make every update that a batch is good for, and return the means of their metrics."""
@@ -164,6 +208,16 @@ class Algorithm(ABC, Generic[ConfigT]):
         self.engine.load_state_dict(state["engine"])
         self.num_updates = state["num_updates"]
 
+    def _accumulate(self, batch: Batch) -> dict[str, float]:
+        """Add up the terms of the loss part by part, and its gradient unless gradients are off."""
+        batch = self.weigh(batch)
+        totals = {"loss": torch.zeros((), device=self.policy.device)}
+        for rows in self.policy.split(batch, self.max_tokens_per_microbatch):
+            terms = self.loss(batch.select(rows))
+            if torch.is_grad_enabled():
+                self.engine.backward(terms["loss"])
+            totals |= {name: term.detach() + totals.get(name, 0) for name, term in terms.items()}
+        return {name: float(self.engine.total(total)) for name, total in totals.items()}
 
-def _as_policy(model: PreTrainedModel | Policy) -> Policy:
-    return model if isinstance(model, Policy) else CausalPolicy(model)
+    def _as_policy(self, model: PreTrainedModel | Policy) -> Policy:
+        return model if isinstance(model, Policy) else self.policy_class(model)

@@ -1,6 +1,6 @@
 """How gradients are applied."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol
 
@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.logging import logger
 from thinkrl.utils.settings import Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -37,6 +38,22 @@ class Trainable:
     learning_rate: float
 
 
+class UpdateHook(Protocol):
+    """Work that belongs to each update whatever the algorithm, such as an adapter's own."""
+
+    def before_update(self) -> None:
+        """Add to the gradient, before it is clipped."""
+
+    def after_update(self) -> None:
+        """Act on the new weights. The gradient is still there."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the hook's state."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned."""
+
+
 class Engine(Protocol):
     """Accumulates gradients and applies them."""
 
@@ -63,22 +80,37 @@ class LocalEngine:
     """The `Engine` for one device.
 
     Args:
-        trainables: What to train, by name. The first one's metrics have no prefix.
+        trainables: What to train, by name. The first one's metrics have no prefix. A weight that
+            is in several belongs to the last.
         config: The optimiser's settings.
+        hooks: They run around each update of the first trainable.
     """
 
-    def __init__(self, trainables: Mapping[str, Trainable], config: OptimizerConfig) -> None:
+    def __init__(
+        self,
+        trainables: Mapping[str, Trainable],
+        config: OptimizerConfig,
+        hooks: Sequence[UpdateHook] = (),
+    ) -> None:
+        self._hooks = hooks
         self._trainables = trainables
         self._max_grad_norm = config.max_grad_norm
         self._weights: dict[str, nn.Parameter] = {}
+        owners = {w: name for name, t in trainables.items() for w in t.module.parameters()}
         groups = []
         for name, trainable in trainables.items():
             named = trainable.module.named_parameters(prefix=name)
-            weights = {key: weight for key, weight in named if weight.requires_grad}
+            weights = {key: w for key, w in named if w.requires_grad and owners[w] == name}
             if not weights:
                 raise InputError(f"The {name} has no weights that require a gradient.")
             self._weights.update(weights)
             groups.append({"params": list(weights.values()), "lr": trainable.learning_rate})
+        if any(torch.finfo(weight.dtype).bits < 32 for weight in self._weights.values()):
+            logger.warning(
+                "The trained weights are in half precision, where small updates round away. Load "
+                "the model with dtype=torch.float32; CausalPolicy(model, compute_dtype=...) can "
+                "still compute in bfloat16."
+            )
         self.optimizer = torch.optim.AdamW(
             groups,
             betas=config.adam_betas,
@@ -101,6 +133,9 @@ class LocalEngine:
     def step(self, frozen: Collection[str] = ()) -> dict[str, float]:
         """See `Engine.step`. If a loss or the gradient is not finite, the update is skipped."""
         self._drop_foreign_gradients()
+        hooks = () if next(iter(self._trainables)) in frozen else self._hooks
+        for hook in hooks:
+            hook.before_update()
         metrics: dict[str, float] = {}
         is_finite = all(loss.isfinite() for loss in self._losses)
         for name, group in zip(self._trainables, self.optimizer.param_groups, strict=True):
@@ -117,6 +152,8 @@ class LocalEngine:
             is_finite = is_finite and bool(norm.isfinite())
         if is_finite:
             self.optimizer.step()
+            for hook in hooks:
+                hook.after_update()
         self.optimizer.zero_grad()
         self._losses.clear()
         return {**metrics, "skipped_updates": float(not is_finite)}
@@ -128,11 +165,12 @@ class LocalEngine:
             group["lr"] = peak * factor
 
     def state_dict(self) -> dict[str, Any]:
-        """See `Engine.state_dict`. Both are keyed by the weights' names."""
+        """See `Engine.state_dict`. Weights and moments are keyed by name."""
         moments = self.optimizer.state
         return {
             "weights": {name: weight.detach() for name, weight in self._weights.items()},
             "optimizer": {n: dict(moments[w]) for n, w in self._weights.items() if w in moments},
+            "hooks": {str(index): hook.state_dict() for index, hook in enumerate(self._hooks)},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -149,6 +187,8 @@ class LocalEngine:
             if name in state["optimizer"]
         }
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": moments})
+        for index, hook in enumerate(self._hooks):
+            hook.load_state_dict(state["hooks"][str(index)])
 
     def _drop_foreign_gradients(self) -> None:
         """Drop any gradient that a caller's own backward pass left on the weights."""

@@ -3,7 +3,8 @@
 from pydantic import NonNegativeFloat
 
 from thinkrl.algorithms.aggregation import Aggregation
-from thinkrl.algorithms.policy_gradient import PolicyGradient, PolicyGradientConfig
+from thinkrl.algorithms.policy_gradient import PolicyGradient
+from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
 
 
 class GRPOConfig(PolicyGradientConfig):

@@ -28,3 +28,17 @@ def kl_estimate(log_ratios: Tensor, estimator: KLEstimator, ratio: Tensor | floa
     if estimator == "k3_with_k2_gradient":
         return k2 + (k3 - k2).detach()
     return k3 * ratio if estimator == "k3_times_ratio" else k3
+
+
+def adapt_kl_coef(coef: float, kl: float, target: float, num_rows: float, horizon: int) -> float:
+    """Nudge the coefficient so that the KL moves towards its target (arXiv 1909.08593).
+
+    Args:
+        coef: The coefficient so far.
+        kl: The mean over rows of the KL summed over a row's tokens.
+        target: The wanted value, in that unit.
+        num_rows: The rows that `kl` was measured on.
+        horizon: The rows over which the coefficient changes by at most about a fifth.
+    """
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return coef * (1 + error * min(num_rows / horizon, 1))

@@ -1,98 +1,124 @@
 """The policy gradient that the online algorithms share."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Annotated, Literal, Self, TypeVar
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
-from thinkrl.algorithms.advantages import group_advantages
-from thinkrl.algorithms.aggregation import Aggregation, loss_weights, weighted_sum
-from thinkrl.algorithms.base import Algorithm, AlgorithmConfig
-from thinkrl.algorithms.kl import KLEstimator, kl_estimate
-from thinkrl.algorithms.objectives import clipped_objective, log_ratio, to_ratio
+from thinkrl.algorithms import advantages, objectives
+from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
+from thinkrl.algorithms.base import Algorithm
+from thinkrl.algorithms.kl import adapt_kl_coef, kl_estimate
+from thinkrl.algorithms.objectives import log_ratio, to_ratio
+from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
 from thinkrl.data.batch import Batch
+from thinkrl.data.records import Episode
+from thinkrl.models.head import at_least_float32
+from thinkrl.models.policy import Quantity, Scores
+from thinkrl.sampling.sampler import SamplingParams
+from thinkrl.utils.errors import InputError, suggest
 from thinkrl.utils.seeding import derive_seed
-
-
-class PolicyGradientConfig(AlgorithmConfig):
-    """The parts of a policy gradient. An algorithm is a choice of defaults for them."""
-
-    advantage_scale: Literal["group_std", "batch_std", "none"] = "group_std"
-    """Whose standard deviation a group's advantages are divided by."""
-    advantage_eps: PositiveFloat = 1e-6
-    """Added to that standard deviation."""
-    clip_low: Annotated[float, Field(ge=0, le=1)] = 0.2
-    """How far the ratio may fall below 1."""
-    clip_high: NonNegativeFloat = 0.2
-    """How far the ratio may rise above 1."""
-    dual_clip: Annotated[float, Field(gt=1)] | None = None
-    """Where the advantage is negative, also cap the ratio at this."""
-    aggregation: Aggregation = "token_mean"
-    """How per-token losses are averaged."""
-    kl_coef: NonNegativeFloat = 0.0
-    """The weight of the KL divergence from the reference. At 0, no reference is kept."""
-    kl_estimator: KLEstimator = "k3"
-    """How that divergence is estimated."""
-    mask_truncated: bool = False
-    """Leave answers that were cut off out of the loss. They still shape the baseline."""
-    epochs: PositiveInt = 1
-    """Passes over each batch of rollouts."""
-    minibatches: PositiveInt = 1
-    """Updates in each pass."""
-
-    @model_validator(mode="after")
-    def _reject_idle_keys(self) -> Self:
-        if self.advantage_scale == "none":
-            self.reject_unused("when advantage_scale is none", "advantage_eps")
-        return self
-
-    @property
-    def needs_reference(self) -> bool:
-        """See `AlgorithmConfig`."""
-        return self.kl_coef > 0
-
-    @property
-    def min_group_size(self) -> int:
-        """See `AlgorithmConfig`."""
-        return 2
-
 
 ConfigT = TypeVar("ConfigT", bound=PolicyGradientConfig)
 
 
 class PolicyGradient(Algorithm[ConfigT]):
-    """Raises the log-probs of tokens in proportion to their advantages."""
+    """Raises the log-probs of tokens in proportion to their advantages.
+
+    Attributes:
+        kl_coef: The current weight of the KL, which `kl_target` makes adaptive.
+    """
 
     config_class = PolicyGradientConfig
+
+    def setup(self) -> None:
+        """See `Algorithm.setup`."""
+        self.kl_coef = self.config.kl_coef
+        self._baseline = advantages.RunningMean()
+
+    def keeps(self, group: Sequence[Episode]) -> bool:
+        """Under dynamic sampling, keep a group only if its rewards differ before any shaping."""
+        if not self.config.dynamic_sampling:
+            return True
+        label = self.config.dynamic_sampling_reward
+        if label is not None and label not in group[0].rewards:
+            hint = suggest(label, group[0].rewards)
+            raise InputError(f"algorithm.dynamic_sampling_reward: no reward '{label}'. {hint}")
+        scored = [episode for episode in group if episode.reward is not None]
+        return len({e.reward if label is None else e.rewards[label] for e in scored} - {None}) > 1
 
     def annotate(self, batch: Batch) -> Batch:
         """Add the reference and old log-probs that the settings need, and `advantages`."""
         config = self.config
-        batch.require("rewards", "group_ids")
-        trained = batch["rewards"].isfinite()
+        batch.require("rewards", *["group_ids"] * config.compares_groups)
+        rewards = at_least_float32(batch["rewards"])
+        if config.overlong_buffer and "max_new_tokens" in batch:
+            lengths, limit = batch["loss_mask"].sum(1), batch["max_new_tokens"].to(rewards.dtype)
+            penalty = advantages.overlong_penalty(lengths, limit, config.overlong_buffer * limit)
+            rewards = rewards + config.overlong_penalty * penalty
+        trained = rewards.isfinite()
         if config.mask_truncated:
             batch.require("truncated")
             trained &= ~batch["truncated"].bool()
-        batch = batch.with_columns(loss_mask=batch["loss_mask"] & trained[:, None])
+        mask = batch["loss_mask"] & trained[:, None]
+        batch = self.add_old_scores(batch.with_columns(loss_mask=mask))
         if config.needs_reference:
             batch = batch.with_columns(ref_logprobs=self.reference_logprobs(batch))
-        if config.epochs * config.minibatches > 1 and "old_logprobs" not in batch:
-            batch = batch.with_columns(old_logprobs=self.logprobs(batch))
-        advantages = group_advantages(
-            batch["rewards"],
-            batch["group_ids"],
-            scale=config.advantage_scale,
-            eps=config.advantage_eps,
-        )
-        return batch.with_columns(advantages=advantages[:, None] * batch["loss_mask"])
+        penalties = torch.zeros_like(mask, dtype=rewards.dtype)
+        if self._has_kl("reward"):
+            penalties = self.kl_coef * log_ratio(batch["old_logprobs"], batch["ref_logprobs"], mask)
+        batch = self.add_advantages(batch, rewards, penalties)
+        if config.advantage_scale == "whiten":
+            batch = batch.with_columns(advantages=advantages.whiten(batch["advantages"], mask))
+        return batch
+
+    def add_old_scores(self, batch: Batch) -> Batch:
+        """Add `old_logprobs`, unless the one update can use its own log-probs for them."""
+        if self.needs_old_logprobs(batch):
+            return batch.with_columns(old_logprobs=self.logprobs(batch))
+        return batch
+
+    def needs_old_logprobs(self, batch: Batch) -> bool:
+        """Whether the old log-probs need a pass of their own."""
+        is_needed = self.config.updates_per_step > 1 or self._has_kl("reward")
+        return is_needed and "old_logprobs" not in batch
+
+    def add_advantages(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Batch:
+        """Add `advantages` `[B, T]`, before any whitening.
+
+        Args:
+            batch: The rows, with their final loss mask.
+            rewards: `[B]`, after the length penalty; NaN where there is none.
+            penalties: `[B, T]`, the KL to take off each token's reward.
+        """
+        config, mask = self.config, batch["loss_mask"]
+        if config.advantage == "reward_to_go":
+            per_token = advantages.token_rewards(rewards, mask, penalties)
+            result = advantages.rewards_to_go(per_token, mask, config.gamma)
+        elif config.advantage == "running_mean":
+            result = (rewards - penalties.sum(1) - self._baseline.value)[:, None]
+        else:
+            result = advantages.group_advantages(
+                rewards - penalties.sum(1),
+                batch["group_ids"],
+                baseline="leave_one_out" if config.advantage == "leave_one_out" else "group_mean",
+                scale="none" if config.advantage_scale == "whiten" else config.advantage_scale,
+                eps=config.advantage_eps,
+            )[:, None]
+        if "step_rewards" in batch:
+            batch.require("step_ends", "group_ids")
+            result = result + advantages.process_advantages(
+                batch["step_rewards"], batch["step_ends"].bool(), batch["group_ids"], mask
+            )
+        return batch.with_columns(advantages=torch.where(mask, result, 0))
 
     def minibatches(self, batch: Batch) -> Iterator[Batch]:
         """Shuffle the groups for each epoch. Their rows stay neighbours, to share their prompt."""
-        group_ids = batch["group_ids"].cpu().numpy()
+        group_ids = batch.get("group_ids", torch.arange(batch.num_rows)).cpu().numpy()
         groups = [np.flatnonzero(group_ids == group_id) for group_id in np.unique(group_ids)]
         rng = np.random.default_rng(derive_seed(self.seed, "minibatches", self.num_updates))
         for _ in range(self.config.epochs):
@@ -102,40 +128,105 @@ class PolicyGradient(Algorithm[ConfigT]):
 
     def weigh(self, batch: Batch) -> Batch:
         """Fix the weights over all rows, then leave out those that have no gradient."""
-        total, length = self.engine.total, torch.ones(batch.num_rows)
-        if self.config.aggregation == "constant":
-            batch.require("max_new_tokens")
-            length = batch["max_new_tokens"]
-        weights = loss_weights(
-            batch["loss_mask"],
-            self.config.aggregation,
-            constant_length=length[:, None],
-            total=total,
-        )
-        needed = batch["loss_mask"] if self.config.kl_coef else batch["advantages"] != 0
+        config, total = self.config, self.engine.total
+        length: float | Tensor = config.constant_length or SamplingParams().max_new_tokens
+        if config.constant_length is None and "max_new_tokens" in batch:
+            length = batch["max_new_tokens"][:, None]
+        mask = batch["loss_mask"]
+        weights = loss_weights(mask, config.aggregation, constant_length=length, total=total)
+        only_advantages = not (self._has_kl("loss") or config.entropy_coef or config.has_critic)
+        needed = batch["advantages"] != 0 if only_advantages else mask
         batch = batch.with_columns(loss_weights=weights).select(needed.any(1).nonzero()[:, 0])
         return batch.with_columns(
             metric_weights=loss_weights(batch["loss_mask"], "token_mean", total=total)
         )
 
+    @property
+    def quantities(self) -> tuple[Quantity, ...]:
+        """What `policy_loss` needs from the policy."""
+        return ("logprobs", "entropy") if self.config.entropy_coef else ("logprobs",)
+
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """Return the clipped objective plus the KL term."""
-        config, mask = self.config, part["loss_mask"]
-        logprobs = self.policy.score(part).logprobs
+        """See `Algorithm.loss`."""
+        return self.policy_loss(part, self.policy.score(part, self.quantities))
+
+    def policy_loss(self, part: Batch, scores: Scores) -> dict[str, Tensor]:
+        """Return the objective, plus the KL term, minus the entropy bonus."""
+        config, mask, logprobs = self.config, part["loss_mask"], scores.logprobs
         # On-policy, the old log-probs are these very ones, and need no pass of their own.
         old_logprobs = part.get("old_logprobs", logprobs).detach()
-        ratio = to_ratio(log_ratio(logprobs, old_logprobs, mask))
-        per_token, clipped = clipped_objective(
-            ratio, part["advantages"], config.clip_low, config.clip_high, config.dual_clip
-        )
-        loss = weighted_sum(per_token, part["loss_weights"])
-        terms = {
-            "policy_loss": loss,
-            "clip_fraction": weighted_sum(clipped, part["metric_weights"]),
-        }
-        if config.kl_coef:
+        log_ratios = log_ratio(logprobs, old_logprobs, mask)
+        per_token, clipped = self.objective(logprobs, log_ratios, part["advantages"], mask)
+        per_token_metrics = {"clip_fraction": clipped}
+        if config.mismatch_correction:
+            part.require("sampler_logprobs")
+            gap = log_ratio(old_logprobs, part["sampler_logprobs"], mask)
+            per_token_metrics["mismatch_weight"] = weights = objectives.mismatch_weights(
+                gap, config.mismatch_correction, config.mismatch_min, config.mismatch_max
+            )
+            per_token = per_token * weights
+        policy_loss = weighted_sum(per_token, part["loss_weights"])
+        if self._has_kl("loss"):
             drift = log_ratio(logprobs, part["ref_logprobs"], mask)
-            kl = kl_estimate(drift, config.kl_estimator, ratio)
-            loss = loss + config.kl_coef * weighted_sum(kl, part["loss_weights"])
-            terms["kl"] = weighted_sum(kl, part["metric_weights"])
-        return {"loss": loss, **terms}
+            kl = kl_estimate(drift, config.kl_estimator, to_ratio(log_ratios))
+            per_token, per_token_metrics["kl"] = per_token + self.kl_coef * kl, kl
+        if config.entropy_coef:
+            per_token = per_token - config.entropy_coef * scores.entropy
+            per_token_metrics["entropy"] = scores.entropy
+        return {
+            "loss": weighted_sum(per_token, part["loss_weights"]),
+            "policy_loss": policy_loss,
+            **{n: weighted_sum(v, part["metric_weights"]) for n, v in per_token_metrics.items()},
+        }
+
+    def objective(
+        self, logprobs: Tensor, log_ratios: Tensor, advantages: Tensor, mask: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return each token's loss, and where clipping acted. All tensors are `[B, T]`."""
+        config = self.config
+        bounds = config.clip_low, config.clip_high
+        match config.objective:
+            case "plain":
+                return -advantages * logprobs, torch.zeros_like(mask)
+            case "clipped_weight":
+                ratio = to_ratio(log_ratios)
+                return objectives.clipped_weight_objective(logprobs, ratio, advantages, *bounds)
+            case "sequence_clip":
+                ratio = objectives.sequence_ratio(log_ratios, mask)
+            case "sequence_product_clip":
+                ratio = to_ratio(log_ratios.sum(1, keepdim=True))
+            case "clip":
+                ratio = to_ratio(log_ratios)
+        return objectives.clipped_objective(ratio, advantages, *bounds, config.dual_clip)
+
+    def after_update(self, batch: Batch) -> dict[str, float]:
+        """Move the running baseline and the adaptive KL coefficient, for the next rollout."""
+        config, mask, metrics = self.config, batch["loss_mask"], {}
+        if config.advantage == "running_mean":
+            decay = config.baseline_decay ** (1 / config.updates_per_step)
+            self._baseline.update(batch["rewards"], decay)
+        if self._has_kl("reward") and mask.any():
+            kl = float(log_ratio(batch["old_logprobs"], batch["ref_logprobs"], mask).sum())
+            num_rows = int(mask.any(1).sum())
+            metrics = {"kl": kl / int(mask.sum()), "kl_coef": self.kl_coef}
+            if config.kl_target is not None and math.isfinite(kl):
+                num_new = num_rows / config.epochs
+                self.kl_coef = adapt_kl_coef(
+                    self.kl_coef, kl / num_rows, config.kl_target, num_new, config.kl_horizon
+                )
+        return metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        """See `Algorithm.state_dict`."""
+        baseline = [self._baseline.total, self._baseline.weight]
+        return {**super().state_dict(), "kl_coef": self.kl_coef, "baseline": baseline}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """See `Algorithm.load_state_dict`. A fixed KL coefficient follows the config."""
+        super().load_state_dict(state)
+        self._baseline.total, self._baseline.weight = state["baseline"]
+        if self.config.kl_target is not None:
+            self.kl_coef = state["kl_coef"] or self.kl_coef
+
+    def _has_kl(self, place: str) -> bool:
+        return self.config.kl_coef > 0 and self.config.kl_in == place

@@ -5,6 +5,23 @@ from thinkrl.registry.base import Registry
 ALGORITHM_REGISTRY = Registry(
     "algorithm",
     {
+        "cispo": "thinkrl.algorithms.cispo:CISPO",
+        "dapo": "thinkrl.algorithms.dapo:DAPO",
+        "dpo": "thinkrl.algorithms.dpo:DPO",
+        "dr_grpo": "thinkrl.algorithms.dr_grpo:DrGRPO",
         "grpo": "thinkrl.algorithms.grpo:GRPO",
+        "gspo": "thinkrl.algorithms.gspo:GSPO",
+        "ipo": "thinkrl.algorithms.ipo:IPO",
+        "kto": "thinkrl.algorithms.kto:KTO",
+        "orpo": "thinkrl.algorithms.orpo:ORPO",
+        "ppo": "thinkrl.algorithms.ppo:PPO",
+        "reinforce": "thinkrl.algorithms.reinforce:Reinforce",
+        "reinforce_pp": "thinkrl.algorithms.reinforce_pp:ReinforcePP",
+        "reinforce_pp_baseline": "thinkrl.algorithms.reinforce_pp:ReinforcePPBaseline",
+        "reward_model": "thinkrl.algorithms.reward_model:RewardModel",
+        "rloo": "thinkrl.algorithms.rloo:RLOO",
+        "sft": "thinkrl.algorithms.sft:SFT",
+        "simpo": "thinkrl.algorithms.simpo:SimPO",
+        "vapo": "thinkrl.algorithms.vapo:VAPO",
     },
 )

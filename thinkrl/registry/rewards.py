@@ -6,5 +6,6 @@ REWARD_REGISTRY = Registry(
     "reward",
     {
         "math": "thinkrl.rewards.math:MathReward",
+        "reward_model": "thinkrl.rewards.reward_model:RewardModelReward",
     },
 )

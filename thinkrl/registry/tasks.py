@@ -6,5 +6,6 @@ TASK_REGISTRY = Registry(
     "task",
     {
         "arithmetic": "thinkrl.data.arithmetic:arithmetic",
+        "arithmetic_pairs": "thinkrl.data.arithmetic:arithmetic_pairs",
     },
 )

@@ -1,0 +1,179 @@
+"""What must hold for each registered algorithm."""
+
+import math
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForSequenceClassification
+
+import thinkrl
+from tests import tiny
+from thinkrl.registry import ALGORITHM_REGISTRY
+
+NAMES = list(ALGORITHM_REGISTRY)
+ONLINE = [name for name in NAMES if ALGORITHM_REGISTRY[name].data_kind == "prompts"]
+OFFLINE = [name for name in NAMES if name not in ONLINE]
+VARIANTS = [
+    *((name, {}) for name in NAMES),
+    ("ppo", {"share_trunk": True, "entropy_coef": 0.1}),
+    ("vapo", {"critic_warmup_steps": 0}),
+    ("vapo", {"critic_warmup_steps": 1, "share_trunk": True}),
+]
+
+
+def make_algorithm(name, architecture="llama", **settings):
+    """The reference differs from the policy, and a critic's head is not zero."""
+    classifier = {"auto_class": AutoModelForSequenceClassification, "num_labels": 1}
+    model = tiny.make_model(architecture, **(classifier if name == "reward_model" else {}))
+    reference = tiny.make_model(architecture, seed=1)
+    algorithm = ALGORITHM_REGISTRY[name](model, reference, **settings)
+    for weight in getattr(algorithm, "critic", torch.nn.Identity()).parameters():
+        if not weight.any():
+            torch.nn.init.normal_(weight, std=0.1)
+    return algorithm
+
+
+def trained_weights(algorithm):
+    return torch.cat([w.flatten() for w in algorithm.state_dict()["engine"]["weights"].values()])
+
+
+@pytest.mark.parametrize(("name", "settings"), VARIANTS)
+def test_the_gradient_depends_on_neither_the_budget_nor_the_path(name, settings):
+    rows = tiny.grouped_rows()
+    rows["rewards"][::3] = 0
+    gradients = []
+    for budget, obstacle in ((10_000, "the oracle"), (10_000, None), (30, None), (1, None)):
+        algorithm = make_algorithm(
+            name, max_tokens_per_microbatch=budget, max_grad_norm=None, **settings
+        )
+        for module in (algorithm.policy, getattr(algorithm, "critic", algorithm.policy)):
+            module.obstacle = obstacle
+        gradients.append(tiny.applied_gradient(algorithm, rows))
+    for gradient in gradients[1:]:
+        tiny.assert_same_direction(gradient, gradients[0])
+
+
+def spoil(rows, fault):
+    match fault:
+        case "empty":
+            return {name: column[:0] for name, column in rows.items()}
+        case "one row":
+            return {name: column[:1] for name, column in rows.items()}
+        case "flat":
+            rows["rewards"][:] = 0.35
+        case "some unscored":
+            rows["rewards"][::2] = math.nan
+        case "none scored":
+            rows["rewards"][:] = math.nan
+        case "infinite reward":
+            rows["rewards"][0] = math.inf
+        case "huge reward":
+            rows["rewards"][0] = 3e38
+        case "some masked":
+            rows["loss_mask"][:5] = 0
+        case "all masked":
+            rows["loss_mask"][:] = 0
+        case "broken scores":
+            broken = torch.full(rows["input_ids"].shape, math.nan)
+            rows.update(old_logprobs=broken, ref_logprobs=broken)
+    return rows
+
+
+FAULTS = ["empty", "one row", "flat", "some unscored", "none scored", "infinite reward"]
+FAULTS += ["some masked", "all masked", "broken scores", "huge reward"]
+
+
+@pytest.mark.parametrize(("name", "settings"), VARIANTS)
+def test_no_batch_puts_a_nan_into_the_weights(name, settings):
+    algorithm = make_algorithm(name, learning_rate=1e-3, **settings)
+    for fault in FAULTS:
+        metrics = algorithm.learn(spoil(tiny.grouped_rows(), fault))
+        assert trained_weights(algorithm).isfinite().all(), fault
+        if fault not in ("broken scores", "huge reward"):
+            assert metrics["skipped_updates"] == 0, fault
+            assert algorithm.compute_loss(spoil(tiny.grouped_rows(), fault))["loss"].isfinite()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_loss_that_is_not_finite_changes_no_weight(name):
+    algorithm = make_algorithm(name, learning_rate=1e-3)
+    before, loss = trained_weights(algorithm), algorithm.loss
+    algorithm.loss = lambda part: {"loss": loss(part)["loss"] * math.inf}
+    assert algorithm.training_step(tiny.grouped_rows())["skipped_updates"] == 1
+    assert torch.equal(trained_weights(algorithm), before)
+
+
+@pytest.mark.parametrize("name", ONLINE)
+def test_reward_rises(name, config):
+    config["algorithm"] = {"name": name, "learning_rate": 3e-3}
+    if name in ("ppo", "vapo"):
+        config["algorithm"] |= {"critic_learning_rate": 3e-3, "critic_warmup_steps": 2, "epochs": 2}
+    if name in ("dapo", "cispo"):
+        # This reward wants long answers, which their length penalty is there to prevent.
+        config["algorithm"]["overlong_buffer"] = 0
+    overrides = {"train.steps": 25, "train.save_every": None, "data.eval": None}
+
+    rewards = [line["reward/mean"] for line in thinkrl.train(config, overrides).metrics]
+
+    assert sum(rewards[-5:]) / 5 > sum(rewards[:5]) / 5 + 0.2
+
+
+def digits_over_letters(count):
+    rng = random.Random(0)
+    return [
+        {
+            "prompt": f"{number}=",
+            "chosen": "".join(rng.choices("0123456789", k=4)),
+            "rejected": "".join(rng.choices("abcdefghij", k=4)),
+        }
+        for number in range(count)
+    ]
+
+
+@pytest.fixture
+def offline_config(config, tmp_path):
+    del config["rewards"], config["rollout"]
+    config["data"] = {"train": tiny.write_jsonl(tmp_path / "pairs.jsonl", digits_over_letters(400))}
+    return config
+
+
+@pytest.mark.parametrize("name", OFFLINE)
+def test_held_out_preference_accuracy_rises(name, offline_config):
+    overrides = {"algorithm.name": name, "train.steps": 15, "train.save_every": None}
+
+    result = thinkrl.train(offline_config, overrides)
+
+    assert result.eval_after["eval/loss"] < 0.8 * result.eval_before["eval/loss"]
+    if name != "sft":
+        assert result.eval_before["eval/accuracy"] < 0.75
+        assert result.eval_after["eval/accuracy"] > 0.95
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        {"name": "ppo", "kl_target": 0.01, "kl_horizon": 50, "critic_warmup_steps": 1},
+        {"name": "vapo", "critic_warmup_steps": 3, "share_trunk": True, "minibatches": 2},
+        {"name": "reinforce"},
+        {"name": "dapo"},
+        {"name": "dpo"},
+        {"name": "kto"},
+        {"name": "reward_model"},
+    ],
+    ids=lambda algorithm: algorithm["name"],
+)
+def test_a_resumed_run_equals_an_unbroken_one(algorithm, config, tmp_path):
+    config["algorithm"] |= algorithm
+    if algorithm["name"] in OFFLINE:
+        del config["rewards"], config["rollout"]
+        config["data"] = {"train": tiny.write_jsonl(tmp_path / "p.jsonl", digits_over_letters(12))}
+    config["train"]["eval_every"] = 2
+    whole = thinkrl.train(config, {"train.steps": 6, "train.output_dir": tmp_path / "whole"})
+
+    thinkrl.train(config, {"train.steps": 2})
+    resumed = thinkrl.train(tmp_path / "run/config.yaml", {"train.steps": 6}, resume=True)
+
+    assert tiny.without_times(resumed.metrics) == tiny.without_times(whole.metrics)
+    last = "checkpoints/step-000006/tensors.safetensors"
+    assert (resumed.output_dir / last).read_bytes() == (whole.output_dir / last).read_bytes()

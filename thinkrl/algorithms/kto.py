@@ -1,0 +1,101 @@
+"""KTO: Kahneman-Tversky Optimization (arXiv 2402.01306)."""
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from thinkrl.algorithms.aggregation import weighted_sum
+from thinkrl.algorithms.base import AlgorithmConfig
+from thinkrl.algorithms.offline import OfflineAlgorithm, sum_over_answers
+from thinkrl.data.batch import Batch
+from thinkrl.data.records import Trace
+
+
+class KTOConfig(AlgorithmConfig):
+    """The paper's settings."""
+
+    learning_rate: NonNegativeFloat = 5e-6
+    beta: PositiveFloat = 0.1
+    """How close the policy is held to the reference."""
+    desirable_weight: NonNegativeFloat = 1.0
+    """The weight of desirable answers. Raise it if they are the rarer kind."""
+    undesirable_weight: NonNegativeFloat = 1.0
+    """The weight of undesirable answers."""
+
+    @property
+    def needs_reference(self) -> bool:
+        """See `AlgorithmConfig`."""
+        return True
+
+
+class KTO(OfflineAlgorithm[KTOConfig]):
+    """Learns from single answers that are marked good or bad, with no pairs.
+
+    With r the log-ratio of an answer to the reference, and z an estimate of the KL,
+
+        loss = w_D (1 - sigmoid(beta (r - z)))   for a desirable answer: one with a reward above 0,
+        loss = w_U (1 - sigmoid(beta (z - r)))   for any other.
+
+    z is the mean r of prompts followed by other prompts' answers, at least 0. It is taken over
+    the whole update, so it does not depend on the micro-batches.
+    """
+
+    config_class = KTOConfig
+    data_kind = "labelled"
+
+    def annotate(self, batch: Batch) -> Batch:
+        """Add `ref_sums` and `reference_point`, each `[B]`."""
+        batch.require("rewards")
+        is_usable = batch["loss_mask"].any(1) & batch["rewards"].isfinite()
+        batch = batch.select(is_usable.nonzero()[:, 0])
+        point = self.reference_point(self.mismatched_log_ratios(batch))
+        return batch.with_columns(
+            ref_sums=self.reference_sums(batch), reference_point=point.expand(batch.num_rows)
+        )
+
+    def mismatched_log_ratios(self, batch: Batch) -> Tensor:
+        """Return r for each prompt followed by the answer of the next row with another prompt."""
+        starts = batch["loss_mask"].int().argmax(1).tolist() if batch.num_rows else []
+        sequences, masks, limit = (
+            batch.sequences(),
+            batch["loss_mask"].tolist(),
+            self.policy.context_length,
+        )
+        prompts = [tuple(row[:start]) for row, start in zip(sequences, starts, strict=True)]
+        traces = []
+        for row, prompt in enumerate(prompts):
+            others = ((row + offset) % len(prompts) for offset in range(1, len(prompts)))
+            other = next((other for other in others if prompts[other] != prompt), None)
+            if other is not None:
+                answer = slice(starts[other], len(sequences[other]))
+                token_ids = (*prompt, *sequences[other][answer])
+                mask = (False,) * len(prompt) + tuple(masks[other][answer])
+                traces.append(Trace(token_ids[:limit], mask[:limit]))
+        mismatched = Batch.from_traces(traces).to(self.policy.device)
+        log_ratios = self.logprobs(mismatched) - self.reference_logprobs(mismatched)
+        return sum_over_answers(log_ratios, mismatched)
+
+    def reference_point(self, log_ratios: Tensor) -> Tensor:
+        """Return z. It is 0 if the update has only one prompt."""
+        count = self.engine.total(log_ratios.new_tensor(len(log_ratios)))
+        return (self.engine.total(log_ratios.sum()) / count.clamp(min=1)).clamp(min=0)
+
+    def weigh(self, batch: Batch) -> Batch:
+        """Add the `row_weights` `[B]` of a mean over rows."""
+        ones = torch.ones_like(batch["ref_sums"])
+        return batch.with_columns(row_weights=ones / self.engine.total(ones.sum()))
+
+    def loss(self, part: Batch) -> dict[str, Tensor]:
+        """See `Algorithm.loss`."""
+        config, is_desirable = self.config, part["rewards"] > 0
+        log_ratios = sum_over_answers(self.policy.score(part).logprobs, part) - part["ref_sums"]
+        gains = config.beta * (log_ratios - part["reference_point"])
+        regret = torch.where(is_desirable, -gains, gains).sigmoid()
+        per_row = {
+            "loss": torch.where(
+                is_desirable, config.desirable_weight * regret, config.undesirable_weight * regret
+            ),
+            "accuracy": (torch.where(is_desirable, log_ratios, -log_ratios).sign() + 1) / 2,
+            "reference_point": part["reference_point"],
+        }
+        return {name: weighted_sum(values, part["row_weights"]) for name, values in per_row.items()}

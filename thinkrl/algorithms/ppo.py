@@ -1,0 +1,160 @@
+"""PPO: Proximal Policy Optimization (arXiv 1707.06347), as InstructGPT uses it (2203.02155)."""
+
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from thinkrl.algorithms.advantages import gae, token_rewards
+from thinkrl.algorithms.aggregation import weighted_sum
+from thinkrl.algorithms.base import Saveable
+from thinkrl.algorithms.critic import check_critic_model, make_critic
+from thinkrl.algorithms.engine import Trainable
+from thinkrl.algorithms.objectives import value_objective
+from thinkrl.algorithms.policy_gradient import PolicyGradient
+from thinkrl.algorithms.policy_gradient_config import (
+    Advantage,
+    AdvantageScale,
+    KLPlace,
+    PolicyGradientConfig,
+)
+from thinkrl.data.batch import Batch
+from thinkrl.models.loading import ModelSource
+from thinkrl.models.policy import Policy, Quantity
+from thinkrl.utils.settings import Share
+
+
+class PPOConfig(PolicyGradientConfig):
+    """InstructGPT's settings, and those of the critic."""
+
+    has_critic = True
+
+    advantage: Advantage = "gae"
+    advantage_scale: AdvantageScale = "whiten"
+    kl_coef: NonNegativeFloat = 0.02
+    kl_in: KLPlace = "reward"
+    gae_lambda: Share = 0.95
+    """1 credits each token with the whole return; lower values trust the critic more."""
+    share_trunk: bool | None = None
+    """Make the critic a head on the policy's trunk, not a model. By default, under an adapter."""
+    critic_model: str | None = None
+    """A reward model or a saved critic to start from. By default, the policy's trunk."""
+    critic_learning_rate: NonNegativeFloat = 1e-5
+    """The peak learning rate of the critic, or of its head."""
+    critic_warmup_steps: NonNegativeInt = 0
+    """Steps at the start in which only the critic learns."""
+    value_clip: PositiveFloat | None = 0.2
+    """How far a value gains from moving within one rollout. Null is off."""
+    value_coef: PositiveFloat = 1.0
+    """The weight of the value loss. It matters where the trunk is shared."""
+
+    def check_model(self, model: ModelSource) -> None:
+        """See `AlgorithmConfig`."""
+        check_critic_model(self.critic_model, model)
+
+
+ConfigT = TypeVar("ConfigT", bound=PPOConfig)
+
+
+class PPO(PolicyGradient[ConfigT]):
+    """Learns a critic, which gives each token an advantage of its own.
+
+    A token's reward is minus beta times its log-ratio to the reference, plus R on the last token.
+    A = whiten(GAE) goes into the clipped objective, and the critic is fitted to GAE + V.
+
+    Args:
+        model: As for `Algorithm`.
+        ref_model: As for `Algorithm`.
+        critic: A sequence classifier with one label, in place of what the settings would make.
+        **options: As for `Algorithm`.
+
+    Attributes:
+        critic: A `ScalarPolicy`, or the `ValueHead` on the policy's trunk.
+    """
+
+    config_class = PPOConfig
+
+    def __init__(
+        self,
+        model: PreTrainedModel | Policy,
+        ref_model: PreTrainedModel | Policy | None = None,
+        *,
+        critic: PreTrainedModel | Policy | None = None,
+        **options: Any,
+    ) -> None:
+        self._given_critic = critic
+        super().__init__(model, ref_model, **options)
+
+    def setup(self) -> None:
+        """Make the critic."""
+        super().setup()
+        start = self.config.critic_model if self._given_critic is None else self._given_critic
+        self.critic = make_critic(self.policy, start, self.config.share_trunk)
+
+    def trainables(self) -> dict[str, Trainable]:
+        """See `Algorithm.trainables`."""
+        critic = Trainable(self.critic, self.config.critic_learning_rate)
+        return {**super().trainables(), "critic": critic}
+
+    def frozen_trainables(self) -> Collection[str]:
+        """Hold the policy still while the critic warms up."""
+        num_warmup_updates = self.config.critic_warmup_steps * self.config.updates_per_step
+        return ("policy",) if self.num_updates < num_warmup_updates else ()
+
+    def outputs(self) -> dict[str, Saveable]:
+        """See `Algorithm.outputs`."""
+        return {**super().outputs(), "critic": self.critic}
+
+    def add_old_scores(self, batch: Batch) -> Batch:
+        """Add `old_values`, and on a shared trunk get any `old_logprobs` from the same pass."""
+        budget = self.max_tokens_per_microbatch
+        if isinstance(self.critic, Policy):
+            values = self.critic.score_in_parts(batch, budget, ("values",)).values
+            return super().add_old_scores(batch).with_columns(old_values=values)
+        want: list[Quantity] = (
+            ["values", "logprobs"] if self.needs_old_logprobs(batch) else ["values"]
+        )
+        scores = self.policy.score_in_parts(batch, budget, want).quantities
+        return batch.with_columns(**{f"old_{name}": column for name, column in scores.items()})
+
+    def lambdas(self, lengths: Tensor) -> tuple[float | Tensor, float | Tensor]:
+        """Return GAE's lambda for the advantages and for the critic's targets."""
+        return self.config.gae_lambda, self.config.gae_lambda
+
+    def add_advantages(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Batch:
+        """Add `advantages`, and the critic's `returns`, which are taken before whitening."""
+        mask, values = batch["loss_mask"], batch["old_values"]
+        per_token = token_rewards(rewards, mask, penalties)
+        if "step_rewards" in batch:
+            batch.require("step_ends")
+            per_token = per_token + torch.where(batch["step_ends"].bool(), batch["step_rewards"], 0)
+        for_policy, for_critic = (
+            gae(per_token, values, mask, self.config.gamma, lam)
+            for lam in self.lambdas(mask.sum(1))
+        )
+        return batch.with_columns(advantages=for_policy, returns=for_critic + values)
+
+    def loss(self, part: Batch) -> dict[str, Tensor]:
+        """Return the policy's loss plus the critic's."""
+        is_warming_up = "policy" in self.frozen_trainables()
+        want = () if is_warming_up else self.quantities
+        if isinstance(self.critic, Policy):
+            values = self.critic.score(part, ("values",)).values
+            terms = {} if is_warming_up else super().loss(part)
+        else:
+            scores = self.policy.score(part, (*want, "values"))
+            values = scores.values
+            terms = {} if is_warming_up else self.policy_loss(part, scores)
+        errors = value_objective(
+            values, part["old_values"], part["returns"], self.config.value_clip
+        )
+        value_loss = weighted_sum(errors, part["loss_weights"])
+        return {
+            **terms,
+            "loss": terms.get("loss", 0) + self.config.value_coef * value_loss,
+            "value_loss": value_loss,
+            "value": weighted_sum(values, part["metric_weights"]),
+        }
