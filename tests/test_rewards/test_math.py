@@ -29,6 +29,7 @@ def reward():
         ("So it is 3", "#### -3", 0),
         ("pages 10-4", "4", 1),
         ("#### Step 2\nWe get 7", "7", 1),
+        ("#### 1. Add them\nThe total is 72", "72", 1),
         ("#### 7\nAnd 8 is wrong", "7", 1),
         ("<answer>7</answer> 9", "7", 1),
         (r"\boxed{6}, no: \boxed{18 \text{ dollars}} after 2 tries", "18", 1),

@@ -122,3 +122,13 @@ def test_a_wrong_entry_is_refused(entry, message):
 def test_a_parameter_without_a_column_is_found_by_the_check():
     with pytest.raises(InputError, match=r"line 3: reward 'lambda'.*it takes 'gold'"):
         build(lambda completion, gold: 1).check(make_episode("x").task)
+
+
+def test_a_rehearsal_spares_a_reward_that_fails_by_the_answer_or_opts_out():
+    def strict(completion):
+        return {"yes": 1}[completion]
+
+    task = make_episode("x").task
+    build(strict, {"name": lambda completion: 1 / 0, "rehearse": False}).check(task)
+    with pytest.raises(InputError, match="rehearse: false"):
+        build(lambda completion: 1 / 0).check(task)

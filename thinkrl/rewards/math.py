@@ -64,7 +64,7 @@ class MathReward(Reward):
 
     def grade(self, completion: str, gold: str) -> float | Failure:
         """Score one answer against one gold answer or solution."""
-        gold = (marked_answer(gold) or gold).strip()
+        gold = (marked_answer(gold, is_gold=True) or gold).strip()
         answer = marked_answer(completion)
         if not _PLAIN_NUMBER.fullmatch(gold):
             return self._compare(gold, answer or completion, is_marked=answer is not None)
@@ -108,7 +108,7 @@ class MathReward(Reward):
         return str(gold)
 
 
-def marked_answer(text: str) -> str | None:
+def marked_answer(text: str, *, is_gold: bool = False) -> str | None:
     r"""Return what the text marks as its answer, with `\boxed`, `<answer>` or `####`."""
     if (start := text.rfind("\\boxed{")) >= 0:
         start, depth = start + len("\\boxed{"), 1
@@ -121,8 +121,9 @@ def marked_answer(text: str) -> str | None:
         return before.rpartition("<answer>")[2].strip() or None
     _, mark, after = text.rpartition("####")
     line = after.strip().partition("\n")[0]
-    # Chat models also write "#### Step 2" as a heading.
-    return line if mark and line and not re.match(r"[*\s]*[^\W\d]{2}", line) else None
+    # Chat models also write headings, such as "#### 1. Add them".
+    is_heading = not is_gold and re.search(r"(?<![\\{a-z])[a-z]{2}", line, re.IGNORECASE)
+    return line if mark and line and not is_heading else None
 
 
 def _value(number: str) -> Decimal:

@@ -9,13 +9,15 @@ from typing import Any
 
 from pydantic import ConfigDict, ValidationError, field_serializer, model_validator
 
-from thinkrl.data.records import Episode, Task
+from thinkrl.data.records import Episode, Task, Trace
 from thinkrl.registry import REWARD_REGISTRY
 from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.rewards.function import FunctionReward
 from thinkrl.utils.errors import InputError, describe_exception, suggest
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.settings import Settings
+
+_MADE_UP_ANSWERS = ("42", "<think>Let me see.</think> <answer>\\boxed{42}</answer>\n#### 42", "{}")
 
 
 class RewardConfig(Settings):
@@ -29,6 +31,8 @@ class RewardConfig(Settings):
     """Its factor in the sum."""
     label: str | None = None
     """Its name in the logs. By default, the function's."""
+    rehearse: bool = True
+    """Call a function on a made-up answer before the model loads, to see if it always raises."""
 
     @model_validator(mode="before")
     @classmethod
@@ -74,8 +78,10 @@ def _construct(reward_class: type, options: dict[str, Any]) -> Any:
     except ValidationError as error:
         fault = error.errors()[0]
         raise InputError(f"its option '{fault['loc'][0]}': {fault['msg']}.") from error
-    except TypeError as error:
-        raise InputError(f"it could not be built: {error}.") from error
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"it could not be built: {describe_exception(error)}.") from error
 
 
 class WeightedRewards:
@@ -89,6 +95,7 @@ class WeightedRewards:
     def __init__(self, configs: Sequence[RewardConfig], max_failure_rate: float = 0.5) -> None:
         self._rewards: dict[str, Reward] = {}
         self._weights: dict[str, float] = {}
+        self._unrehearsed: list[str] = []
         self._max_failure_rate = max_failure_rate
         self._warn = WarnOnce()
         for number, config in enumerate(configs, start=1):
@@ -98,12 +105,16 @@ class WeightedRewards:
             with _blaming(f"Reward '{label}'"):
                 self._rewards[label] = config.build()
             self._weights[label] = config.weight
+            if config.rehearse and isinstance(self._rewards[label], FunctionReward):
+                self._unrehearsed.append(label)
 
     def check(self, task: Task) -> None:
         """Check that every reward could score this task."""
         for label, reward in self._rewards.items():
             with _blaming(f"{task.row.place}: reward '{label}' cannot score this row"):
                 reward.check(task)
+        while self._unrehearsed:
+            self._rehearse(self._unrehearsed.pop(0), task)
 
     def score(self, groups: Sequence[Sequence[Episode]]) -> list[list[Episode]]:
         """Return the groups with their rewards filled in.
@@ -122,6 +133,24 @@ class WeightedRewards:
         """Close every reward."""
         for reward in self._rewards.values():
             reward.close()
+
+    def _rehearse(self, label: str, task: Task) -> None:
+        """Stop only for a failure that is the same whatever the answer, and so is the code's."""
+        trace = Trace(task.prompt_ids, (True,) * len(task.prompt_ids), finish_reason="stop_token")
+        reasons = set()
+        for text in _MADE_UP_ANSWERS:
+            episode = Episode(
+                task, (*task.messages, {"role": "assistant", "content": text}), (trace,)
+            )
+            scores = self._rewards[label].score([episode])
+            if not (isinstance(scores, list) and scores and isinstance(scores[0], Failure)):
+                return
+            reasons.add(scores[0].reason)
+        if len(reasons) == 1:
+            raise InputError(
+                f"Reward '{label}' failed on every made-up answer to {task.row.place}: "
+                f"{reasons.pop()}. Fix it, or set rehearse: false if it needs real answers."
+            )
 
     def _score_with(self, label: str, episodes: Sequence[Episode]) -> list[Score]:
         try:

@@ -1,0 +1,119 @@
+"""The `reward_model` reward: the score of a sequence-classification model."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from pydantic import NonNegativeInt, PositiveInt, validate_call
+from transformers import PreTrainedModel
+
+from thinkrl.data.answers import encode_answer
+from thinkrl.data.batch import Batch
+from thinkrl.data.records import Episode, Trace
+from thinkrl.models.config import ModelConfig
+from thinkrl.models.loading import ModelSource
+from thinkrl.models.scalar import ScalarPolicy, final_rewards, is_scalar_decoder
+from thinkrl.peft.adapters import load_for_inference
+from thinkrl.rewards.base import Failure, Reward, Score
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.tokenizer import find_stop_tokens
+
+
+class RewardModelReward(Reward):
+    """The score of a reward model: one that ThinkRL trained, or any sequence classifier.
+
+    The model reads the text of the prompt and the answer with its own tokenizer: in its chat
+    template, or for an encoder as a pair of sentences. With one output, the score is that logit;
+    with several, it is the probability of one class. Text that is too long is a failure.
+
+    Args:
+        model: A hub id or a folder.
+        class_index: The class to reward, for a model with several. By default, the last.
+        chat: Whether a decoder gets text prompts as chat. By default, if it has a template.
+        device: A torch device.
+        max_tokens: The most tokens in one forward pass.
+        trust_remote_code: Run Python code that comes with the model.
+    """
+
+    @validate_call
+    def __init__(
+        self,
+        *,
+        model: str,
+        class_index: NonNegativeInt | None = None,
+        chat: bool | None = None,
+        device: str = "auto",
+        max_tokens: PositiveInt = 4096,
+        trust_remote_code: bool = False,
+    ) -> None:
+        settings = ModelConfig(name=model, device=device, trust_remote_code=trust_remote_code)
+        self._source = source = ModelSource.open(settings, key="its model")
+        if source.head_kind == "language":
+            raise InputError(
+                f"'{model}' is not a sequence classifier. The reward_model algorithm trains one."
+            )
+        if class_index is not None and class_index >= source.architecture.num_labels:
+            raise InputError(f"class_index must be below {source.architecture.num_labels}.")
+        self._class_index = -1 if class_index is None else class_index
+        self._wraps_text = bool(source.tokenizer.chat_template) if chat is None else chat
+        self._stop_tokens = find_stop_tokens(source.tokenizer, [])
+        self._max_tokens = max_tokens
+        self._max_length = min(
+            source.context_length or torch.inf, source.tokenizer.model_max_length
+        )
+
+    @torch.no_grad()
+    def score(self, episodes: Sequence[Episode]) -> list[Score]:
+        """See `Reward.score`."""
+        if self._policy is None:
+            return [self._classify(episode) for episode in episodes]
+        traces = [self._encode(episode) for episode in episodes]
+        failures = [self._check_length(len(trace.token_ids)) for trace in traces]
+        batch = Batch.from_traces([t for t, f in zip(traces, failures, strict=True) if f is None])
+        rewards = self._policy.score_in_parts(batch, self._max_tokens, ("rewards",)).rewards
+        scores = iter(final_rewards(rewards, batch["loss_mask"]).tolist() if batch.num_rows else ())
+        return [failure or next(scores) for failure in failures]
+
+    @cached_property
+    def _model(self) -> PreTrainedModel:
+        """Loaded at first use, so that faults in the data are reported first."""
+        return load_for_inference(self._source, self._source.head_kind)
+
+    @cached_property
+    def _policy(self) -> ScalarPolicy | None:
+        """A decoder with one score takes the fast path, where a group's prompt is read once."""
+        return ScalarPolicy(self._model) if is_scalar_decoder(self._model) else None
+
+    def _encode(self, episode: Episode) -> Trace:
+        *context, answer = episode.messages
+        is_text = isinstance(episode.task.row.columns["prompt"], str) and not self._wraps_text
+        prompt = _as_text(episode) if is_text else context
+        tokenizer, stop_tokens = self._source.tokenizer, self._stop_tokens
+        (trace,) = encode_answer(tokenizer, prompt, answer["content"], stop_tokens, keep_tail=True)
+        # transformers reads a classifier at its last token that is not the pad token.
+        token_ids = list(trace.token_ids)
+        while len(token_ids) > 2 and token_ids[-1] == self._model.config.pad_token_id:
+            token_ids.pop()
+        return Trace(tuple(token_ids), (False,) * (len(token_ids) - 1) + (True,))
+
+    def _classify(self, episode: Episode) -> Score:
+        tokenizer = self._source.tokenizer
+        if hasattr(self._model, "score"):
+            inputs = {"input_ids": torch.tensor([self._encode(episode).token_ids])}
+        else:
+            prompt, answer = [_as_text(episode)], [episode.completion]
+            inputs = tokenizer(prompt, answer, return_tensors="pt", verbose=False)
+        if failure := self._check_length(inputs["input_ids"].shape[1]):
+            return failure
+        inputs = {name: values.to(self._source.device) for name, values in inputs.items()}
+        logits = self._model(**inputs).logits[0].float()
+        return float(logits[0] if len(logits) == 1 else logits.softmax(0)[self._class_index])
+
+    def _check_length(self, length: int) -> Failure | None:
+        if length <= self._max_length:
+            return None
+        return Failure(f"the text has {length} tokens, and the model takes {self._max_length}")
+
+
+def _as_text(episode: Episode) -> str:
+    return "\n\n".join(str(message["content"]) for message in episode.messages[:-1])
