@@ -25,9 +25,9 @@ rollout:
   temperature: 1.0
 
 train:
-  steps: 24
+  steps: 16
   lr_schedule: linear
   seed: 0
   output_dir: runs/grpo
-  save_every: 12
-  eval_every: 12
+  save_every: 8
+  eval_every: 8

@@ -95,3 +95,17 @@ def test_faults_exit_with_2(cli, arguments, message):
     status, _, errors = cli(*arguments)
     assert status == 2
     assert message in errors
+
+
+def test_offline_training_reports_accuracy_beside_length_and_exports(cli, model_dir):
+    cli("init", "dpo")
+    overrides = [f"model.name={model_dir}", "train.steps=2", "data.train.limit=20", "peft.r=2"]
+    status, output, _ = cli("train", "--config", "dpo.yaml", *overrides)
+    assert status == 0
+    assert "Held-out accuracy: 0.500 before" in output
+    assert "Choosing the longer answer would score 0.5" in output
+
+    status, output, _ = cli("export", "runs/dpo", "--out", "merged")
+    assert (status, Path("merged/model.safetensors").is_file()) == (0, True)
+    assert "The merged adapter moves them" in output
+    assert cli("generate", "-m", "runs/dpo/model", "-p", "hi", "rollout.max_new_tokens=2")[0] == 0

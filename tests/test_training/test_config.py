@@ -21,12 +21,14 @@ def test_overrides_are_yaml_and_reach_into_lists_and_short_forms():
             "data.train.subset=main",
             "data.eval=null",
             "rewards.0.timeout=3e1",
+            "data.system_prompt=Rule: end with #### 7",
             "rollout.stop=[a=b, c]",
         ],
     )
     assert config.algorithm.learning_rate == 1e-5
     assert (config.data.train.path, config.data.train.subset) == ("a/b", "main")
     assert config.data.eval is None
+    assert config.data.system_prompt == "Rule: end with #### 7"
     assert config.rewards[0].model_extra == {"timeout": 30.0}
     assert config.rollout.stop == ("a=b", "c")
 
@@ -56,13 +58,27 @@ def test_a_config_builds_on_a_file_beside_it_or_on_a_shipped_one(tmp_path):
         ("algorithm.value_clip=0.2", r"Unknown key 'algorithm\.value_clip'"),
         ("algorithm.name=gpro", "Did you mean 'grpo'"),
         ("algorithm.name=json:loads", "not a subclass"),
-        ("algorithm=null", "needs a name"),
+        ("algorithm={}", "needs a name"),
         ("model={}", r"'model\.name' is required"),
         ("train=3", "train should hold keys"),
         ("train.steps=0", r"train\.steps: .*greater than 0, but is 0"),
         ("train.min_lr_ratio=0.1", "no effect when lr_schedule is constant"),
         ("rollout.temperature=0", "no policy gradient"),
         ("rollout.samples_per_prompt=1", "Use 2 or more"),
+        ("data.eval={path: auto, limit: 3}", "'limit' has no effect"),
+        ("algorithm={name: grpo, kl_coef: 0, kl_estimator: k2}", "no effect when kl_coef is 0"),
+        ("algorithm.gamma=0.9", "'gamma' has no effect with group_mean"),
+        ("algorithm.advantage=gae", "only ppo and vapo"),
+        ("algorithm.advantage=reward_to_go", "whiten or none"),
+        ("algorithm={name: rloo, epochs: 2}", "only for the first update"),
+        ("algorithm={name: dapo, objective: sequence_product_clip}", "use sequence_mean"),
+        ("algorithm.mismatch_min=3", "below mismatch_max"),
+        ("algorithm={name: dpo, kl_coef: 0.1}", r"Unknown key 'algorithm\.kl_coef'"),
+        ("algorithm={name: dpo, robust: true}", "no effect when label_smoothing is 0"),
+        ("train.batch_size=4", "'batch_size' has no effect under grpo"),
+        ("data.overlong=truncate", "Use drop"),
+        ("peft={method: ia3, r: 4}", "'r' has no effect under ia3"),
+        ("peft={method: adalora, r: 4, initial_r: 4}", "initial_r must be above r"),
         ("format_version=2", "Upgrade ThinkRL"),
         ("train.steps", "not an override"),
         ("train.steps=[", "not valid YAML"),
@@ -103,3 +119,10 @@ def test_schedules(settings, expected):
     config = TrainConfig(steps=6, warmup_steps=2, **settings)
     factors = [learning_rate_factor(step, config) for step in range(1, 7)]
     assert factors == pytest.approx(expected, abs=1e-5)
+
+
+def test_an_offline_algorithm_refuses_a_rollout_until_it_is_removed():
+    values = {**BASE, "algorithm": "sft", "rollout": {"max_new_tokens": 9}}
+    with pytest.raises(InputError, match="rollout=null"):
+        load_config(values)
+    assert not load_config(values, ["rollout=null"]).is_online

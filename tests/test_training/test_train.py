@@ -24,10 +24,6 @@ def weights_of(result):
     return tiny.flat_weights(AutoModelForCausalLM.from_pretrained(result.model_dir))
 
 
-def without_times(metrics):
-    return [{k: v for k, v in line.items() if not k.startswith("time/")} for line in metrics]
-
-
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3", "bloom"])
 def test_a_tiny_model_learns_and_loads_in_plain_transformers(config, tmp_path, architecture):
     folder = tiny.save_model(tmp_path / "start", architecture, initializer_range=0.05)
@@ -80,7 +76,9 @@ def test_the_fast_and_plain_paths_give_the_same_run(config, tmp_path):
     settings = {"rollout__temperature": 0.8, "algorithm__epochs": 2, "algorithm__adam_eps": 1e-4}
     fast = train(config, train__activation_checkpointing=True, **settings)
     plain = train(config, model__fast_path=False, train__output_dir=tmp_path / "plain", **settings)
-    for lines in zip(without_times(fast.metrics), without_times(plain.metrics), strict=True):
+    for lines in zip(
+        tiny.without_times(fast.metrics), tiny.without_times(plain.metrics), strict=True
+    ):
         assert lines[0] == pytest.approx(lines[1], rel=1e-3, abs=1e-5)
 
 
@@ -94,7 +92,7 @@ def test_another_seed_gives_other_samples(config, tmp_path):
 
 
 def failing_after(num_calls, error):
-    calls = iter(range(num_calls))
+    calls = iter(range(1 + num_calls))  # The first call is the rehearsal.
 
     def share_of_digits(completions, **columns):
         if next(calls, None) is None:
@@ -110,6 +108,7 @@ def failing_after(num_calls, error):
         (2, KeyboardInterrupt(), KeyboardInterrupt),  # before the first checkpoint
         (4, KeyboardInterrupt(), KeyboardInterrupt),  # a step after one
         (4, RuntimeError("judge is down"), InputError),  # saves where it is
+        (7, RuntimeError("judge is down"), InputError),  # in the last evaluation
     ],
 )
 def test_an_interrupted_run_resumes_exactly(config, tmp_path, num_calls, error, raised):
@@ -122,12 +121,13 @@ def test_an_interrupted_run_resumes_exactly(config, tmp_path, num_calls, error, 
     whole = train(config, train__output_dir=tmp_path / "whole", **settings)
     with pytest.raises(raised):
         train(config, rewards=[failing_after(num_calls, error)], **settings)
-    assert (tmp_path / "run/checkpoints/step-000003").exists() == (raised is InputError)
+    if raised is InputError:
+        assert (tmp_path / f"run/checkpoints/step-00000{num_calls - 1}").exists()
 
     resumed = train(config, resume=True, **settings)
 
     assert torch.equal(weights_of(resumed), weights_of(whole))
-    assert without_times(resumed.metrics) == without_times(whole.metrics)
+    assert tiny.without_times(resumed.metrics) == tiny.without_times(whole.metrics)
     samples = [(run.output_dir / "samples.jsonl").read_text() for run in (resumed, whole)]
     assert samples[0] == samples[1]
 
@@ -162,6 +162,20 @@ def test_an_earlier_run_is_never_overwritten(config, tmp_path):
     assert {path: path.read_bytes() for path in before} == before
 
 
+def test_a_resume_that_changes_the_training_rows_says_so(config, caplog):
+    train(config)
+    train(config, resume=True, data__eval=None, train__steps=5)
+    assert "data.eval was {" in caplog.text
+    assert "not those of the checkpoint" in caplog.text
+
+
+def test_contradictory_sampling_defaults_do_not_stop_the_final_save(config, tmp_path):
+    folder = tiny.save_model(tmp_path / "start")
+    (folder / "generation_config.json").write_text('{"temperature": 0.9, "eos_token_id": 7}')
+    model = AutoModelForCausalLM.from_pretrained(train(config, model__name=folder).model_dir)
+    assert model.generation_config.eos_token_id == [tiny.EOS, tiny.END_OF_TURN, 7]
+
+
 def test_a_finished_run_without_checkpoints_is_not_restarted(config):
     train(config, train__save_every=None, data__eval=None)
     with pytest.raises(InputError, match="has finished, and has no checkpoint"):
@@ -175,6 +189,7 @@ def test_a_finished_run_without_checkpoints_is_not_restarted(config):
         ([{"prompt": "1+1"}], {"rewards": ["math"]}, "line 1: reward 'math'.*column 'answer'"),
         ([{"prompt": "1"}, {"prompt": "1" * 200}], {}, "line 2: the prompt is too long"),
         ([{"prompt": "1"}], {"rollout__max_new_tokens": 128}, "leaves no room"),
+        ([{"prompt": "1"}], {"rewards": [lambda completion: 1 / 0]}, "ZeroDivisionError"),
         ([{"prompt": "1"}], {"data__eval": "absent.csv"}, r"data\.eval: there is no file"),
         ([{"prompt": "1"}], {"rewards": ["absent.py:f"]}, r"no file .*absent\.py"),
     ],

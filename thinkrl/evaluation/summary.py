@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterable, Sequence
 
-from thinkrl.data.records import Episode
+from thinkrl.data.records import Episode, Example
 
 
 def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
@@ -40,6 +40,12 @@ def summarise_evaluation(episodes: Sequence[Episode]) -> dict[str, float]:
         "eval/length": _mean(len(episode.completion_ids) for episode in episodes),
         "eval/truncated": _mean(episode.truncated for episode in episodes),
     }
+
+
+def length_accuracy(pairs: Sequence[Example]) -> float:
+    """Return how often the answer with more tokens is the chosen one. A tie counts half."""
+    lengths = ([len(trace.completion_ids) for trace in pair.traces] for pair in pairs)
+    return _mean((chosen > rejected) + (chosen == rejected) / 2 for chosen, rejected in lengths)
 
 
 def _by_reward(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:

@@ -79,32 +79,28 @@ def generate(
     prompt: Annotated[
         list[str] | None, typer.Option("--prompt", "-p", help="A prompt. May be repeated.")
     ] = None,
-    data: Annotated[str | None, typer.Option(help="A data set of prompts.")] = None,
+    data: Annotated[
+        str | None, typer.Option(help="A data set of prompts. It sets data.eval.")
+    ] = None,
     samples: Annotated[int, typer.Option("--samples", "-n", min=1, help="Per prompt.")] = 1,
     out: Annotated[Path | None, typer.Option(help="Write JSON Lines to this new file.")] = None,
 ) -> None:
     """Sample answers from a model. Set how with overrides, such as rollout.temperature=0."""
-    values = read_config(config or {}, overrides or ())
-    values = read_config(values, {"model.name": model} if model else ())
+    flags = {"model.name": model, "data.eval": data}
+    values = read_config(config or {}, {key: value for key, value in flags.items() if value})
+    values = read_config(values, overrides or ())
     if "model" not in values:
         raise InputError("Name a model with --model, or a config with --config.")
-    if not prompt and not data:
-        raise InputError("Give a prompt with --prompt, or a data set with --data.")
+    if bool(prompt) == bool(data):
+        raise InputError("Give either prompts with --prompt, or a data set with --data.")
     if out is not None and (out.exists() or not out.parent.is_dir()):
         raise InputError(f"--out: {out} must be a new file, in a folder that exists.")
-    from thinkrl.data.config import DataSource
-    from thinkrl.data.readers import read_rows
-    from thinkrl.data.records import Row
     from thinkrl.training import generation
 
-    rows = [Row({"prompt": text}, "--prompt") for text in prompt or ()]
-    if rows and not data:
-        values = read_config(values, {"data.columns": {}})
-    rows += read_rows(DataSource(path=data), "eval") if data else ()
-    episodes = generation.generate(values, rows, samples)
+    episodes = generation.generate(values, prompt or (), samples)
     if out is None:
         for episode in episodes:
-            if len(rows) * samples > 1:
+            if len(prompt or ()) * samples != 1:
                 _show(f"\n> {episode.task.messages[-1]['content']}")
             _show(episode.completion)
         return
@@ -114,7 +110,26 @@ def generate(
         for e in episodes:
             line = {**e.task.row.columns, "completion": e.completion, "status": e.status}
             print(json.dumps(line, default=str), file=file, flush=True)
-    _show(f"Wrote {len(rows) * samples} answers to {out}")
+    _show(f"Wrote the answers to {out}")
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a saved adapter.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the model.")],
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")
+    ] = False,
+) -> None:
+    """Write a model that plain transformers loads, with any adapter merged, and check it."""
+    from thinkrl.peft.export import export as export_model
+
+    check = export_model(run, out, trust_remote_code=trust_remote_code)
+    _show(f"Wrote {out}. Its outputs are within {check.from_trained:.1e} of the trained model's.")
+    if check.from_base is not None:
+        _show(
+            f"The merged adapter moves them by up to {check.from_base:.2g} from the base model's."
+        )
 
 
 @app.command("list")

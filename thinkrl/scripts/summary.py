@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from thinkrl.training.result import TrainResult
 
-_HEADLINES = {"eval/reward": "Held-out reward", "eval/truncated": "Answers cut off"}
+_HEADLINES = {
+    "eval/reward": "Held-out reward",
+    "eval/truncated": "Answers cut off",
+    "eval/loss": "Held-out loss",
+    "eval/accuracy": "Held-out accuracy",
+}
 
 
 def summarise_run(result: "TrainResult") -> str:
@@ -15,6 +20,8 @@ def summarise_run(result: "TrainResult") -> str:
         if key in result.eval_after:
             before, after = result.eval_before.get(key), result.eval_after[key]
             lines.append(f"{label}: {_figure(before)} before, {_figure(after)} after")
+    if (by_length := result.eval_after.get("eval/length_accuracy")) is not None:
+        lines.append(f"Choosing the longer answer would score {by_length:.3f}")
     pairs = [
         (before, after)
         for before, after in zip(result.samples_before, result.samples_after, strict=False)

@@ -17,14 +17,14 @@ from pydantic import (
 from thinkrl.algorithms.base import Algorithm, AlgorithmConfig
 from thinkrl.data.config import DataConfig
 from thinkrl.models.config import ModelConfig
+from thinkrl.peft.config import PeftConfig
 from thinkrl.registry import ALGORITHM_REGISTRY
 from thinkrl.rewards.weighted import RewardConfig
 from thinkrl.sampling.sampler import SamplingParams
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.settings import Settings
+from thinkrl.utils.settings import Settings, Share
 
 FORMAT_VERSION = 1
-Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class RolloutConfig(SamplingParams):
@@ -34,6 +34,8 @@ class RolloutConfig(SamplingParams):
     """Prompts in one step."""
     samples_per_prompt: PositiveInt = 8
     """Answers to each prompt: the size of a group."""
+    max_refills: NonNegativeInt = 10
+    """Under dynamic sampling, the most further rounds of prompts that one step may sample."""
     sampler: Literal["local"] = "local"
     """Where answers are generated: in the trainer's process."""
     max_concurrent: PositiveInt | None = None
@@ -50,6 +52,10 @@ class TrainConfig(Settings):
 
     steps: PositiveInt = 100
     """Batches to train on. A step is one batch, with all the updates made from it."""
+    batch_size: PositiveInt = 8
+    """For offline algorithms, the rows in one step."""
+    max_length: PositiveInt = 1024
+    """For offline algorithms, the most tokens in one sequence, if the model takes that many."""
     seed: int = 0
     """Decides the order of the data and every sample."""
     output_dir: Path = Path("runs/default")
@@ -99,6 +105,7 @@ class Config(Settings):
     data: DataConfig = DataConfig()
     rewards: Annotated[tuple[RewardConfig, ...], Field(min_length=1)] = (RewardConfig(name="math"),)
     rollout: RolloutConfig = RolloutConfig()
+    peft: PeftConfig | None = None
     train: TrainConfig = TrainConfig()
     library_versions: dict[str, str] = Field(default_factory=dict)
     """In a run folder, the versions that wrote it. It has no effect."""
@@ -113,6 +120,19 @@ class Config(Settings):
                 f"up to {FORMAT_VERSION}. Upgrade ThinkRL."
             )
         return cls.parse(values, find_key=_find_key)
+
+    @property
+    def is_online(self) -> bool:
+        """Whether the algorithm samples its own answers, and so reads `rollout` and `rewards`."""
+        return find_algorithm(self.algorithm.name).data_kind == "prompts"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_null_sections(cls, values: Any) -> Any:
+        """A section that is null or left empty has its defaults. That removes an inherited one."""
+        if not isinstance(values, Mapping):
+            return values
+        return {key: value for key, value in values.items() if value is not None}
 
     @field_validator("rewards", mode="before")
     @classmethod
@@ -131,7 +151,28 @@ class Config(Settings):
         return find_algorithm(value["name"]).config_class.model_validate(value)
 
     @model_validator(mode="after")
-    def _check_rollout(self) -> Self:
+    def _check_sections(self) -> Self:
+        name = self.algorithm.name
+        if self.peft is not None and self.peft.prefix_length:
+            if find_algorithm(name).policy_class.head_kind != "language":
+                raise ValueError(f"{name} cannot be trained with {self.peft.method}. Use lora.")
+            if self.train.activation_checkpointing and self.peft.method == "prefix_tuning":
+                raise ValueError("prefix_tuning does not work with train.activation_checkpointing.")
+        if not self.is_online:
+            for section in sorted({"rewards", "rollout"} & self.model_fields_set):
+                raise ValueError(
+                    f"{name} learns from the answers in the data, so '{section}' has no effect. "
+                    f"Remove it, or set {section}=null."
+                )
+            self.train.reject_unused(
+                f"under {name}, which has no rewards", "max_reward_failure_rate"
+            )
+            return self
+        self.train.reject_unused(
+            f"under {name}, whose sizes are in rollout", "batch_size", "max_length"
+        )
+        if self.data.overlong == "truncate":
+            raise ValueError("data.overlong: a prompt that is cut is another question. Use drop.")
         if self.rollout.temperature == 0:
             raise ValueError(
                 "rollout.temperature is 0, but greedy answers give no policy gradient. "
@@ -161,6 +202,7 @@ def _find_key(key: str) -> str | None:
         "model": ModelConfig,
         "data": DataConfig,
         "rollout": RolloutConfig,
+        "peft": PeftConfig,
         "train": TrainConfig,
     }
     homes = [f"{name}.{key}" for name, section in sections.items() if key in section.model_fields]

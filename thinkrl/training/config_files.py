@@ -142,6 +142,9 @@ def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise InputError(f"'{override}' is not an override. Write it like train.steps=5.")
+    if not text.startswith(("[", "{", "'", '"')) and re.search(r"(^|\s)#|:(\s|$)", text):
+        # A sentence, in which YAML would see a comment or a key.
+        return key, text
     return key, _parse_yaml(text, f"The override {override}")
 
 

@@ -1,15 +1,18 @@
 """Sampling answers outside training, with the model and settings of a config."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from thinkrl.data.config import DataConfig
+from thinkrl.data.readers import read_rows
 from thinkrl.data.records import Episode, Row
 from thinkrl.data.rendering import PromptRenderer
+from thinkrl.data.splits import usable_rows
 from thinkrl.environments.rollout import SingleTurnRollout
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
+from thinkrl.peft.adapters import load_for_inference, usable_length
 from thinkrl.sampling.local import LocalSampler
 from thinkrl.training.config import Config, RolloutConfig, TrainConfig
 from thinkrl.utils.seeding import derive_seed
@@ -28,23 +31,27 @@ class GenerationConfig(Settings):
 
 
 def generate(
-    values: Mapping[str, Any], rows: Iterable[Row], samples_per_prompt: int
+    values: Mapping[str, Any], prompts: Sequence[str], samples_per_prompt: int
 ) -> Iterator[Episode]:
-    """Yield unscored answers to each row, in order. All rows are checked before the model loads.
+    """Yield unscored answers to each prompt, in order. All are checked before the model loads.
 
     Args:
         values: A config as a plain dict. The sections that only training reads are passed over.
-        rows: The prompts.
+        prompts: The texts to answer. If there are none, the rows of `data.eval` are answered.
         samples_per_prompt: Answers to each.
     """
     training_only = Config.model_fields.keys() - GenerationConfig.model_fields.keys()
     config = GenerationConfig.parse({k: v for k, v in values.items() if k not in training_only})
+    data = config.data
+    rows = [Row({"prompt": text}, "--prompt") for text in prompts]
+    if prompts:
+        data = data.model_copy(update={"columns": {}})
+    elif data.eval is not None:
+        rows = list(read_rows(data.eval, "eval"))
     model, rollout = ModelSource.open(config.model), config.rollout
-    render = PromptRenderer(
-        model.tokenizer, config.data, model.context_length, rollout.max_new_tokens
-    )
-    tasks = [render(row) for row in rows]
-    policy = CausalPolicy(model.load(trainable=False), fast_path=config.model.fast_path)
+    render = PromptRenderer(model.tokenizer, data, usable_length(model), rollout.max_new_tokens)
+    tasks = [task for _, task in usable_rows(rows, render)]
+    policy = CausalPolicy(load_for_inference(model), fast_path=config.model.fast_path)
     sampler = LocalSampler(
         policy,
         model.tokenizer,

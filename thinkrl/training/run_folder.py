@@ -31,7 +31,10 @@ _FIXED_ON_RESUME = (
     "model.name",
     "model.revision",
     "model.special_tokens",
+    "peft",
     "algorithm.name",
+    "algorithm.critic_model",
+    "algorithm.share_trunk",
     "data.train",
     "data.shuffle",
     "data.streaming",
@@ -46,7 +49,8 @@ class RunFolder:
         self.path = config.train.output_dir.expanduser()
         self.model_dir = self.path / "model"
         self.checkpoints = Checkpoints(self.path / "checkpoints", config.train.keep_checkpoints)
-        self.settings = config.model_dump(mode="json", fallback=repr)
+        unread = None if config.is_online else {"rewards", "rollout"}
+        self.settings = config.model_dump(mode="json", exclude=unread, fallback=repr)
         libraries = {name: version(name) for name in ("torch", "transformers")}
         self.settings["library_versions"] = {"thinkrl": __version__, **libraries}
 
@@ -82,7 +86,8 @@ class RunFolder:
                 )
             yield run
         finally:
-            is_worthless = is_new and not any(line["step"] for line in run.read(METRICS))
+            has_trained = any(line["step"] for line in run.read(METRICS))
+            is_worthless = is_new and not has_trained and not any(run.path.glob("checkpoints/*"))
             lock.release()
             if is_worthless:
                 shutil.rmtree(run.path, ignore_errors=True)
@@ -148,11 +153,10 @@ class RunFolder:
                 f"There is no run to resume in {self.path}. "
                 "Check train.output_dir, or leave out --resume to start one."
             )
-        before, after = dict(_flatten(stored)), dict(_flatten(self.settings))
         changes = {
-            key: f"{key} was {before[key]!r} and is now {after[key]!r}"
-            for key in before
-            if key in after and before[key] != after[key] and key != "train.output_dir"
+            key: f"{key} was {before!r} and is now {after!r}"
+            for key, before, after in _differences(stored, self.settings)
+            if key != "train.output_dir"
         }
         if fixed := [text for key, text in changes.items() if key.startswith(_FIXED_ON_RESUME)]:
             raise InputError(
@@ -163,9 +167,14 @@ class RunFolder:
             logger.warning(f"Resuming with a changed config: {'; '.join(changes.values())}.")
 
 
-def _flatten(node: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in node.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def _differences(before: Any, after: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if not (isinstance(before, Mapping) and isinstance(after, Mapping)):
+        if before != after:
+            yield key, before, after
+        return
+    # A key that only one side has is a setting of another release, unless users choose the keys.
+    is_free_form = key in ("data.columns", "data.chat_template_options")
+    for name in (
+        before.keys() | after.keys() if is_free_form else filter(after.__contains__, before)
+    ):
+        yield from _differences(before.get(name), after.get(name), f"{key}.{name}".lstrip("."))

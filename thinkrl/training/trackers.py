@@ -14,7 +14,13 @@ from thinkrl.training.run_folder import RunFolder
 from thinkrl.utils.logging import console
 
 # The metrics that the progress display shows, where a run has them.
-_HEADLINES = {"reward/mean": "reward", "loss": "loss", "eval/reward": "held-out reward"}
+_HEADLINES = {
+    "reward/mean": "reward",
+    "loss": "loss",
+    "eval/reward": "held-out reward",
+    "eval/loss": "held-out loss",
+    "eval/accuracy": "held-out accuracy",
+}
 
 
 class Tracker(Protocol):

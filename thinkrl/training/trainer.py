@@ -31,6 +31,8 @@ class Trainer:
         self._warn = WarnOnce()
         self.step = 0
         self._source_state = source.state_dict()
+        # The metrics of a step that is done, until its evaluation has let it be logged.
+        self._unlogged: dict[str, float] | None = {}
 
     def restore(self) -> None:
         """Go back to the newest checkpoint, or to the start if there is none."""
@@ -53,17 +55,16 @@ class Trainer:
         self._source.load_state_dict(state["source"])
         self._run.rewind_logs(state["log_sizes"])
         self.step, self._source_state = state["step"], state["source"]
+        self._unlogged = state["unlogged"]
         logger.info(f"Resuming after step {self.step}.")
 
     def fit(self, trackers: Sequence[Tracker] = ()) -> None:
         """Train to the last step. A fault in the data or a reward leaves a checkpoint."""
-        if self.step == 0:
-            self._record({}, trackers)
         try:
+            self._record(trackers)
             while self.step < self._config.steps:
-                self._record(self._train_step(self.step + 1), trackers)
-                if self._config.save_every and self._is_due(self._config.save_every):
-                    self._save()
+                self._unlogged = self._train_step(self.step + 1)
+                self._record(trackers)
         except InputError as error:
             if self.step == 0:
                 raise
@@ -90,24 +91,24 @@ class Trainer:
         times = {"time/update": finished - collected, "time/step": finished - started}
         return {**metrics, **seen.metrics, **times}
 
-    def _record(self, metrics: dict[str, float], trackers: Sequence[Tracker]) -> None:
-        """Evaluate if that is due, and log the step even if the evaluation fails."""
-        try:
-            if self.step == 0 or self._is_due(self._config.eval_every):
-                started = time.perf_counter()
-                seen = self._source.evaluate(self.step)
-                if seen.metrics:
-                    metrics = {
-                        **metrics,
-                        **seen.metrics,
-                        "time/eval": time.perf_counter() - started,
-                    }
-                    self._run.log_samples(EVAL_SAMPLES, self.step, seen.groups)
-        finally:
-            if metrics:
-                self._run.log_metrics(self.step, metrics)
-                for tracker in trackers:
-                    tracker.log(self.step, metrics)
+    def _record(self, trackers: Sequence[Tracker]) -> None:
+        """Evaluate, log and save the step that was just done, as far as each is due."""
+        metrics = self._unlogged
+        if metrics is None:
+            return
+        if self.step == 0 or self._is_due(self._config.eval_every):
+            started = time.perf_counter()
+            seen = self._source.evaluate(self.step)
+            if seen.metrics:
+                metrics = {**metrics, **seen.metrics, "time/eval": time.perf_counter() - started}
+                self._run.log_samples(EVAL_SAMPLES, self.step, seen.groups)
+        self._unlogged = None
+        if metrics:
+            self._run.log_metrics(self.step, metrics)
+            for tracker in trackers:
+                tracker.log(self.step, metrics)
+        if self.step and self._config.save_every and self._is_due(self._config.save_every):
+            self._save()
 
     def _is_due(self, every: int | None) -> bool:
         return self.step == self._config.steps or (every is not None and self.step % every == 0)
@@ -117,6 +118,7 @@ class Trainer:
             "step": self.step,
             "algorithm": self._algorithm.state_dict(),
             "source": self._source_state,
+            "unlogged": self._unlogged,
             "log_sizes": self._run.log_sizes(),
         }
         self._run.checkpoints.save(self.step, state)

@@ -1,0 +1,28 @@
+# CISPO: clipped importance weights, so that no token loses its gradient, on sums.
+# Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+
+algorithm:
+  name: cispo
+  learning_rate: 8.0e-6  # large models and long runs want about 1.0e-6
+  clip_high: 4.0  # weights are capped at 5
+  minibatches: 2  # the cap acts only from the second update on
+
+data:
+  train: builtin:arithmetic  # or a file, a folder or a hub id
+  eval_rows: 200
+
+rewards:
+  - {name: math, require_finished: true}
+
+rollout:
+  prompts_per_step: 6
+  samples_per_prompt: 4
+  max_new_tokens: 24
+
+train:
+  steps: 8
+  lr_schedule: linear
+  output_dir: runs/cispo

@@ -1,0 +1,20 @@
+# ORPO: imitation and preference in one stage, on pairs of a right and a wrong sum.
+# Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+
+algorithm:
+  name: orpo
+  learning_rate: 2.0e-5
+  odds_coef: 0.1  # lambda in the paper
+
+data:
+  train: builtin:arithmetic_pairs  # rows with prompt, chosen and rejected
+  eval_rows: 200
+
+train:
+  steps: 30
+  batch_size: 16
+  lr_schedule: linear
+  output_dir: runs/orpo

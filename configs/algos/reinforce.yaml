@@ -1,0 +1,27 @@
+# REINFORCE with a moving baseline, on sums.
+# Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+
+algorithm:
+  name: reinforce
+  learning_rate: 8.0e-6  # large models and long runs want about 1.0e-6
+  baseline_decay: 0.7  # a short memory, as the reward rises within a few steps
+
+data:
+  train: builtin:arithmetic  # or a file, a folder or a hub id
+  eval_rows: 200
+
+rewards:
+  - {name: math, require_finished: true}
+
+rollout:
+  prompts_per_step: 16
+  samples_per_prompt: 2
+  max_new_tokens: 24
+
+train:
+  steps: 20
+  lr_schedule: linear
+  output_dir: runs/reinforce

@@ -1,0 +1,27 @@
+# RLOO: REINFORCE with a leave-one-out baseline, on sums.
+# Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+
+algorithm:
+  name: rloo
+  learning_rate: 8.0e-6  # large models and long runs want about 1.0e-6
+  kl_coef: 0.0  # above 0, a frozen copy of the model is kept as the reference
+
+data:
+  train: builtin:arithmetic  # or a file, a folder or a hub id
+  eval_rows: 200
+
+rewards:
+  - {name: math, require_finished: true}
+
+rollout:
+  prompts_per_step: 8
+  samples_per_prompt: 4
+  max_new_tokens: 24
+
+train:
+  steps: 16
+  lr_schedule: linear
+  output_dir: runs/rloo

@@ -1,0 +1,14 @@
+# GSPO with the clip range and mini-batches of its paper (arXiv 2507.18071).
+# Not reproduced here: these are published settings, and no run of this size has been made with
+# ThinkRL. The sizes of a step and of the run are placeholders.
+
+model: {name: Qwen/Qwen3-30B-A3B}
+algorithm:
+  name: gspo
+  clip_low: 3.0e-4
+  clip_high: 4.0e-4
+  minibatches: 4
+data: {train: math_prompts.jsonl}  # your own rows
+rewards: [math]
+rollout: {prompts_per_step: 128, samples_per_prompt: 8, max_new_tokens: 8192}
+train: {steps: 500, activation_checkpointing: true, output_dir: runs/gspo_paper}

@@ -1,0 +1,4 @@
+# Stage 2: from the SFT model, learn to tell right answers from near misses.
+extends: reward_model
+model: {name: runs/rlhf/sft/model}
+train: {output_dir: runs/rlhf/reward_model}

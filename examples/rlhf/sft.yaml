@@ -1,0 +1,3 @@
+# Stage 1: imitate the chosen answers.
+extends: sft
+train: {steps: 8, output_dir: runs/rlhf/sft}
