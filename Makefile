@@ -10,6 +10,7 @@ quickstart: .venv/.base
 
 test: .venv/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --cov $(ARGS)
+	$(if $(ARGS),,$(BIN)/coverage report --include "thinkrl/algorithms/*" --fail-under 98)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

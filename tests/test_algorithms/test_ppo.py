@@ -102,3 +102,13 @@ def test_a_critic_with_another_tokenizer_is_refused_before_any_model_loads(confi
     folder = tiny.save_model(tmp_path / "critic", tokenizer=tiny.make_tokenizer(reverse=True))
     with pytest.raises(InputError, match="another tokenizer"):
         thinkrl.train(config, {"algorithm": {"name": "ppo", "critic_model": str(folder)}})
+
+
+def test_vapos_warm_up_always_leaves_steps_for_the_policy():
+    def warmup(*overrides):
+        config = thinkrl.load_config({"model": "a/b", "algorithm": "vapo"}, overrides)
+        return config.algorithm.critic_warmup_steps
+
+    assert (warmup("train.steps=16"), warmup("train.steps=1000")) == (4, 50)
+    with pytest.raises(InputError, match="never be updated in 16 steps"):
+        warmup("train.steps=16", "algorithm.critic_warmup_steps=16")

@@ -118,8 +118,11 @@ def test_each_method_trains_resumes_reloads_and_exports(config, tmp_path, monkey
     torch.testing.assert_close(logits_of(merged), trained, atol=1e-3, rtol=0)
 
 
-def test_adalora_ends_at_its_budget(config):
-    result = thinkrl.train(config, {"peft": {"method": "adalora", "r": 2}, "train.steps": 6})
+def test_adalora_ends_at_its_budget_after_a_warm_up_and_in_a_run_made_longer(config):
+    config["peft"] = {"method": "adalora", "r": 2}
+    config["algorithm"] |= {"name": "vapo", "critic_warmup_steps": 3}
+    thinkrl.train(config, {"train.steps": 6})
+    result = thinkrl.train(config, {"train.steps": 10}, resume=True)
     kept = json.loads((result.model_dir / "adapter_config.json").read_text())["rank_pattern"]
     assert {len(directions) for directions in kept.values()} == {3}
     assert sum(map(sum, kept.values())) == 2 * len(kept)
@@ -130,6 +133,10 @@ def test_training_goes_on_from_a_saved_adapter(config, model_dir, tmp_path):
     config["model"]["name"] = str(tmp_path / "sft")
     with pytest.raises(InputError, match=r"peft\.r is 4.*thinkrl export"):
         thinkrl.train(config, {"peft.r": 4})
+    with pytest.raises(InputError, match="another kind of head"):
+        thinkrl.train(
+            config, {"algorithm": {"name": "ppo", "critic_model": config["model"]["name"]}}
+        )
 
     result = thinkrl.train(config, {"peft.method": "lora", "algorithm.learning_rate": 1e-5})
 
@@ -137,6 +144,11 @@ def test_training_goes_on_from_a_saved_adapter(config, model_dir, tmp_path):
     base = AutoModelForCausalLM.from_pretrained(model_dir)
     trained = logits_of(peft.PeftModel.from_pretrained(base, result.model_dir))
     assert 0 < (trained - logits_of(make_adapted(model_dir, "lora"))).abs().max() < 0.2
+
+
+def test_an_adapter_remembers_the_revision_of_its_base(config):
+    result = thinkrl.train(config, {"peft": {}, "model.revision": "v2"})
+    assert open_source(result.model_dir).settings.revision == "v2"
 
 
 def test_under_an_adapter_ppos_critic_is_a_head_unless_a_model_is_named(config, model_dir):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -42,6 +42,15 @@ class AlgorithmConfig(OptimizerConfig):
     def updates_per_step(self) -> int:
         """The optimiser updates that are made from one batch."""
         return 1
+
+    @property
+    def num_frozen_steps(self) -> int:
+        """The steps at the start in which the policy is not updated."""
+        return 0
+
+    def for_run_of(self, num_steps: int) -> Self:
+        """Return the settings with any defaults that depend on the run's length filled in."""
+        return self
 
     def check_model(self, model: ModelSource) -> None:
         """Raise an `InputError` if the settings do not suit the model. No weights are loaded."""

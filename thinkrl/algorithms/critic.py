@@ -9,17 +9,21 @@ from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.policy import Policy
 from thinkrl.models.scalar import ScalarPolicy, ValueHead
-from thinkrl.peft.adapters import load_for_training
+from thinkrl.peft.adapters import check_trainable, load_for_training
 from thinkrl.utils.errors import InputError
 
 _KEY = "algorithm.critic_model"
 
 
-def check_critic_model(name: str | None, policy_source: ModelSource) -> None:
+def check_critic_model(
+    name: str | None, policy_source: ModelSource, trust_remote_code: bool
+) -> None:
     """Check, without loading weights, that a critic reads the same token ids as the policy."""
     if name is None or _is_value_head(name):
         return
-    vocabulary = ModelSource.open(ModelConfig(name=name), _KEY).tokenizer.get_vocab()
+    source = ModelSource.open(ModelConfig(name=name, trust_remote_code=trust_remote_code), _KEY)
+    check_trainable(source, "scalar")
+    vocabulary = source.tokenizer.get_vocab()
     if policy_source.tokenizer.get_vocab().items() - vocabulary.items():
         raise InputError(
             f"{_KEY}: '{name}' has another tokenizer than the policy, but a critic values the "
@@ -28,7 +32,10 @@ def check_critic_model(name: str | None, policy_source: ModelSource) -> None:
 
 
 def make_critic(
-    policy: Policy, start: str | PreTrainedModel | Policy | None, share_trunk: bool | None
+    policy: Policy,
+    start: str | PreTrainedModel | Policy | None,
+    share_trunk: bool | None,
+    trust_remote_code: bool,
 ) -> Policy | ValueHead:
     """Return the critic. A value head is also attached to the policy.
 
@@ -37,6 +44,7 @@ def make_critic(
         start: A model, the hub id or folder of one, a saved value head, or None for a new critic.
         share_trunk: Whether the critic is a value head. By default, a new critic is one under an
             adapter, where a second model would undo the saving in memory.
+        trust_remote_code: Run Python code that comes with a named model.
     """
     if isinstance(start, Policy):
         return start
@@ -60,8 +68,10 @@ def make_critic(
             )
         return ScalarPolicy.from_trunk_of(policy)
     if isinstance(start, str):
-        source = ModelSource.open(ModelConfig(name=start, device=str(policy.device)), _KEY)
-        start = load_for_training(source, "scalar")
+        settings = ModelConfig(
+            name=start, device=str(policy.device), trust_remote_code=trust_remote_code
+        )
+        start = load_for_training(ModelSource.open(settings, _KEY), "scalar")
     return ScalarPolicy.like(policy, start)
 
 

@@ -14,7 +14,7 @@ _MAX_MEAN_LOGPROB = -1e-6
 
 
 class ORPOConfig(AlgorithmConfig):
-    """The paper's settings for Mistral."""
+    """The paper's lambda for Mistral, and a learning rate nearer to SFT's than to DPO's."""
 
     learning_rate: NonNegativeFloat = 8e-6
     odds_coef: NonNegativeFloat = 0.1

@@ -1,7 +1,7 @@
 """PPO: Proximal Policy Optimization (arXiv 1707.06347), as InstructGPT uses it (2203.02155)."""
 
 from collections.abc import Collection
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
@@ -24,6 +24,7 @@ from thinkrl.algorithms.policy_gradient_config import (
 from thinkrl.data.batch import Batch
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.policy import Policy, Quantity
+from thinkrl.utils.errors import InputError
 from thinkrl.utils.settings import Share
 
 
@@ -42,18 +43,37 @@ class PPOConfig(PolicyGradientConfig):
     """Make the critic a head on the policy's trunk, not a model. By default, under an adapter."""
     critic_model: str | None = None
     """A reward model or a saved critic to start from. By default, the policy's trunk."""
+    critic_trust_remote_code: bool = False
+    """Run Python code that comes with that model."""
     critic_learning_rate: NonNegativeFloat = 1e-5
     """The peak learning rate of the critic, or of its head."""
-    critic_warmup_steps: NonNegativeInt = 0
-    """Steps at the start in which only the critic learns."""
+    critic_warmup_steps: NonNegativeInt | None = 0
+    """Steps at the start in which only the critic learns. Null is VAPO's 50, or a quarter of a
+    shorter run; without the trainer, it is none."""
     value_clip: PositiveFloat | None = 0.2
     """How far a value gains from moving within one rollout. Null is off."""
     value_coef: PositiveFloat = 1.0
     """The weight of the value loss. It matters where the trunk is shared."""
 
+    @property
+    def num_frozen_steps(self) -> int:
+        """See `AlgorithmConfig`."""
+        return self.critic_warmup_steps or 0
+
+    def for_run_of(self, num_steps: int) -> Self:
+        """See `AlgorithmConfig`."""
+        if self.critic_warmup_steps is None:
+            return self.model_copy(update={"critic_warmup_steps": min(50, num_steps // 4)})
+        if self.critic_warmup_steps >= num_steps:
+            raise InputError(
+                f"algorithm.critic_warmup_steps is {self.critic_warmup_steps}, so the policy would "
+                f"never be updated in {num_steps} steps. Lower it, or raise train.steps."
+            )
+        return self
+
     def check_model(self, model: ModelSource) -> None:
         """See `AlgorithmConfig`."""
-        check_critic_model(self.critic_model, model)
+        check_critic_model(self.critic_model, model, self.critic_trust_remote_code)
 
 
 ConfigT = TypeVar("ConfigT", bound=PPOConfig)
@@ -92,7 +112,9 @@ class PPO(PolicyGradient[ConfigT]):
         """Make the critic."""
         super().setup()
         start = self.config.critic_model if self._given_critic is None else self._given_critic
-        self.critic = make_critic(self.policy, start, self.config.share_trunk)
+        self.critic = make_critic(
+            self.policy, start, self.config.share_trunk, self.config.critic_trust_remote_code
+        )
 
     def trainables(self) -> dict[str, Trainable]:
         """See `Algorithm.trainables`."""
@@ -101,7 +123,7 @@ class PPO(PolicyGradient[ConfigT]):
 
     def frozen_trainables(self) -> Collection[str]:
         """Hold the policy still while the critic warms up."""
-        num_warmup_updates = self.config.critic_warmup_steps * self.config.updates_per_step
+        num_warmup_updates = self.config.num_frozen_steps * self.config.updates_per_step
         return ("policy",) if self.num_updates < num_warmup_updates else ()
 
     def outputs(self) -> dict[str, Saveable]:

@@ -16,7 +16,7 @@ class VAPOConfig(PPOConfig):
     kl_coef: NonNegativeFloat = 0.0
     clip_high: NonNegativeFloat = 0.28
     critic_learning_rate: NonNegativeFloat = 2e-6
-    critic_warmup_steps: NonNegativeInt = 50
+    critic_warmup_steps: NonNegativeInt | None = None
     gae_lambda: Share = 0.0
     """The floor of the policy's lambda. The paper's formula is negative below 20 tokens."""
     gae_alpha: PositiveFloat = 0.05

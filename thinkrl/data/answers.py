@@ -1,5 +1,6 @@
 """Tokenising a written answer after its prompt, and finding which tokens are the answer's."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from thinkrl.utils.sequences import common_prefix_length
 from thinkrl.utils.tokenizer import decode, encode, render_chat
 
 Answer = str | list[Message]
+
+_MARKER = "THE ANSWER GOES HERE"
 
 
 def encode_answer(
@@ -25,7 +28,8 @@ def encode_answer(
 
     Each turn is tokenised together with all that comes before it, as it would be in serving. It
     extends the sequence so far if that is still its start. Where the template has rewritten an
-    earlier turn, as some do to drop old reasoning, it starts a new sequence.
+    earlier turn, as some do to drop old reasoning, it starts a new sequence. Where the template
+    drops part of the turn itself, the turn is written as the model would have sampled it.
 
     Args:
         tokenizer: The model's tokenizer.
@@ -36,9 +40,21 @@ def encode_answer(
         template_options: Variables for the chat template.
     """
 
-    def encode_chat(messages: Sequence[Message], add_generation_prompt: bool) -> list[int]:
+    def render(messages: Sequence[Message], add_generation_prompt: bool) -> str:
         options = {"add_generation_prompt": add_generation_prompt, **(template_options or {})}
-        return encode(tokenizer, render_chat(tokenizer, messages, **options), templated=True)
+        return render_chat(tokenizer, messages, **options)
+
+    def encode_turn(history: Sequence[Message], turn: Message) -> tuple[list[int], list[int]]:
+        before, whole = render(history, True), render([*history, turn], False)
+        content = turn["content"]
+        if (
+            isinstance(content, str)
+            and not keep_tail
+            and _squeezed(content) not in _squeezed(whole)
+        ):
+            closing = render([*history, {**turn, "content": _MARKER}], False).rpartition(_MARKER)[2]
+            whole = before + _without_opening_tag(content, before) + closing
+        return encode(tokenizer, before, templated=True), encode(tokenizer, whole, templated=True)
 
     if isinstance(prompt, str):
         turns = [(encode(tokenizer, prompt), encode(tokenizer, f"{prompt}{answer}"))]
@@ -46,7 +62,7 @@ def encode_answer(
         added = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
         chat = [*prompt, *added]
         turns = [
-            (encode_chat(chat[:index], True), encode_chat(chat[: index + 1], False))
+            encode_turn(chat[:index], chat[index])
             for index in range(len(prompt), len(chat))
             if chat[index]["role"] == "assistant"
         ]
@@ -64,6 +80,16 @@ def encode_answer(
             mask[: len(earlier)] = earlier
         traces.append(Trace(tuple(whole), tuple(mask)))
     return traces
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())
+
+
+def _without_opening_tag(content: str, before: str) -> str:
+    """Drop a leading tag such as `<think>`, if the generation prompt has written it already."""
+    tag = re.match(r"\s*(<[^<>]+>)\s*", content)
+    return content[tag.end() :] if tag and before.rstrip().endswith(tag[1]) else content
 
 
 def _end_of_terminator(

@@ -54,14 +54,17 @@ class ModelSource:
     @classmethod
     def open(cls, settings: ModelConfig, key: str = "model.name") -> "ModelSource":
         """Read the model's config and tokenizer, and choose its device and precision."""
-        device, options = choose_device(settings.device), _hub_options(settings)
+        device = choose_device(settings.device)
         location = tokenizer_location = _locate(settings.name, key)
         adapter_dir = Path(location) if Path(location, ADAPTER_CONFIG).is_file() else None
         if adapter_dir is not None:
-            base = read_adapter_config(adapter_dir).get("base_model_name_or_path")
+            saved = read_adapter_config(adapter_dir)
+            base, revision = saved.get("base_model_name_or_path"), saved.get("revision")
+            settings = settings.model_copy(update={"revision": settings.revision or revision})
             location = _locate(base or "./", f"{key}: the base of the adapter {adapter_dir}")
             if not (adapter_dir / "tokenizer_config.json").is_file():
                 tokenizer_location = location
+        options = _hub_options(settings)
         try:
             architecture = AutoConfig.from_pretrained(location, **options)  # nosec B615
         except (OSError, ValueError) as error:
@@ -129,7 +132,8 @@ class ModelSource:
             )
         if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(len(self.tokenizer))
-        if head == "scalar" and "score.weight" in report["missing_keys"]:
+        if head == "scalar" and hasattr(model, "score"):
+            model.score.float()
             _read_at_last_token(model, self.tokenizer)
         if is_language:
             _settle_generation_config(model, self.tokenizer)
@@ -150,7 +154,7 @@ def _settle_generation_config(model: PreTrainedModel, tokenizer: PreTrainedToken
 
 
 def _read_at_last_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-    """Have transformers read a new head where we train it: at a conversation's last token.
+    """Have transformers read a head where we train it: at a conversation's last token.
 
     It skips trailing pad tokens, and the pad token is often the very one that ends an answer.
     """

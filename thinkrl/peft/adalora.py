@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 _IMPORTANCE = ("ipt", "exp_avg_ipt", "exp_avg_unc")
+# A resumed run keeps its schedule even if it is made longer, as pruned directions are gone.
+_PLAN = ("total_step", "tinit", "tfinal", "deltaT", "rank_pattern")
 
 
 class AdaLoraHook:
@@ -38,13 +40,16 @@ class AdaLoraHook:
         self._tuner.update_and_allocate(self._num_updates)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the importance scores and the directions that are kept."""
+        """Return the importance scores, the schedule and the directions that are kept."""
         importance = {name: getattr(self._tuner.rankallocator, name) for name in _IMPORTANCE}
-        return {"num_updates": self._num_updates, "kept": self._config.rank_pattern, **importance}
+        plan = {name: getattr(self._config, name) for name in _PLAN}
+        return {"num_updates": self._num_updates, **plan, **importance}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned."""
-        self._num_updates, self._config.rank_pattern = state["num_updates"], state["kept"]
+        self._num_updates = state["num_updates"]
+        for name in _PLAN:
+            setattr(self._config, name, state[name])
         device = next(self._tuner.parameters()).device
         for name in _IMPORTANCE:
             scores = {key: value.to(device, copy=True) for key, value in state[name].items()}

@@ -10,6 +10,7 @@ from thinkrl.models.loading import Head, ModelSource, read_adapter_config
 from thinkrl.peft.config import PeftConfig
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.imports import require_extra
+from thinkrl.utils.logging import logger
 
 # peft's own files do not say that an adapter was trained over a quantised base. This one does.
 QUANTIZED_MARK = "base_is_nf4"
@@ -42,8 +43,10 @@ def usable_length(source: ModelSource, config: PeftConfig | None = None) -> int 
     return None if source.context_length is None else source.context_length - prefix
 
 
-def check_trainable(source: ModelSource, config: PeftConfig | None) -> None:
-    """Refuse an adapter that could not be trained as configured. No weights are loaded."""
+def check_trainable(source: ModelSource, head: Head, config: PeftConfig | None = None) -> None:
+    """Refuse a model or adapter that could not be trained as configured. No weights are loaded."""
+    if head == "scalar" and source.head_kind == "classifier" and source.architecture.num_labels > 1:
+        raise InputError(f"{source.key}: '{source.location}' has several classes, not one score.")
     method = adapter_method(source, config)
     if method == "qlora":
         require_extra("bitsandbytes", extra="bitsandbytes")
@@ -55,9 +58,14 @@ def check_trainable(source: ModelSource, config: PeftConfig | None) -> None:
     if source.adapter_dir is None:
         return
     export = "To add a new adapter on top, merge this one first with: thinkrl export"
+    if source.head_kind != head:
+        raise InputError(
+            f"{source.key}: the adapter in {source.adapter_dir} is for another kind of head. "
+            "Merge it with thinkrl export, and name the result."
+        )
     if method not in ("lora", "qlora", "dora", "ia3"):
         raise InputError(
-            f"model.name: a saved {method} adapter lacks the state to be trained further. "
+            f"{source.key}: a saved {method} adapter lacks the state to be trained further. "
             "Continue its run with --resume."
         )
     if config is not None:
@@ -71,6 +79,11 @@ def check_trainable(source: ModelSource, config: PeftConfig | None) -> None:
                     f"peft.{key} is {value}, but {source.adapter_dir} holds an adapter that is "
                     f"trained further as it is. Remove the key. {export}"
                 )
+        if config.method != method or saved.get("r", config.r) != config.r:
+            logger.warning(
+                f"The saved {method} adapter (r={saved.get('r')}) is trained further as it is, "
+                f"whatever the peft section says. {export}"
+            )
 
 
 def load_for_training(
@@ -94,7 +107,8 @@ def load_for_training(
 
     task_type = "CAUSAL_LM" if head == "language" else "SEQ_CLS"
     try:
-        return peft.get_peft_model(model, _peft_config(config, task_type, num_updates)).eval()
+        settings = _peft_config(config, task_type, num_updates)
+        return peft.get_peft_model(model, settings, revision=source.settings.revision).eval()
     except ValueError as error:
         raise InputError(f"peft: {first_line(error)}") from error
 
@@ -164,6 +178,8 @@ def _peft_config(config: PeftConfig, task_type: str, num_updates: int) -> Any:
     }
     if config.method != "adalora":
         return peft.LoraConfig(r=config.r, use_dora=config.method == "dora", **shared)
+    # Pruning needs the gradient of one earlier update.
+    num_updates = max(2, num_updates)
     # The first tenth of the run has the full rank, and the last third the final one.
     return peft.AdaLoraConfig(
         target_r=config.r,

@@ -26,7 +26,9 @@ def build(
     config: Config, model: ModelSource, cleanup: ExitStack
 ) -> tuple[Algorithm[Any], BatchSource]:
     """Check all that can be checked, then load the model. `cleanup` gets what must be closed."""
-    check_trainable(model, config.peft)
+    check_trainable(
+        model, find_algorithm(config.algorithm.name).policy_class.head_kind, config.peft
+    )
     config.algorithm.check_model(model)
     return (_build_online if config.is_online else _build_offline)(config, model, cleanup)
 
@@ -82,7 +84,8 @@ def _build_algorithm(config: Config, model: ModelSource) -> Algorithm[Any]:
     # New weights, such as an adapter's, are part of the reference: a resume must make the same.
     torch.manual_seed(derive_seed(config.train.seed, "weights"))
     algorithm_class = find_algorithm(config.algorithm.name)
-    num_updates = config.train.steps * config.algorithm.updates_per_step
+    num_steps = config.train.steps - config.algorithm.num_frozen_steps
+    num_updates = num_steps * config.algorithm.updates_per_step
     policy = algorithm_class.policy_class(
         load_for_training(model, algorithm_class.policy_class.head_kind, config.peft, num_updates),
         fast_path=config.model.fast_path,

@@ -119,7 +119,9 @@ class Config(Settings):
                 f"This config has format version {version}, and this release of ThinkRL reads "
                 f"up to {FORMAT_VERSION}. Upgrade ThinkRL."
             )
-        return cls.parse(values, find_key=_find_key)
+        config = cls.parse(values, find_key=_find_key)
+        algorithm = config.algorithm.for_run_of(config.train.steps)
+        return config.model_copy(update={"algorithm": algorithm})
 
     @property
     def is_online(self) -> bool:
