@@ -104,6 +104,17 @@ def test_a_critic_with_another_tokenizer_is_refused_before_any_model_loads(confi
         thinkrl.train(config, {"algorithm": {"name": "ppo", "critic_model": str(folder)}})
 
 
+@pytest.mark.usefixtures("no_model_loading")
+def test_a_classifier_is_refused_as_the_policy_and_as_a_critic_with_several_classes(
+    config, tmp_path
+):
+    folder = str(tiny.save_model(tmp_path / "judge", auto_class=AutoModelForSequenceClassification))
+    with pytest.raises(InputError, match="cannot answer"):
+        thinkrl.train(config, {"model.name": folder})
+    with pytest.raises(InputError, match="several classes"):
+        thinkrl.train(config, {"algorithm": {"name": "ppo", "critic_model": folder}})
+
+
 def test_vapos_warm_up_always_leaves_steps_for_the_policy():
     def warmup(*overrides):
         config = thinkrl.load_config({"model": "a/b", "algorithm": "vapo"}, overrides)

@@ -81,6 +81,7 @@ def test_a_hub_id_goes_to_datasets_with_its_subset(monkeypatch):
         ("a.csv", b'q,a\n"x\ny",1\n1,200,3\n', "a.csv, line 4: 3 values under 2"),
         ("a.csv", b'q,a\n"open,1\n', "a.csv, line 2: not valid CSV"),
         ("a.csv", b"q,q\n1,2\n", "two columns are named 'q'"),
+        ("a.csv", b"q;a\n1;2\n", "separate columns with ','"),
         ("a.parquet", b"nonsense", "not a readable Parquet"),
         ("a.xlsx", b"", "unknown file type"),
     ],

@@ -55,7 +55,7 @@ def test_a_config_builds_on_a_file_beside_it_or_on_a_shipped_one(tmp_path):
         ("algorithm.learning_rte=1", r"'algorithm\.learning_rte'\. Did you mean 'learning_rate'"),
         ("train.learning_rate=1", r"Did you mean 'algorithm\.learning_rate'"),
         ("trian.steps=1", "Unknown key 'trian'. Did you mean 'train'"),
-        ("algorithm.value_clip=0.2", r"Unknown key 'algorithm\.value_clip'"),
+        ("algorithm.value_clip=0.2", r"'algorithm\.value_clip'\. It belongs to ppo, vapo"),
         ("algorithm.name=gpro", "Did you mean 'grpo'"),
         ("algorithm.name=json:loads", "not a subclass"),
         ("algorithm={}", "needs a name"),

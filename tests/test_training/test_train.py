@@ -176,6 +176,15 @@ def test_contradictory_sampling_defaults_do_not_stop_the_final_save(config, tmp_
     assert model.generation_config.eos_token_id == [tiny.EOS, tiny.END_OF_TURN, 7]
 
 
+def test_other_files_in_the_folder_are_neither_in_the_way_nor_removed(config, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/job.log").write_text("mine")
+    with pytest.raises(InputError, match="is down"):
+        train(config, rewards=[failing_after(0, RuntimeError("judge is down"))])
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["job.log"]
+    assert (train(config).output_dir / "job.log").read_text() == "mine"
+
+
 def test_a_finished_run_without_checkpoints_is_not_restarted(config):
     train(config, train__save_every=None, data__eval=None)
     with pytest.raises(InputError, match="has finished, and has no checkpoint"):
@@ -211,15 +220,17 @@ def test_several_processes_are_refused(config, monkeypatch):
         train(config)
 
 
-def test_a_run_without_any_score_logs_null_and_changes_nothing(config, model_dir):
+def test_a_run_without_any_score_logs_null_and_changes_nothing(config, model_dir, caplog):
     result = train(config, rewards=[lambda completion: None])
     assert (result.metrics[1]["reward/mean"], result.eval_after["eval/reward"]) == (None, None)
+    assert caplog.text.count("No answer is getting a score") == 1
     start = AutoModelForCausalLM.from_pretrained(model_dir)
     assert torch.equal(weights_of(result), tiny.flat_weights(start))
 
 
 def test_settings_that_spoil_learning_are_explained_once(config, caplog):
-    train(config, rollout__max_new_tokens=1, rollout__top_k=2, train__steps=6)
+    train(config, rollout__max_new_tokens=1, rollout__top_k=2, rewards=[lambda completion: 1])
+    assert caplog.text.count("the same reward") == 1
     assert caplog.text.count("Raise rollout.max_new_tokens") == 1
     assert caplog.text.count("biases the gradient") == 1
 

@@ -64,7 +64,8 @@ class ExampleRenderer(Renderer[Example]):
             return "", [columns["text"]]
         raise InputError(
             f"no answer among the columns: {', '.join(map(str, columns))}. It needs 'messages' "
-            "with an assistant's turn, or 'completion': name yours with data.columns.completion."
+            "with a turn of the role 'assistant', or 'completion'. "
+            "Name yours with data.columns.completion=NAME."
         )
 
     def encode(self, row: Row, prompt: Prompt, answer: Answer) -> list[Trace]:
@@ -145,7 +146,8 @@ class PairRenderer(ExampleRenderer):
         if missing := [name for name in ("chosen", "rejected") if name not in row.columns]:
             raise InputError(
                 f"no '{missing[0]}' among the columns: {', '.join(map(str, row.columns))}. "
-                f"Name yours with data.columns.{missing[0]}=NAME."
+                f"This algorithm needs pairs of answers. If you have them under other names, set "
+                f"data.columns.{missing[0]}=NAME."
             )
         chosen, rejected = self.encode_each(row)
         if chosen.token_ids == rejected.token_ids:
@@ -161,12 +163,11 @@ class LabelledRenderer(ExampleRenderer):
         traces = self.encode_each(row)
         if len(traces) == 2:
             return Example(row, traces, (1.0, 0.0))
-        label = row.columns.get("label")
+        if "label" not in row.columns:
+            raise InputError("there is no 'label'. Name your column with data.columns.label=NAME.")
+        label = row.columns["label"]
         if (reward := _LABELS.get(str(label).strip().lower().removesuffix(".0"))) is None:
-            raise InputError(
-                f"'label' must be true or false, but is {label!r:.40}. "
-                "If your column has another name, set data.columns.label=NAME."
-            )
+            raise InputError(f"'label' must be true or false, but is {label!r:.40}.")
         return Example(row, traces, (reward,))
 
 

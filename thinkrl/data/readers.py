@@ -122,13 +122,15 @@ def _read_csv(path: Path) -> Iterator[Row]:
             for cells in reader:
                 if any(cells) and not header:
                     header = cells
+                    if len(header) == 1 and ";" in header[0]:
+                        raise InputError(f"{place}: separate columns with {delimiter!r}, not ';'.")
                     if repeated := [name for name in header if name and header.count(name) > 1]:
                         raise InputError(f"{place}: two columns are named '{repeated[0]}'.")
                 elif any(cells):
                     if len(cells) != len(header):
                         raise InputError(
                             f"{place}: {len(cells)} values under {len(header)} column names. "
-                            f"Put quotes around any value that holds {delimiter!r}."
+                            f"Give each column a value, and quote any that holds {delimiter!r}."
                         )
                     yield Row(dict(zip(header, cells, strict=True)), place)
                 place = f"{path}, line {reader.line_num + 1}"

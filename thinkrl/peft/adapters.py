@@ -45,6 +45,11 @@ def usable_length(source: ModelSource, config: PeftConfig | None = None) -> int 
 
 def check_trainable(source: ModelSource, head: Head, config: PeftConfig | None = None) -> None:
     """Refuse a model or adapter that could not be trained as configured. No weights are loaded."""
+    if head == "language" and source.head_kind != "language":
+        raise InputError(
+            f"{source.key}: '{source.settings.name}' is a classifier or a reward model, which "
+            "cannot answer. Name a language model, and use this one under rewards."
+        )
     if head == "scalar" and source.head_kind == "classifier" and source.architecture.num_labels > 1:
         raise InputError(f"{source.key}: '{source.location}' has several classes, not one score.")
     method = adapter_method(source, config)

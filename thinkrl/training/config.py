@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -13,6 +14,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from thinkrl.algorithms.base import Algorithm, AlgorithmConfig
 from thinkrl.data.config import DataConfig
@@ -150,7 +152,15 @@ class Config(Settings):
             value = value.model_dump(exclude_unset=True)
         if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
             raise ValueError(f"it needs a name, one of: {', '.join(ALGORITHM_REGISTRY)}.")
-        return find_algorithm(value["name"]).config_class.model_validate(value)
+        config_class = find_algorithm(value["name"]).config_class
+        for key in value.keys() - config_class.model_fields.keys():
+            if owners := _algorithms_with_key(key):
+                hint = (
+                    f"It belongs to {', '.join(owners[:3])}, but not to {value['name']}. Remove it "
+                    f"from the config, or reset the section with algorithm={value['name']}."
+                )
+                raise PydanticCustomError("unknown_key", "{hint}", {"key": key, "hint": hint})
+        return config_class.model_validate(value)
 
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
@@ -195,6 +205,15 @@ def find_algorithm(name: str) -> type[Algorithm[Any]]:
     if not (inspect.isclass(found) and issubclass(found, Algorithm)):
         raise InputError(f"'{name}' is not a subclass of thinkrl.algorithms.Algorithm.")
     return found
+
+
+def _algorithms_with_key(key: str) -> list[str]:
+    owners = []
+    for name in ALGORITHM_REGISTRY:
+        with suppress(InputError):  # Another package's broken algorithm is not this user's fault.
+            if key in find_algorithm(name).config_class.model_fields:
+                owners.append(name)
+    return owners
 
 
 def _find_key(key: str) -> str | None:

@@ -41,7 +41,9 @@ def generate(
         samples_per_prompt: Answers to each.
     """
     training_only = Config.model_fields.keys() - GenerationConfig.model_fields.keys()
-    config = GenerationConfig.parse({k: v for k, v in values.items() if k not in training_only})
+    config = GenerationConfig.parse(
+        {k: v for k, v in values.items() if k not in training_only and v is not None}
+    )
     data = config.data
     rows = [Row({"prompt": text}, "--prompt") for text in prompts]
     if prompts:

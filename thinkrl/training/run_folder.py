@@ -24,6 +24,8 @@ from thinkrl.utils.logging import logger
 
 METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
 _CONFIG, _LOCK = "config.yaml", ".lock"
+_RESULTS = ("checkpoints", "model", "critic")
+_RECORDS = (_CONFIG, METRICS, SAMPLES, EVAL_SAMPLES)
 
 # A resumed run may change anything else, and is told what it changed. These decide what the saved
 # weights, the reference and the position in the data mean.
@@ -65,6 +67,7 @@ class RunFolder:
         run = cls(config)
         if resume:
             run._check_resumable()
+        existed = run.path.exists()
         try:
             run.path.mkdir(parents=True, exist_ok=True)
             lock = FileLock(run.path / _LOCK)
@@ -77,20 +80,22 @@ class RunFolder:
             raise InputError(
                 f"train.output_dir: cannot write to {run.path} ({first_line(error)})."
             ) from error
-        is_new = not resume and all(file.name == _LOCK for file in run.path.iterdir())
+        taken = [name for name in (*_RECORDS, *_RESULTS) if (run.path / name).exists()]
         try:
-            if not resume and not is_new:
+            if taken and not resume:
                 raise InputError(
-                    f"{run.path} is not empty, and an earlier run is never overwritten. Continue "
-                    "it with --resume, or start another with train.output_dir=FOLDER."
+                    f"{run.path} has a {taken[0]}, and an earlier run is never overwritten. "
+                    "Continue it with --resume, or start another with train.output_dir=FOLDER."
                 )
             yield run
         finally:
-            has_trained = any(line["step"] for line in run.read(METRICS))
-            is_worthless = is_new and not has_trained and not any(run.path.glob("checkpoints/*"))
+            is_worthless = not taken and not run._has_trained()
             lock.release()
             if is_worthless:
-                shutil.rmtree(run.path, ignore_errors=True)
+                for name in (*_RECORDS, _LOCK):
+                    (run.path / name).unlink(missing_ok=True)
+                if not existed:
+                    shutil.rmtree(run.path, ignore_errors=True)
 
     def write_config(self) -> None:
         """Store the resolved config, which can be passed to `--config` as it is."""
@@ -136,6 +141,10 @@ class RunFolder:
         """Drop what was logged after a checkpoint, as those steps will run again."""
         for path in self._logs():
             os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
+
+    def _has_trained(self) -> bool:
+        has_results = any((self.path / name).exists() for name in _RESULTS)
+        return has_results or any(line["step"] for line in self.read(METRICS))
 
     def _logs(self) -> list[Path]:
         paths = (self.path / name for name in (METRICS, SAMPLES, EVAL_SAMPLES))

@@ -14,12 +14,10 @@ from thinkrl.evaluation.summary import length_accuracy, summarise_evaluation, su
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.training.config import RolloutConfig
+from thinkrl.training.diagnosis import Diagnosis
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.seeding import derive_seed
-
-_NEARLY_ALL = 0.9
-_STEPS_BEFORE_WARNING = 3
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ class RolloutSource:
         self._config = config
         self._seed = seed
         self._warn = WarnOnce()
-        self._num_steps_cut_off = 0
+        self._diagnosis = Diagnosis()
 
     def next_batch(self, step: int) -> tuple[Batch, Observations]:
         """See `BatchSource.next_batch`. The metrics cover every group, kept or not."""
@@ -96,7 +94,7 @@ class RolloutSource:
             self._give_up(len(kept), len(groups))
         metrics = summarise_rollouts(groups) | seconds
         metrics |= {"rollout/groups": len(groups), "data/dropped": self._tasks.train.num_dropped}
-        self._watch_truncation(metrics)
+        self._diagnosis.observe(metrics)
         batch = Batch.from_groups(
             kept[:wanted], temperature=config.temperature, max_new_tokens=config.max_new_tokens
         )
@@ -143,16 +141,6 @@ class RolloutSource:
         if num_kept == 0:
             raise InputError(message)
         self._warn("refills", f"{message} Such steps train on the groups that they have.")
-
-    def _watch_truncation(self, metrics: Mapping[str, float]) -> None:
-        is_cut_off = metrics["rollout/truncated"] >= _NEARLY_ALL
-        self._num_steps_cut_off = self._num_steps_cut_off + 1 if is_cut_off else 0
-        if self._num_steps_cut_off >= _STEPS_BEFORE_WARNING:
-            self._warn(
-                "truncation",
-                f"Nearly all answers are cut off at {self._config.max_new_tokens} tokens. Raise "
-                "rollout.max_new_tokens, or set rollout.stop if the model never ends its turn.",
-            )
 
 
 class ExampleSource:

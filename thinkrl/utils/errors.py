@@ -15,7 +15,7 @@ class InputError(ThinkRLError, ValueError):
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """Return the choice that `word` is most likely a misspelling of, if any."""
-    matches = difflib.get_close_matches(word, list(choices))
+    matches = difflib.get_close_matches(word.lower(), list(choices))
     # Two swapped letters are a likelier slip than a wrong one, though difflib rates them alike.
     return min(matches, key=lambda match: sorted(match) != sorted(word), default=None)
 
