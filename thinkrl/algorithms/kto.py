@@ -6,7 +6,7 @@ from torch import Tensor
 
 from thinkrl.algorithms.aggregation import weighted_sum
 from thinkrl.algorithms.base import AlgorithmConfig
-from thinkrl.algorithms.offline import OfflineAlgorithm, sum_over_answers
+from thinkrl.algorithms.offline import OfflineAlgorithm, sum_over_answers, wins
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Trace
 
@@ -95,7 +95,7 @@ class KTO(OfflineAlgorithm[KTOConfig]):
             "loss": torch.where(
                 is_desirable, config.desirable_weight * regret, config.undesirable_weight * regret
             ),
-            "accuracy": (torch.where(is_desirable, log_ratios, -log_ratios).sign() + 1) / 2,
+            "accuracy": wins(config.beta * torch.where(is_desirable, log_ratios, -log_ratios)),
             "reference_point": part["reference_point"],
         }
         return {name: weighted_sum(values, part["row_weights"]) for name, values in per_row.items()}

@@ -13,6 +13,9 @@ from thinkrl.data.batch import Batch
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
 
+# Before any update, a margin against the reference is rounding alone, and its sign means nothing.
+_ROUNDING = 1e-4
+
 ConfigT = TypeVar("ConfigT", bound=AlgorithmConfig)
 
 
@@ -105,7 +108,7 @@ class PairAlgorithm(OfflineAlgorithm[ConfigT]):
         chosen, rejected = split_pairs(scores)
         per_pair = {
             "loss": losses,
-            "accuracy": ((chosen - rejected).sign() + 1) / 2,
+            "accuracy": wins(chosen - rejected),
             "margin": chosen - rejected,
             "chosen_score": chosen,
             "rejected_score": rejected,
@@ -117,6 +120,11 @@ class PairAlgorithm(OfflineAlgorithm[ConfigT]):
 def sum_over_answers(values: Tensor, batch: Batch) -> Tensor:
     """Return `[B]`: the sum of `[B, T]` values over each row's trained tokens, in float64."""
     return torch.where(batch["loss_mask"], values, 0).sum(1, dtype=torch.float64)
+
+
+def wins(margins: Tensor) -> Tensor:
+    """Return 1 for a positive margin, 0 for a negative one, and a half for a tie."""
+    return (torch.where(margins.abs() > _ROUNDING, margins.sign(), 0) + 1) / 2
 
 
 def split_pairs(values: Tensor) -> tuple[Tensor, Tensor]:
