@@ -6,15 +6,15 @@ model:
 
 algorithm:
   name: reward_model
-  learning_rate: 5.0e-5
-  center_coef: 0.01  # keeps the scores near 0
+  learning_rate: 4.0e-5
+  center_coef: 0.0  # 0.01 keeps the scores near 0 in a long run
 
 data:
   train: builtin:arithmetic_pairs  # rows with prompt, chosen and rejected
   eval_rows: 200
 
 train:
-  steps: 40
+  steps: 24
   batch_size: 16
   lr_schedule: linear
   output_dir: runs/reward_model

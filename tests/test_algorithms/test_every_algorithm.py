@@ -154,7 +154,7 @@ def test_held_out_preference_accuracy_rises(name, offline_config):
     "algorithm",
     [
         {"name": "ppo", "kl_target": 0.01, "kl_horizon": 50, "critic_warmup_steps": 1},
-        {"name": "vapo", "critic_warmup_steps": 3, "share_trunk": True, "minibatches": 2},
+        {"name": "vapo", "critic_warmup_steps": 1, "share_trunk": True, "minibatches": 2},
         {"name": "reinforce"},
         {"name": "dapo"},
         {"name": "dpo"},

@@ -5,7 +5,7 @@ from typing import Any
 from thinkrl.utils.seeding import derive_seed
 
 _EVAL_ONE_IN = 10
-_MISSES = (-10, -2, -1, 1, 2, 10)
+_NUM_SUMS = 250
 
 
 def arithmetic(split: str) -> list[dict[str, Any]]:
@@ -28,7 +28,7 @@ def arithmetic(split: str) -> list[dict[str, Any]]:
 
 
 def arithmetic_pairs(split: str) -> list[dict[str, Any]]:
-    """The same sums with a right answer as `chosen`, and a near miss as `rejected`.
+    """The same sums with a right answer as `chosen`, and another number as `rejected`.
 
     Args:
         split: "train" or "eval".
@@ -36,7 +36,7 @@ def arithmetic_pairs(split: str) -> list[dict[str, Any]]:
     rows = []
     for row in arithmetic(split):
         total, question = int(row["answer"]), row["prompt"].removeprefix("What is ").rstrip("?")
-        miss = _MISSES[derive_seed("miss", question) % len(_MISSES)]
-        answers = {"chosen": f"{question} = {total}.", "rejected": f"{question} = {total + miss}."}
+        wrong = (total + 1 + derive_seed("miss", question) % (_NUM_SUMS - 1)) % _NUM_SUMS
+        answers = {"chosen": f"{question} = {total}.", "rejected": f"{question} = {wrong}."}
         rows.append(row | answers)
     return rows
