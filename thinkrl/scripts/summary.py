@@ -28,8 +28,10 @@ def summarise_run(result: "TrainResult") -> str:
         if before["prompt"] == after["prompt"]
     ]
     if pairs:
-        improved = [(b, a) for b, a in pairs if (a["reward"] or 0) > (b["reward"] or 0)]
-        worsened = [(b, a) for b, a in pairs if (a["reward"] or 0) < (b["reward"] or 0)]
+        # A reward model's score of the same text can differ by rounding.
+        changed = [(b, a) for b, a in pairs if a["completion"] != b["completion"]]
+        improved = [(b, a) for b, a in changed if (a["reward"] or 0) > (b["reward"] or 0)]
+        worsened = [(b, a) for b, a in changed if (a["reward"] or 0) < (b["reward"] or 0)]
         before_sample, after_sample = (improved or pairs)[0]
         prompt = after_sample["prompt"]
         lines += [
