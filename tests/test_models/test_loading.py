@@ -20,7 +20,7 @@ def test_half_precision_weights_are_trained_in_float32(tmp_path):
     assert open_model(tmp_path, dtype="bfloat16").load(trainable=False).dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
+@pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float16)])
 def test_a_gpu_computes_in_bfloat16_only_if_it_has_it(monkeypatch, native, expected):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native)
     assert choose_dtype("auto", torch.device("cuda")) == expected

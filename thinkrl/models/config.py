@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import field_validator, model_validator
+from pydantic import NonNegativeInt, field_validator, model_validator
 
 from thinkrl.utils.settings import Settings
+
+DeviceMap = Literal["auto", "balanced", "sequential"] | dict[str, NonNegativeInt | str]
 
 
 class ModelConfig(Settings):
@@ -15,13 +17,19 @@ class ModelConfig(Settings):
     """A hub id or a folder."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of matrix products: bfloat16 on a GPU that has it, float32 elsewhere.
-    Trained weights are always kept in float32, where small updates do not round away."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The precision of matrix products: bfloat16 on a GPU that has it, float16 on an older one,
+    float32 on a CPU. Trained weights are always kept in float32, where small updates do not round
+    away."""
     device: str = "auto"
     """A torch device. `auto` is the first GPU if there is one, else the CPU."""
+    device_map: DeviceMap | None = None
+    """For inference only: spread the layers over GPUs, the CPU and the disk. A strategy of
+    transformers, or a device for each module's name."""
     fast_path: bool = True
     """Compute shared prefixes once, where that is exact. False forces the plain padded path."""
+    compile: bool = False
+    """Run the model's MLPs and norms through `torch.compile`."""
     chat_template: str | None = None
     """A Jinja template, or the file of one, to use in place of the tokenizer's."""
     special_tokens: tuple[str, ...] = ()

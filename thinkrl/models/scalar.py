@@ -65,6 +65,7 @@ class ScalarPolicy(TransformerPolicy):
             fast_path=policy.fast_path,
             compute_dtype=policy.compute_dtype,
             activation_checkpointing=policy.activation_checkpointing,
+            compile=policy.compiles,
         )
 
     def _score_packed(

@@ -39,6 +39,7 @@ class TransformerPolicy(Policy):
         fast_path: False forces the plain path.
         compute_dtype: Run matrix products in this precision, under autocast.
         activation_checkpointing: Recompute activations in the backward pass, to save memory.
+        compile: Run the MLPs and norms through `torch.compile`.
 
     Attributes:
         obstacle: Why the fast path is off, or None if it is on.
@@ -53,6 +54,7 @@ class TransformerPolicy(Policy):
         fast_path: bool = True,
         compute_dtype: torch.dtype | None = None,
         activation_checkpointing: bool = False,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         if activation_checkpointing and not checkpointable_layers(model):
@@ -64,6 +66,7 @@ class TransformerPolicy(Policy):
         self.fast_path = fast_path
         self.compute_dtype = compute_dtype
         self.activation_checkpointing = activation_checkpointing
+        self.compiles = compile
         self._warn = WarnOnce()
         self._exact_length = exact_length(model.config)
         self.obstacle = self._find_obstacle() if fast_path else "it was turned off"
