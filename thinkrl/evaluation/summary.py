@@ -2,15 +2,17 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from thinkrl.data.records import Episode, Example
+from thinkrl.utils.metrics import describe, entropy
 
 
 def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
     """Return the metrics of one step's training episodes."""
     episodes = [episode for group in groups for episode in group]
-    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    rewards = describe([episode.reward for episode in episodes if episode.reward is not None])
     surprisals = [
         -logprob
         for episode in episodes
@@ -19,15 +21,18 @@ def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
         if own
     ]
     return {
-        "reward/mean": _mean(rewards),
-        "reward/std": statistics.pstdev(rewards) if rewards else math.nan,
+        "reward/mean": rewards.mean,
+        "reward/std": rewards.std,
+        "reward/skewness": rewards.skewness,
+        "reward/kurtosis": rewards.kurtosis,
         "reward/unscored": _mean(episode.reward is None for episode in episodes),
         "reward/flat_groups": _mean(len({e.reward for e in g} - {None}) < 2 for g in groups),
         **_by_reward(episodes, "reward"),
-        "rollout/length": _mean(len(episode.completion_ids) for episode in episodes),
+        **_lengths(episodes, "rollout/length"),
         "rollout/truncated": _mean(episode.truncated for episode in episodes),
         # The mean surprisal of sampled tokens estimates the entropy, at no cost.
         "rollout/entropy": _mean(surprisals),
+        "rollout/answer_entropy": _mean(map(_answer_entropy, groups)),
     }
 
 
@@ -37,7 +42,7 @@ def summarise_evaluation(episodes: Sequence[Episode]) -> dict[str, float]:
         "eval/reward": _mean(episode.reward for episode in episodes),
         "eval/unscored": _mean(episode.reward is None for episode in episodes),
         **_by_reward(episodes, "eval/reward"),
-        "eval/length": _mean(len(episode.completion_ids) for episode in episodes),
+        **_lengths(episodes, "eval/length"),
         "eval/truncated": _mean(episode.truncated for episode in episodes),
     }
 
@@ -46,6 +51,16 @@ def length_accuracy(pairs: Sequence[Example]) -> float:
     """Return how often the answer with more tokens is the chosen one. A tie counts half."""
     lengths = ([len(trace.completion_ids) for trace in pair.traces] for pair in pairs)
     return _mean((chosen > rejected) + (chosen == rejected) / 2 for chosen, rejected in lengths)
+
+
+def _lengths(episodes: Sequence[Episode], name: str) -> dict[str, float]:
+    lengths = describe([len(episode.completion_ids) for episode in episodes])
+    return {name: lengths.mean, f"{name}_p50": lengths.p50, f"{name}_p95": lengths.p95}
+
+
+def _answer_entropy(group: Sequence[Episode]) -> float:
+    """Return 0 if the group's answers are all the same, and the log of its size if all differ."""
+    return entropy(list(Counter(episode.completion for episode in group).values()))
 
 
 def _by_reward(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
