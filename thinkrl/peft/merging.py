@@ -1,0 +1,123 @@
+"""A model's tensors as its checkpoint would hold them, one layer at a time, adapters merged."""
+
+import copy
+import re
+from collections.abc import Callable, Iterator
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+
+from thinkrl.utils.errors import InputError
+
+Whole = Callable[[Tensor], Tensor]
+NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+def identity(parameter: Tensor) -> Tensor:
+    """The `whole` of a model that is not sharded."""
+    return parameter
+
+
+def check_mergeable(model: PreTrainedModel) -> None:
+    """Refuse an adapter that cannot be written as new values of the model's own tensors."""
+    if not hasattr(model, "get_base_model"):
+        return
+    if model.active_peft_config.is_prompt_learning:
+        raise InputError(
+            "An adapter with virtual tokens cannot be merged, as it changes no weights. "
+            "Choose another peft.method, or set rollout.sampler=local."
+        )
+    base = model.get_base_model()
+    ends = (base.get_input_embeddings(), base.get_output_embeddings())
+    if base.config.get_text_config().tie_word_embeddings and any(map(_is_adapted, ends)):
+        raise InputError(
+            "An adapter on the embeddings or the head cannot be merged, as this model ties the "
+            "two. Remove them from peft.target_modules, or set rollout.sampler=local."
+        )
+
+
+def merged_tensors(model: PreTrainedModel, whole: Whole = identity) -> NamedTensors:
+    """Yield every tensor under its checkpoint name, a tied head included. The model is untouched.
+
+    Args:
+        model: A transformers model, with or without a peft adapter.
+        whole: Gives the full tensor of a parameter that may be sharded. Parameters are read only
+            through it, in an order that depends on nothing but the model's structure.
+    """
+    check_mergeable(model)
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    # A conversion may fuse several tensors, but only within a layer.
+    for _, layer in groupby(_walk(base, "", whole), key=lambda item: _layer_of(item[0])):
+        yield from revert_weight_conversion(base, dict(layer)).items()
+
+
+def _layer_of(name: str) -> str:
+    numbered = re.match(r".*?\.\d+\.", name)
+    return numbered[0] if numbered else name.rpartition(".")[0]
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    return hasattr(module, "base_layer")
+
+
+def _walk(module: Any, prefix: str, whole: Whole) -> NamedTensors:
+    if _is_adapted(module):
+        yield from _walk(_merged_copy(module, whole), prefix, identity)
+        return
+    if hasattr(module, "original_module"):
+        # peft trains a full copy of such a module, beside the original.
+        yield from _walk(module.modules_to_save[module.active_adapters[0]], prefix, whole)
+        return
+    for name, parameter in module.named_parameters(recurse=False):
+        yield prefix + name, _read(parameter, whole)
+    for name, buffer in module.named_buffers(recurse=False):
+        if name not in module._non_persistent_buffers_set:
+            yield prefix + name, buffer
+    for name, child in module.named_children():
+        yield from _walk(child, f"{prefix}{name}.", whole)
+
+
+@torch.no_grad()
+def _read(parameter: Tensor, whole: Whole) -> Tensor:
+    tensor = whole(parameter)
+    if (quantization := getattr(parameter, "quant_state", None)) is not None:
+        from bitsandbytes.functional import dequantize_4bit
+
+        tensor = dequantize_4bit(tensor.data, quantization)
+    return tensor.detach()
+
+
+@torch.no_grad()
+def _merged_copy(layer: nn.Module, whole: Whole) -> nn.Module:
+    """Merging in place and back would not restore the base, and so shift the reference too."""
+    twin = _copy_in_float32(layer, whole)
+    with torch.autocast(next(twin.parameters()).device.type, enabled=False):
+        while _is_adapted(twin):
+            if hasattr(twin.base_layer, "quant_state"):
+                # peft would round the sum to 4 bits again, and with it most of the update away.
+                for adapter in twin.active_adapters:
+                    twin.base_layer.weight += twin.get_delta_weight(adapter)
+            else:
+                twin.merge()
+            twin = twin.base_layer
+    merged: nn.Module = twin
+    return merged
+
+
+def _copy_in_float32(module: nn.Module, whole: Whole) -> Any:
+    """A deep copy would take along shards, and the hooks and state of whatever shards them."""
+    twin = object.__new__(type(module))
+    for key, value in vars(module).items():
+        vars(twin)[key] = copy.copy(value) if type(value) in (list, dict, set) else value
+    parameters: dict[str, nn.Parameter | None] = dict.fromkeys(module._parameters)
+    for name, parameter in module.named_parameters(recurse=False):
+        tensor = _read(parameter, whole)
+        tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+        parameters[name] = nn.Parameter(tensor, requires_grad=False)
+    children = {name: _copy_in_float32(child, whole) for name, child in module.named_children()}
+    vars(twin).update(_parameters=parameters, _modules=children)
+    return twin
