@@ -1,0 +1,1 @@
+"""Outside programs that ThinkRL talks to."""

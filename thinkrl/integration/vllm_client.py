@@ -1,0 +1,208 @@
+"""A client for a vLLM server: token ids in and out, and new weights."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeVar
+
+from torch import Tensor
+
+from thinkrl.integration.vllm_config import VLLMConfig
+from thinkrl.integration.vllm_http import Connection, ServerError
+from thinkrl.integration.vllm_info import ServerInfo
+from thinkrl.integration.vllm_updates import Updater, WeightsLostError
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.logging import logger
+
+__all__ = ["Completion", "Prompt", "ServerError", "VLLMClient", "VLLMConfig", "WeightsLostError"]
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One sequence to continue. The defaults stored with the model are never used.
+
+    Attributes:
+        token_ids: The tokens so far.
+        max_new_tokens: The most tokens in the answer.
+        temperature: 0 is greedy. Otherwise from 0.01 to 2, which is what vLLM offers.
+        top_p: Draw from the fewest tokens whose probabilities reach this sum.
+        top_k: Draw from this many of the likeliest tokens. 0 is off.
+        repetition_penalty: Above 1, discourages tokens that have occurred.
+        stop_token_ids: The ids that end the answer. By default, the model's EOS.
+        stop: Up to four strings that end it.
+        seed: Makes the draw repeatable.
+    """
+
+    token_ids: Sequence[int]
+    max_new_tokens: int = 256
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    stop_token_ids: Sequence[int] | None = None
+    stop: Sequence[str] = ()
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One answer.
+
+    Attributes:
+        token_ids: The new tokens, with the one that stopped it.
+        logprobs: Theirs, in the distribution that they were drawn from: after temperature, top-k,
+            top-p and the penalty.
+        finish_reason: Why it ended.
+        version: The oldest weights that may have written it. None if this client has sent none.
+    """
+
+    token_ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    finish_reason: Literal["stop", "length"]
+    version: int | None
+
+
+class VLLMClient:
+    """Talks to a server that `thinkrl serve` started. Threads may share it.
+
+    Args:
+        config: The server and the deadlines. The key is read from VLLM_API_KEY.
+        max_concurrent: The most answers that are asked for at a time.
+    """
+
+    def __init__(self, config: VLLMConfig | None = None, *, max_concurrent: int = 256) -> None:
+        self.config = config or VLLMConfig()
+        self._connection = Connection(self.config, max_concurrent)
+        self._updater = Updater(self._connection)
+        self._info: ServerInfo | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def info(self) -> ServerInfo:
+        """Wait for the server to be up, and return how it was started."""
+        self._info = self._with_retries(lambda: ServerInfo.read(self._connection))
+        return self._info
+
+    def generate(self, prompts: Sequence[Prompt], *, urgent: bool = False) -> list[Completion]:
+        """Return a whole answer to each prompt, in order. It may overlap with `update_weights`.
+
+        Args:
+            prompts: What to continue, and how.
+            urgent: Do not wait behind other threads' prompts for one of `max_concurrent` places.
+
+        Raises:
+            WeightsLostError: The server does not hold the weights that this client sent last.
+        """
+        if not prompts:
+            return []
+        for prompt in prompts:
+            _check(prompt)
+        info = self._info or self.info()
+        info.check_length(max(len(p.token_ids) + p.max_new_tokens for p in prompts))
+        answers: dict[int, Completion] = {}
+        self._with_retries(lambda: self._fill(answers, prompts, urgent))
+        return [answers[index] for index in range(len(prompts))]
+
+    def update_weights(self, tensors: Iterable[tuple[str, Tensor]], version: int = 0) -> None:
+        """Replace the server's weights. Answers in flight wait, and go on with the new ones.
+
+        Args:
+            tensors: Every tensor of the model under its checkpoint name, a tied head included.
+                It is read once, a bucket at a time.
+            version: Later completions carry it.
+
+        Raises:
+            ServerError: The update failed. Nothing is sampled until another one succeeds.
+        """
+        self._updater.update(tensors, version, self.info())
+
+    def close(self) -> None:
+        """Leave the server. Calls that are waiting on other threads end with an error."""
+        self._updater.close()
+        self._connection.close()
+
+    def _with_retries(self, work: Callable[[], Result]) -> Result:
+        attempt = 0
+        while True:
+            self._connection.wait_until_up()
+            try:
+                return work()
+            except ServerError as error:
+                if attempt == self.config.retries:
+                    raise
+                logger.warning(f"{error} Trying again.")
+            self._connection.sleep(min(0.1 * 4**attempt, 10))
+            attempt += 1
+
+    def _fill(
+        self, answers: dict[int, Completion], prompts: Sequence[Prompt], urgent: bool
+    ) -> None:
+        """Ask once for each missing answer, and add those that whole, known weights wrote."""
+        connection, weights = self._connection, self._updater.current()
+        # One request each, because the prompts of a request would share its seed.
+        replies = {
+            index: connection.submit(
+                "POST /v1/completions",
+                "sampling",
+                _body(prompt, weights.label),
+                timeout=self.config.sample_timeout,
+                queued=not urgent,
+            )
+            for index, prompt in enumerate(prompts)
+            if index not in answers
+        }
+        failure = ServerError(f"{connection.name} aborted an answer while sampling.")
+        try:
+            connection.wait(replies.values(), "sampling")
+        except ServerError as error:
+            failure = error
+        # A restart can fall between two requests, and a restarted server answers without a fault.
+        if self._updater.current().era != weights.era:
+            raise ServerError(f"{connection.name} lost its weights for a time while sampling.")
+        for index, reply in replies.items():
+            if reply.cancelled() or reply.exception():
+                continue
+            (choice,) = reply.result()["choices"]
+            tokens, reason = tuple(choice["token_ids"] or ()), choice["finish_reason"]
+            is_full = len(tokens) == prompts[index].max_new_tokens
+            if reason == "stop" or (reason == "length" and is_full):
+                logprobs = tuple(choice["logprobs"]["token_logprobs"])
+                answers[index] = Completion(tokens, logprobs, reason, weights.version)
+        if len(answers) < len(prompts):
+            raise failure
+
+
+def _check(prompt: Prompt) -> None:
+    if not prompt.token_ids:
+        raise InputError("A prompt needs at least one token.")
+    # vLLM would raise a lower one to 0.01, and report log-probs at that.
+    if prompt.temperature != 0 and not 0.01 <= prompt.temperature <= 2:
+        raise InputError(
+            f"vLLM cannot sample at temperature {prompt.temperature}. Use 0, or from 0.01 to 2."
+        )
+
+
+def _body(prompt: Prompt, weights_label: str) -> dict[str, Any]:
+    return {
+        "prompt": list(prompt.token_ids),
+        "max_tokens": prompt.max_new_tokens,
+        "temperature": prompt.temperature,
+        "top_p": prompt.top_p,
+        "top_k": prompt.top_k,
+        "min_p": 0.0,
+        "repetition_penalty": prompt.repetition_penalty,
+        "seed": prompt.seed,
+        "stop_token_ids": list(prompt.stop_token_ids or ()),
+        "ignore_eos": prompt.stop_token_ids is not None,
+        "stop": list(prompt.stop),
+        "skip_special_tokens": False,
+        "spaces_between_special_tokens": False,
+        "logprobs": 0,
+        **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), True),
+        "cache_salt": weights_label,
+    }

@@ -1,0 +1,51 @@
+"""How a vLLM server was started, and whether it can be trained against."""
+
+from dataclasses import dataclass
+
+import torch
+
+from thinkrl.integration.vllm_http import Connection
+from thinkrl.utils.errors import InputError
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    """What a server says about itself.
+
+    Attributes:
+        context_length: The most tokens in a prompt and its answer together.
+        dtype: The precision that it computes in.
+        is_quantized: Whether it rounds its weights or its cache further.
+        transport: How it receives weights, or None if it does not.
+        logprobs_mode: vLLM's name for the stage at which log-probs are taken.
+    """
+
+    context_length: int
+    dtype: torch.dtype
+    is_quantized: bool
+    transport: str | None
+    logprobs_mode: str
+
+    @classmethod
+    def read(cls, connection: Connection) -> "ServerInfo":
+        """Ask the server."""
+        phase = "describing itself"
+        served = connection.call("GET /v1/models", phase)["data"][0]
+        config = connection.call("GET /server_info?config_format=json", phase)["vllm_config"]
+        model, cache = config["model_config"], config["cache_config"]["cache_dtype"]
+        return cls(
+            context_length=served["max_model_len"],
+            dtype=getattr(torch, model["dtype"].removeprefix("torch.")),
+            is_quantized=bool(model["quantization"]) or cache not in ("auto", "bfloat16"),
+            transport=(config["weight_transfer_config"] or {}).get("backend"),
+            logprobs_mode=model["logprobs_mode"],
+        )
+
+    def check_length(self, length: int) -> None:
+        """Refuse a sequence that does not fit: vLLM would cut its answer short without a word."""
+        if length > self.context_length:
+            raise InputError(
+                f"A prompt and its answer may take {length} tokens, but the vLLM server's context "
+                f"is {self.context_length}. Start it with a larger --max-model-len, or lower "
+                "rollout.max_new_tokens or the length of the prompts."
+            )

@@ -1,0 +1,209 @@
+"""Replacing a vLLM server's weights, and knowing whether it still holds them."""
+
+import socket
+import threading
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from thinkrl.integration.vllm_bridge import Bridge, choose_bridge, listen
+from thinkrl.integration.vllm_http import Connection, ServerError
+from thinkrl.integration.vllm_info import ServerInfo
+from thinkrl.utils.errors import InputError, ThinkRLError, first_line
+
+# The server's weight version from the start of an update to its end, for every client to see.
+_INCOMPLETE = "incomplete"
+_FAREWELL_SECONDS = 2
+
+
+class WeightsLostError(ThinkRLError):
+    """The server does not hold the weights that were sent last. Send them again."""
+
+
+class Weights(NamedTuple):
+    """The weights that a server holds.
+
+    Attributes:
+        label: The server's name for them. Each update has its own, so no restart can imitate it.
+        version: The number that this client sent them under, or None if it has sent none.
+        era: Two sightings with the same era have only this client's whole weights between them.
+    """
+
+    label: str
+    version: int | None
+    era: int
+
+
+class Updater:
+    """Sends weights over vLLM's transfer routes. The server is paused until they are whole."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._lock = threading.Lock()
+        self._bridge: Bridge | None = None
+        self._has_listened = False
+        self._label: str | None = None
+        self._version: int | None = None
+        self._era = 0
+
+    def current(self) -> Weights:
+        """Wait for any update to end, and return what the server holds.
+
+        Raises:
+            WeightsLostError: This client has sent weights, and the server holds others.
+        """
+        connection = self._connection
+        for _ in connection.polls(connection.config.timeout):
+            with self._lock:
+                label = self._read_label()
+                if self._label not in (None, label):
+                    raise WeightsLostError(
+                        f"{connection.name} does not hold the weights that were sent last. It was "
+                        "restarted, an update failed, or another trainer uses it."
+                    )
+                if label != _INCOMPLETE:
+                    return Weights(label, self._version, self._era)
+                self._era += 1
+        raise ThinkRLError(
+            f"{connection.name} is still in the middle of a weight update after "
+            f"{connection.config.timeout:g} s. Send it whole weights, or restart it."
+        )
+
+    def update(self, tensors: Iterable[tuple[str, Tensor]], version: int, info: ServerInfo) -> None:
+        """Try once to replace all the weights. After a failure, the server stays paused."""
+        call = self._connection.call
+        with self._lock:
+            expected, self._label = self._label, f"{version}-{uuid.uuid4().hex}"
+            try:
+                held = self._read_label()
+                if held != expected or self._bridge is None:
+                    self._era += 1
+                    self._bridge = self._attach(info)
+                # Answers in flight are kept, and their cache is rebuilt with the new weights.
+                call("POST /pause?mode=keep&clear_cache=true", "pausing")
+                call("POST /update_weight_version", "pausing", {"new_version": _INCOMPLETE})
+                if held == _INCOMPLETE:
+                    self._end_abandoned_update()
+                call("POST /start_weight_update", "starting a weight update")
+                for bucket in _buckets(tensors, info, self._connection.config.bucket_mb * 2**20):
+                    self._send(self._bridge, bucket)
+                label = {"weight_version": self._label}
+                call("POST /finish_weight_update", "finishing a weight update", label)
+                call("POST /resume", "resuming")
+            except BaseException:
+                # The server may hold the label and yet be paused, so the label must not count.
+                self._label = uuid.uuid4().hex
+                self._detach()
+                raise
+            self._version = version
+
+    def close(self) -> None:
+        """Leave the bridge, and free the server's end unless another trainer has taken it."""
+        if self._bridge is not None and not self._lock.locked():
+            with suppress(ThinkRLError):
+                if self._read_label(_FAREWELL_SECONDS) == self._label:
+                    route = "POST /shutdown_weight_transfer_engine"
+                    self._connection.call(route, "closing the bridge", timeout=_FAREWELL_SECONDS)
+        self._detach()
+
+    def _read_label(self, timeout: float | None = None) -> str:
+        reply = self._connection.call("GET /weight_info", "naming its weights", timeout=timeout)
+        return str(reply["weight_version"])
+
+    def _attach(self, info: ServerInfo) -> Bridge:
+        self._detach()
+        config, phase = self._connection.config, "joining the weight bridge"
+        bridge = choose_bridge(config, info.transport)
+        world_size = 1 + self._connection.call("GET /get_world_size", phase)["world_size"]
+        listener = self._listen()
+        address, port = listener.getsockname()
+        place = {"master_address": address, "master_port": port}
+        self._exchange(
+            "POST /init_weight_transfer_engine",
+            f"{phase} at {address}:{port}",
+            {"init_info": {**place, "rank_offset": 1, "world_size": world_size}},
+            lambda: bridge.join(listener, world_size, config.timeout),
+        )
+        return bridge
+
+    def _listen(self) -> socket.socket:
+        config = self._connection.config
+        try:
+            listener = listen(config, config.bridge_port)
+        except OSError as error:
+            if self._has_listened:
+                # A bridge whose peer has vanished keeps its port until its own deadline.
+                return listen(config, 0)
+            raise InputError(
+                f"The weight bridge could not listen on port {config.bridge_port}: {error}. Choose "
+                "another rollout.vllm.bridge_port, or correct rollout.vllm.bridge_address."
+            ) from error
+        self._has_listened = True
+        return listener
+
+    def _detach(self) -> None:
+        bridge, self._bridge = self._bridge, None
+        if bridge is not None:
+            bridge.close()
+
+    def _end_abandoned_update(self) -> None:
+        # vLLM cannot cancel an update, and only finishing one discards its half-loaded layers.
+        # Starting fails if the old update is still open, and finishing if it lacks tensors.
+        for route in ("POST /start_weight_update", "POST /finish_weight_update"):
+            with suppress(ServerError):
+                self._connection.call(route, "ending an abandoned weight update")
+
+    def _send(self, bridge: Bridge, bucket: dict[str, Tensor]) -> None:
+        tensors = bridge.stage(list(bucket.values()))
+        contents = {
+            "names": list(bucket),
+            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors],
+            "shapes": [list(tensor.shape) for tensor in tensors],
+        }
+        body = {"update_info": contents}
+        self._exchange(
+            "POST /update_weights", "receiving weights", body, lambda: bridge.send(tensors)
+        )
+
+    def _exchange(self, route: str, phase: str, body: Any, own_part: Callable[[], None]) -> None:
+        """Send a request that the server answers only once `own_part` has run.
+
+        A collective cannot be interrupted, so it gets a thread that can be left behind.
+        """
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                own_part()
+            except Exception as error:
+                reason = f"The bridge to vLLM broke while {phase} ({first_line(error)})."
+                done.set_exception(error if isinstance(error, InputError) else ServerError(reason))
+            else:
+                done.set_result(None)
+
+        reply = self._connection.submit(route, phase, body)
+        threading.Thread(target=run, daemon=True).start()
+        self._connection.wait([reply, done], phase, self._connection.config.timeout)
+
+
+def _buckets(
+    tensors: Iterable[tuple[str, Tensor]], info: ServerInfo, max_bytes: float
+) -> Iterator[dict[str, Tensor]]:
+    bucket: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        # The server would round matrices anyway. Vectors are small, and it keeps some in float32.
+        is_matrix = tensor.is_floating_point() and tensor.ndim > 1
+        bucket[name] = tensor.detach().to(info.dtype if is_matrix else tensor.dtype)
+        size += bucket[name].nbytes
+        if size >= max_bytes:
+            yield bucket
+            bucket.clear()
+            size = 0
+    if bucket:
+        yield bucket
