@@ -1,0 +1,60 @@
+"""The proof that a server samples from the trainer's weights: both score the same answers."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from thinkrl.data.batch import Batch
+from thinkrl.sampling.sampler import Request, SamplingParams
+from thinkrl.utils.errors import ThinkRLError
+
+# Answers are sampled, not just scored, because vLLM scores a prompt without its prefix cache.
+# The heat reaches unlikely tokens, whose log-probs move most, and shows that it is applied.
+PROBE_PARAMS = SamplingParams(max_new_tokens=4, temperature=1.5)
+_NUM_ANSWERS = 8
+# vLLM caches only full blocks, which on a CPU hold 128 tokens.
+_PROMPT_LENGTH = 160
+
+# The mean gap that rounding explains. docs/vllm.md has the measurements.
+_LIMITS = {torch.float16: 0.05, torch.bfloat16: 0.25}
+_FLOAT32_LIMIT = 1e-3
+_QUANTIZED_LIMIT = 1.0
+
+
+def probe_requests(vocab_size: int, context_length: int) -> list[Request]:
+    """Return the same requests each time, so that a cache left by older weights would be hit."""
+    length = min(_PROMPT_LENGTH, context_length - PROBE_PARAMS.max_new_tokens)
+    # The ends of a vocabulary hold special tokens, such as placeholders for images.
+    tokens = np.random.default_rng(0).integers(vocab_size // 16, vocab_size // 2, length)
+    return [Request(tuple(tokens.tolist()), PROBE_PARAMS, seed) for seed in range(_NUM_ANSWERS)]
+
+
+def explained_gap(dtypes: Iterable[torch.dtype], is_quantized: bool) -> float:
+    """Return the mean gap that the coarsest of these precisions explains."""
+    if is_quantized:
+        return _QUANTIZED_LIMIT
+    return max(_LIMITS.get(dtype, _FLOAT32_LIMIT) for dtype in dtypes)
+
+
+def compare(probe: Batch, logprobs: Tensor, limit: float) -> dict[str, float]:
+    """Return the gap between the server's log-probs in `probe` and the trainer's `logprobs`.
+
+    Raises:
+        ThinkRLError: Its mean is above `limit`.
+    """
+    gaps = (logprobs.detach().cpu() - probe["sampler_logprobs"])[probe["loss_mask"]].abs()
+    if not gaps.isfinite().all():
+        raise ThinkRLError(
+            "The model's log-probs are not finite. If this came during training, "
+            "lower algorithm.learning_rate."
+        )
+    if (gap := float(gaps.mean())) > limit:
+        raise ThinkRLError(
+            f"After a weight update, vLLM's log-probs differ from the trainer's by {gap:.3g} on "
+            f"average, and the limit is {limit:g}. Check that the server runs the same "
+            "architecture and config as model.name. If the gap is expected, raise "
+            "rollout.vllm.max_gap."
+        )
+    return {"sync/gap": gap, "sync/max_gap": float(gaps.max())}
