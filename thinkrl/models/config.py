@@ -1,13 +1,14 @@
 """The `model` section of a config."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
 from thinkrl.utils.settings import Settings
 
-DeviceMap = Literal["auto", "balanced", "sequential"] | dict[str, NonNegativeInt | str]
+_Places = Annotated[dict[str, NonNegativeInt | str], Field(min_length=1)]
+DeviceMap = Literal["auto", "balanced", "sequential"] | _Places
 
 
 class ModelConfig(Settings):
@@ -46,3 +47,9 @@ class ModelConfig(Settings):
     @classmethod
     def _from_path(cls, value: Any) -> Any:
         return str(value) if isinstance(value, Path) else value
+
+    @model_validator(mode="after")
+    def _check_device_map(self) -> Self:
+        if self.device_map is not None:
+            self.reject_unused("beside device_map", "device")
+        return self

@@ -1,9 +1,13 @@
 """From a `model` section to a tokenizer and weights."""
 
 import json
-from contextlib import suppress
+import weakref
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import torch
@@ -19,6 +23,7 @@ from transformers import (
 )
 
 from thinkrl.models.config import ModelConfig
+from thinkrl.models.placement import is_spread
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.tokenizer import encode, find_stop_tokens, load_tokenizer, render_chat
 
@@ -56,6 +61,8 @@ class ModelSource:
     def open(cls, settings: ModelConfig, key: str = "model.name") -> "ModelSource":
         """Read the model's config and tokenizer, and choose its device and precision."""
         device = choose_device(settings.device)
+        if isinstance(settings.device_map, dict):
+            device = _main_device(settings.device_map)
         location = tokenizer_location = _locate(settings.name, key)
         adapter_dir = Path(location) if Path(location, ADAPTER_CONFIG).is_file() else None
         if adapter_dir is not None:
@@ -108,13 +115,10 @@ class ModelSource:
         auto_class = AutoModelForCausalLM if is_language else AutoModelForSequenceClassification
         kind = "causal language model" if is_language else "sequence classifier"
         try:
-            model, report = auto_class.from_pretrained(  # nosec B615
-                self.location,
+            model, report = self._from_pretrained(
+                auto_class,
                 dtype=torch.float32 if trainable else self.compute_dtype,
-                use_safetensors=True,
-                output_loading_info=True,
                 **({"num_labels": 1} if head == "scalar" else {}),
-                **_hub_options(self.settings),
                 **options,
             )
         except (OSError, ValueError, SafetensorError) as error:
@@ -132,13 +136,38 @@ class ModelSource:
                 f"as {min(missing)}. They would be random. Name a whole {kind}."
             )
         if len(self.tokenizer) > model.get_input_embeddings().num_embeddings:
+            if is_spread(model):
+                raise InputError(
+                    f"{self.key}: the tokenizer has more tokens than the model, whose embeddings "
+                    "cannot grow under a device_map. Remove special_tokens or device_map."
+                )
             model.resize_token_embeddings(len(self.tokenizer))
         if head == "scalar" and hasattr(model, "score"):
             model.score.float()
             _read_at_last_token(model, self.tokenizer)
         if is_language:
             _settle_generation_config(model, self.tokenizer)
-        return model.to(self.device).eval()
+        return (model.to(self.device) if self.settings.device_map is None else model).eval()
+
+    def _from_pretrained(self, auto_class: Any, **options: Any) -> tuple[PreTrainedModel, Any]:
+        read = partial(
+            auto_class.from_pretrained,
+            self.location,
+            use_safetensors=True,
+            output_loading_info=True,
+            **_hub_options(self.settings),
+            **options,
+        )
+        if self.settings.device_map is None:
+            model, report = read()
+            return model, report
+        # Weights left on the disk are read from the checkpoint, except those that transformers
+        # converts as it loads them, such as experts.
+        with ExitStack() as cleanup:
+            folder = cleanup.enter_context(TemporaryDirectory(prefix="thinkrl-offload-"))
+            model, report = read(device_map=self.settings.device_map, offload_folder=folder)
+            weakref.finalize(model, cleanup.pop_all().close)
+        return model, report
 
 
 def _settle_generation_config(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -205,13 +234,22 @@ def choose_device(name: str) -> torch.device:
     """Resolve `model.device`."""
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    return _open_device(name, "model.device", "Use auto or cpu.")
+
+
+def _main_device(device_map: Mapping[str, int | str]) -> torch.device:
+    """Check a map's devices, and return its first GPU, or else the CPU."""
+    fix = "Use a GPU's number, cpu or disk."
+    devices = [_open_device(n, "device_map", fix) for n in device_map.values() if n != "disk"]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def _open_device(name: int | str, key: str, fix: str) -> torch.device:
     try:
         # Statistics are taken in float64, which Apple's MPS lacks.
         return torch.empty(0, dtype=torch.float64, device=name).device
     except (RuntimeError, AssertionError, TypeError) as error:
-        raise InputError(
-            f"model.device: '{name}' cannot be used ({first_line(error)}). Use auto or cpu."
-        ) from error
+        raise InputError(f"{key}: '{name}' cannot be used ({first_line(error)}). {fix}") from error
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:

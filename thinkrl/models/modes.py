@@ -1,7 +1,7 @@
 """Temporary changes to how a model runs. Each is undone when its block ends."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from thinkrl.models.attention import active_attention, use_attention
+from thinkrl.models.compiling import compiled_blocks, is_compiling
 
 
 @contextmanager
@@ -57,11 +58,12 @@ def _run_checkpointed(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    attention = active_attention()
+    attention, was_compiling = active_attention(), is_compiling()
 
     def run(*inputs: Any) -> Any:
         # The second call comes in the backward pass, after the caller's blocks have ended.
-        with dropout_off(layer), use_attention(config, attention):
+        compiling = compiled_blocks(layer) if was_compiling else nullcontext()
+        with dropout_off(layer), use_attention(config, attention), compiling:
             return forward(*inputs, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False)

@@ -76,7 +76,8 @@ class ScalarPolicy(TransformerPolicy):
     def _score_plain(self, batch: Batch, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
         hidden = self._plain_outputs(batch["input_ids"], batch["attention_mask"])
         scalars = apply_scalar_head(self.transformer.score, hidden.flatten(0, 1))
-        return _read(scalars.view(hidden.shape[:2]), batch)
+        # Under a device map, the head may be on another GPU than the batch.
+        return _read(scalars.view(hidden.shape[:2]).to(self.device), batch)
 
     def _plain_outputs(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         output = self.transformer.base_model(

@@ -18,10 +18,13 @@ from thinkrl.models.attention import (
     UnsupportedAttentionError,
     use_attention,
 )
+from thinkrl.models.compiling import compilable_blocks, compiled_blocks
 from thinkrl.models.exactness import exact_length, find_obstacle
+from thinkrl.models.flash import FlashTreeAttention, HeadShapes, find_kernel
 from thinkrl.models.loading import Head, context_length
 from thinkrl.models.modes import checkpointable_layers, checkpointed_layers, dropout_off
 from thinkrl.models.packing import PrefixTree, split_as_rectangles, split_as_trees
+from thinkrl.models.placement import input_device, is_spread
 from thinkrl.models.policy import Policy, Quantity, Scores
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
@@ -69,9 +72,27 @@ class TransformerPolicy(Policy):
         self.compiles = compile
         self._warn = WarnOnce()
         self._exact_length = exact_length(model.config)
+        self._head_shapes: set[HeadShapes] = set()
         self.obstacle = self._find_obstacle() if fast_path else "it was turned off"
         if fast_path and self.obstacle:
             self._explain_fallback(self.obstacle)
+        if self.obstacle is None:
+            # Probed now, so that a faulty flash-attn is reported before the run starts.
+            find_kernel(self.device, self.precision, self._head_shapes)
+        if compile and not list(compilable_blocks(model)):
+            name = type(self.transformer).__name__
+            self._warn("compile", f"model.compile has no effect: {name} has no block to compile.")
+
+    @property
+    def device(self) -> torch.device:
+        """See `Policy.device`. For a model on several devices, it is where the inputs go."""
+        return input_device(self.model)
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The dtype in which matrix products run."""
+        dtype: torch.dtype = self.model.dtype
+        return dtype if self.compute_dtype in (None, torch.float32) else self.compute_dtype
 
     @property
     def is_adapted(self) -> bool:
@@ -104,14 +125,22 @@ class TransformerPolicy(Policy):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Set the model up for forward passes: dropout, precision and checkpointing."""
+        """Set the model up for forward passes: dropout, precision, compiling and checkpointing."""
         with ExitStack() as stack:
             stack.enter_context(dropout_off(self.model))
             if self.compute_dtype not in (None, torch.float32):
                 stack.enter_context(torch.autocast(self.device.type, self.compute_dtype))
+            if self.compiles:
+                stack.enter_context(compiled_blocks(self.model))
             if self.activation_checkpointing and torch.is_grad_enabled():
                 stack.enter_context(checkpointed_layers(self.model))
             yield
+
+    def tree_attention(self, tree: PrefixTree) -> Attention:
+        """Return the attention over `tree`: on flash-attn where that works, else on torch."""
+        if kernel := find_kernel(self.device, self.precision, self._head_shapes):
+            return FlashTreeAttention(tree, kernel, self.precision)
+        return TreeAttention(tree)
 
     def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """Return `[N, hidden]` for `[N]` tokens, which see each other as `attention` says."""
@@ -129,7 +158,8 @@ class TransformerPolicy(Policy):
         with self.running():
             if self.is_fast_for(_longest(batch)):
                 tree = PrefixTree.build(batch.sequences(), self.device)
-                hidden = self.hidden_states(tree.token_ids, tree.positions, TreeAttention(tree))
+                attention = self.tree_attention(tree)
+                hidden = self.hidden_states(tree.token_ids, tree.positions, attention)
                 per_token = self._score_packed(batch, tree, hidden, want)
             else:
                 per_token = self._score_plain(batch, want)
@@ -183,6 +213,8 @@ class TransformerPolicy(Policy):
     def _find_obstacle(self) -> str | None:
         if self.num_virtual_tokens:
             return "its adapter adds virtual tokens"
+        if is_spread(self.model):
+            return "a device map has spread its layers"
         with dropout_off(self.model):
             return find_obstacle(self.model.config, self._probe_packed, self._probe_plain)
 
@@ -197,6 +229,7 @@ class TransformerPolicy(Policy):
         def counted(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             nonlocal num_calls
             num_calls += 1
+            self._head_shapes.add(tuple((s.shape[1], s.shape[3]) for s in (query, key, value)))
             return attention(query, key, value, scale)
 
         hidden = self.hidden_states(tree.token_ids, tree.positions, counted)

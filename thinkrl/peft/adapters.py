@@ -7,6 +7,7 @@ from typing import Any
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from thinkrl.models.loading import Head, ModelSource, read_adapter_config
+from thinkrl.models.placement import is_offloaded
 from thinkrl.peft.config import PeftConfig
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.imports import require_extra
@@ -45,6 +46,11 @@ def usable_length(source: ModelSource, config: PeftConfig | None = None) -> int 
 
 def check_trainable(source: ModelSource, head: Head, config: PeftConfig | None = None) -> None:
     """Refuse a model or adapter that could not be trained as configured. No weights are loaded."""
+    if source.settings.device_map is not None:
+        raise InputError(
+            "model.device_map is for inference only. Remove it; to train a model that is too large "
+            "for one GPU, set train.distributed=fsdp and start the run with torchrun."
+        )
     if head == "language" and source.head_kind != "language":
         raise InputError(
             f"{source.key}: '{source.settings.name}' is a classifier or a reward model, which "
@@ -121,9 +127,15 @@ def load_for_training(
 def load_for_inference(source: ModelSource, head: Head = "language") -> PreTrainedModel:
     """Load a model in the precision of its computation, with its saved adapter if it is one."""
     model = load_base(source, head, adapter_method(source), trainable=False)
-    if source.adapter_dir is not None:
-        model = attach_saved_adapter(model, source.adapter_dir, trainable=False)
-    return model
+    if source.adapter_dir is None:
+        return model
+    if is_offloaded(model):
+        # peft would place the model anew, by a map of its own.
+        raise InputError(
+            f"{source.key}: an adapter cannot be used while device_map keeps weights on the CPU or "
+            "the disk. Merge it with thinkrl export, and name the result."
+        )
+    return attach_saved_adapter(model, source.adapter_dir, trainable=False)
 
 
 def load_base(
@@ -139,8 +151,9 @@ def load_base(
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=source.compute_dtype,
     )
+    device_map = source.settings.device_map or {"": str(source.device)}
     model = source.load(
-        head, trainable=False, quantization_config=quantization, device_map={"": source.device}
+        head, trainable=False, quantization_config=quantization, device_map=device_map
     )
     for module in model.modules():
         # On such CPUs, bitsandbytes would repack a layer into a form that has no backward pass.

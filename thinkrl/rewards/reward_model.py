@@ -10,8 +10,9 @@ from transformers import PreTrainedModel
 from thinkrl.data.answers import encode_answer
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode, Trace
-from thinkrl.models.config import ModelConfig
+from thinkrl.models.config import DeviceMap, ModelConfig
 from thinkrl.models.loading import ModelSource
+from thinkrl.models.placement import input_device
 from thinkrl.models.scalar import ScalarPolicy, final_rewards, is_scalar_decoder
 from thinkrl.peft.adapters import load_for_inference
 from thinkrl.rewards.base import Failure, Reward, Score
@@ -31,6 +32,7 @@ class RewardModelReward(Reward):
         class_index: The class to reward, for a model with several. By default, the last.
         chat: Whether a decoder gets text prompts as chat. By default, if it has a template.
         device: A torch device.
+        device_map: Spreads a large model over several devices, as `model.device_map` does.
         max_tokens: The most tokens in one forward pass.
         trust_remote_code: Run Python code that comes with the model.
     """
@@ -43,10 +45,13 @@ class RewardModelReward(Reward):
         class_index: NonNegativeInt | None = None,
         chat: bool | None = None,
         device: str = "auto",
+        device_map: DeviceMap | None = None,
         max_tokens: PositiveInt = 4096,
         trust_remote_code: bool = False,
     ) -> None:
-        settings = ModelConfig(name=model, device=device, trust_remote_code=trust_remote_code)
+        settings = ModelConfig(
+            name=model, device=device, device_map=device_map, trust_remote_code=trust_remote_code
+        )
         self._source = source = ModelSource.open(settings, key="its model")
         if source.head_kind == "language":
             raise InputError(
@@ -105,7 +110,7 @@ class RewardModelReward(Reward):
             inputs = tokenizer(prompt, answer, return_tensors="pt", verbose=False)
         if failure := self._check_length(inputs["input_ids"].shape[1]):
             return failure
-        inputs = {name: values.to(self._source.device) for name, values in inputs.items()}
+        inputs = {name: values.to(input_device(self._model)) for name, values in inputs.items()}
         logits = self._model(**inputs).logits[0].float()
         return float(logits[0] if len(logits) == 1 else logits.softmax(0)[self._class_index])
 

@@ -8,7 +8,7 @@ from thinkrl.data.readers import read_rows
 from thinkrl.data.records import Episode, Row
 from thinkrl.data.rendering import PromptRenderer
 from thinkrl.data.splits import usable_rows
-from thinkrl.environments.rollout import SingleTurnRollout
+from thinkrl.environments.rollout import SingleTurnRollout, episode_seeds
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
@@ -53,7 +53,9 @@ def generate(
     model, rollout = ModelSource.open(config.model), config.rollout
     render = PromptRenderer(model.tokenizer, data, usable_length(model), rollout.max_new_tokens)
     tasks = [task for _, task in usable_rows(rows, render)]
-    policy = CausalPolicy(load_for_inference(model), fast_path=config.model.fast_path)
+    policy = CausalPolicy(
+        load_for_inference(model), fast_path=config.model.fast_path, compile=config.model.compile
+    )
     sampler = LocalSampler(
         policy,
         model.tokenizer,
@@ -61,11 +63,8 @@ def generate(
         max_tokens=config.train.max_tokens_per_microbatch,
     )
     for start in range(0, len(tasks), _TASKS_AT_A_TIME):
-        groups = SingleTurnRollout(model.tokenizer)(
-            tasks[start : start + _TASKS_AT_A_TIME],
-            sampler,
-            rollout.params(),
-            group_size=samples_per_prompt,
-            seed=derive_seed(config.train.seed, "generate", start),
-        )
+        part = tasks[start : start + _TASKS_AT_A_TIME]
+        seed = derive_seed(config.train.seed, "generate", start)
+        seeds = episode_seeds(seed, len(part), samples_per_prompt)
+        groups = SingleTurnRollout(model.tokenizer)(part, sampler, rollout.params(), seeds)
         yield from (episode for group in groups for episode in group)
