@@ -2,7 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,8 @@ from thinkrl.models.attention import Attention, additive_mask
 
 Prompt = tuple[int, ...]
 KeysAndValues = tuple[Tensor, Tensor]
+_Seating = tuple[Tensor, Tensor, Tensor]
+"""The row in each seat `[P, seats]`, and each row's prompt `[R]` and seat `[R]`."""
 
 
 class SharedPrefixCache:
@@ -56,45 +59,37 @@ class SharedPrefixCache:
         for states in itertools.chain.from_iterable(self._own):
             states[target, :, :length] = states[source, :, :length]
 
-    def decoding_attention(self, prompts: Sequence[Prompt], lengths: Sequence[int]) -> Attention:
-        """Return the attention for one forward pass over the newest token of each live answer.
+    def clear_rows(self, slots: Sequence[int]) -> None:
+        """Zero some slots. A mask hides what an earlier answer left, unless that is not finite."""
+        index = torch.tensor(slots, device=self._own[0][0].device)
+        for states in itertools.chain.from_iterable(self._own):
+            states.index_fill_(0, index, 0)
+
+    def decoding_attentions(
+        self, prompts: Sequence[Prompt], lengths: Sequence[int]
+    ) -> Iterator[Attention]:
+        """Yield the attention for each forward pass over the newest tokens of the same answers.
+
+        Only the first takes anything from the host.
 
         Args:
             prompts: The prompt of each slot.
-            lengths: The tokens of each slot, counting the newest, whose states this pass stores.
+            lengths: The tokens of each slot at the first pass. They count the newest, whose
+                states that pass stores.
         """
         sample = self._own[0][0]
-        device, num_rows, longest = sample.device, len(lengths), max(lengths)
-        rows = torch.arange(num_rows, device=device)
-        newest = torch.tensor(lengths, device=device) - 1
-        own_mask = _length_mask(lengths, sample)
-        shared_mask = _length_mask([len(prompt) for prompt in self.prompts], sample)
-        grid, prompt_of_row, seat_of_row = self._seat_rows(prompts, device)
-        layers = zip(self._shared, self._own, strict=True)
+        rows = torch.arange(len(lengths), device=sample.device)
+        newest = rows.new_tensor(lengths) - 1
+        ends = [len(prompt) - 1 for prompt in self.prompts]
+        shared_mask = _mask_after(rows.new_tensor(ends), max(ends) + 1, sample.dtype)
+        seating = self._seat_rows(prompts, sample.device)
+        for longest in itertools.count(max(lengths)):
+            own_mask = _mask_after(newest, longest, sample.dtype)
+            layers = zip(self._shared, self._own, strict=True)
+            yield partial(_decode_layer, layers, (rows, newest), seating, own_mask, shared_mask)
+            newest = newest + 1
 
-        def attend(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            shared, own = next(layers)
-            for states, new in zip(own, (key, value), strict=True):
-                states[rows, :, newest] = new[0].transpose(0, 1)
-            # [R, Hkv, H / Hkv, D]: the query heads that share a key head are rows of one product.
-            queries = (query[0].transpose(0, 1) * scale).unflatten(1, (key.shape[1], -1))
-            keys, values = (states[:num_rows, :, :longest] for states in own)
-            output, log_mass = _attend(queries, keys, values, own_mask)
-            # [P, Hkv, seats * H / Hkv, D]: so are all the answers to one prompt.
-            grouped = queries[grid].transpose(1, 2).flatten(2, 3)
-            shared_output, shared_log_mass = (
-                part.unflatten(2, (grid.shape[1], -1))[prompt_of_row, :, seat_of_row]
-                for part in _attend(grouped, *shared, shared_mask)
-            )
-            # A softmax over both sets of keys is the two softmaxes, mixed by their masses.
-            share = (shared_log_mass - log_mass).sigmoid().to(output.dtype)
-            return output.lerp(shared_output, share).flatten(1, 2)[None]
-
-        return attend
-
-    def _seat_rows(
-        self, prompts: Sequence[Prompt], device: torch.device
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _seat_rows(self, prompts: Sequence[Prompt], device: torch.device) -> _Seating:
         """Seat the rows in a `[P, seats]` grid by prompt. Empty seats hold row 0, unread."""
         index = {prompt: number for number, prompt in enumerate(self.prompts)}
         prompt_of_row = [index[prompt] for prompt in prompts]
@@ -118,16 +113,51 @@ def _join(first: Tensor, second: Tensor) -> Tensor:
     )
 
 
-def _length_mask(lengths: Sequence[int], like: Tensor) -> Tensor:
-    """Return `[len(lengths), 1, 1, longest]`, which hides what lies beyond each length."""
-    positions = torch.arange(max(lengths), device=like.device)
-    visible = positions < positions.new_tensor(lengths)[:, None]
-    return additive_mask(visible, torch.promote_types(like.dtype, torch.float32))[:, None, None]
+def _mask_after(ends: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """Return `[len(ends), 1, 1, width]`, which hides the positions after each end."""
+    visible = torch.arange(width, device=ends.device) <= ends[:, None]
+    return additive_mask(visible, torch.promote_types(dtype, torch.float32))[:, None, None]
+
+
+def _decode_layer(
+    layers: Iterator[tuple[KeysAndValues, KeysAndValues]],
+    newest: tuple[Tensor, Tensor],
+    seating: _Seating,
+    own_mask: Tensor,
+    shared_mask: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+) -> Tensor:
+    """Store the next layer's newest states, and attend. See `Attention` for the last four."""
+    shared, own = next(layers)
+    (rows, positions), (grid, prompt_of_row, seat_of_row) = newest, seating
+    for states, new in zip(own, (key, value), strict=True):
+        states[rows, :, positions] = new[0].transpose(0, 1)
+    # [R, Hkv, H / Hkv, D]: the query heads that share a key head are rows of one product.
+    queries = (query[0].transpose(0, 1) * scale).unflatten(1, (key.shape[1], -1))
+    keys, values = (states[: len(rows), :, : own_mask.shape[-1]] for states in own)
+    output, log_mass = _attend(queries, keys, values, own_mask)
+    # [P, Hkv, seats * H / Hkv, D]: so are all the answers to one prompt.
+    grouped = queries[grid].transpose(1, 2).flatten(2, 3)
+    shared_output, shared_log_mass = (
+        part.unflatten(2, (grid.shape[1], -1))[prompt_of_row, :, seat_of_row]
+        for part in _attend(grouped, *shared, shared_mask)
+    )
+    # A softmax over both sets of keys is the two softmaxes, mixed by their masses.
+    share = (shared_log_mass - log_mass).sigmoid().to(output.dtype)
+    return output.lerp(shared_output, share).flatten(1, 2)[None]
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """Return attention's output, and the log of its softmax's denominator."""
-    scores = queries @ keys.mT + mask
+    if keys.dtype == torch.float16:
+        # Scores can exceed float16's range. The trainer's fused kernels keep them in float32 too.
+        with torch.autocast(keys.device.type, enabled=False):
+            scores = queries.float() @ keys.float().mT + mask
+    else:
+        scores = queries @ keys.mT + mask
     weights = scores.softmax(-1)
     log_mass = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
     return weights.to(values.dtype) @ values, log_mass

@@ -63,57 +63,118 @@ class Draft:
         return stop in self._decode(self.tokens[-len(stop.encode()) - 1 :])
 
 
+class Drawer:
+    """Draws the next tokens of some drafts on the device, and hands them to the host at the end.
+
+    All that the draws need is copied to the device first, so `draw` never waits for it. A draft
+    that finishes meanwhile is drawn for like the others, and its surplus is dropped.
+
+    Args:
+        drafts: The rows.
+        num_steps: The most tokens to draw for each.
+        device: Where the logits will be.
+    """
+
+    def __init__(self, drafts: Sequence[Draft], num_steps: int, device: torch.device) -> None:
+        rows_by_params: dict[SamplingParams, list[int]] = {}
+        for row, draft in enumerate(drafts):
+            rows_by_params.setdefault(draft.request.params, []).append(row)
+        self._drafts = drafts
+        self._groups = [_Group(drafts, rows, num_steps, device) for rows in rows_by_params.values()]
+        self._tokens: list[Tensor] = []
+        self._logprobs: list[Tensor] = []
+
+    def draw(self, logits: Tensor) -> Tensor:
+        """Draw a token `[R]` for each row of `logits` `[R, vocabulary]`."""
+        logits = at_least_float32(logits)
+        if len(self._groups) == 1:
+            tokens, logprobs = self._groups[0].draw(logits)
+        else:
+            logprobs = logits.new_empty(len(logits))
+            tokens = torch.empty_like(logprobs, dtype=torch.long)
+            for group in self._groups:
+                tokens[group.rows], logprobs[group.rows] = group.draw(logits[group.rows])
+        self._tokens.append(tokens)
+        self._logprobs.append(logprobs)
+        return tokens
+
+    def commit(self) -> None:
+        """Add what was drawn to the drafts, up to where each finishes."""
+        for tokens, logprobs in zip(
+            torch.stack(self._tokens).tolist(), torch.stack(self._logprobs).tolist(), strict=True
+        ):
+            for draft, token, logprob in zip(self._drafts, tokens, logprobs, strict=True):
+                if draft.finish_reason is not None:
+                    continue
+                if math.isnan(logprob):
+                    raise ThinkRLError(
+                        "The model's logits are not finite. If this came during training, lower "
+                        "algorithm.learning_rate. If model.dtype is float16, which some models "
+                        "overflow, set it to bfloat16 or float32."
+                    )
+                draft.append(token, logprob)
+
+
 def extend_drafts(drafts: Sequence[Draft], logits: Tensor) -> None:
     """Draw the next token of each draft from its row of `logits` `[R, vocabulary]`."""
-    rows_by_params: dict[SamplingParams, list[int]] = {}
-    for row, draft in enumerate(drafts):
-        rows_by_params.setdefault(draft.request.params, []).append(row)
-    logits = at_least_float32(logits)
-    for params, rows in rows_by_params.items():
-        alike = [drafts[row] for row in rows]
-        tokens, logprobs = _draw(
-            logits if len(alike) == len(drafts) else logits[rows], alike, params
-        )
-        for draft, token, logprob in zip(alike, tokens.tolist(), logprobs.tolist(), strict=True):
-            if math.isnan(logprob):
-                raise ThinkRLError(
-                    "The model's logits are not finite. If this came during training, "
-                    "lower algorithm.learning_rate."
-                )
-            draft.append(token, logprob)
+    drawer = Drawer(drafts, 1, logits.device)
+    drawer.draw(logits)
+    drawer.commit()
 
 
-def _draw(logits: Tensor, drafts: Sequence[Draft], params: SamplingParams) -> tuple[Tensor, Tensor]:
-    temperature = params.temperature or 1.0
-    logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-    drawn_from = logprobs
-    if params.reshapes_distribution:
-        seen = [(*draft.request.prompt_ids, *draft.tokens) for draft in drafts]
-        drawn_from = reshape_logits(logits, seen, params).log_softmax(-1)
-    if params.temperature == 0:
-        tokens = drawn_from.argmax(-1, keepdim=True)
-    else:
-        # Inverting the cumulative distribution takes one random number per row, and no sorting.
-        cumulative = drawn_from.exp().cumsum_(-1)
-        total = cumulative[:, -1:]
-        uniforms = total.new_tensor([[draft.rng.random()] for draft in drafts])
-        points = torch.minimum(uniforms * total, total.nextafter(torch.zeros_like(total)))
-        tokens = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+class _Group:
+    """The rows that share their settings, with their random numbers and tokens on the device."""
+
+    def __init__(
+        self, drafts: Sequence[Draft], rows: list[int], num_steps: int, device: torch.device
+    ) -> None:
+        drafts = [drafts[row] for row in rows]
+        self.rows = torch.tensor(rows, device=device)
+        self._params = drafts[0].request.params
+        uniforms = np.array([draft.rng.random(num_steps) for draft in drafts])
+        self._uniforms = iter(torch.as_tensor(uniforms, device=device).split(1, dim=1))
+        self._seen: Tensor | None = None
+        if self._params.repetition_penalty != 1:
+            seen = [list({*draft.request.prompt_ids, *draft.tokens}) for draft in drafts]
+            width = max(map(len, seen))
+            # Padded with a token that the row has seen anyway.
+            self._seen = torch.tensor([s + s[:1] * (width - len(s)) for s in seen], device=device)
+
+    def draw(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        params = self._params
+        temperature = params.temperature or 1.0
+        logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        drawn_from = logprobs
+        if params.reshapes_distribution:
+            drawn_from = reshape_logits(logits, self._seen, params).log_softmax(-1)
+        if params.temperature == 0:
+            tokens = drawn_from.argmax(-1, keepdim=True)
+        else:
+            tokens = _invert_cumulative(drawn_from, next(self._uniforms).to(logits.dtype))
+        if self._seen is not None:
+            self._seen = torch.cat([self._seen, tokens], dim=1)
+        return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
 
-def reshape_logits(logits: Tensor, seen: Sequence[Sequence[int]], params: SamplingParams) -> Tensor:
+def _invert_cumulative(logprobs: Tensor, uniforms: Tensor) -> Tensor:
+    """Return tokens `[R, 1]`. This takes one random number per row, and no sorting."""
+    cumulative = logprobs.exp().cumsum_(-1)
+    total = cumulative[:, -1:]
+    points = torch.minimum(uniforms * total, total.nextafter(torch.zeros_like(total)))
+    return torch.searchsorted(cumulative, points, right=True).clamp_(max=logprobs.shape[1] - 1)
+
+
+def reshape_logits(logits: Tensor, seen: Tensor | None, params: SamplingParams) -> Tensor:
     """Apply the repetition penalty, temperature, top-k and top-p, in transformers' order.
 
     Args:
         logits: `[R, vocabulary]`.
-        seen: Each row's tokens so far.
+        seen: `[R, any]`, each row's tokens so far, or None if there is no penalty.
         params: The settings.
     """
-    if (penalty := params.repetition_penalty) != 1:
-        repeated = torch.zeros_like(logits, dtype=torch.bool)
-        for row, tokens in enumerate(seen):
-            repeated[row, list(set(tokens))] = True
+    if seen is not None:
+        penalty = params.repetition_penalty
+        repeated = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, seen, True)
         penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
         logits = torch.where(repeated, penalised, logits)
     logits = logits / (params.temperature or 1.0)

@@ -46,9 +46,10 @@ class LocalSampler:
         self._max_tokens = max_tokens
         self._version = 0
 
-    def sync_weights(self, version: int) -> None:
+    def sync_weights(self, version: int) -> dict[str, float]:
         """Mark later traces with `version`. The weights are shared, so nothing is copied."""
         self._version = version
+        return {}
 
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
         """See `Sampler.sample`."""
@@ -92,7 +93,6 @@ class LocalSampler:
         )
         decode_plain(self._policy, [alone])
         decode_plain(self._policy, [other, beside])
-        dtype = self._policy.compute_dtype or self._policy.model.dtype
-        tolerance = 1e-4 if torch.finfo(dtype).bits >= 32 else 5e-2
+        tolerance = 1e-4 if torch.finfo(self._policy.precision).bits >= 32 else 5e-2
         pairs = zip(alone.logprobs, beside.logprobs, strict=True)
         return all(math.isclose(a, b, abs_tol=tolerance) for a, b in pairs)

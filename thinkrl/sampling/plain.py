@@ -38,8 +38,8 @@ def decode_plain(policy: CausalPolicy, drafts: Sequence[Draft]) -> None:
     model.generation_config = GenerationConfig(pad_token_id=0)
     try:
         policy.model.generate(
-            input_ids=torch.tensor(input_ids, device=model.device),
-            attention_mask=torch.tensor(attention_mask, device=model.device),
+            input_ids=torch.tensor(input_ids, device=policy.device),
+            attention_mask=torch.tensor(attention_mask, device=policy.device),
             max_new_tokens=max(draft.request.params.max_new_tokens for draft in drafts),
             do_sample=False,
             use_cache=True,

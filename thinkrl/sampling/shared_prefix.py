@@ -1,20 +1,27 @@
 """The fast decoding path: each distinct prefix is computed once, and no row is padded."""
 
+import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from thinkrl.models.attention import TreeAttention
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.packing import PrefixTree, split_as_trees
 from thinkrl.sampling.cache import KeysAndValues, Prompt, SharedPrefixCache
-from thinkrl.sampling.drawing import Draft, extend_drafts
+from thinkrl.sampling.drawing import Draft, Drawer, extend_drafts
+
+# Tokens drawn for each row before the host reads them. A read makes the host wait for a GPU, which
+# then idles until more work is queued. On a CPU it is free.
+_CPU_INTERVAL, _GPU_INTERVAL = 1, 8
 
 
 class SharedPrefixDecoder:
     """Writes drafts to their end. Finished rows leave the batch, and waiting ones take over.
+
+    On a GPU, drawn tokens feed the next pass without leaving the device, and the host checks for
+    stops only every few tokens. What a row draws after its end is dropped.
 
     Args:
         policy: The model.
@@ -29,6 +36,9 @@ class SharedPrefixDecoder:
         self._policy = policy
         self._max_rows = min(max_rows, len(drafts))
         self._max_tokens = max_tokens
+        self._device = policy.device
+        self._context_length = policy.context_length or sys.maxsize
+        self._interval = _CPU_INTERVAL if self._device.type == "cpu" else _GPU_INTERVAL
         # Sorted, so that rows with a common prefix start together.
         self._waiting = deque(sorted(drafts, key=_prompt))
         self._live: list[Draft] = []
@@ -39,27 +49,58 @@ class SharedPrefixDecoder:
     def run(self) -> None:
         """Decode until every draft has finished."""
         while self._live or self._waiting:
-            hidden = [self._decode()] if self._live else []
-            hidden += self._admit()
-            extend_drafts(self._live, self._policy.head(torch.cat(hidden)))
+            if count := self._num_to_admit():
+                hidden = [self._start_decoding()(self._newest_tokens())] if self._live else []
+                hidden += self._admit(count)
+                extend_drafts(self._live, self._policy.head(torch.cat(hidden)))
+            else:
+                self._extend()
             self._retire()
 
-    def _decode(self) -> Tensor:
-        """Feed each live row its newest token, and return the hidden states `[R, hidden]`."""
+    def _extend(self) -> None:
+        """Draw until a row finishes. The host waits for the device only between runs of tokens."""
+        decode, tokens = self._start_decoding(), self._newest_tokens()
+        room = min(map(self._room, self._live))
+        while room and not any(draft.finish_reason for draft in self._live):
+            num_steps = min(self._interval, room)
+            drawer = Drawer(self._live, num_steps, self._device)
+            for _ in range(num_steps):
+                tokens = drawer.draw(self._policy.head(decode(tokens)))
+            drawer.commit()
+            room -= num_steps
+
+    def _room(self, draft: Draft) -> int:
+        """Return the tokens to draw blindly: none beyond the row's slot or the model's context."""
+        limit = min(draft.request.params.max_new_tokens, self._context_length - len(_prompt(draft)))
+        return max(1, limit - len(draft.tokens))
+
+    def _newest_tokens(self) -> Tensor:
+        return torch.tensor([draft.tokens[-1] for draft in self._live], device=self._device)
+
+    def _start_decoding(self) -> Callable[[Tensor], Tensor]:
+        """Return a function from the rows' newest tokens `[R]` to hidden states `[R, hidden]`.
+
+        Each call is one position further on. It serves until a row joins or leaves.
+        """
         prompts = [_prompt(draft) for draft in self._live]
         lengths = [len(draft.tokens) for draft in self._live]
-        tokens = [draft.tokens[-1] for draft in self._live]
-        positions = [len(p) + length - 1 for p, length in zip(prompts, lengths, strict=True)]
-        token_ids, position_ids = torch.tensor([tokens, positions], device=self._policy.device)
-        attention = self._cache.decoding_attention(prompts, lengths)
-        return self._policy.hidden_states(token_ids, position_ids, attention)
+        firsts = [len(p) + length - 1 for p, length in zip(prompts, lengths, strict=True)]
+        positions = torch.tensor(firsts, device=self._device)
+        passes = enumerate(self._cache.decoding_attentions(prompts, lengths))
 
-    def _admit(self) -> list[Tensor]:
-        """Start waiting rows, and return the hidden state `[1, hidden]` that ends each prompt."""
+        def decode(tokens: Tensor) -> Tensor:
+            step, attention = next(passes)
+            return self._policy.hidden_states(tokens, positions + step, attention)
+
+        return decode
+
+    def _num_to_admit(self) -> int:
         count = min(self._max_rows - len(self._live), len(self._waiting))
         # A prefill is a forward pass of its own, so wait until it is worth one.
-        if count == 0 or count < min(self._max_rows // 4, len(self._waiting)):
-            return []
+        return count if count >= min(self._max_rows // 4, len(self._waiting)) else 0
+
+    def _admit(self, count: int) -> list[Tensor]:
+        """Start waiting rows, and return the hidden state `[1, hidden]` that ends each prompt."""
         admitted = [self._waiting.popleft() for _ in range(count)]
         self._live += admitted
         new = [p for p in dict.fromkeys(map(_prompt, admitted)) if p not in self._last_hidden]
@@ -68,8 +109,8 @@ class SharedPrefixDecoder:
         return [self._last_hidden[_prompt(draft)] for draft in admitted]
 
     def _prefill(self, prompts: list[Prompt]) -> None:
-        tree = PrefixTree.build(prompts, self._policy.device)
-        attention = TreeAttention(tree)
+        tree = PrefixTree.build(prompts, self._device)
+        attention = self._policy.tree_attention(tree)
         layers: list[KeysAndValues] = []
 
         def by_prompt(states: Tensor) -> Tensor:
@@ -87,6 +128,9 @@ class SharedPrefixDecoder:
     def _retire(self) -> None:
         """Fill each finished row's slot with the last live row, and drop unused prompts."""
         finished = [slot for slot, draft in enumerate(self._live) if draft.finish_reason]
+        if finished and self._interval > 1:
+            # No one has checked that what a row computed after its end is finite.
+            self._cache.clear_rows(finished)
         for slot in reversed(finished):
             last = self._live.pop()
             if slot < len(self._live):
