@@ -195,13 +195,12 @@ def test_each_part_on_each_rank_has_its_share_of_the_loss(case):
     inputs, params = tensors(case["inputs"]), case["params"]
     mask, algorithm = inputs["mask"], make("grpo", inputs["logp"], **policy_loss_settings(params))
     aggregation = algorithm.config.aggregation
-    count = mask.sum() if aggregation == "token_mean" else mask.any(1).sum()
+    weights = loss_weights(mask, aggregation)
     advantages = inputs["advantages"].reshape(8, -1) * mask
     batch = table_batch(mask, advantages=advantages, old_logprobs=inputs["old_logp"])
     for parts, losses in zip(params["shards"], case["expected"]["shard_losses"], strict=True):
         for rows, expected in zip(parts, losses, strict=True):
-            weights = loss_weights(mask[rows], aggregation, total=lambda _: count)
-            part = batch.select(rows).with_columns(loss_weights=weights, metric_weights=weights)
+            part = batch.with_columns(loss_weights=weights, metric_weights=weights).select(rows)
             # The peers multiply by the number of ranks, as their backends average over them.
             assert_matches(2 * algorithm.loss(part)["loss"], expected)
 

@@ -1,6 +1,5 @@
 """Reduction as data: every way to average a loss is a weight on each token."""
 
-from collections.abc import Callable
 from typing import Literal
 
 import torch
@@ -14,7 +13,6 @@ def loss_weights(
     aggregation: Aggregation,
     *,
     constant_length: float | Tensor = 1.0,
-    total: Callable[[Tensor], Tensor] = lambda count: count,
 ) -> Tensor:
     """Return w such that the loss of an update is the sum of w times the per-token losses.
 
@@ -23,10 +21,9 @@ def loss_weights(
     `constant`.
 
     Args:
-        loss_mask: `[B, T]`, for all the rows of the update on this rank.
+        loss_mask: `[B, T]`, for all the rows of the update.
         aggregation: Which average to take.
         constant_length: C, as a number or `[B, 1]`.
-        total: Sums a count over the ranks.
 
     Returns:
         `[B, T]` in float64, 0 outside the mask.
@@ -34,13 +31,13 @@ def loss_weights(
     mask = loss_mask.double()
     lengths = mask.sum(1, keepdim=True)
     if aggregation == "token_mean":
-        return mask / total(lengths.sum()).clamp(min=1)
+        return mask / lengths.sum().clamp(min=1)
     divisors: dict[str, float | Tensor] = {
         "sequence_mean": lengths.clamp(min=1),
         "sequence_sum": 1.0,
         "constant": constant_length,
     }
-    return mask / (total((lengths > 0).sum()).clamp(min=1).double() * divisors[aggregation])
+    return mask / ((lengths > 0).sum().clamp(min=1).double() * divisors[aggregation])
 
 
 def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:

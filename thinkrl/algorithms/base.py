@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from thinkrl.algorithms.engine import Engine, LocalEngine, OptimizerConfig, Trainable
+from thinkrl.algorithms.engine import Engine, EngineFactory, OptimizerConfig, Trainable
+from thinkrl.algorithms.sharing import share_of
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.loading import ModelSource
-from thinkrl.models.policy import Policy
+from thinkrl.models.policy import Policy, Quantity, Scores
 from thinkrl.models.transformer import TransformerPolicy
-from thinkrl.peft.adalora import AdaLoraHook
 from thinkrl.utils.errors import InputError
 
 
@@ -76,13 +76,15 @@ class Algorithm(ABC, Generic[ConfigT]):
     2. `weigh` sees the rows of one update, and fixes each token's weight in the loss.
     3. `loss` sees any part of those rows, and returns its weighted sum.
 
-    As the weights are fixed before the split, how the rows are split changes only rounding.
+    As the weights are fixed before the split, how the rows are split changes only rounding. On
+    several ranks, each runs the first two on all the rows, and the third on its share of them.
 
     Args:
         model: A transformers model, or a `Policy`.
         ref_model: The reference, if the settings need one. By default, `model` as it is now.
         max_tokens_per_microbatch: The most tokens in one forward pass. It only affects memory.
         seed: Orders the mini-batches.
+        make_engine: Makes what applies the gradients. The trainer passes one that shards them.
         **settings: The keys of `config_class`.
 
     Attributes:
@@ -102,6 +104,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         *,
         max_tokens_per_microbatch: int = 2048,
         seed: int = 0,
+        make_engine: EngineFactory = Engine,
         **settings: Any,
     ) -> None:
         self.config = self.config_class.parse(settings)  # type: ignore[assignment]
@@ -116,8 +119,8 @@ class Algorithm(ABC, Generic[ConfigT]):
             given = ref_model is not None
             self._reference = self._as_policy(ref_model) if given else self.policy.frozen_copy()
         self.setup()
-        hooks = AdaLoraHook.find_in(self.policy)
-        self.engine: Engine = LocalEngine(self.trainables(), self.config, hooks)
+        policies = dict.fromkeys(item for item in vars(self).values() if isinstance(item, Policy))
+        self.engine = make_engine(self.trainables(), self.config, list(policies))
 
     def setup(self) -> None:
         """Make any state of the algorithm's own. The config and the policy are there by now."""
@@ -158,9 +161,21 @@ class Algorithm(ABC, Generic[ConfigT]):
         """Update any state from the rows of an update, and return further metrics."""
         return {}
 
+    @torch.no_grad()
+    def score(
+        self, policy: Policy, batch: Batch, want: Sequence[Quantity] = ("logprobs",)
+    ) -> Scores:
+        """Score a batch of any size without gradients, with the passes divided among the ranks."""
+        share = share_of(batch, policy, self.max_tokens_per_microbatch, self.engine)
+        scores = policy.score_parts(batch.to(policy.device), share.parts, want)
+        for rows in share.idle_parts:
+            policy.score(batch.select(rows), want)
+        self.engine.ranks.add_up(list(scores.quantities.values()), "scoring a batch")
+        return scores
+
     def logprobs(self, batch: Batch) -> Tensor:
         """Return the policy's log-probs `[B, T]` for a batch of any size, without gradients."""
-        return self.policy.score_in_parts(batch, self.max_tokens_per_microbatch).logprobs
+        return self.score(self.policy, batch).logprobs
 
     def reference_logprobs(self, batch: Batch) -> Tensor:
         """Return the reference's log-probs `[B, T]`: the batch's own, if it has them."""
@@ -168,7 +183,7 @@ class Algorithm(ABC, Generic[ConfigT]):
             return batch["ref_logprobs"]
         if self._reference is None:
             raise InputError(f"{self.config_class.__name__}.needs_reference must be true for this.")
-        return self._reference.score_in_parts(batch, self.max_tokens_per_microbatch).logprobs
+        return self.score(self._reference, batch).logprobs
 
     def prepare(self, batch: Mapping[str, Any]) -> Batch:
         """Check a batch or a plain dict, and `annotate` it unless that has been done."""
@@ -189,10 +204,12 @@ class Algorithm(ABC, Generic[ConfigT]):
     @torch.enable_grad()
     def training_step(self, batch: Mapping[str, Any]) -> dict[str, float]:
         """Make exactly one optimiser update from all the rows, and return its metrics."""
-        batch = self.prepare(batch)
-        metrics = self._accumulate(batch) | self.engine.step(self.frozen_trainables())
+        batch, update = self.prepare(batch), None
+        while update is None:
+            terms = self._accumulate(batch)
+            update = self.engine.step(self.frozen_trainables())
         self.num_updates += 1
-        return metrics | self.after_update(batch)
+        return terms | update | self.after_update(batch)
 
     @torch.no_grad()
     def evaluate(self, batch: Mapping[str, Any]) -> dict[str, float]:
@@ -220,13 +237,19 @@ class Algorithm(ABC, Generic[ConfigT]):
     def _accumulate(self, batch: Batch) -> dict[str, float]:
         """Add up the terms of the loss part by part, and its gradient unless gradients are off."""
         batch = self.weigh(batch)
-        totals = {"loss": torch.zeros((), device=self.policy.device)}
-        for rows in self.policy.split(batch, self.max_tokens_per_microbatch):
-            terms = self.loss(batch.select(rows))
+        share = share_of(batch, self.policy, self.max_tokens_per_microbatch, self.engine)
+        own: dict[str, Tensor] = {}
+        for number, rows in enumerate(share.parts + share.idle_parts):
+            terms, counts = self.loss(batch.select(rows)), number < len(share.parts)
             if torch.is_grad_enabled():
-                self.engine.backward(terms["loss"])
-            totals |= {name: term.detach() + totals.get(name, 0) for name, term in terms.items()}
-        return {name: float(self.engine.total(total)) for name, total in totals.items()}
+                self.engine.backward(terms["loss"] * counts)
+            if counts:
+                own |= {name: term.detach() + own.get(name, 0) for name, term in terms.items()}
+        sums = {name: float(total) for name, total in own.items()}
+        totals = {"loss": 0.0}
+        for of_rank in self.engine.ranks.on_each(lambda: sums, "updating the weights"):
+            totals |= {name: totals.get(name, 0.0) + value for name, value in of_rank.items()}
+        return totals
 
     def _as_policy(self, model: PreTrainedModel | Policy) -> Policy:
         return model if isinstance(model, Policy) else self.policy_class(model)

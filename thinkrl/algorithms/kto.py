@@ -77,13 +77,12 @@ class KTO(OfflineAlgorithm[KTOConfig]):
 
     def reference_point(self, log_ratios: Tensor) -> Tensor:
         """Return z. It is 0 if the update has only one prompt."""
-        count = self.engine.total(log_ratios.new_tensor(len(log_ratios)))
-        return (self.engine.total(log_ratios.sum()) / count.clamp(min=1)).clamp(min=0)
+        return (log_ratios.sum() / max(1, len(log_ratios))).clamp(min=0)
 
     def weigh(self, batch: Batch) -> Batch:
         """Add the `row_weights` `[B]` of a mean over rows."""
         ones = torch.ones_like(batch["ref_sums"])
-        return batch.with_columns(row_weights=ones / self.engine.total(ones.sum()))
+        return batch.with_columns(row_weights=ones / len(ones))
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
         """See `Algorithm.loss`."""

@@ -95,7 +95,7 @@ class PairAlgorithm(OfflineAlgorithm[ConfigT]):
     def weigh(self, batch: Batch) -> Batch:
         """Give each row its pair's weight in a mean over pairs, as `pair_weights` `[B]`."""
         ones = torch.ones(batch.num_rows, dtype=torch.float64, device=self.policy.device)
-        return batch.with_columns(pair_weights=ones / self.engine.total(ones.sum() / 2))
+        return batch.with_columns(pair_weights=ones / (len(ones) / 2))
 
     def pair_terms(self, part: Batch, losses: Tensor, scores: Tensor) -> dict[str, Tensor]:
         """Return the mean loss and the usual metrics.

@@ -35,7 +35,7 @@ class ORPO(PairAlgorithm[ORPOConfig]):
         """Also fix the weights of a mean over the tokens of the chosen answers."""
         chosen = batch["loss_mask"].clone()
         chosen[1::2] = False
-        weights = loss_weights(chosen, "token_mean", total=self.engine.total)
+        weights = loss_weights(chosen, "token_mean")
         return super().weigh(batch.with_columns(nll_weights=weights))
 
     def loss(self, part: Batch) -> dict[str, Tensor]:

@@ -21,6 +21,7 @@ from thinkrl.models.head import at_least_float32
 from thinkrl.models.policy import Quantity, Scores
 from thinkrl.sampling.sampler import SamplingParams
 from thinkrl.utils.errors import InputError, suggest
+from thinkrl.utils.metrics import describe
 from thinkrl.utils.seeding import derive_seed
 
 ConfigT = TypeVar("ConfigT", bound=PolicyGradientConfig)
@@ -128,18 +129,16 @@ class PolicyGradient(Algorithm[ConfigT]):
 
     def weigh(self, batch: Batch) -> Batch:
         """Fix the weights over all rows, then leave out those that have no gradient."""
-        config, total = self.config, self.engine.total
+        config = self.config
         length: float | Tensor = config.constant_length or SamplingParams().max_new_tokens
         if config.constant_length is None and "max_new_tokens" in batch:
             length = batch["max_new_tokens"][:, None]
         mask = batch["loss_mask"]
-        weights = loss_weights(mask, config.aggregation, constant_length=length, total=total)
+        weights = loss_weights(mask, config.aggregation, constant_length=length)
         only_advantages = not (self._has_kl("loss") or config.entropy_coef or config.has_critic)
         needed = batch["advantages"] != 0 if only_advantages else mask
         batch = batch.with_columns(loss_weights=weights).select(needed.any(1).nonzero()[:, 0])
-        return batch.with_columns(
-            metric_weights=loss_weights(batch["loss_mask"], "token_mean", total=total)
-        )
+        return batch.with_columns(metric_weights=loss_weights(batch["loss_mask"], "token_mean"))
 
     @property
     def quantities(self) -> tuple[Quantity, ...]:
@@ -164,7 +163,7 @@ class PolicyGradient(Algorithm[ConfigT]):
             per_token_metrics["mismatch_weight"] = weights = objectives.mismatch_weights(
                 gap, config.mismatch_correction, config.mismatch_min, config.mismatch_max
             )
-            per_token = per_token * weights
+            per_token, per_token_metrics["mismatch_gap"] = per_token * weights, gap.abs()
         policy_loss = weighted_sum(per_token, part["loss_weights"])
         if self._has_kl("loss"):
             drift = log_ratio(logprobs, part["ref_logprobs"], mask)
@@ -201,14 +200,15 @@ class PolicyGradient(Algorithm[ConfigT]):
 
     def after_update(self, batch: Batch) -> dict[str, float]:
         """Move the running baseline and the adaptive KL coefficient, for the next rollout."""
-        config, mask, metrics = self.config, batch["loss_mask"], {}
+        config, mask = self.config, batch["loss_mask"]
+        metrics = _describe_advantages(batch["advantages"][mask])
         if config.advantage == "running_mean":
             decay = config.baseline_decay ** (1 / config.updates_per_step)
             self._baseline.update(batch["rewards"], decay)
         if self._has_kl("reward") and mask.any():
             kl = float(log_ratio(batch["old_logprobs"], batch["ref_logprobs"], mask).sum())
             num_rows = int(mask.any(1).sum())
-            metrics = {"kl": kl / int(mask.sum()), "kl_coef": self.kl_coef}
+            metrics |= {"kl": kl / int(mask.sum()), "kl_coef": self.kl_coef}
             if config.kl_target is not None and math.isfinite(kl):
                 num_new = num_rows / config.epochs
                 self.kl_coef = adapt_kl_coef(
@@ -230,3 +230,10 @@ class PolicyGradient(Algorithm[ConfigT]):
 
     def _has_kl(self, place: str) -> bool:
         return self.config.kl_coef > 0 and self.config.kl_in == place
+
+
+def _describe_advantages(values: Tensor) -> dict[str, float]:
+    """Heavy tails here mean that a few tokens decide the update. Undefined figures are left out."""
+    statistics = describe(values)
+    figures = {f"advantage/{name}": getattr(statistics, name) for name in ("std", "kurtosis")}
+    return {name: value for name, value in figures.items() if math.isfinite(value)}

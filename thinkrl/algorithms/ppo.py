@@ -132,14 +132,13 @@ class PPO(PolicyGradient[ConfigT]):
 
     def add_old_scores(self, batch: Batch) -> Batch:
         """Add `old_values`, and on a shared trunk get any `old_logprobs` from the same pass."""
-        budget = self.max_tokens_per_microbatch
         if isinstance(self.critic, Policy):
-            values = self.critic.score_in_parts(batch, budget, ("values",)).values
+            values = self.score(self.critic, batch, ("values",)).values
             return super().add_old_scores(batch).with_columns(old_values=values)
         want: list[Quantity] = (
             ["values", "logprobs"] if self.needs_old_logprobs(batch) else ["values"]
         )
-        scores = self.policy.score_in_parts(batch, budget, want).quantities
+        scores = self.score(self.policy, batch, want).quantities
         return batch.with_columns(**{f"old_{name}": column for name, column in scores.items()})
 
     def lambdas(self, lengths: Tensor) -> tuple[float | Tensor, float | Tensor]:

@@ -26,7 +26,7 @@ class SFT(Algorithm[SFTConfig]):
     def weigh(self, batch: Batch) -> Batch:
         """Add the `loss_weights` of a mean over tokens."""
         batch = batch.select(batch["loss_mask"].any(1).nonzero()[:, 0])
-        weights = loss_weights(batch["loss_mask"], "token_mean", total=self.engine.total)
+        weights = loss_weights(batch["loss_mask"], "token_mean")
         return batch.with_columns(loss_weights=weights)
 
     def loss(self, part: Batch) -> dict[str, Tensor]:

@@ -51,7 +51,7 @@ class VAPO(PPO[VAPOConfig]):
     def weigh(self, batch: Batch) -> Batch:
         """Also fix the weights of a mean over the tokens of correct answers."""
         correct = batch["loss_mask"] & (batch["rewards"] > self.config.correct_above)[:, None]
-        weights = loss_weights(correct, "token_mean", total=self.engine.total)
+        weights = loss_weights(correct, "token_mean")
         return super().weigh(batch.with_columns(nll_weights=weights))
 
     def policy_loss(self, part: Batch, scores: Scores) -> dict[str, Tensor]:

@@ -77,14 +77,20 @@ class Policy(nn.Module, ABC):
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the weights for `from_pretrained`."""
 
-    @torch.no_grad()
     def score_in_parts(
         self, batch: Batch, max_tokens: int, want: Sequence[Quantity] = ("logprobs",)
     ) -> Scores:
         """Score a batch of any size without gradients, within a token budget."""
+        return self.score_parts(batch, self.split(batch, max_tokens), want)
+
+    @torch.no_grad()
+    def score_parts(
+        self, batch: Batch, parts: Sequence[list[int]], want: Sequence[Quantity] = ("logprobs",)
+    ) -> Scores:
+        """Score the rows of each part in one pass, without gradients. Other rows get 0."""
         shape, device = batch["input_ids"].shape, batch["input_ids"].device
         whole = {name: torch.zeros(shape, device=device) for name in want}
-        for rows in self.split(batch, max_tokens):
+        for rows in parts:
             for name, part in self.score(batch.select(rows), want).quantities.items():
                 whole[name] = whole[name].to(part.dtype)
                 whole[name][rows, : part.shape[1]] = part.to(device)

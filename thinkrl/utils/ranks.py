@@ -1,0 +1,104 @@
+"""The processes of one job, and the few ways in which they talk."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+from thinkrl.utils.errors import ThinkRLError, describe_exception, first_line
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place in its job. The default is a job of one process.
+
+    Every rank must make the same calls in the same order, from its main thread. Work that fails on
+    one rank raises on all of them, so that none is left waiting and all can still save together.
+
+    Attributes:
+        index: This process's rank.
+        count: The number of processes.
+        messages: The group that carries Python objects, on the CPU.
+    """
+
+    index: int = 0
+    count: int = 1
+    messages: Any = None
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this is the one process that writes logs and talks to servers."""
+        return self.index == 0
+
+    def on_each(self, work: Callable[[], Result], phase: str) -> list[Result]:
+        """Run `work` on every rank, and give every rank all the results, in rank order.
+
+        Args:
+            work: It must not wait for other ranks itself.
+            phase: What it does, such as "sampling", for the message if a rank is lost.
+        """
+        if self.count == 1:
+            return [work()]
+        result, shared_error = None, None
+        own_error: Exception | None = None
+        try:
+            result = work()
+        except ThinkRLError as error:
+            own_error = shared_error = error
+        except Exception as error:
+            own_error = error
+            reason = describe_exception(error)
+            shared_error = RankError(f"Rank {self.index} failed while {phase}: {reason}")
+        outcomes: list[Any] = [None] * self.count
+        with _waiting(phase):
+            dist.all_gather_object(outcomes, (result, shared_error), group=self.messages)
+        # All ranks follow the same failure, so that they all take the same way out.
+        for index, (_, first_error) in enumerate(outcomes):
+            if first_error is not None:
+                raise own_error if own_error and index == self.index else first_error
+        return [value for value, _ in outcomes]
+
+    def on_main(self, work: Callable[[], Result], phase: str) -> Result:
+        """Run `work` on the main rank alone, and give every rank its result."""
+        results: list[Any] = self.on_each(work if self.is_main else lambda: None, phase)
+        main: Result = results[0]
+        return main
+
+    def spread(
+        self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item], phase: str
+    ) -> list[Result]:
+        """Return `work(items)`, with each rank working on a stretch of the items."""
+        start, stop = (len(items) * i // self.count for i in (self.index, self.index + 1))
+        shares = self.on_each(lambda: work(items[start:stop]) if start < stop else [], phase)
+        return [result for share in shares for result in share]
+
+    def add_up(self, tensors: Sequence[Tensor], phase: str) -> None:
+        """Replace each tensor, in place, with its sum over the ranks."""
+        if self.count > 1:
+            with _waiting(phase):
+                for transfer in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+                    transfer.wait()
+
+
+ALONE = Ranks()
+
+
+class RankError(ThinkRLError):
+    """Another process of the job has failed, died or fallen silent."""
+
+
+@contextmanager
+def _waiting(phase: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankError(
+            f"Another rank died or fell silent while {phase} ({first_line(error)}). Its log has "
+            "the cause. If it was only slow, raise train.rank_timeout."
+        ) from error
