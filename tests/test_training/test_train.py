@@ -63,7 +63,11 @@ def test_the_run_folder_keeps_the_contract(config):
     assert checkpoints == [
         f"checkpoints/step-00000{step}/{name}"
         for step in (4, 5)
-        for name in ("state.json", "tensors.safetensors")
+        for name in (
+            "state.json",
+            "tensors-00001-of-00001.safetensors",
+            "tensors.safetensors.index.json",
+        )
     ]
     stored = yaml.safe_load((folder / "config.yaml").read_text())
     assert (stored["format_version"], stored["algorithm"]["clip_high"]) == (1, 0.2)
@@ -135,7 +139,9 @@ def test_an_interrupted_run_resumes_exactly(config, tmp_path, num_calls, error, 
 def test_a_finished_run_can_be_extended_past_a_damaged_checkpoint(config, tmp_path, caplog):
     whole = train(config, train__steps=6, train__output_dir=tmp_path / "whole")
     train(config)
-    (tmp_path / "run/checkpoints/step-000004/tensors.safetensors").write_bytes(b"torn")
+    (tmp_path / "run/checkpoints/step-000004/tensors-00001-of-00001.safetensors").write_bytes(
+        b"torn"
+    )
 
     resumed = train(tmp_path / "run/config.yaml", resume=True, train__steps=6)
 
@@ -213,13 +219,6 @@ def test_faults_are_found_before_the_model_loads_and_leave_nothing(
     assert not Path(config["train"]["output_dir"]).exists()
 
 
-@pytest.mark.usefixtures("no_model_loading")
-def test_several_processes_are_refused(config, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(InputError, match="one process"):
-        train(config)
-
-
 def test_a_run_without_any_score_logs_null_and_changes_nothing(config, model_dir, caplog):
     result = train(config, rewards=[lambda completion: None])
     assert (result.metrics[1]["reward/mean"], result.eval_after["eval/reward"]) == (None, None)
@@ -276,3 +275,31 @@ def test_progress_shows_the_reward_and_the_time_left(is_terminal):
     tracker.close()
     assert "reward 0.500  held-out reward 0.125  0:0" in output.getvalue()
     assert " left" in output.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("target", "advice"),
+    [
+        ("thinkrl.algorithms.engine.Engine.backward", r"Lower train\.max_tokens_per_microbatch"),
+        ("thinkrl.sampling.local.LocalSampler.sample", r"Lower rollout\.max_concurrent"),
+        ("thinkrl.training.building.load_for_training", r"train\.distributed=fsdp"),
+    ],
+)
+def test_running_out_of_memory_names_the_setting_to_lower(config, monkeypatch, target, advice):
+    monkeypatch.setattr(target, lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(thinkrl.ThinkRLError, match=f"Out of memory .*{advice}"):
+        train(config)
+
+
+@pytest.mark.parametrize("peft", [None, {"method": "lora"}])
+def test_an_unfinished_run_exports_its_newest_checkpoint(config, tmp_path, cli, peft):
+    two_steps = train(config, peft=peft, train__steps=2, train__output_dir=tmp_path / "two")
+    with pytest.raises(KeyboardInterrupt):
+        train(config, peft=peft, rewards=[failing_after(4, KeyboardInterrupt())])
+
+    status, _, errors = cli("export", tmp_path / "run", "--out", "early")
+
+    assert (status, "step-000002 is exported" in errors) == (0, True)
+    cli("export", two_steps.output_dir, "--out", "finished")
+    models = [AutoModelForCausalLM.from_pretrained(name) for name in ("early", "finished")]
+    assert torch.equal(*map(tiny.flat_weights, models))

@@ -19,11 +19,14 @@ class Rollout(Protocol):
         tasks: Sequence[Task],
         sampler: Sampler,
         params: SamplingParams,
-        *,
-        group_size: int,
-        seed: int,
+        seeds: Sequence[Sequence[int]],
     ) -> list[list[Episode]]:
-        """Return `group_size` unscored episodes for each task, in order."""
+        """Return a group for each task, in order: an unscored episode for each of its seeds."""
+
+
+def episode_seeds(seed: int, num_tasks: int, group_size: int) -> list[list[int]]:
+    """Address each episode's seed by its place, so that it does not matter which rank plays it."""
+    return [[derive_seed(seed, task, i) for i in range(group_size)] for task in range(num_tasks)]
 
 
 class SingleTurnRollout:
@@ -37,20 +40,13 @@ class SingleTurnRollout:
         tasks: Sequence[Task],
         sampler: Sampler,
         params: SamplingParams,
-        *,
-        group_size: int,
-        seed: int,
+        seeds: Sequence[Sequence[int]],
     ) -> list[list[Episode]]:
         """See `Rollout`."""
-        requests = [
-            Request(task.prompt_ids, params, derive_seed(seed, task_index, sample_index))
-            for task_index, task in enumerate(tasks)
-            for sample_index in range(group_size)
-        ]
+        work = list(zip(tasks, seeds, strict=True))
+        requests = [Request(task.prompt_ids, params, seed) for task, own in work for seed in own]
         traces = iter(sampler.sample(requests))
-        return [
-            [self._episode(task, next(traces), params) for _ in range(group_size)] for task in tasks
-        ]
+        return [[self._episode(task, next(traces), params) for _ in own] for task, own in work]
 
     def _episode(self, task: Task, trace: Trace, params: SamplingParams) -> Episode:
         token_ids = trace.completion_ids

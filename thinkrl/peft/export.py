@@ -43,10 +43,7 @@ def export(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCh
         out: A new or empty folder. Nothing appears there unless the check passes.
         trust_remote_code: Run Python code that comes with the model.
     """
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"--out: {out} exists and is not an empty folder. Name a new one.")
-    if (run / "config.yaml").is_file() and not (run / "model").is_dir():
-        raise InputError(f"{run} has no model yet. Finish it with: thinkrl train --resume")
+    check_destination(out)
 
     def open_folder(folder: Path) -> ModelSource:
         settings = ModelConfig(
@@ -83,6 +80,12 @@ def export(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCh
                 "so nothing was written."
             )
     return ExportCheck(gap, None if base is None else float((exported - base).abs().max()))
+
+
+def check_destination(out: Path) -> None:
+    """Refuse a folder whose content an export would replace."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"--out: {out} exists and is not an empty folder. Name a new one.")
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from pydantic import ConfigDict, ValidationError, field_serializer, model_validator
@@ -15,6 +16,7 @@ from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.rewards.function import FunctionReward
 from thinkrl.utils.errors import InputError, describe_exception, suggest
 from thinkrl.utils.logging import WarnOnce
+from thinkrl.utils.ranks import ALONE, Ranks
 from thinkrl.utils.settings import Settings
 
 _MADE_UP_ANSWERS = ("42", "<think>Let me see.</think> <answer>\\boxed{42}</answer>\n#### 42", "{}")
@@ -90,9 +92,13 @@ class WeightedRewards:
     Args:
         configs: The `rewards` section.
         max_failure_rate: Stop if a reward fails on more than this share of one call's episodes.
+        ranks: The processes. Each scores a share of the groups, and gets all the scores.
     """
 
-    def __init__(self, configs: Sequence[RewardConfig], max_failure_rate: float = 0.5) -> None:
+    def __init__(
+        self, configs: Sequence[RewardConfig], max_failure_rate: float = 0.5, ranks: Ranks = ALONE
+    ) -> None:
+        self._ranks = ranks
         self._rewards: dict[str, Reward] = {}
         self._weights: dict[str, float] = {}
         self._unrehearsed: list[str] = []
@@ -123,7 +129,11 @@ class WeightedRewards:
             InputError: A reward failed too often.
         """
         episodes = [episode for group in groups for episode in group]
-        columns = {label: iter(self._score_with(label, episodes)) for label in self._rewards}
+        columns = {}
+        for label in self._rewards:
+            scores = self._ranks.spread(partial(self._score_with, label), groups, "scoring answers")
+            self._check_failures(label, scores, episodes)
+            columns[label] = iter(scores)
         return [
             [self._combine(e, {label: next(c) for label, c in columns.items()}) for e in group]
             for group in groups
@@ -152,7 +162,8 @@ class WeightedRewards:
                 f"{reasons.pop()}. Fix it, or set rehearse: false if it needs real answers."
             )
 
-    def _score_with(self, label: str, episodes: Sequence[Episode]) -> list[Score]:
+    def _score_with(self, label: str, groups: Sequence[Sequence[Episode]]) -> list[Score]:
+        episodes = [episode for group in groups for episode in group]
         try:
             returned = self._rewards[label].score(episodes)
         except Exception as error:
@@ -162,7 +173,9 @@ class WeightedRewards:
                 f"Reward '{label}' must return a list with one score for each of the "
                 f"{len(episodes)} completions, but returned {returned!r:.60}."
             )
-        scores = [_as_score(value) for value in returned]
+        return [_as_score(value) for value in returned]
+
+    def _check_failures(self, label: str, scores: list[Score], episodes: list[Episode]) -> None:
         failures = [(s, e) for s, e in zip(scores, episodes, strict=True) if isinstance(s, Failure)]
         if failures:
             failure, episode = failures[0]
@@ -173,7 +186,6 @@ class WeightedRewards:
             if len(failures) > self._max_failure_rate * len(episodes):
                 raise InputError(f"{message} Fix it, or have it return None where it cannot judge.")
             self._warn(label, f"{message} Such answers get no score and are not trained on.")
-        return scores
 
     def _combine(self, episode: Episode, scores: dict[str, Score]) -> Episode:
         failures = {k: score.reason for k, score in scores.items() if isinstance(score, Failure)}

@@ -59,5 +59,5 @@ class Sampler(Protocol):
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
         """Return one trace per request, in order, each starting with its prompt."""
 
-    def sync_weights(self, version: int) -> None:
-        """Take over the policy's current weights, and mark later traces with `version`."""
+    def sync_weights(self, version: int) -> dict[str, float]:
+        """Take over the policy's weights, mark later traces with `version`, and return metrics."""

@@ -66,7 +66,26 @@ def train(
     values = read_config(config, overrides or ())
     from thinkrl.training import api
 
-    _show(summarise_run(api.train(values, resume=resume)))
+    result = api.train(values, resume=resume)
+    if os.environ.get("RANK", "0") == "0":
+        _show(summarise_run(result))
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def serve(
+    context: typer.Context,
+    model: Annotated[str, typer.Argument(help="The model to train; under an adapter, its base.")],
+    host: Annotated[str, typer.Option(help="Any but loopback needs VLLM_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    executable: Annotated[str, typer.Option(help="vLLM's command, in any environment.")] = "vllm",
+    transport: Annotated[str, typer.Option(help="How weights arrive: auto, nccl, gloo.")] = "auto",
+) -> None:
+    """Start vLLM, set up for weight updates. Other flags, after MODEL, are passed on to it."""
+    from thinkrl.integration import vllm_server
+
+    vllm_server.serve(
+        model, host=host, port=port, executable=executable, transport=transport, extra=context.args
+    )
 
 
 @app.command()
@@ -115,16 +134,16 @@ def generate(
 
 @app.command()
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a saved adapter.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, checkpoint or adapter.")],
     out: Annotated[Path, typer.Option(help="A new folder for the model.")],
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")
     ] = False,
 ) -> None:
     """Write a model that plain transformers loads, with any adapter merged, and check it."""
-    from thinkrl.peft.export import export as export_model
+    from thinkrl.training.outputs import export_run
 
-    check = export_model(run, out, trust_remote_code=trust_remote_code)
+    check = export_run(run, out, trust_remote_code=trust_remote_code)
     _show(f"Wrote {out}. Its outputs are within {check.from_trained:.1e} of the trained model's.")
     if check.from_base is not None:
         _show(

@@ -1,24 +1,24 @@
 """`thinkrl.train`: from a config to a finished run."""
 
-import os
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from os import PathLike
 from typing import Any
 
-from thinkrl.algorithms.base import Algorithm
 from thinkrl.models.loading import ModelSource
-from thinkrl.peft.adapters import QUANTIZED_MARK, adapter_method
 from thinkrl.training.building import build
 from thinkrl.training.config import Config
 from thinkrl.training.config_files import Overrides, load_config
+from thinkrl.training.distributed.job import Job
+from thinkrl.training.outputs import save_output
 from thinkrl.training.result import TrainResult
 from thinkrl.training.run_folder import RunFolder
 from thinkrl.training.trackers import TRACKERS, ProgressTracker, Tracker
 from thinkrl.training.trainer import Trainer
-from thinkrl.utils.errors import InputError
-from thinkrl.utils.files import atomic_folder
 from thinkrl.utils.imports import require_extra
+from thinkrl.utils.logging import logger
 
 
 def train(
@@ -29,6 +29,8 @@ def train(
     progress: bool = True,
 ) -> TrainResult:
     """Train a model as a config describes, and write the run folder.
+
+    Under `torchrun` or `accelerate launch`, every process calls it, and all get the result.
 
     Args:
         config: A YAML file, a dict or a config object. Its rewards may be functions.
@@ -41,43 +43,29 @@ def train(
             before the model loads.
     """
     config = load_config(config, overrides)
-    _check_environment(config)
+    for name in config.train.trackers:
+        require_extra(name, extra=name)
+    job = Job.join(config)
+    if not job.ranks.is_main:
+        logger.setLevel(logging.ERROR)
     with ExitStack() as cleanup:
-        run = cleanup.enter_context(RunFolder.claim(config, resume=resume))
+        run = cleanup.enter_context(RunFolder.claim(config, job.ranks, resume=resume))
         model = ModelSource.open(config.model)
-        algorithm, source = build(config, model, cleanup)
+        algorithm, source = build(config, model, job, cleanup)
         trainer = Trainer(algorithm, source, run, config.train)
         if resume:
             trainer.restore()
         run.write_config()
-        trackers: list[Tracker] = [
-            cleanup.enter_context(closing(TRACKERS[name](run, trainer.step)))
-            for name in config.train.trackers
-        ]
-        if progress:
-            bar = ProgressTracker(trainer.step, config.train.steps)
-            trackers.append(cleanup.enter_context(closing(bar)))
+        trackers: list[Tracker] = []
+        if job.ranks.is_main:
+            for name in config.train.trackers:
+                trackers.append(cleanup.enter_context(closing(TRACKERS[name](run, trainer.step))))
+            if progress:
+                bar = ProgressTracker(trainer.step, config.train.steps)
+                trackers.append(cleanup.enter_context(closing(bar)))
         trainer.fit(trackers)
-        _save_outputs(config, model, algorithm, run)
-        return TrainResult.read(run)
-
-
-def _check_environment(config: Config) -> None:
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise InputError(
-            "ThinkRL trains in one process, and several would not share their gradients. "
-            "Start it without torchrun or accelerate launch."
-        )
-    for name in config.train.trackers:
-        require_extra(name, extra=name)
-
-
-def _save_outputs(
-    config: Config, model: ModelSource, algorithm: Algorithm[Any], run: RunFolder
-) -> None:
-    for name, output in algorithm.outputs().items():
-        with atomic_folder(run.path / name) as folder:
-            output.save_pretrained(folder)
-            model.tokenizer.save_pretrained(folder)
-            if output is algorithm.policy and adapter_method(model, config.peft) == "qlora":
-                (folder / QUANTIZED_MARK).touch()
+        for folder, output in algorithm.outputs().items():
+            with algorithm.engine.unsharded(output, to_save=True) as whole:
+                save = partial(save_output, whole, run.path / folder, config, model)
+                job.ranks.on_main(save, "saving the model")
+        return job.ranks.on_main(partial(TrainResult.read, run), "reading the logs")

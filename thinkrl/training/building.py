@@ -1,40 +1,71 @@
 """From a config to an algorithm and a source of batches. The model's weights load last."""
 
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from thinkrl.algorithms.base import Algorithm
+from thinkrl.algorithms.engine import EngineFactory
 from thinkrl.data.examples import RENDERERS
 from thinkrl.data.rendering import PromptRenderer
 from thinkrl.data.splits import open_splits
 from thinkrl.environments.rollout import SingleTurnRollout
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.loading import ModelSource
+from thinkrl.models.transformer import TransformerPolicy
 from thinkrl.peft.adapters import check_trainable, load_for_training, usable_length
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.sampling.local import LocalSampler
+from thinkrl.sampling.vllm import VLLMSampler, check_server
 from thinkrl.training.config import Config, find_algorithm
+from thinkrl.training.distributed.job import Job
+from thinkrl.training.memory import explaining_memory
+from thinkrl.training.runners import LocalRunner, Runner, ServerRunner
 from thinkrl.training.sources import BatchSource, ExampleSource, RolloutSource
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
+from thinkrl.utils.ranks import Ranks
 from thinkrl.utils.seeding import derive_seed
+
+_Load = Callable[[], Algorithm[Any]]
 
 
 def build(
-    config: Config, model: ModelSource, cleanup: ExitStack
+    config: Config, model: ModelSource, job: Job, cleanup: ExitStack
 ) -> tuple[Algorithm[Any], BatchSource]:
     """Check all that can be checked, then load the model. `cleanup` gets what must be closed."""
     check_trainable(
         model, find_algorithm(config.algorithm.name).policy_class.head_kind, config.peft
     )
     config.algorithm.check_model(model)
-    return (_build_online if config.is_online else _build_offline)(config, model, cleanup)
+    load = partial(_load_algorithm, config, model, job, *job.plan(config, model))
+    if config.is_online:
+        return _build_online(config, model, job.ranks, load, cleanup)
+    return _build_offline(config, model, load, cleanup)
+
+
+def load_policy(config: Config, model: ModelSource) -> TransformerPolicy:
+    """Load the policy that a run starts from."""
+    # New weights, such as an adapter's, are part of the reference: a resume must make the same.
+    torch.manual_seed(derive_seed(config.train.seed, "weights"))
+    policy_class = find_algorithm(config.algorithm.name).policy_class
+    num_steps = config.train.steps - config.algorithm.num_frozen_steps
+    num_updates = num_steps * config.algorithm.updates_per_step
+    return policy_class(
+        load_for_training(model, policy_class.head_kind, config.peft, num_updates),
+        fast_path=config.model.fast_path,
+        compute_dtype=model.compute_dtype,
+        activation_checkpointing=config.train.activation_checkpointing,
+        compile=config.model.compile,
+    )
 
 
 def _build_online(
-    config: Config, model: ModelSource, cleanup: ExitStack
+    config: Config, model: ModelSource, ranks: Ranks, load: _Load, cleanup: ExitStack
 ) -> tuple[Algorithm[Any], BatchSource]:
     rollout, seed = config.rollout, config.train.seed
     if rollout.reshapes_distribution:
@@ -42,28 +73,52 @@ def _build_online(
             "With rollout.top_p, top_k or repetition_penalty, answers are not drawn from the "
             "distribution that is trained, which biases the gradient."
         )
-    rewards = WeightedRewards(config.rewards, config.train.max_reward_failure_rate)
+    rewards = WeightedRewards(config.rewards, config.train.max_reward_failure_rate, ranks)
     cleanup.callback(rewards.close)
     context = usable_length(model, config.peft)
     renderer = PromptRenderer(model.tokenizer, config.data, context, rollout.max_new_tokens)
     tasks = open_splits(config.data, renderer, seed, rewards.check)
     cleanup.callback(tasks.train.close)
+    if rollout.sampler == "vllm":
+        ranks.on_main(partial(check_server, rollout.vllm), "connecting to vLLM")
 
-    algorithm = _build_algorithm(config, model)
-    if not isinstance(algorithm.policy, CausalPolicy):
+    algorithm = load()
+    runner = _build_runner(config, model, algorithm, cleanup)
+    return algorithm, RolloutSource(tasks, runner, rewards, algorithm.keeps, rollout, config.train)
+
+
+def _build_runner(
+    config: Config, model: ModelSource, algorithm: Algorithm[Any], cleanup: ExitStack
+) -> Runner:
+    policy, engine, rollout = algorithm.policy, algorithm.engine, config.rollout
+    if not isinstance(policy, CausalPolicy):
         raise InputError(f"{config.algorithm.name} takes prompts, but its policy cannot answer.")
-    sampler = LocalSampler(
-        algorithm.policy,
-        model.tokenizer,
-        max_rows=rollout.max_concurrent,
-        max_tokens=config.train.max_tokens_per_microbatch,
-    )
     turns = SingleTurnRollout(model.tokenizer)
-    return algorithm, RolloutSource(tasks, turns, sampler, rewards, algorithm.keeps, rollout, seed)
+    if rollout.sampler == "vllm":
+        server = VLLMSampler(
+            policy,
+            model.tokenizer,
+            rollout.vllm,
+            ranks=engine.ranks,
+            whole=engine.whole,
+            logprobs=algorithm.logprobs,
+            max_rows=rollout.max_concurrent,
+        )
+        cleanup.callback(server.close)
+        runner = ServerRunner(turns, server, engine.ranks, rollout.max_staleness + 1)
+        return cleanup.enter_context(closing(runner))
+    with engine.unsharded(policy) as whole_policy:
+        sampler = LocalSampler(
+            whole_policy,
+            model.tokenizer,
+            max_rows=rollout.max_concurrent,
+            max_tokens=config.train.max_tokens_per_microbatch,
+        )
+    return LocalRunner(turns, sampler, partial(engine.unsharded, policy), engine.ranks)
 
 
 def _build_offline(
-    config: Config, model: ModelSource, cleanup: ExitStack
+    config: Config, model: ModelSource, load: _Load, cleanup: ExitStack
 ) -> tuple[Algorithm[Any], BatchSource]:
     algorithm_class, limit = find_algorithm(config.algorithm.name), config.train.max_length
     renderer = RENDERERS[algorithm_class.data_kind](
@@ -74,27 +129,21 @@ def _build_offline(
     )
     examples = open_splits(config.data, renderer, config.train.seed)
     cleanup.callback(examples.train.close)
-    algorithm = _build_algorithm(config, model)
+    algorithm = load()
     return algorithm, ExampleSource(examples, algorithm, config.train.batch_size)
 
 
-def _build_algorithm(config: Config, model: ModelSource) -> Algorithm[Any]:
+def _load_algorithm(
+    config: Config, model: ModelSource, job: Job, make_engine: EngineFactory, device: torch.device
+) -> Algorithm[Any]:
     precision = str(model.compute_dtype).removeprefix("torch.")
-    logger.info(f"Loading {config.model.name} on {model.device}, computing in {precision}.")
-    # New weights, such as an adapter's, are part of the reference: a resume must make the same.
-    torch.manual_seed(derive_seed(config.train.seed, "weights"))
-    algorithm_class = find_algorithm(config.algorithm.name)
-    num_steps = config.train.steps - config.algorithm.num_frozen_steps
-    num_updates = num_steps * config.algorithm.updates_per_step
-    policy = algorithm_class.policy_class(
-        load_for_training(model, algorithm_class.policy_class.head_kind, config.peft, num_updates),
-        fast_path=config.model.fast_path,
-        compute_dtype=model.compute_dtype,
-        activation_checkpointing=config.train.activation_checkpointing,
-    )
-    return algorithm_class(
-        policy,
-        max_tokens_per_microbatch=config.train.max_tokens_per_microbatch,
-        seed=config.train.seed,
-        **config.algorithm.model_dump(exclude_unset=True),
-    )
+    spread = "" if job.strategy == "single" else f" ({job.strategy}, {job.ranks.count} processes)"
+    logger.info(f"Loading {config.model.name} on {model.device}{spread}, computing in {precision}.")
+    with explaining_memory("loading the model"):
+        return find_algorithm(config.algorithm.name)(
+            load_policy(config, replace(model, device=device)),
+            max_tokens_per_microbatch=config.train.max_tokens_per_microbatch,
+            seed=config.train.seed,
+            make_engine=make_engine,
+            **config.algorithm.model_dump(exclude_unset=True),
+        )

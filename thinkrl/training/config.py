@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     Field,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     SerializeAsAny,
     field_validator,
@@ -18,6 +19,7 @@ from pydantic_core import PydanticCustomError
 
 from thinkrl.algorithms.base import Algorithm, AlgorithmConfig
 from thinkrl.data.config import DataConfig
+from thinkrl.integration.vllm_client import VLLMConfig
 from thinkrl.models.config import ModelConfig
 from thinkrl.peft.config import PeftConfig
 from thinkrl.registry import ALGORITHM_REGISTRY
@@ -38,10 +40,20 @@ class RolloutConfig(SamplingParams):
     """Answers to each prompt: the size of a group."""
     max_refills: NonNegativeInt = 10
     """Under dynamic sampling, the most further rounds of prompts that one step may sample."""
-    sampler: Literal["local"] = "local"
-    """Where answers are generated: in the trainer's process."""
+    sampler: Literal["local", "vllm"] = "local"
+    """Where answers are generated: in the trainer's processes, or on a vLLM server."""
+    vllm: VLLMConfig = VLLMConfig()
+    """That server, and the bridge that carries weights to it."""
+    max_staleness: NonNegativeInt = 0
+    """With a server, sample up to this many steps ahead while training. 0 is synchronous."""
     max_concurrent: PositiveInt | None = None
     """The most answers that are written at a time. By default 64 on a CPU and 256 on a GPU."""
+
+    @model_validator(mode="after")
+    def _reject_idle_keys(self) -> Self:
+        if self.sampler == "local":
+            self.reject_unused("unless sampler is vllm", "vllm", "max_staleness")
+        return self
 
     def params(self, **changes: Any) -> SamplingParams:
         """Return the settings that a sampler takes."""
@@ -82,8 +94,15 @@ class TrainConfig(Settings):
     """Stop, with a checkpoint, if a reward fails on more than this share of a batch."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where to send the metrics, besides `metrics.jsonl`."""
-    distributed: Literal["auto"] = "auto"
-    """How the work is spread. Training runs in one process."""
+    distributed: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
+    """How several processes divide the model. `auto` is what `accelerate launch` asks for, else
+    DDP, and also runs in one process. Any other value stops the run unless it is in force."""
+    zero_stage: Literal[2, 3] | None = None
+    """DeepSpeed's stage: 2 shards gradients and moments, and 3 the weights too. By default, 2."""
+    deepspeed_config: Path | dict[str, Any] | None = None
+    """Your own DeepSpeed JSON, as a file or in place."""
+    rank_timeout: PositiveFloat = 3600.0
+    """The most seconds that one process waits for another."""
 
     @field_validator("trackers", mode="before")
     @classmethod
@@ -94,6 +113,8 @@ class TrainConfig(Settings):
     def _reject_idle_keys(self) -> Self:
         if self.lr_schedule == "constant":
             self.reject_unused("when lr_schedule is constant", "min_lr_ratio")
+        if self.distributed != "deepspeed":
+            self.reject_unused("unless distributed is deepspeed", "zero_stage", "deepspeed_config")
         return self
 
 
@@ -121,7 +142,7 @@ class Config(Settings):
                 f"This config has format version {version}, and this release of ThinkRL reads "
                 f"up to {FORMAT_VERSION}. Upgrade ThinkRL."
             )
-        config = cls.parse(values, find_key=_find_key)
+        config = cls.parse(_with_mismatch_correction(values), find_key=_find_key)
         algorithm = config.algorithm.for_run_of(config.train.steps)
         return config.model_copy(update={"algorithm": algorithm})
 
@@ -170,6 +191,8 @@ class Config(Settings):
                 raise ValueError(f"{name} cannot be trained with {self.peft.method}. Use lora.")
             if self.train.activation_checkpointing and self.peft.method == "prefix_tuning":
                 raise ValueError("prefix_tuning does not work with train.activation_checkpointing.")
+            if self.rollout.sampler == "vllm":
+                raise ValueError(f"vLLM cannot run {self.peft.method}'s virtual tokens. Use lora.")
         if not self.is_online:
             for section in sorted({"rewards", "rollout"} & self.model_fields_set):
                 raise ValueError(
@@ -190,6 +213,13 @@ class Config(Settings):
                 "rollout.temperature is 0, but greedy answers give no policy gradient. "
                 "Use a value above 0, such as 1. Evaluation is always greedy."
             )
+        is_corrected = getattr(self.algorithm, "mismatch_correction", None)
+        lacks_logprobs = self.rollout.sampler == "vllm" and self.rollout.reshapes_distribution
+        if lacks_logprobs and (is_corrected or self.rollout.max_staleness):
+            raise ValueError(
+                "Under rollout.top_p, top_k or repetition_penalty, vLLM does not report the "
+                "log-probs that mismatch_correction and max_staleness need. Remove the former."
+            )
         if self.rollout.samples_per_prompt < self.algorithm.min_group_size:
             raise ValueError(
                 f"rollout.samples_per_prompt is {self.rollout.samples_per_prompt}, but "
@@ -205,6 +235,21 @@ def find_algorithm(name: str) -> type[Algorithm[Any]]:
     if not (inspect.isclass(found) and issubclass(found, Algorithm)):
         raise InputError(f"'{name}' is not a subclass of thinkrl.algorithms.Algorithm.")
     return found
+
+
+def _with_mismatch_correction(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A server's log-probs are not quite the trainer's, so by default the loss corrects for it."""
+    rollout, algorithm = values.get("rollout"), values.get("algorithm")
+    if not (isinstance(rollout, Mapping) and rollout.get("sampler") == "vllm"):
+        return values
+    if RolloutConfig.parse(rollout, "rollout", _find_key).reshapes_distribution:
+        return values
+    algorithm = {"name": algorithm} if isinstance(algorithm, str) else algorithm
+    if not (isinstance(algorithm, Mapping) and isinstance(algorithm.get("name"), str)):
+        return values
+    if "mismatch_correction" not in find_algorithm(algorithm["name"]).config_class.model_fields:
+        return values
+    return {**values, "algorithm": {"mismatch_correction": "token_truncate", **algorithm}}
 
 
 def _algorithms_with_key(key: str) -> list[str]:

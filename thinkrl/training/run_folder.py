@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from thinkrl.training.config_files import read_config
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.files import flush_to_disk, write_atomically
 from thinkrl.utils.logging import logger
+from thinkrl.utils.ranks import ALONE, Ranks
 
 METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
 _CONFIG, _LOCK = "config.yaml", ".lock"
@@ -45,12 +46,14 @@ _FIXED_ON_RESUME = (
 
 
 class RunFolder:
-    """One run's files. `claim` is the way to get one."""
+    """One run's files. `claim` is the way to get one. Only the main rank writes the logs."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, ranks: Ranks = ALONE) -> None:
+        self.ranks = ranks
         self.path = config.train.output_dir.expanduser()
         self.model_dir = self.path / "model"
-        self.checkpoints = Checkpoints(self.path / "checkpoints", config.train.keep_checkpoints)
+        keep = config.train.keep_checkpoints
+        self.checkpoints = Checkpoints(self.path / "checkpoints", keep, ranks)
         unread = None if config.is_online else {"rewards", "rollout"}
         self.settings = config.model_dump(mode="json", exclude=unread, fallback=repr)
         libraries = {name: version(name) for name in ("torch", "transformers")}
@@ -58,49 +61,27 @@ class RunFolder:
 
     @classmethod
     @contextmanager
-    def claim(cls, config: Config, *, resume: bool) -> Iterator["RunFolder"]:
+    def claim(cls, config: Config, ranks: Ranks, *, resume: bool) -> Iterator["RunFolder"]:
         """Lock the folder for the block. A new run that fails before its first step leaves nothing.
 
         Raises:
             InputError: The folder holds another run, or none to resume, or is in use.
         """
-        run = cls(config)
-        if resume:
-            run._check_resumable()
-        existed = run.path.exists()
-        try:
-            run.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(run.path / _LOCK)
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"Another run is writing to {run.path}. Wait for it, or set train.output_dir."
-            ) from None
-        except OSError as error:
-            raise InputError(
-                f"train.output_dir: cannot write to {run.path} ({first_line(error)})."
-            ) from error
-        taken = [name for name in (*_RECORDS, *_RESULTS) if (run.path / name).exists()]
-        try:
-            if taken and not resume:
+        run, phase = cls(config, ranks), "opening the run folder"
+        with ExitStack() as lock:
+            ranks.on_main(lambda: lock.enter_context(run._locked(resume)), phase)
+            if not all(ranks.on_each((run.path / _LOCK).exists, phase)):
                 raise InputError(
-                    f"{run.path} has a {taken[0]}, and an earlier run is never overwritten. "
-                    "Continue it with --resume, or start another with train.output_dir=FOLDER."
+                    f"train.output_dir: not every rank sees {run.path}, where each writes a part "
+                    "of every checkpoint. Name a folder on a file system that the nodes share."
                 )
             yield run
-        finally:
-            is_worthless = not taken and not run._has_trained()
-            lock.release()
-            if is_worthless:
-                for name in (*_RECORDS, _LOCK):
-                    (run.path / name).unlink(missing_ok=True)
-                if not existed:
-                    shutil.rmtree(run.path, ignore_errors=True)
 
     def write_config(self) -> None:
         """Store the resolved config, which can be passed to `--config` as it is."""
         text = yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True)
-        write_atomically(self.path / _CONFIG, text)
+        if self.ranks.is_main:
+            write_atomically(self.path / _CONFIG, text)
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """Append one line. JSON has no NaN, so a value that is not finite becomes null."""
@@ -142,15 +123,51 @@ class RunFolder:
         for path in self._logs():
             os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
 
+    @contextmanager
+    def _locked(self, resume: bool) -> Iterator[None]:
+        if resume:
+            self._check_resumable()
+        existed = self.path.exists()
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / _LOCK)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(
+                f"Another run is writing to {self.path}. Wait for it, or set train.output_dir."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"train.output_dir: cannot write to {self.path} ({first_line(error)})."
+            ) from error
+        taken = [name for name in (*_RECORDS, *_RESULTS) if (self.path / name).exists()]
+        try:
+            if taken and not resume:
+                raise InputError(
+                    f"{self.path} has a {taken[0]}, and an earlier run is never overwritten. "
+                    "Continue it with --resume, or start another with train.output_dir=FOLDER."
+                )
+            yield
+        finally:
+            is_worthless = not taken and not self._has_trained()
+            lock.release()
+            if is_worthless:
+                for name in (*_RECORDS, _LOCK):
+                    (self.path / name).unlink(missing_ok=True)
+                if not existed:
+                    shutil.rmtree(self.path, ignore_errors=True)
+
     def _has_trained(self) -> bool:
         has_results = any((self.path / name).exists() for name in _RESULTS)
         return has_results or any(line["step"] for line in self.read(METRICS))
 
     def _logs(self) -> list[Path]:
         paths = (self.path / name for name in (METRICS, SAMPLES, EVAL_SAMPLES))
-        return [path for path in paths if path.is_file()]
+        return [path for path in paths if self.ranks.is_main and path.is_file()]
 
     def _append(self, log: str, lines: Iterable[Mapping[str, Any]]) -> None:
+        if not self.ranks.is_main:
+            return
         with (self.path / log).open("a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(json.dumps(x, ensure_ascii=False, default=str) + "\n" for x in lines)
 

@@ -1,23 +1,24 @@
 """Where the trainer's batches come from."""
 
-import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode, Example, Task
 from thinkrl.data.splits import Splits
-from thinkrl.environments.rollout import Rollout
+from thinkrl.environments.rollout import episode_seeds
 from thinkrl.evaluation.summary import length_accuracy, summarise_evaluation, summarise_rollouts
 from thinkrl.rewards.weighted import WeightedRewards
-from thinkrl.sampling.sampler import Sampler
-from thinkrl.training.config import RolloutConfig
+from thinkrl.training.config import RolloutConfig, TrainConfig
 from thinkrl.training.diagnosis import Diagnosis
+from thinkrl.training.runners import Groups, Order, Runner
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.seeding import derive_seed
+from thinkrl.utils.timing import Stopwatch
 
 
 @dataclass(frozen=True)
@@ -44,56 +45,69 @@ class BatchSource(Protocol):
         """Restore what `state_dict` returned."""
 
 
+class _Round(NamedTuple):
+    """A step's prompts, on their way to being answered."""
+
+    loader_state: dict[str, int]
+    finish: Callable[[int], Groups]
+
+
 class RolloutSource:
     """A `BatchSource` that samples answers from the policy and scores them.
 
+    The weights after N steps are version N. Under `max_staleness`, the rollouts of that many later
+    steps are started before a step's update, and so are sampled while it runs.
+
     Args:
         tasks: The prompts.
-        rollout: Plays them out.
-        sampler: Writes the answers.
-        rewards: Scores them.
+        runner: Plays them out.
+        rewards: Scores the episodes.
         keeps: Whether the algorithm wants a scored group. Others are replaced with new prompts.
         config: The `rollout` section.
-        seed: The run's seed.
+        train: The `train` section.
     """
 
     def __init__(
         self,
         tasks: Splits[Task],
-        rollout: Rollout,
-        sampler: Sampler,
+        runner: Runner,
         rewards: WeightedRewards,
         keeps: Callable[[Sequence[Episode]], bool],
         config: RolloutConfig,
-        seed: int,
+        train: TrainConfig,
     ) -> None:
         self._tasks = tasks
-        self._rollout = rollout
-        self._sampler = sampler
+        self._runner = runner
         self._rewards = rewards
         self._keeps = keeps
         self._config = config
-        self._seed = seed
+        self._train = train
+        self._ahead: deque[_Round] = deque()
+        self._unanswered: list[dict[str, int]] = []
         self._warn = WarnOnce()
         self._diagnosis = Diagnosis()
 
     def next_batch(self, step: int) -> tuple[Batch, Observations]:
         """See `BatchSource.next_batch`. The metrics cover every group, kept or not."""
-        config, wanted = self._config, self._config.prompts_per_step
-        self._sampler.sync_weights(step - 1)
-        seconds = {"time/sample": 0.0, "time/reward": 0.0}
-        groups: list[list[Episode]] = []
-        kept: list[list[Episode]] = []
+        config, wanted, clock = self._config, self._config.prompts_per_step, Stopwatch()
+        groups: Groups = []
+        kept: Groups = []
         for refill in range(config.max_refills + 1):
-            new = self._sample(derive_seed(self._seed, "rollout", step, refill), seconds)
+            with clock("time/sample"):
+                new = self._start(step, refill).finish(step - 1) if refill else self._next(step)
+            with clock("time/reward"):
+                new = self._rewards.score(new)
             groups += new
             kept += filter(self._keeps, new)
             if len(kept) >= wanted:
                 break
         else:
             self._give_up(len(kept), len(groups))
-        metrics = summarise_rollouts(groups) | seconds
+        metrics = summarise_rollouts(groups) | clock.seconds | self._runner.sync(step - 1)
         metrics |= {"rollout/groups": len(groups), "data/dropped": self._tasks.train.num_dropped}
+        if config.max_staleness:
+            versions = (t.policy_version or 0 for group in groups for e in group for t in e.traces)
+            metrics["rollout/staleness"] = step - 1 - min(versions)
         self._diagnosis.observe(metrics)
         batch = Batch.from_groups(
             kept[:wanted], temperature=config.temperature, max_new_tokens=config.max_new_tokens
@@ -102,34 +116,50 @@ class RolloutSource:
 
     def evaluate(self, step: int) -> Observations:
         """Answer each held-out task once, greedily."""
-        if not self._tasks.eval:
+        tasks = self._tasks.eval
+        if not tasks:
             return Observations({})
-        self._sampler.sync_weights(step)
+        # Otherwise timing would decide which weights write the rest of a rollout under way.
+        self._runner.settle()
+        self._runner.sync(step)
         params = self._config.params(temperature=0, top_p=1, top_k=0)
-        groups = self._rollout(self._tasks.eval, self._sampler, params, group_size=1, seed=0)
-        groups = self._rewards.score(groups)
+        finish = self._runner.start(Order(tasks, params, episode_seeds(0, len(tasks), 1)))
+        groups = self._rewards.score(finish(step))
         return Observations(summarise_evaluation([group[0] for group in groups]), groups)
 
     def state_dict(self) -> dict[str, Any]:
-        """See `BatchSource.state_dict`."""
-        return {"loader": self._tasks.train.state_dict()}
+        """Return the position, and that of each step whose prompts are taken but not trained on."""
+        ahead = [started.loader_state for started in self._ahead] + self._unanswered
+        return {"loader": self._tasks.train.state_dict(), "ahead": ahead}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """See `BatchSource.load_state_dict`."""
         self._tasks.train.load_state_dict(state["loader"])
+        self._unanswered = list(state["ahead"])
 
-    def _sample(self, seed: int, seconds: dict[str, float]) -> list[list[Episode]]:
-        config = self._config
-        tasks = self._tasks.train.take(config.prompts_per_step)
-        started = time.perf_counter()
-        groups = self._rollout(
-            tasks, self._sampler, config.params(), group_size=config.samples_per_prompt, seed=seed
-        )
-        sampled = time.perf_counter()
-        groups = self._rewards.score(groups)
-        seconds["time/sample"] += sampled - started
-        seconds["time/reward"] += time.perf_counter() - sampled
+    def _next(self, step: int) -> Groups:
+        """Return the episodes of `step`, and start those of the steps that may run ahead."""
+        if not self._ahead:
+            self._runner.sync(step - 1)
+            self._ahead.append(self._start(step))
+        groups = self._ahead.popleft().finish(step - 1)
+        self._runner.sync(step - 1)
+        while len(self._ahead) < min(self._config.max_staleness, self._train.steps - step):
+            self._ahead.append(self._start(step + 1 + len(self._ahead)))
         return groups
+
+    def _start(self, step: int, refill: int = 0) -> _Round:
+        config, loader = self._config, self._tasks.train
+        position = latest = loader.state_dict()
+        if self._unanswered and not refill:
+            position = self._unanswered.pop(0)
+            loader.load_state_dict(position)
+        tasks = loader.take(config.prompts_per_step)
+        if position is not latest:
+            loader.load_state_dict(latest)
+        seed = derive_seed(self._train.seed, "rollout", step, refill)
+        seeds = episode_seeds(seed, len(tasks), config.samples_per_prompt)
+        return _Round(position, self._runner.start(Order(tasks, config.params(), seeds)))
 
     def _give_up(self, num_kept: int, num_sampled: int) -> None:
         message = (

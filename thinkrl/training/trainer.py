@@ -1,21 +1,26 @@
 """The one training loop."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.training.config import TrainConfig
+from thinkrl.training.memory import explaining_memory
 from thinkrl.training.run_folder import EVAL_SAMPLES, SAMPLES, RunFolder
 from thinkrl.training.schedule import learning_rate_factor
 from thinkrl.training.sources import BatchSource
 from thinkrl.training.trackers import Tracker
-from thinkrl.utils.errors import InputError
+from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import WarnOnce, logger
+from thinkrl.utils.ranks import RankError
+from thinkrl.utils.timing import Stopwatch
 
 
 class Trainer:
     """Takes batches from a source, has the algorithm learn from them, and keeps the record.
+
+    Every rank runs it, and sees the same batches and metrics.
 
     Attributes:
         step: The number of steps that are done.
@@ -59,27 +64,20 @@ class Trainer:
         logger.info(f"Resuming after step {self.step}.")
 
     def fit(self, trackers: Sequence[Tracker] = ()) -> None:
-        """Train to the last step. A fault in the data or a reward leaves a checkpoint."""
-        try:
+        """Train to the last step. A fault in the data, a reward or a server leaves a checkpoint."""
+        self._record(trackers)
+        while self.step < self._config.steps:
+            self._unlogged = self._train_step(self.step + 1)
             self._record(trackers)
-            while self.step < self._config.steps:
-                self._unlogged = self._train_step(self.step + 1)
-                self._record(trackers)
-        except InputError as error:
-            if self.step == 0:
-                raise
-            self._save()
-            raise InputError(
-                f"{error}\nStep {self.step} is saved: add --resume to go on from there."
-            ) from error
 
     def _train_step(self, step: int) -> dict[str, float]:
-        started = time.perf_counter()
-        batch, seen = self._source.next_batch(step)
         self._algorithm.engine.scale_learning_rates(learning_rate_factor(step, self._config))
-        collected = time.perf_counter()
-        metrics = self._algorithm.learn(batch)
-        finished = time.perf_counter()
+        clock = Stopwatch()
+        with clock("time/step"):
+            with self._asking_the_source():
+                batch, seen = self._source.next_batch(step)
+            with clock("time/update"), explaining_memory("updating the weights"):
+                metrics = self._algorithm.learn(batch)
         self.step, self._source_state = step, self._source.state_dict()
         self._run.log_samples(SAMPLES, step, seen.groups)
         if metrics["skipped_updates"]:
@@ -88,8 +86,7 @@ class Trainer:
                 f"The gradient of step {step} was not finite, so its update was skipped. If "
                 "skipped_updates keeps rising, lower algorithm.learning_rate.",
             )
-        times = {"time/update": finished - collected, "time/step": finished - started}
-        return {**metrics, **seen.metrics, **times}
+        return {**metrics, **seen.metrics, **clock.seconds}
 
     def _record(self, trackers: Sequence[Tracker]) -> None:
         """Evaluate, log and save the step that was just done, as far as each is due."""
@@ -97,10 +94,11 @@ class Trainer:
         if metrics is None:
             return
         if self.step == 0 or self._is_due(self._config.eval_every):
-            started = time.perf_counter()
-            seen = self._source.evaluate(self.step)
+            clock = Stopwatch()
+            with clock("time/eval"), self._asking_the_source():
+                seen = self._source.evaluate(self.step)
             if seen.metrics:
-                metrics = {**metrics, **seen.metrics, "time/eval": time.perf_counter() - started}
+                metrics = {**metrics, **seen.metrics, **clock.seconds}
                 self._run.log_samples(EVAL_SAMPLES, self.step, seen.groups)
         self._unlogged = None
         if metrics:
@@ -109,6 +107,21 @@ class Trainer:
                 tracker.log(self.step, metrics)
         if self.step and self._config.save_every and self._is_due(self._config.save_every):
             self._save()
+
+    @contextmanager
+    def _asking_the_source(self) -> Iterator[None]:
+        """Save if the source fails. It fails on all ranks alike, and between two updates."""
+        with explaining_memory("sampling or scoring"):
+            try:
+                yield
+            except ThinkRLError as error:
+                if self.step == 0 or isinstance(error, RankError):
+                    raise
+                self._save()
+                kind = InputError if isinstance(error, InputError) else ThinkRLError
+                raise kind(
+                    f"{error}\nStep {self.step} is saved: add --resume to go on from there."
+                ) from error
 
     def _is_due(self, every: int | None) -> bool:
         return self.step == self._config.steps or (every is not None and self.step % every == 0)

@@ -1,0 +1,76 @@
+"""Runs under a launcher: trains each run of a JSON file, and records what this rank held."""
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+import thinkrl
+from tests import tiny
+from thinkrl.training.trainer import Trainer
+
+facts = {}
+scored = []
+
+
+def share_of_digits(completion, **row):
+    scored.append(completion)
+    return tiny.share_of_digits(completion)
+
+
+def only_one_group_varies(completion, prompt, **row):
+    return tiny.share_of_digits(completion) if prompt == "0+1=" else 0.0
+
+
+def kills_the_last_rank(completion, **row):
+    scored.append(completion)
+    if len(scored) > 10 and dist.get_rank() == dist.get_world_size() - 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return tiny.share_of_digits(completion)
+
+
+def fails_on_the_last_rank(completions, **columns):
+    scored.append(completions)
+    is_late = len(scored) > 3 and dist.get_rank() == dist.get_world_size() - 1
+    return [] if is_late else [tiny.share_of_digits(completion) for completion in completions]
+
+
+def local_size(tensor):
+    tensor = getattr(tensor, "ds_tensor", tensor)
+    return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).numel()
+
+
+def fit_and_measure(trainer, trackers, fit=Trainer.fit):
+    fit(trainer, trackers)
+    algorithm = trainer._algorithm
+    states = algorithm.engine.optimizer.state.values()
+    facts.update(
+        processes=dist.get_world_size() if dist.is_initialized() else 1,
+        weights=sum(map(local_size, algorithm.policy.parameters())),
+        moments=sum(local_size(state["exp_avg"]) for state in states if state),
+        scored=len(scored),
+    )
+
+
+def train(run):
+    facts.clear()
+    scored.clear()
+    try:
+        thinkrl.train(run["config"], run["overrides"], resume=run["resume"], progress=False)
+    except thinkrl.InputError as error:
+        facts["error"] = str(error)
+    return dict(facts)
+
+
+if __name__ == "__main__":
+    sys.modules["tests.test_distributed.worker"] = sys.modules["__main__"]
+    Trainer.fit = fit_and_measure
+    plan = Path(sys.argv[1])
+    results = {}
+    for name, run in json.loads(plan.read_text()).items():
+        print(f"Starting {name}", file=sys.stderr, flush=True)
+        results[name] = train(run)
+    plan.with_name(f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))

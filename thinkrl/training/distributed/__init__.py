@@ -1,0 +1,1 @@
+"""Training on several processes: joining the job, and the engines that shard weights."""

@@ -1,0 +1,37 @@
+"""Saying which setting to lower when memory runs out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+
+from thinkrl.utils.errors import ThinkRLError
+
+Phase = Literal["loading the model", "sampling or scoring", "updating the weights"]
+
+_FEWER_WEIGHTS = "train an adapter (peft.method=lora), or shard with train.distributed=fsdp"
+_ADVICE: dict[Phase, str] = {
+    "loading the model": f"To hold fewer weights, {_FEWER_WEIGHTS}.",
+    "sampling or scoring": "Lower rollout.max_concurrent or train.max_tokens_per_microbatch; "
+    "neither changes the result. Or sample on other GPUs, with rollout.sampler=vllm.",
+    "updating the weights": "Lower train.max_tokens_per_microbatch, or set "
+    "train.activation_checkpointing=true; neither changes the result. If the weights and the "
+    f"optimiser's state do not fit, {_FEWER_WEIGHTS}.",
+}
+
+
+class OutOfMemoryError(ThinkRLError):
+    """A device ran out of memory."""
+
+
+@contextmanager
+def explaining_memory(phase: Phase) -> Iterator[None]:
+    """Turn an allocator's failure in the block into advice."""
+    try:
+        yield
+    except RuntimeError as error:
+        # The CPU's allocator raises a plain RuntimeError.
+        if not (isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
+            raise
+        raise OutOfMemoryError(f"Out of memory while {phase}. {_ADVICE[phase]}") from error

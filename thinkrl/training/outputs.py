@@ -1,0 +1,75 @@
+"""Writing a run's models: when it ends, or from one of its checkpoints."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from thinkrl.algorithms.base import Saveable
+from thinkrl.models.loading import ModelSource
+from thinkrl.peft.adapters import QUANTIZED_MARK, adapter_method
+from thinkrl.peft.export import ExportCheck, check_destination, export
+from thinkrl.training.building import load_policy
+from thinkrl.training.checkpoints import DAMAGE, STATE_FILE, Checkpoints, load_checkpoint
+from thinkrl.training.config import Config
+from thinkrl.training.config_files import read_config
+from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.files import atomic_folder
+from thinkrl.utils.logging import logger
+
+
+def save_output(output: Saveable, folder: Path, config: Config, model: ModelSource) -> None:
+    """Write one of an algorithm's outputs, with the tokenizer."""
+    with atomic_folder(folder) as staging:
+        output.save_pretrained(staging)
+        model.tokenizer.save_pretrained(staging)
+        if getattr(output, "is_adapted", False) and adapter_method(model, config.peft) == "qlora":
+            (staging / QUANTIZED_MARK).touch()
+
+
+def export_run(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCheck:
+    """Write a model that plain transformers loads, as `thinkrl.peft.export.export` does.
+
+    Args:
+        run: A saved model or adapter, a checkpoint, or a run folder. For a run that has not
+            finished, its newest checkpoint is taken.
+        out: A new or empty folder.
+        trust_remote_code: Run Python code that comes with the model.
+    """
+    if (run / "config.yaml").is_file() and not (run / "model").is_dir():
+        latest = Checkpoints(run / "checkpoints", keep=1).find_latest()
+        if latest is None:
+            raise InputError(f"{run} has no model yet. Finish it with: thinkrl train --resume")
+        logger.info(f"{run} has not finished, so {latest.name} is exported.")
+        run = latest
+    if not (run / STATE_FILE).is_file():
+        return export(run, out, trust_remote_code=trust_remote_code)
+    check_destination(out)
+    out.resolve().parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".", dir=out.resolve().parent) as scratch:
+        _save_policy_of(run, Path(scratch, "model"), trust_remote_code)
+        return export(Path(scratch, "model"), out, trust_remote_code=trust_remote_code)
+
+
+def _save_policy_of(checkpoint: Path, folder: Path, trust_remote_code: bool) -> None:
+    stored = checkpoint.resolve().parents[1] / "config.yaml"
+    if not stored.is_file():
+        raise InputError(f"A checkpoint needs its run's config, but there is no {stored}.")
+    plain = {"device": "cpu", "dtype": "float32", "compile": False}
+    values = read_config(stored)
+    values["model"] |= {**plain, "trust_remote_code": trust_remote_code}
+    config = Config.from_mapping(values)
+    try:
+        saved = load_checkpoint(checkpoint)["algorithm"]["engine"]["weights"]
+    except DAMAGE as error:
+        raise InputError(f"{checkpoint} is damaged ({first_line(error)}). Name another.") from error
+    model = ModelSource.open(config.model)
+    policy = load_policy(config, model)
+    with torch.no_grad():
+        for name, weight in policy.named_parameters(prefix="policy"):
+            if not weight.requires_grad:
+                continue
+            if name not in saved or saved[name].shape != weight.shape:
+                raise InputError(f"{checkpoint} does not fit {config.model.name}: {name} differs.")
+            weight.copy_(saved[name])
+    save_output(policy, folder, config, model)
