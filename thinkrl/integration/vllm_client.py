@@ -112,8 +112,8 @@ class VLLMClient:
         """Replace the server's weights. Answers in flight wait, and go on with the new ones.
 
         Args:
-            tensors: Every tensor of the model under its checkpoint name, a tied head included.
-                It is read once, a bucket at a time.
+            tensors: Every tensor of the model under its checkpoint name. A server on a CPU needs a
+                tied head too. It is read once, a bucket at a time.
             version: Later completions carry it.
 
         Raises:

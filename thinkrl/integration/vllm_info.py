@@ -14,6 +14,7 @@ class ServerInfo:
 
     Attributes:
         context_length: The most tokens in a prompt and its answer together.
+        device: The kind of device that it runs on, such as cuda or cpu.
         dtype: The precision that it computes in.
         is_quantized: Whether it rounds its weights or its cache further.
         transport: How it receives weights, or None if it does not.
@@ -21,6 +22,7 @@ class ServerInfo:
     """
 
     context_length: int
+    device: str
     dtype: torch.dtype
     is_quantized: bool
     transport: str | None
@@ -35,6 +37,7 @@ class ServerInfo:
         model, cache = config["model_config"], config["cache_config"]["cache_dtype"]
         return cls(
             context_length=served["max_model_len"],
+            device=str(config["device_config"]["device"]),
             dtype=getattr(torch, model["dtype"].removeprefix("torch.")),
             is_quantized=bool(model["quantization"]) or cache not in ("auto", "bfloat16"),
             transport=(config["weight_transfer_config"] or {}).get("backend"),

@@ -40,19 +40,31 @@ def check_mergeable(model: PreTrainedModel) -> None:
         )
 
 
-def merged_tensors(model: PreTrainedModel, whole: Whole = identity) -> NamedTensors:
-    """Yield every tensor under its checkpoint name, a tied head included. The model is untouched.
+def merged_tensors(
+    model: PreTrainedModel, whole: Whole = identity, with_tied_head: bool = True
+) -> NamedTensors:
+    """Yield every tensor under its checkpoint name. The model is left untouched.
 
     Args:
         model: A transformers model, with or without a peft adapter.
         whole: Gives the full tensor of a parameter that may be sharded. Parameters are read only
             through it, in an order that depends on nothing but the model's structure.
+        with_tied_head: Also yield a head that is tied to the embeddings, which checkpoints omit.
     """
     check_mergeable(model)
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    omitted = None if with_tied_head else _tied_head(base)
+    tensors = (item for item in _walk(base, "", whole) if item[0] != omitted)
     # A conversion may fuse several tensors, but only within a layer.
-    for _, layer in groupby(_walk(base, "", whole), key=lambda item: _layer_of(item[0])):
+    for _, layer in groupby(tensors, key=lambda item: _layer_of(item[0])):
         yield from revert_weight_conversion(base, dict(layer)).items()
+
+
+def _tied_head(model: PreTrainedModel) -> str | None:
+    head = model.get_output_embeddings()
+    if head.weight is not model.get_input_embeddings().weight:
+        return None
+    return next(f"{name}.weight" for name, module in model.named_modules() if module is head)
 
 
 def _layer_of(name: str) -> str:

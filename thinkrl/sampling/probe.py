@@ -18,7 +18,7 @@ _NUM_ANSWERS = 8
 _PROMPT_LENGTH = 160
 
 # The mean gap that rounding explains. docs/vllm.md has the measurements.
-_LIMITS = {torch.float16: 0.05, torch.bfloat16: 0.25}
+_LIMITS = {torch.float16: 0.03, torch.bfloat16: 0.15}
 _FLOAT32_LIMIT = 1e-3
 _QUANTIZED_LIMIT = 1.0
 

@@ -121,7 +121,8 @@ class VLLMSampler:
             context = min(info.context_length, self._policy.context_length or info.context_length)
             requests = probe_requests(self._vocab_size, context)
             try:
-                self._push(version)
+                # On a CPU, vLLM keeps a tied head apart. Elsewhere, some models have none to load.
+                self._push(version, with_tied_head=info.device == "cpu")
                 ask = partial(self._sample, requests, (), urgent=True)
                 traces = self._ranks.on_main(ask, "probing vLLM")
                 break
@@ -142,8 +143,8 @@ class VLLMSampler:
         """Leave the server. Calls of `sample` that are in flight end with an error."""
         self._client.close()
 
-    def _push(self, version: int) -> None:
-        tensors, failure = merged_tensors(self._policy.model, self._whole), None
+    def _push(self, version: int, *, with_tied_head: bool) -> None:
+        tensors, failure = merged_tensors(self._policy.model, self._whole, with_tied_head), None
         if self._ranks.is_main:
             try:
                 self._client.update_weights(tensors, version)
