@@ -1,0 +1,315 @@
+"""A loopback server that speaks vLLM's routes for a real tiny model, with vLLM's traps.
+
+- The prefix cache outlives an update, unless it is cleared or salted.
+- On a CPU, a tied head stays as it was unless it is sent. On a GPU, its name is unknown.
+- An unknown name is a 500. An update that lacks tensors succeeds, and corrupts the model.
+- Starting an update does not pause, and an update that was left open blocks the next.
+- An aborted answer is a 200, and so is one that was cut at the context.
+- The prompts of one request share its seed.
+- The key guards only /v1, unless the server is `guarded`.
+
+It shares no code with ThinkRL.
+"""
+
+import copy
+import json
+import socket
+import threading
+from contextlib import suppress
+from datetime import timedelta
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+import torch
+import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+
+BLOCK = 128
+
+
+class Refusal(Exception):
+    def __init__(self, status, message):
+        super().__init__(message)
+        self.status = status
+
+
+class Engine:
+    """All that a restart forgets. Each `get_` or `post_` method is a route."""
+
+    def __init__(self, folder, settings):
+        self.settings = settings
+        self.config = transformers.AutoConfig.from_pretrained(folder)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self.tensors = load_file(Path(folder) / "model.safetensors")
+        self.model_class = getattr(transformers, self.config.architectures[0])
+        if self.config.tie_word_embeddings and settings["device"] == "cpu":
+            embeddings = self.model_class.from_pretrained(folder).get_input_embeddings()
+            self.tensors["lm_head.weight"] = embeddings.weight.detach().clone()
+            self.config.tie_word_embeddings = False
+        self.model = self.build(self.tensors)
+        self.context = self.config.max_position_embeddings
+        self.turn = threading.Condition()
+        self.label, self.group, self.received = "default", None, None
+        self.is_paused = self.is_broken = False
+        self.prefixes, self.running = {}, []
+
+    def build(self, tensors):
+        dtype = getattr(torch, self.settings["dtype"])
+        return self.model_class.from_pretrained(
+            None, config=copy.deepcopy(self.config), state_dict=dict(tensors), dtype=dtype
+        )
+
+    def get_health(self):
+        return None
+
+    def get_v1_models(self):
+        return {"data": [{"id": "tiny", "max_model_len": self.context}]}
+
+    def get_server_info(self, config_format):
+        model = {
+            "dtype": f"torch.{self.settings['dtype']}",
+            "quantization": None,
+            "logprobs_mode": self.settings["logprobs_mode"],
+        }
+        backend = self.settings["backend"]
+        config = {
+            "model_config": model,
+            "device_config": {"device": self.settings["device"]},
+            "cache_config": {"cache_dtype": "auto"},
+            "weight_transfer_config": backend and {"backend": backend},
+        }
+        return {"vllm_config": config}
+
+    def get_get_world_size(self):
+        return {"world_size": 1}
+
+    def get_weight_info(self):
+        return {"weight_version": self.label}
+
+    def get_is_paused(self):
+        return {"is_paused": self.is_paused}
+
+    def post_update_weight_version(self, new_version):
+        self.label = new_version
+
+    def post_pause(self, mode="abort", clear_cache="true"):
+        with self.turn:
+            self.is_paused = True
+            if mode == "abort":
+                self.post_abort_requests()
+            if clear_cache == "true" and not self.settings["keeps_cache"]:
+                self.prefixes.clear()
+                for request in self.running:
+                    request["cache"] = None
+
+    def post_resume(self):
+        with self.turn:
+            self.is_paused = False
+            self.turn.notify_all()
+
+    def post_abort_requests(self):
+        with self.turn:
+            for request in self.running:
+                request["is_aborted"] = True
+            self.turn.notify_all()
+            return {"aborted": len(self.running)}
+
+    def post_init_weight_transfer_engine(self, init_info):
+        limit, size = timedelta(seconds=30), init_info["world_size"]
+        address = init_info["master_address"], init_info["master_port"]
+        self.group = None
+        store = dist.TCPStore(*address, size, False, limit, use_libuv=False)
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._timeout = limit
+        self.group = dist.ProcessGroupGloo(store, init_info["rank_offset"], size, options)
+
+    def post_shutdown_weight_transfer_engine(self):
+        self.group = None
+
+    def post_start_weight_update(self):
+        if self.received is not None:
+            raise Refusal(500, "an update is already active")
+        self.received, self.is_broken = {}, True
+
+    def post_update_weights(self, update_info):
+        received, self.received = self.received, None
+        if received is None or self.group is None:
+            raise Refusal(500, "no update is active")
+        columns = (update_info[key] for key in ("names", "dtype_names", "shapes"))
+        for name, dtype, shape in zip(*columns, strict=True):
+            received[name] = torch.empty(shape, dtype=getattr(torch, dtype))
+            self.group.broadcast(received[name], 0).wait()
+        for name in update_info["names"]:
+            if name not in self.tensors or self.tensors[name].shape != received[name].shape:
+                raise Refusal(500, f"there is no parameter named {name}")
+        self.received = received
+
+    def post_finish_weight_update(self, weight_version=None):
+        received, self.received = self.received, None
+        if received is None:
+            raise Refusal(500, "no update is active")
+        lost = {n: t.flip(-1) for n, t in self.tensors.items() if n != "lm_head.weight"}
+        self.tensors = self.tensors | lost | received
+        self.model, self.is_broken = self.build(self.tensors), False
+        self.label = weight_version or self.label
+
+    def post_v1_completions(self, prompt, **options):
+        prompts = prompt if prompt and isinstance(prompt[0], list) else [prompt]
+        for tokens in prompts:
+            if not 0 < len(tokens) < self.context or max(tokens) >= self.config.vocab_size:
+                raise Refusal(400, "the prompt is empty, too long or out of vocabulary")
+        return {"choices": [self.complete(tokens, options) for tokens in prompts]}
+
+    def complete(self, prompt, options):
+        request = {"cache": None, "is_aborted": False, "id": object()}
+        generator = torch.Generator().manual_seed(options.get("seed") or 0)
+        stop_ids = set(options.get("stop_token_ids", ()))
+        stop_ids |= set() if options.get("ignore_eos") else {self.config.eos_token_id}
+        limit = min(options.get("max_tokens", 16), self.context - len(prompt))
+        tokens, logprobs, reason = [], [], None
+        with self.turn:
+            self.running.append(request)
+        while reason is None:
+            with self.turn:
+                self.turn.wait_for(lambda: not self.is_paused or request["is_aborted"])
+                if request["is_aborted"]:
+                    reason = "abort"
+                    break
+                logits = self.next_logits(prompt + tokens, request, options.get("cache_salt"))
+            token, logprob = self.draw(logits, prompt + tokens, options, generator)
+            tokens.append(token)
+            logprobs.append(logprob)
+            text = self.tokenizer.decode(tokens) if options.get("stop") else ""
+            if token in stop_ids or any(stop in text for stop in options.get("stop", ())):
+                reason = "stop"
+            elif len(tokens) == limit:
+                reason = "length"
+        with self.turn:
+            self.running.remove(request)
+        scores = {"token_logprobs": logprobs}
+        return {"token_ids": tokens, "logprobs": scores, "finish_reason": reason}
+
+    @torch.no_grad()
+    def next_logits(self, tokens, request, salt):
+        if request["cache"] is None and len(tokens) > BLOCK:
+            key = (None if self.settings["keeps_cache"] else salt, *tokens[:BLOCK])
+            if key not in self.prefixes:
+                self.prefixes[key] = self.model(torch.tensor([tokens[:BLOCK]])).past_key_values
+            request["cache"] = copy.deepcopy(self.prefixes[key])
+        seen = 0 if request["cache"] is None else request["cache"].get_seq_length()
+        output = self.model(torch.tensor([tokens[seen:]]), None, None, request["cache"])
+        request["cache"] = output.past_key_values
+        logits = output.logits[:, -1].float()
+        return logits.flip(-1) if self.is_broken else logits
+
+    def draw(self, logits, seen, options, generator):
+        temperature, scores, seen = options.get("temperature", 1.0), logits, torch.tensor([seen])
+        if (penalty := options.get("repetition_penalty", 1)) != 1:
+            scores = transformers.RepetitionPenaltyLogitsProcessor(float(penalty))(seen, scores)
+        scores = scores / (temperature or 1)
+        if temperature and options.get("top_k"):
+            scores = transformers.TopKLogitsWarper(options["top_k"])(seen, scores)
+        if temperature and options.get("top_p", 1) < 1:
+            scores = transformers.TopPLogitsWarper(options["top_p"])(seen, scores)
+        drawn = torch.multinomial(scores.softmax(-1), 1, generator=generator)
+        token = int(drawn if temperature else scores.argmax())
+        reported = scores if self.settings["logprobs_mode"] == "processed_logprobs" else logits
+        return token, float(reported.log_softmax(-1)[0, token])
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        stand_in, url = self.server.stand_in, urlsplit(self.path)
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        arguments = dict(parse_qsl(url.query)) | json.loads(body or "{}")
+        engine = stand_in.engine
+        route = getattr(engine, self.command.lower() + url.path.replace("/", "_"), None)
+        is_public = url.path.startswith("/v1") or url.path == "/health"
+        needs_key = url.path != "/health" and (is_public or stand_in.guarded) and stand_in.key
+        stand_in.requests.append((url.path, arguments))
+        try:
+            if needs_key and self.headers["Authorization"] != f"Bearer {stand_in.key}":
+                raise Refusal(401, "Unauthorized")
+            if route is None or not (is_public or stand_in.settings["dev_mode"]):
+                raise Refusal(404, "Not Found")
+            stand_in.before.get(url.path, lambda: None)()
+            status, reply = 200, route(**arguments)
+        except Exception as error:
+            status, reply = getattr(error, "status", 500), {"error": {"message": str(error)}}
+        content = b"" if reply is None else json.dumps(reply).encode()
+        with suppress(OSError):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+    do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+class Listener(ThreadingHTTPServer):
+    request_queue_size = 512
+
+    def process_request(self, request, client_address):
+        self.connections.append(request)
+        super().process_request(request, client_address)
+
+
+class StandIn:
+    """Serves the model in `folder` from threads of this process: `with StandIn(folder) as server`.
+
+    Attributes:
+        url: Where it listens.
+        before: By path, a function to call before the route. It may block, or raise a `Refusal`.
+        requests: The path and arguments of each request so far.
+        settings: How it was started. `keeps_cache` ignores both clearing and salting.
+    """
+
+    def __init__(self, folder, *, key=None, guarded=True, **settings):
+        self.folder, self.key, self.guarded = folder, key, guarded
+        self.settings = {
+            "device": "cpu",
+            "dtype": "float32",
+            "backend": "gloo",
+            "logprobs_mode": "processed_logprobs",
+            "dev_mode": True,
+            "keeps_cache": False,
+            **settings,
+        }
+        self.before, self.requests, self.port, self.listener = {}, [], 0, None
+        self.start()
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        self.engine = Engine(self.folder, self.settings)
+        self.listener = Listener(("127.0.0.1", self.port), Handler)
+        self.listener.stand_in, self.listener.connections = self, []
+        self.port = self.listener.server_address[1]
+        threading.Thread(target=self.listener.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        """As if killed: open connections break, and get no reply."""
+        listener, self.listener = self.listener, None
+        if listener is not None:
+            listener.shutdown()
+            listener.server_close()
+            for connection in listener.connections:
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+            self.engine.post_abort_requests()
+            self.engine.group = None
+
+    def restart(self):
+        self.stop()
+        self.start()
