@@ -3,6 +3,8 @@
 #
 #   sbatch examples/slurm/train.sbatch MODEL CONFIG [--resume] [KEY=VALUE]...
 #
+# TENSOR_PARALLEL is the number of GPUs that serve. It must divide the model's attention heads.
+#
 #SBATCH --job-name=thinkrl
 #SBATCH --nodes=3
 #SBATCH --ntasks-per-node=1
@@ -21,7 +23,7 @@ VLLM_API_KEY=$(python -c 'import secrets; print(secrets.token_hex(24))')
 export VLLM_API_KEY
 
 srun --nodes=1 --ntasks=1 --nodelist="$server" \
-    thinkrl serve "$model" --host 0.0.0.0 --tensor-parallel-size "$SLURM_GPUS_PER_NODE" &
+    thinkrl serve "$model" --host 0.0.0.0 --tensor-parallel-size "${TENSOR_PARALLEL:-1}" &
 trap 'kill %1' EXIT
 
 # The trainer waits for the server to come up.

@@ -208,7 +208,7 @@ class Engine:
         return norm
 
     def _norm(self, gradients: list[Tensor]) -> float:
-        return float(self.whole(nn.utils.get_total_norm(gradients)))
+        return float(self.whole(norm_of(gradients)))
 
     def _drop_foreign_gradients(self) -> None:
         """Drop any gradient that a caller's own backward pass left on the weights."""
@@ -242,6 +242,16 @@ class Engine:
 
 
 EngineFactory = Callable[[Mapping[str, Trainable], OptimizerConfig, Sequence[Policy]], Engine]
+
+
+def norm_of(tensors: Sequence[Tensor]) -> Tensor:
+    """Return the joint norm. On a CPU, torch's is 2% short at 10^8 elements, so it gets pieces."""
+    pieces = [
+        piece
+        for t in tensors
+        for piece in (t.flatten().split(2**20) if type(t) is Tensor and t.is_cpu else [t])
+    ]
+    return nn.utils.get_total_norm(pieces)
 
 
 def _weights_by_owner(trainables: Mapping[str, Trainable]) -> dict[str, dict[str, nn.Parameter]]:

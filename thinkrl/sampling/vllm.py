@@ -148,7 +148,8 @@ class VLLMSampler:
         if self._ranks.is_main:
             try:
                 self._client.update_weights(tensors, version)
-            except Exception as error:
+            # Any other error may have broken a gather, after which the ranks cannot meet again.
+            except ThinkRLError as error:
                 failure = error
         if self._ranks.count > 1:
             # Every rank must join every gather, even those after a failure.

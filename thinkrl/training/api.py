@@ -48,7 +48,7 @@ def train(
     job = Job.join(config)
     if not job.ranks.is_main:
         logger.setLevel(logging.ERROR)
-    with ExitStack() as cleanup:
+    with job.leaving_cleanly(), ExitStack() as cleanup:
         run = cleanup.enter_context(RunFolder.claim(config, job.ranks, resume=resume))
         model = ModelSource.open(config.model)
         algorithm, source = build(config, model, job, cleanup)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
@@ -43,6 +43,8 @@ class FSDPEngine(ShardedEngine):
         modules = [trainable.module for trainable in trainables.values()]
         self._make_twins(modules)
         mesh = init_device_mesh(device.type, (ranks.count,))
+        for policy in policies[1:]:
+            _give_own_parameters(policy, policies[0])
         for policy in policies:
             _shard(policy, mesh)
         for module in (*modules, *policies):
@@ -66,6 +68,14 @@ class FSDPEngine(ShardedEngine):
         # Every rank has read the same value, so each takes its slice and nothing is sent.
         mesh, placements = weight.device_mesh, weight.placements
         return distribute_tensor(value, mesh, placements, src_data_rank=None).clone()
+
+
+def _give_own_parameters(policy: Policy, other: Policy) -> None:
+    """A reference shares an adapter's base, and would keep it whole on the device."""
+    own = {w: nn.Parameter(w.data, False) for w in other.parameters() if not w.requires_grad}
+    for layer in policy.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            layer.register_parameter(name, own.get(weight, weight))
 
 
 def _shard(policy: Policy, mesh: DeviceMesh) -> None:

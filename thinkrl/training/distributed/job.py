@@ -2,6 +2,8 @@
 
 import atexit
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
@@ -62,6 +64,17 @@ class Job:
             raise ThinkRLError(f"{num_processes} processes started, but {ranks.count} joined.")
         return cls(ranks, strategy)
 
+    @contextmanager
+    def leaving_cleanly(self) -> Iterator[None]:
+        """Have the process end its connections when it exits, unless the block fails.
+
+        NCCL's orderly shutdown waits for the other ranks, which may be waiting for this one.
+        """
+        atexit.unregister(_disconnect)
+        yield
+        if self.strategy != "single":
+            atexit.register(_disconnect)
+
     def plan(self, config: Config, model: ModelSource) -> tuple[EngineFactory, torch.device]:
         """Return what makes the engine, and the device to load the model on. Nothing is loaded."""
         _check_precision(model.compute_dtype)
@@ -113,20 +126,24 @@ def _choose_strategy(wanted: str, num_processes: int) -> Strategy:
     return chosen
 
 
+def _disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 @cache
 def _connect(on_cpu: bool, timeout_seconds: float) -> Ranks:
     from accelerate import PartialState
 
     timeout = timedelta(seconds=timeout_seconds)
     try:
-        state = PartialState(cpu=on_cpu, timeout=timeout, **({"backend": "gloo"} if on_cpu else {}))
+        PartialState(cpu=on_cpu, timeout=timeout, **({"backend": "gloo"} if on_cpu else {}))
     except (ValueError, RuntimeError) as error:
         raise ThinkRLError(
             f"The processes could not connect: {error} Start them with `{_LAUNCH}`."
         ) from error
     if not dist.is_initialized():
         return ALONE
-    atexit.register(state.destroy_process_group)
     messages = dist.new_group(backend="gloo", timeout=timeout)
     return Ranks(dist.get_rank(), dist.get_world_size(), messages)
 

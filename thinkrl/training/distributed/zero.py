@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinkrl.algorithms.engine import OptimizerConfig, Trainable
+from thinkrl.algorithms.engine import OptimizerConfig, Trainable, norm_of
 from thinkrl.models.exactness import exact_length
 from thinkrl.models.policy import Policy
 from thinkrl.models.transformer import TransformerPolicy
@@ -86,11 +86,14 @@ class DeepSpeedEngine(ShardedEngine):
         # DeepSpeed's default is 2 GB, which it allocates in every pass however little is trained.
         bucket = min(sum(w.numel() for w in self._named_weights().values()), _MAX_BUCKET)
         zero = {"reduce_bucket_size": bucket, **settings["zero_optimization"]}
+        config = {**settings, "zero_optimization": zero}
         try:
+            if self._shards_weights:
+                self._partition(everything, config)
             root, *_ = self._deepspeed.initialize(
                 model=everything,
                 optimizer=self.optimizer,
-                config={**settings, "zero_optimization": zero},
+                config=config,
             )
         except (AssertionError, ValueError) as error:
             reason = " ".join(str(error).split()[:40]) or first_line(error)
@@ -102,6 +105,18 @@ class DeepSpeedEngine(ShardedEngine):
                 "processes, which is not what was asked for."
             )
         return root
+
+    def _partition(self, module: nn.Module, config: dict[str, Any]) -> None:
+        """Shard one weight at a time. `initialize` would first move them all to the device."""
+        offload = config["zero_optimization"].get("offload_param", {}).get("device")
+        self._deepspeed.zero.Init(
+            module=module,
+            config_dict_or_path=config,
+            dtype=torch.float32,
+            remote_device="cpu" if offload == "cpu" else None,
+        )
+        for buffer in module.buffers():
+            buffer.data = buffer.to(self._device)
 
     def _refresh(self) -> None:
         """Make a step that changes nothing, in which DeepSpeed copies its slices to the model."""
@@ -144,7 +159,7 @@ class DeepSpeedEngine(ShardedEngine):
             self._adam_step()
 
     def _norm(self, gradients: list[Tensor]) -> float:
-        squared = nn.utils.get_total_norm(gradients).double().square().to(self._device)
+        squared = norm_of(gradients).double().square().to(self._device)
         self.ranks.add_up([squared], "clipping the gradient")
         return math.sqrt(squared)
 
