@@ -51,7 +51,7 @@ def test_trls_form_gets_lists_and_messages_for_chat_rows():
     seen = []
 
     def spy(prompts, completions, completion_ids, **columns):
-        seen.append((prompts, completions, completion_ids, columns))
+        seen.append((prompts, completions, completion_ids, {"gold": columns["gold"]}))
         return torch.tensor([1.0, 2.0])
 
     chat = [{"role": "user", "content": "q"}]
@@ -129,6 +129,11 @@ def test_a_rehearsal_spares_a_reward_that_fails_by_the_answer_or_opts_out():
         return {"yes": 1}[completion]
 
     task = make_episode("x").task
-    build(strict, {"name": lambda completion: 1 / 0, "rehearse": False}).check(task)
+
+    def check(rewards):
+        rewards.check(task)
+        rewards.finish_checks()
+
+    check(build(strict, {"name": lambda completion: 1 / 0, "rehearse": False}))
     with pytest.raises(InputError, match="rehearse: false"):
-        build(lambda completion: 1 / 0).check(task)
+        check(build(lambda completion: 1 / 0))

@@ -80,8 +80,12 @@ class Episode:
         messages: The task's messages, followed by the attempt's.
         traces: The token sequences to train on.
         rewards: Each reward's score by name; None where it abstained or failed.
-        failures: The reason for each reward that failed, by name.
+        failures: The reason for each reward that failed, by name, or for the `environment`.
+        outcomes: The kind of result, such as "timeout", for each reward that names one.
+        notes: What reward functions asked to have logged with the episode.
+        metrics: The figures that they logged for the call that scored it.
         reward: The weighted sum; None if any reward failed or all abstained.
+        environment_reward: The sum of the rewards that an environment's steps gave, if any did.
     """
 
     task: Task
@@ -89,12 +93,21 @@ class Episode:
     traces: tuple[Trace, ...]
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     failures: Mapping[str, str] = field(default_factory=dict)
+    outcomes: Mapping[str, str] = field(default_factory=dict)
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Mapping[str, float] = field(default_factory=dict)
     reward: float | None = None
+    environment_reward: float | None = None
 
     @property
     def completion(self) -> str:
         """The text of the last message."""
         return str(self.messages[-1]["content"])
+
+    @property
+    def turns(self) -> tuple[Message, ...]:
+        """The attempt's messages: the model's, and any observations between them."""
+        return self.messages[len(self.task.messages) :]
 
     @property
     def completion_ids(self) -> list[int]:

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from enum import StrEnum
 
 from thinkrl.data.records import Episode, Example
 from thinkrl.utils.metrics import describe, entropy
@@ -29,6 +30,7 @@ def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
         "reward/flat_groups": _mean(len({e.reward for e in g} - {None}) < 2 for g in groups),
         **_by_reward(episodes, "reward"),
         **_lengths(episodes, "rollout/length"),
+        "rollout/turns": _mean(sum(m["role"] == "assistant" for m in e.turns) for e in episodes),
         "rollout/truncated": _mean(episode.truncated for episode in episodes),
         # The mean surprisal of sampled tokens estimates the entropy, at no cost.
         "rollout/entropy": _mean(surprisals),
@@ -68,6 +70,12 @@ def _by_reward(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
     for label in episodes[0].rewards:
         metrics[f"{prefix}/{label}/mean"] = _mean(episode.rewards[label] for episode in episodes)
         metrics[f"{prefix}/{label}/failures"] = sum(label in e.failures for e in episodes)
+        outcomes = Counter(e.outcomes[label] for e in episodes if label in e.outcomes)
+        kinds = {type(outcome) for outcome in outcomes if isinstance(outcome, StrEnum)}
+        for outcome in dict.fromkeys([*(member for kind in kinds for member in kind), *outcomes]):
+            metrics[f"{prefix}/{label}/{outcome}"] = outcomes[outcome] / len(episodes)
+    for name in dict.fromkeys(name for episode in episodes for name in episode.metrics):
+        metrics[f"{prefix}/{name}"] = _mean(episode.metrics.get(name) for episode in episodes)
     return metrics
 
 

@@ -7,5 +7,6 @@ TASK_REGISTRY = Registry(
     {
         "arithmetic": "thinkrl.data.arithmetic:arithmetic",
         "arithmetic_pairs": "thinkrl.data.arithmetic:arithmetic_pairs",
+        "reasoning_gym": "thinkrl.data.gym:reasoning_gym",
     },
 )

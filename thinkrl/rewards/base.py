@@ -14,8 +14,22 @@ class Failure:
     reason: str
 
 
-Score = float | Failure | None
-"""A number, a failure, or None from a reward that does not apply to the episode."""
+@dataclass(frozen=True)
+class Verdict:
+    """A score, and the kind of result that earned it.
+
+    Attributes:
+        value: The score.
+        outcome: Such as "timeout". It is logged with the sample, and its share is a metric. For a
+            member of a `StrEnum`, so are the shares of the other members.
+    """
+
+    value: float
+    outcome: str
+
+
+Score = float | Verdict | Failure | None
+"""A number, a verdict, a failure, or None from a reward that does not apply to the episode."""
 
 
 class Reward(ABC):

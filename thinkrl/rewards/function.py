@@ -2,34 +2,54 @@
 
 import asyncio
 import inspect
-import threading
+import math
+import statistics
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import cache
+from dataclasses import dataclass
 from typing import Any
+
+from transformers import TrainerState
 
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Reward, Score
+from thinkrl.utils.awaiting import result_of
 from thinkrl.utils.errors import InputError, describe_exception, suggest
 
-_SUPPLIED = {"completion", "completion_ids", "truncated"}
+_SUPPLIED = {"completion", "completion_ids", "truncated", "turns"}
 _SUPPLIED_IN_LISTS = {"prompts", "completions", "completion_ids"}
+_SUPPLIED_IN_LISTS |= {"trainer_state", "log_metric", "log_extra"}
+
+
+@dataclass(frozen=True)
+class Noted:
+    """A score, with what a function in TRL's form has logged beside it."""
+
+    score: Any
+    notes: Mapping[str, Any]
+    metrics: Mapping[str, float]
 
 
 class FunctionReward(Reward):
     """Calls a user's function, sync or async. The name of a parameter tells its form.
 
     `f(completion, **row)` scores one answer. It gets the text and the row's columns, and
-    `completion_ids` and `truncated` if it names them.
+    `completion_ids`, `truncated` and `turns` if it names them.
 
     `f(prompts, completions, completion_ids, **columns)` is TRL's form, and returns a list. For
-    chat rows, prompts and completions are lists of messages.
+    chat rows, prompts and completions are lists of messages. A column that a row lacks is None
+    there, as in a `datasets` table. It also gets `trainer_state`, `log_metric` and `log_extra`.
 
     Args:
         function: The function. Without `**`, it gets only the parameters that it names.
         options: Further keywords for every call.
+        num_steps: The length of the run, for `trainer_state.max_steps`.
     """
 
-    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], options: Mapping[str, Any], num_steps: int = 0
+    ) -> None:
+        self._num_steps = num_steps
+        self._seen_columns: dict[str, None] = {}
         self._function = function
         self._options = options
         parameters = inspect.signature(function).parameters.values()
@@ -49,8 +69,16 @@ class FunctionReward(Reward):
         self._required_columns = required - supplied - options.keys()
         self._source_file = _source_file(function)
 
+    @property
+    def missing_columns(self) -> list[str]:
+        """The columns that the function needs, and that none of the checked rows has."""
+        return sorted(self._required_columns - self._seen_columns.keys())
+
     def check(self, task: Task) -> None:
         """Check that the row has a column for each parameter without a default."""
+        self._seen_columns |= dict.fromkeys(task.row.columns)
+        if self._takes_lists:
+            return
         for name in sorted(self._required_columns - task.row.columns.keys()):
             raise InputError(
                 f"it takes '{name}', but the row has only: {', '.join(task.row.columns)}. "
@@ -61,14 +89,24 @@ class FunctionReward(Reward):
         """See `Reward.score`. An exception fails the episodes of that call."""
         if not self._takes_lists:
             return self._call_all([self._arguments(episode) for episode in episodes])
-        (scores,) = self._call_all([_list_arguments(episodes)])
+        log, version = _Log(), episodes[0].traces[0].policy_version if episodes[0].traces else 0
+        arguments = _list_arguments(episodes, [*self._seen_columns, *self._required_columns]) | {
+            "trainer_state": TrainerState(global_step=version or 0, max_steps=self._num_steps),
+            "log_metric": log.add_metric,
+            "log_extra": log.add_column,
+        }
+        (scores,) = self._call_all([arguments])
         if isinstance(scores, Failure):
             return [scores] * len(episodes)
-        listed: Sequence[Score] = scores
+        listed: Sequence[Score] = log.attach_to(scores)
         return listed
 
     def _arguments(self, episode: Episode) -> dict[str, Any]:
-        extras = {"completion_ids": episode.completion_ids, "truncated": episode.truncated}
+        extras: dict[str, Any] = {
+            "completion_ids": episode.completion_ids,
+            "truncated": episode.truncated,
+        }
+        extras["turns"] = [dict(message) for message in episode.turns]
         wanted = {name: value for name, value in extras.items() if name in self._names}
         return {**episode.task.row.columns, "completion": episode.completion, **wanted}
 
@@ -80,7 +118,8 @@ class FunctionReward(Reward):
         async def gather() -> list[Any]:
             return await asyncio.gather(*map(self._finish, results))
 
-        return asyncio.run_coroutine_threadsafe(gather(), _event_loop()).result()
+        finished: list[Any] = result_of(gather())
+        return finished
 
     def _call(self, arguments: Mapping[str, Any]) -> Any:
         accepted = {k: v for k, v in arguments.items() if self._takes_all or k in self._names}
@@ -96,16 +135,43 @@ class FunctionReward(Reward):
             return Failure(describe_exception(error, self._source_file))
 
 
-def _list_arguments(episodes: Sequence[Episode]) -> dict[str, Any]:
+class _Log:
+    """What one call passes to `log_metric` and `log_extra`."""
+
+    def __init__(self) -> None:
+        self._metrics: dict[str, list[float]] = {}
+        self._columns: dict[str, list[Any]] = {}
+
+    def add_metric(self, name: str, value: float) -> None:
+        self._metrics.setdefault(name, []).append(float(value))
+
+    def add_column(self, column: str, values: Sequence[Any]) -> None:
+        self._columns.setdefault(column, []).extend(values)
+
+    def attach_to(self, scores: Any) -> Any:
+        if not isinstance(scores, list):
+            return scores
+        # TRL takes NaN for None.
+        scores = [None if isinstance(s, float) and math.isnan(s) else s for s in scores]
+        if not (self._metrics or self._columns):
+            return scores
+        metrics = {name: statistics.fmean(values) for name, values in self._metrics.items()}
+        return [
+            Noted(score, {k: v[i] for k, v in self._columns.items() if i < len(v)}, metrics)
+            for i, score in enumerate(scores)
+        ]
+
+
+def _list_arguments(episodes: Sequence[Episode], known: Sequence[str]) -> dict[str, Any]:
     rows = [episode.task.row.columns for episode in episodes]
-    names = dict.fromkeys(name for row in rows for name in row if name != "prompt")
+    names = dict.fromkeys(name for row in (known, *rows) for name in row if name != "prompt")
     return {
         **{name: [row.get(name) for row in rows] for name in names},
         "prompts": [row["prompt"] for row in rows],
         "completions": [
             episode.completion
             if isinstance(row["prompt"], str)
-            else [dict(message) for message in episode.messages[len(episode.task.messages) :]]
+            else [dict(message) for message in episode.turns]
             for row, episode in zip(rows, episodes, strict=True)
         ],
         "completion_ids": [episode.completion_ids for episode in episodes],
@@ -116,11 +182,3 @@ def _source_file(function: Callable[..., Any]) -> str | None:
     inner = inspect.unwrap(getattr(function, "func", function))
     code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
     return code.co_filename if code else None
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop in a thread of its own: notebooks already run one, and clients bind to theirs."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="thinkrl-rewards", daemon=True).start()
-    return loop

@@ -1,89 +1,24 @@
-"""The `rewards` section of a config, and the weighted sum that it describes."""
+"""The weighted sum that the `rewards` section of a config describes."""
 
-import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from pydantic import ConfigDict, ValidationError, field_serializer, model_validator
-
 from thinkrl.data.records import Episode, Task, Trace
-from thinkrl.registry import REWARD_REGISTRY
-from thinkrl.rewards.base import Failure, Reward, Score
-from thinkrl.rewards.function import FunctionReward
-from thinkrl.utils.errors import InputError, describe_exception, suggest
+from thinkrl.rewards.base import Failure, Reward, Score, Verdict
+from thinkrl.rewards.config import RewardConfig
+from thinkrl.rewards.environment import EnvironmentReward
+from thinkrl.rewards.function import FunctionReward, Noted
+from thinkrl.utils.errors import InputError, describe_exception
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.ranks import ALONE, Ranks
-from thinkrl.utils.settings import Settings
+
+__all__ = ["RewardConfig", "WeightedRewards"]
 
 _MADE_UP_ANSWERS = ("42", "<think>Let me see.</think> <answer>\\boxed{42}</answer>\n#### 42", "{}")
-
-
-class RewardConfig(Settings):
-    """One entry of `rewards`. Other keys go to the reward, and a bare name needs no braces."""
-
-    model_config = ConfigDict(extra="allow", arbitrary_types_allowed=True)
-
-    name: str | Callable[..., Any] | Reward
-    """A registered name, `FILE.py:FUNCTION`, or from Python the function itself."""
-    weight: float = 1.0
-    """Its factor in the sum."""
-    label: str | None = None
-    """Its name in the logs. By default, the function's."""
-    rehearse: bool = True
-    """Call a function on a made-up answer before the model loads, to see if it always raises."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str | Reward) or callable(value) else value
-
-    @field_serializer("name")
-    def _as_import_path(self, name: Any, info: Any) -> Any:
-        if isinstance(name, str) or info.mode != "json":
-            return name
-        named = getattr(name, "func", name)
-        named = named if hasattr(named, "__qualname__") else type(named)
-        return f"{named.__module__}:{named.__qualname__}"
-
-    @property
-    def default_label(self) -> str:
-        """The last part of the name."""
-        path: str = self.model_dump(mode="json", include={"name"})["name"]
-        return path.rpartition(":")[2].rpartition(".")[2].strip("<>")
-
-    def build(self) -> Reward:
-        """Import the reward, and give it its options."""
-        target = REWARD_REGISTRY[self.name] if isinstance(self.name, str) else self.name
-        options = self.model_extra or {}
-        if inspect.isclass(target):
-            target, options = _construct(target, options), {}
-        if isinstance(target, Reward):
-            if options:
-                raise InputError(f"it is built already, so it cannot take {', '.join(options)}.")
-            return target
-        if not callable(target):
-            raise InputError(f"it is a {type(target).__name__}, not a function.")
-        return FunctionReward(target, options)
-
-
-def _construct(reward_class: type, options: dict[str, Any]) -> Any:
-    parameters = inspect.signature(reward_class).parameters
-    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        for key in options.keys() - parameters.keys():
-            raise InputError(f"it has no option '{key}'. {suggest(key, [*parameters, 'weight'])}")
-    try:
-        return reward_class(**options)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise InputError(f"its option '{fault['loc'][0]}': {fault['msg']}.") from error
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"it could not be built: {describe_exception(error)}.") from error
 
 
 class WeightedRewards:
@@ -93,15 +28,20 @@ class WeightedRewards:
         configs: The `rewards` section.
         max_failure_rate: Stop if a reward fails on more than this share of one call's episodes.
         ranks: The processes. Each scores a share of the groups, and gets all the scores.
+        num_steps: The length of the run, if there is one.
     """
 
     def __init__(
-        self, configs: Sequence[RewardConfig], max_failure_rate: float = 0.5, ranks: Ranks = ALONE
+        self,
+        configs: Sequence[RewardConfig],
+        max_failure_rate: float = 0.5,
+        ranks: Ranks = ALONE,
+        num_steps: int = 0,
     ) -> None:
         self._ranks = ranks
         self._rewards: dict[str, Reward] = {}
-        self._weights: dict[str, float] = {}
-        self._unrehearsed: list[str] = []
+        self._configs: dict[str, RewardConfig] = {}
+        self._first_tasks: dict[str, Task] = {}
         self._max_failure_rate = max_failure_rate
         self._warn = WarnOnce()
         for number, config in enumerate(configs, start=1):
@@ -109,30 +49,49 @@ class WeightedRewards:
             if label in self._rewards:
                 label = f"{label}_{number}"
             with _blaming(f"Reward '{label}'"):
-                self._rewards[label] = config.build()
-            self._weights[label] = config.weight
-            if config.rehearse and isinstance(self._rewards[label], FunctionReward):
-                self._unrehearsed.append(label)
+                self._rewards[label] = config.build(num_steps)
+            self._configs[label] = config
 
     def check(self, task: Task) -> None:
         """Check that every reward could score this task."""
         for label, reward in self._rewards.items():
+            if not self._configs[label].applies_to(task):
+                continue
             with _blaming(f"{task.row.place}: reward '{label}' cannot score this row"):
                 reward.check(task)
-        while self._unrehearsed:
-            self._rehearse(self._unrehearsed.pop(0), task)
+            self._first_tasks.setdefault(label, task)
+
+    def finish_checks(self) -> None:
+        """After `check` has seen every task, check that each reward can score some of them."""
+        for label, reward in self._rewards.items():
+            if label not in self._first_tasks:
+                raise InputError(f"Reward '{label}': no row has {self._configs[label].only}.")
+            if not isinstance(reward, FunctionReward):
+                continue
+            for name in reward.missing_columns:
+                raise InputError(
+                    f"Reward '{label}' takes '{name}', but no row has such a column. Name yours "
+                    f"with data.columns.{name}=NAME, or give the parameter a default."
+                )
+            if self._configs[label].rehearse:
+                self._rehearse(label, self._first_tasks[label])
 
     def score(self, groups: Sequence[Sequence[Episode]]) -> list[list[Episode]]:
         """Return the groups with their rewards filled in.
 
         Raises:
-            InputError: A reward failed too often.
+            InputError: A reward or the environment failed too often.
         """
         episodes = [episode for group in groups for episode in group]
+        self._check_environment(episodes)
         columns = {}
-        for label in self._rewards:
+        for label, config in self._configs.items():
             scores = self._ranks.spread(partial(self._score_with, label), groups, "scoring answers")
-            self._check_failures(label, scores, episodes)
+            # The share is of the answers that it was asked about.
+            asked = [(e, s) for e, s in zip(episodes, scores, strict=True) if _asks(config, e)]
+            failures = [(e, s.reason) for e, s in asked if isinstance(s, Failure)]
+            fix = "Fix it, or have it return None where it cannot judge."
+            self._check_failures(f"Reward '{label}'", failures, len(asked), fix)
             columns[label] = iter(scores)
         return [
             [self._combine(e, {label: next(c) for label, c in columns.items()}) for e in group]
@@ -162,10 +121,11 @@ class WeightedRewards:
                 f"{reasons.pop()}. Fix it, or set rehearse: false if it needs real answers."
             )
 
-    def _score_with(self, label: str, groups: Sequence[Sequence[Episode]]) -> list[Score]:
-        episodes = [episode for group in groups for episode in group]
+    def _score_with(self, label: str, groups: Sequence[Sequence[Episode]]) -> list[Score | Noted]:
+        config, everything = self._configs[label], [e for group in groups for e in group]
+        episodes = [episode for episode in everything if _asks(config, episode)]
         try:
-            returned = self._rewards[label].score(episodes)
+            returned = self._rewards[label].score(episodes) if episodes else []
         except Exception as error:
             returned = [Failure(describe_exception(error))] * len(episodes)
         if not hasattr(returned, "__len__") or len(returned) != len(episodes):
@@ -173,29 +133,64 @@ class WeightedRewards:
                 f"Reward '{label}' must return a list with one score for each of the "
                 f"{len(episodes)} completions, but returned {returned!r:.60}."
             )
-        return [_as_score(value) for value in returned]
+        scores = map(_as_score, returned)
+        return [next(scores) if _asks(config, episode) else None for episode in everything]
 
-    def _check_failures(self, label: str, scores: list[Score], episodes: list[Episode]) -> None:
-        failures = [(s, e) for s, e in zip(scores, episodes, strict=True) if isinstance(s, Failure)]
+    def _check_environment(self, episodes: Sequence[Episode]) -> None:
+        failures = [(e, reason) for e in episodes for reason in e.failures.values()]
+        self._check_failures("The environment", failures, len(episodes), "Fix it.")
+        is_read = any(isinstance(reward, EnvironmentReward) for reward in self._rewards.values())
+        if not is_read and any(episode.environment_reward is not None for episode in episodes):
+            self._warn("unread", "The environment's rewards count only with rewards=[environment].")
+
+    def _check_failures(
+        self, subject: str, failures: Sequence[tuple[Episode, str]], total: int, fix: str
+    ) -> None:
         if failures:
-            failure, episode = failures[0]
+            episode, reason = failures[0]
             message = (
-                f"Reward '{label}' failed on {len(failures)} of {len(episodes)} answers, first on "
-                f"{episode.task.row.place}: {failure.reason}."
+                f"{subject} failed on {len(failures)} of {total} answers, first on "
+                f"{episode.task.row.place}: {reason}."
             )
-            if len(failures) > self._max_failure_rate * len(episodes):
-                raise InputError(f"{message} Fix it, or have it return None where it cannot judge.")
-            self._warn(label, f"{message} Such answers get no score and are not trained on.")
+            if len(failures) > self._max_failure_rate * total:
+                raise InputError(f"{message} {fix}")
+            self._warn(subject, f"{message} Such answers get no score and are not trained on.")
 
-    def _combine(self, episode: Episode, scores: dict[str, Score]) -> Episode:
+    def _combine(self, episode: Episode, noted: dict[str, Score | Noted]) -> Episode:
+        scores = {k: s.score if isinstance(s, Noted) else s for k, s in noted.items()}
         failures = {k: score.reason for k, score in scores.items() if isinstance(score, Failure)}
-        rewards = {k: None if isinstance(score, Failure) else score for k, score in scores.items()}
-        given = [self._weights[k] * score for k, score in rewards.items() if score is not None]
-        total = math.fsum(given) if given and not failures else None
-        return replace(episode, rewards=rewards, failures=failures, reward=total)
+        rewards = {label: _value_of(score) for label, score in scores.items()}
+        given = [self._configs[k].weight * v for k, v in rewards.items() if v is not None]
+        notes = {label: score for label, score in noted.items() if isinstance(score, Noted)}
+        return replace(
+            episode,
+            rewards=rewards,
+            failures={**episode.failures, **failures},
+            outcomes={k: s.outcome for k, s in scores.items() if isinstance(s, Verdict)},
+            notes={name: value for n in notes.values() for name, value in n.notes.items()},
+            metrics={f"{k}/{name}": v for k, n in notes.items() for name, v in n.metrics.items()},
+            reward=math.fsum(given) if given and not failures else None,
+        )
 
 
-def _as_score(value: Any) -> Score:
+def _asks(config: RewardConfig, episode: Episode) -> bool:
+    """An episode whose environment failed is not put to any reward."""
+    return not episode.failures and config.applies_to(episode.task)
+
+
+def _value_of(score: Score) -> float | None:
+    if isinstance(score, Verdict):
+        return score.value
+    return None if isinstance(score, Failure) else score
+
+
+def _as_score(value: Any) -> Any:
+    if isinstance(value, Noted):
+        score = _as_score(value.score)
+        return score if isinstance(score, Failure) else replace(value, score=score)
+    if isinstance(value, Verdict):
+        score = _as_score(value.value)
+        return replace(value, value=score) if isinstance(score, float) else score
     if value is None or isinstance(value, Failure):
         return value
     try:

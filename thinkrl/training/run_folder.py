@@ -99,7 +99,8 @@ class RunFolder:
                 "reward": episode.reward,
                 "status": episode.status,
                 "rewards": episode.rewards,
-                **({"failures": episode.failures} if episode.failures else {}),
+                **{k: v for k in ("outcomes", "notes", "failures") if (v := getattr(episode, k))},
+                **({"turns": episode.turns} if len(episode.turns) > 1 else {}),
             }
             for group_id, group in enumerate(groups)
             for episode in group

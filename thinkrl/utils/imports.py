@@ -2,10 +2,14 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from pydantic import ValidationError
 
 from thinkrl.utils.errors import InputError, describe_exception, suggest
 from thinkrl.utils.seeding import derive_seed
@@ -34,6 +38,24 @@ def import_object(path: str) -> Any:
         public = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]
         raise InputError(f"{location} defines no '{name}'. {suggest(name, public)}")
     return getattr(module, name)
+
+
+def construct(component: type, options: Mapping[str, Any], other_keys: Iterable[str] = ()) -> Any:
+    """Build a class from the options in a config, or raise an `InputError` that names the fault."""
+    parameters = inspect.signature(component).parameters
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        for key in options.keys() - parameters.keys():
+            hint = suggest(key, [*parameters, *other_keys])
+            raise InputError(f"it has no option '{key}'. {hint}")
+    try:
+        return component(**options)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise InputError(f"its option '{fault['loc'][0]}': {fault['msg']}.") from error
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"it could not be built: {describe_exception(error)}.") from error
 
 
 def _import_module(name: str) -> ModuleType:
