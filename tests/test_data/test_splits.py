@@ -129,3 +129,16 @@ def test_the_usual_rows_are_rendered(columns, settings, expected):
 def test_unusable_rows_are_named(columns, settings, message):
     with pytest.raises(InputError, match=message):
         make_renderer(DataConfig(**settings))(Row(columns, "here"))
+
+
+def test_a_template_builds_the_prompt_and_leaves_other_braces():
+    def render(template, **columns):
+        config = DataConfig.parse({"prompt_template": template})
+        return PromptRenderer(tiny.make_tokenizer(), config, None, 1)(Row(columns, "row 1"))
+
+    task = render(r'Q{q} \boxed{answer} \frac{a}{b} {"n": {n}}', q="{n}", n=3)
+    assert task.row.columns["prompt"] == r'Q{n} \boxed{answer} \frac{a}{b} {"n": 3}'
+    with pytest.raises(InputError, match=r"row 1: .*\{qestion\}.*Did you mean 'question'"):
+        render("{qestion}", question="a")
+    with pytest.raises(InputError, match="the same prompt"):
+        render(r"Use \boxed{answer}.")

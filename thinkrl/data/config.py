@@ -1,5 +1,6 @@
 """The `data` section of a config."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -8,6 +9,8 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from thinkrl.utils.settings import Settings
 
 BUILTIN_PREFIX = "builtin:"
+# Braces after a command, as in \boxed{answer}, are LaTeX's: they match without a group.
+TEMPLATE_PLACE = re.compile(r"\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([A-Za-z_]\w*)\}")
 
 
 class DataSource(Settings):
@@ -21,6 +24,8 @@ class DataSource(Settings):
     """The split of a folder or hub data set. By default `train`, and `test` or `validation`."""
     limit: PositiveInt | None = None
     """Read only this many rows."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The settings of a built-in task."""
 
     @model_validator(mode="before")
     @classmethod
@@ -36,6 +41,8 @@ class DataSource(Settings):
         if self.path == "auto":
             reason = "unless a path is given (data.eval_rows limits the held-out rows)"
             self.reject_unused(reason, "subset", "split", "limit")
+        if self.options and not self.path.startswith(BUILTIN_PREFIX):
+            raise ValueError("only a built-in task takes 'options'. Remove them.")
         return self
 
 
@@ -51,6 +58,8 @@ class DataConfig(Settings):
     """Evaluate on at most this many rows."""
     columns: dict[str, str] = Field(default_factory=dict)
     """Your column for each expected one, such as `{prompt: question, answer: label}`."""
+    prompt_template: str | None = None
+    """Builds the prompt from a row: each `{column}` in it is replaced with that column."""
     system_prompt: str | None = None
     """A system message for rows that have none."""
     chat: bool | None = None
@@ -70,6 +79,13 @@ class DataConfig(Settings):
     """Processes that tokenise rows ahead of the trainer. They do not change the order."""
     prefetch: PositiveInt = 16
     """Rows that each worker keeps ready."""
+
+    @field_validator("prompt_template")
+    @classmethod
+    def _has_a_place(cls, template: str | None) -> str | None:
+        if template is not None and not any(TEMPLATE_PLACE.findall(template)):
+            raise ValueError("every row would get the same prompt. Add a place like {question}.")
+        return template
 
     @field_validator("train")
     @classmethod

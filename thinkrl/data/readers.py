@@ -1,6 +1,7 @@
 """Reading rows from files, folders, the hub and built-in tasks."""
 
 import csv
+import inspect
 import json
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -47,7 +48,11 @@ def _open(source: DataSource, role: Role, streaming: bool) -> Iterator[Row]:
         if source.subset or source.split not in (None, "train", "eval"):
             raise InputError(f"data.{role}: a built-in task has only the splits train and eval.")
         task = TASK_REGISTRY[source.path.removeprefix(BUILTIN_PREFIX)]
-        return _numbered(task(source.split or role), source.path)
+        try:
+            inspect.signature(task).bind("", **source.options)
+        except TypeError as error:
+            raise InputError(f"data.{role}.options do not fit {source.path}: {error}.") from error
+        return _numbered(task(source.split or role, **source.options), source.path)
     path = Path(source.path).expanduser()
     if path.is_file():
         if source.split or source.subset:

@@ -1,13 +1,14 @@
 """From rows to tokens: finding the columns, applying the chat template, checking lengths."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.data.config import DataConfig
+from thinkrl.data.config import TEMPLATE_PLACE, DataConfig
 from thinkrl.data.records import Message, Row, Task
 from thinkrl.utils.errors import InputError, suggest
 from thinkrl.utils.tokenizer import encode, render_chat
@@ -53,7 +54,9 @@ class Renderer(ABC, Generic[T]):
         """Render a row whose columns have their expected names."""
 
     def find_prompt(self, columns: Mapping[str, Any]) -> str | list[Message]:
-        """Return the prompt from the first of the usual columns that the row has."""
+        """Return the prompt: from the template, or the first of the usual columns in the row."""
+        if self.config.prompt_template is not None:
+            return _fill(self.config.prompt_template, columns)
         name = next((name for name in PROMPT_COLUMNS if name in columns), None)
         if name is None:
             raise InputError(
@@ -112,6 +115,7 @@ class PromptRenderer(Renderer[Task]):
         config: The `data` section.
         context_length: The most tokens that the model takes, if it has a limit.
         max_new_tokens: The room to leave for the answer.
+        guide: Text that the model reads after any system message, such as how to call tools.
     """
 
     def __init__(
@@ -120,8 +124,10 @@ class PromptRenderer(Renderer[Task]):
         config: DataConfig,
         context_length: int | None,
         max_new_tokens: int,
+        guide: str | None = None,
     ) -> None:
         super().__init__(tokenizer, config)
+        self._guide = guide
         if context_length is not None and max_new_tokens >= context_length:
             raise InputError(
                 f"rollout.max_new_tokens is {max_new_tokens}, which leaves no room for a prompt "
@@ -131,9 +137,13 @@ class PromptRenderer(Renderer[Task]):
         self._max_new_tokens = max_new_tokens
 
     def render(self, row: Row) -> Task:
-        """Render a prompt, and check that it and its answer fit in the model."""
+        """Render the row's prompt."""
         prompt = self.find_prompt(row.columns)
-        prompt_ids = self.encode_prompt(prompt)
+        return self.task_for(Row({**row.columns, "prompt": prompt}, row.place), prompt)
+
+    def task_for(self, row: Row, prompt: str | list[Message]) -> Task:
+        """Render a prompt, and check that it and its answer fit in the model."""
+        prompt_ids = self.encode_prompt(self._with_guide(prompt))
         if not prompt_ids:
             raise InputError("the prompt has no tokens. Repair or remove the row.")
         limit = self._context_length
@@ -143,8 +153,31 @@ class PromptRenderer(Renderer[Task]):
                 f"rollout.max_new_tokens={self._max_new_tokens} exceed the model's {limit}.",
                 fix="Shorten it, lower rollout.max_new_tokens, or set data.overlong=drop.",
             )
-        row = Row({**row.columns, "prompt": prompt}, row.place)
         return Task(row, tuple(self.as_messages(prompt)), tuple(prompt_ids))
+
+    def _with_guide(self, prompt: str | list[Message]) -> str | list[Message]:
+        if self._guide is None:
+            return prompt
+        first, *rest = self.as_messages(prompt)
+        if first["role"] == "system":
+            return [{**first, "content": f"{first['content']}\n\n{self._guide}"}, *rest]
+        return [{"role": "system", "content": self._guide}, first, *rest]
+
+
+def _fill(template: str, columns: Mapping[str, Any]) -> str:
+    """Other braces stay as they are, so that LaTeX and JSON need no escaping."""
+
+    def value(place: re.Match[str]) -> str:
+        if place[1] is None:
+            return place[0]
+        if columns.get(place[1]) is None:
+            raise InputError(
+                f"data.prompt_template has {place[0]}, but the row has no such value. "
+                f"{suggest(place[1], columns)}"
+            )
+        return str(columns[place[1]])
+
+    return TEMPLATE_PLACE.sub(value, template)
 
 
 def check_text_or_messages(value: Any, column: str) -> str | list[Message]:

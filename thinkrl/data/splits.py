@@ -74,7 +74,7 @@ def _eval_source(config: DataConfig) -> DataSource | None:
     if config.eval is None or config.eval.path != "auto":
         return config.eval
     is_builtin = config.train.path.startswith(BUILTIN_PREFIX)
-    return DataSource(path=config.train.path) if is_builtin else None
+    return DataSource(path=config.train.path, options=config.train.options) if is_builtin else None
 
 
 def usable_rows(

@@ -1,5 +1,7 @@
-"""Rollouts: tasks and a sampler in, groups of episodes out."""
+"""Ways of playing a task out: in one turn, or in several with an environment."""
 
+from thinkrl.environments.base import Environment, Step
 from thinkrl.environments.rollout import Rollout, SingleTurnRollout
+from thinkrl.environments.tools import ToolEnvironment
 
-__all__ = ["Rollout", "SingleTurnRollout"]
+__all__ = ["Environment", "Rollout", "SingleTurnRollout", "Step", "ToolEnvironment"]

@@ -49,11 +49,16 @@ class SingleTurnRollout:
         return [[self._episode(task, next(traces), params) for _ in own] for task, own in work]
 
     def _episode(self, task: Task, trace: Trace, params: SamplingParams) -> Episode:
-        token_ids = trace.completion_ids
-        if trace.finish_reason == "stop_token":
-            token_ids = token_ids[:-1]
-        text = decode(self._tokenizer, token_ids)
-        # The last token may run on past the stop string. It is trained whole, but not shown.
-        ends = [text.index(stop) + len(stop) for stop in params.stop if stop in text]
-        answer = {"role": "assistant", "content": text[: min(ends, default=len(text))]}
+        answer = {"role": "assistant", "content": answer_text(self._tokenizer, trace, params)}
         return Episode(task, (*task.messages, answer), (trace,))
+
+
+def answer_text(tokenizer: PreTrainedTokenizerBase, trace: Trace, params: SamplingParams) -> str:
+    """Return the text that a sampler wrote, without the stop token that ended it."""
+    token_ids = trace.completion_ids
+    if trace.finish_reason == "stop_token":
+        token_ids = token_ids[:-1]
+    text = decode(tokenizer, token_ids)
+    # The last token may run on past the stop string. It is trained whole, but not shown.
+    ends = [text.index(stop) + len(stop) for stop in params.stop if stop in text]
+    return text[: min(ends, default=len(text))]

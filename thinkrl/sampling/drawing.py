@@ -76,9 +76,12 @@ class Drawer:
     """
 
     def __init__(self, drafts: Sequence[Draft], num_steps: int, device: torch.device) -> None:
-        rows_by_params: dict[SamplingParams, list[int]] = {}
+        rows_by_params: dict[tuple[float, ...], list[int]] = {}
         for row, draft in enumerate(drafts):
-            rows_by_params.setdefault(draft.request.params, []).append(row)
+            # Limits differ from row to row in an episode's later turns, but do not affect a draw.
+            own = draft.request.params
+            key = (own.temperature, own.top_p, own.top_k, own.repetition_penalty)
+            rows_by_params.setdefault(key, []).append(row)
         self._drafts = drafts
         self._groups = [_Group(drafts, rows, num_steps, device) for rows in rows_by_params.values()]
         self._tokens: list[Tensor] = []

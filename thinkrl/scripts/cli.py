@@ -12,7 +12,13 @@ from typing import Annotated, Any
 import typer
 
 from thinkrl import __version__
-from thinkrl.registry import ALGORITHM_REGISTRY, REWARD_REGISTRY, TASK_REGISTRY
+from thinkrl.registry import (
+    ALGORITHM_REGISTRY,
+    ENVIRONMENT_REGISTRY,
+    REWARD_REGISTRY,
+    TASK_REGISTRY,
+)
+from thinkrl.scripts import evaluating, judging
 from thinkrl.scripts.summary import summarise_run
 from thinkrl.training.config_files import copy_shipped_config, read_config, shipped_configs
 from thinkrl.utils.errors import InputError, ThinkRLError
@@ -151,10 +157,16 @@ def export(
         )
 
 
+app.command("eval")(evaluating.evaluate)
+app.command()(evaluating.score)
+app.command()(judging.rubrics)
+app.command()(judging.pairs)
+
+
 @app.command("list")
 def list_components() -> None:
-    """Show the algorithms, rewards, built-in tasks and shipped configs."""
-    for registry in (ALGORITHM_REGISTRY, REWARD_REGISTRY, TASK_REGISTRY):
+    """Show the algorithms, rewards, environments, built-in tasks and shipped configs."""
+    for registry in (ALGORITHM_REGISTRY, REWARD_REGISTRY, ENVIRONMENT_REGISTRY, TASK_REGISTRY):
         _show(f"{registry.kind.capitalize()}s")
         for name in registry:
             try:

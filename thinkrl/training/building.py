@@ -11,9 +11,9 @@ import torch
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.engine import EngineFactory
 from thinkrl.data.examples import RENDERERS
-from thinkrl.data.rendering import PromptRenderer
+from thinkrl.data.records import Task
 from thinkrl.data.splits import open_splits
-from thinkrl.environments.rollout import SingleTurnRollout
+from thinkrl.environments.rollout import Rollout
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.transformer import TransformerPolicy
@@ -24,6 +24,7 @@ from thinkrl.sampling.vllm import VLLMSampler, check_server
 from thinkrl.training.config import Config, find_algorithm
 from thinkrl.training.distributed.job import Job
 from thinkrl.training.memory import explaining_memory
+from thinkrl.training.rollouts import make_rollout
 from thinkrl.training.runners import LocalRunner, Runner, ServerRunner
 from thinkrl.training.sources import BatchSource, ExampleSource, RolloutSource
 from thinkrl.utils.errors import InputError
@@ -73,27 +74,39 @@ def _build_online(
             "With rollout.top_p, top_k or repetition_penalty, answers are not drawn from the "
             "distribution that is trained, which biases the gradient."
         )
-    rewards = WeightedRewards(config.rewards, config.train.max_reward_failure_rate, ranks)
+    limit = config.train.max_reward_failure_rate
+    rewards = WeightedRewards(config.rewards, limit, ranks, num_steps=config.train.steps)
     cleanup.callback(rewards.close)
     context = usable_length(model, config.peft)
-    renderer = PromptRenderer(model.tokenizer, config.data, context, rollout.max_new_tokens)
-    tasks = open_splits(config.data, renderer, seed, rewards.check)
+    renderer, turns = make_rollout(model.tokenizer, config.data, rollout, context)
+    lengths = {0}
+
+    def check(task: Task) -> None:
+        rewards.check(task)
+        lengths.add(len(task.prompt_ids))
+
+    tasks = open_splits(config.data, renderer, seed, check)
     cleanup.callback(tasks.train.close)
+    rewards.finish_checks()
     if rollout.sampler == "vllm":
-        ranks.on_main(partial(check_server, rollout.vllm), "connecting to vLLM")
+        longest = max(lengths) + rollout.max_new_tokens
+        ranks.on_main(partial(check_server, rollout.vllm, longest), "connecting to vLLM")
 
     algorithm = load()
-    runner = _build_runner(config, model, algorithm, cleanup)
+    runner = _build_runner(config, model, algorithm, turns, cleanup)
     return algorithm, RolloutSource(tasks, runner, rewards, algorithm.keeps, rollout, config.train)
 
 
 def _build_runner(
-    config: Config, model: ModelSource, algorithm: Algorithm[Any], cleanup: ExitStack
+    config: Config,
+    model: ModelSource,
+    algorithm: Algorithm[Any],
+    turns: Rollout,
+    cleanup: ExitStack,
 ) -> Runner:
     policy, engine, rollout = algorithm.policy, algorithm.engine, config.rollout
     if not isinstance(policy, CausalPolicy):
         raise InputError(f"{config.algorithm.name} takes prompts, but its policy cannot answer.")
-    turns = SingleTurnRollout(model.tokenizer)
     if rollout.sampler == "vllm":
         server = VLLMSampler(
             policy,

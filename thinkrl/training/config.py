@@ -19,6 +19,7 @@ from pydantic_core import PydanticCustomError
 
 from thinkrl.algorithms.base import Algorithm, AlgorithmConfig
 from thinkrl.data.config import DataConfig
+from thinkrl.environments.base import EnvironmentConfig
 from thinkrl.integration.vllm_client import VLLMConfig
 from thinkrl.models.config import ModelConfig
 from thinkrl.peft.config import PeftConfig
@@ -40,6 +41,10 @@ class RolloutConfig(SamplingParams):
     """Answers to each prompt: the size of a group."""
     max_refills: NonNegativeInt = 10
     """Under dynamic sampling, the most further rounds of prompts that one step may sample."""
+    environment: EnvironmentConfig | None = None
+    """What the model takes turns with. Without one, it answers once."""
+    max_turns: PositiveInt = 8
+    """With an environment, the most turns of the model. They share `max_new_tokens`."""
     sampler: Literal["local", "vllm"] = "local"
     """Where answers are generated: in the trainer's processes, or on a vLLM server."""
     vllm: VLLMConfig = VLLMConfig()
@@ -53,6 +58,8 @@ class RolloutConfig(SamplingParams):
     def _reject_idle_keys(self) -> Self:
         if self.sampler == "local":
             self.reject_unused("unless sampler is vllm", "vllm", "max_staleness")
+        if self.environment is None:
+            self.reject_unused("without an environment", "max_turns")
         return self
 
     def params(self, **changes: Any) -> SamplingParams:
@@ -213,6 +220,8 @@ class Config(Settings):
                 "rollout.temperature is 0, but greedy answers give no policy gradient. "
                 "Use a value above 0, such as 1. Evaluation is always greedy."
             )
+        if self.rollout.environment is None and any(r.name == "environment" for r in self.rewards):
+            raise ValueError("the reward 'environment' needs one. Set rollout.environment.")
         is_corrected = getattr(self.algorithm, "mismatch_correction", None)
         lacks_logprobs = self.rollout.sampler == "vllm" and self.rollout.reshapes_distribution
         if lacks_logprobs and (is_corrected or self.rollout.max_staleness):

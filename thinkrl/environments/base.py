@@ -1,0 +1,87 @@
+"""What an environment offers, and the `rollout.environment` section that names one."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ConfigDict, field_serializer, model_validator
+
+from thinkrl.data.records import Message
+from thinkrl.registry import ENVIRONMENT_REGISTRY
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.imports import construct
+from thinkrl.utils.settings import Settings
+
+
+@dataclass(frozen=True)
+class Step:
+    """An environment's response to one turn of the model.
+
+    Attributes:
+        observation: What the model reads next: the text of a user message, or messages. None ends
+            the episode.
+        reward: Added to the episode's `environment` reward.
+    """
+
+    observation: str | Sequence[Message] | None = None
+    reward: float | None = None
+
+
+class Environment(ABC):
+    """The world of one episode. Each episode gets a new instance, built from the config's options.
+
+    `reset` and `step` may be `async`. Several episodes are stepped at a time, on threads. If either
+    raises, its episode has failed and gets no score.
+    """
+
+    @property
+    def tools(self) -> Sequence[Mapping[str, Any]]:
+        """The JSON schemas of the functions that the model may call."""
+        return ()
+
+    def reset(self, row: Mapping[str, Any], seed: int) -> str | None:  # noqa: B027
+        """Start an episode, and return any text to add to the row's prompt.
+
+        Args:
+            row: The row's columns.
+            seed: The same for all the episodes of a group, which are compared with each other.
+        """
+
+    @abstractmethod
+    def step(self, message: Message) -> Step:
+        """Respond to the model's message: its `content`, and its `tool_calls` if it made any."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the episode held."""
+
+
+class EnvironmentConfig(Settings):
+    """Names an environment. Other keys go to its constructor, and a bare name needs no braces."""
+
+    model_config = ConfigDict(extra="allow", arbitrary_types_allowed=True)
+
+    name: str | type[Environment]
+    """A registered name, `FILE.py:CLASS`, or from Python the class itself."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str | type) else value
+
+    @field_serializer("name")
+    def _as_import_path(self, name: Any, info: Any) -> Any:
+        is_class = inspect.isclass(name) and info.mode == "json"
+        return f"{name.__module__}:{name.__qualname__}" if is_class else name
+
+    def resolve(self) -> type[Environment]:
+        """Import the class, and check that it can be built with the options."""
+        try:
+            found = ENVIRONMENT_REGISTRY[self.name] if isinstance(self.name, str) else self.name
+            if not (inspect.isclass(found) and issubclass(found, Environment)):
+                raise InputError("it is not a subclass of thinkrl.environments.Environment.")
+            construct(found, self.model_extra or {}).close()
+        except InputError as error:
+            raise InputError(f"rollout.environment: {error}") from error
+        return found
