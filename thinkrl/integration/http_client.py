@@ -22,14 +22,17 @@ R = TypeVar("R")
 _FIRST_WAIT_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 30.0
 _LONGEST_RETRY_AFTER_SECONDS = 300.0
+_MOST_UNANSWERED = 8
 # Shorter keys, such as vLLM's customary "EMPTY", also occur in honest replies.
 _SHORTEST_SECRET = 12
+# The statuses that concern every request, not just the one that met them.
 _FIXES = {
     401: "Check the key, and that api_key_env names its variable",
     402: "Add credit or raise the budget",
     404: "Check the model, and the url, which for a chat server usually ends in /v1",
     405: "Check the url",
     429: "Lower max_concurrent, or raise retries",
+    503: "Wait until the server is ready, or raise retries",
 }
 
 
@@ -77,6 +80,7 @@ class HttpClient:
         )
         self._slots = threading.Semaphore(config.max_concurrent)
         self._closed = threading.Event()
+        self._num_unanswered = 0
 
     def post(self, url: str, body: Mapping[str, Any]) -> dict[str, Any]:
         """Return the JSON object with which `url`, an address on this server, answers `body`."""
@@ -91,6 +95,9 @@ class HttpClient:
                 except _PassingError as error:
                     asked = error.retry_after or 0
                     if tries > self._config.retries or asked > _LONGEST_RETRY_AFTER_SECONDS:
+                        # A server that hangs would otherwise cost every request all its deadlines.
+                        self._num_unanswered += error.status is None
+                        error.is_general |= self._num_unanswered >= _MOST_UNANSWERED
                         raise
                     wait = min(_FIRST_WAIT_SECONDS * 2 ** (tries - 1), _LONGEST_WAIT_SECONDS)
                     self._closed.wait(max(asked, wait * random.uniform(0.5, 1)))  # nosec B311
@@ -117,6 +124,7 @@ class HttpClient:
             raise self._refusal(url, response, fault or text)
         if not isinstance(reply, dict):
             raise _PassingError(f"{url} did not answer with a JSON object. Check the url")
+        self._num_unanswered = 0
         return reply
 
     def _exchange(self, url: str, content: bytes) -> tuple[httpx.Response, str]:
