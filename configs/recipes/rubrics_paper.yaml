@@ -1,0 +1,17 @@
+# Rubrics as Rewards, with implicit aggregation (arXiv 2507.17746).
+# Not reproduced here: no run of this size has been made with ThinkRL. The model, the judge, the
+# batch and the learning rate are the paper's; the length and the number of steps are placeholders.
+# It sends prompts and answers to OpenRouter, which bills the key in OPENROUTER_API_KEY.
+
+model: {name: Qwen/Qwen2.5-7B}
+algorithm: {name: grpo, learning_rate: 5.0e-6}
+data: {train: rubrics.parquet}  # your own rows, such as `thinkrl rubrics --method none` writes
+rewards:
+  - name: rubric
+    url: https://openrouter.ai/api/v1
+    model: openai/gpt-4o-mini
+    rubric_column: rubric
+    method: implicit
+    max_concurrent: 32
+rollout: {prompts_per_step: 96, samples_per_prompt: 16, max_new_tokens: 1024}
+train: {steps: 300, activation_checkpointing: true, output_dir: runs/rubrics_paper}

@@ -1,0 +1,153 @@
+"""A transformers model as the judge, with no server."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from thinkrl.data.batch import Batch
+from thinkrl.data.records import Trace
+from thinkrl.integration.chat_cache import ReplyCache
+from thinkrl.integration.chat_replies import Usage, read_json
+from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.config import ModelConfig
+from thinkrl.models.loading import ModelSource
+from thinkrl.peft.adapters import load_for_inference, usable_length
+from thinkrl.rewards.base import Failure
+from thinkrl.rewards.judging.base import Form
+from thinkrl.rewards.judging.prompts import escape_first
+from thinkrl.sampling.local import LocalSampler
+from thinkrl.sampling.sampler import Request, SamplingParams
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.sequences import common_prefix_length
+from thinkrl.utils.tokenizer import decode, encode, render_chat
+
+Ids = tuple[int, ...]
+
+_TOKENS_PER_PASS = 2048
+_QUESTIONS_AT_A_TIME = 64
+
+
+class LocalJudge:
+    """A `Judge` that takes the likeliest of the allowed replies, and writes only where it must.
+
+    Args:
+        settings: The model. Its weights load at the first question that is not in the cache.
+        max_tokens: The most tokens in a reply that it writes.
+        cache: A folder that keeps replies.
+    """
+
+    def __init__(self, settings: ModelConfig, max_tokens: int, cache: Path | None) -> None:
+        try:
+            self._source = ModelSource.open(settings, key="the judge")
+        except InputError as error:
+            raise InputError(f"{error} If it is on a server, give its url.") from error
+        if self._source.head_kind != "language":
+            raise InputError(f"'{settings.name}' is a classifier. Use it as a reward_model.")
+        self._tokenizer = tokenizer = self._source.tokenizer
+        self._special = {
+            i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special
+        }
+        self._context = usable_length(self._source) or 2**31
+        self._max_tokens = max_tokens
+        self._cache = ReplyCache(cache)
+        self.usage = Usage()
+
+    def ask(self, questions: Sequence[str], form: Form) -> list[Any]:
+        """See `Judge.ask`."""
+        replies: dict[str, Any] = {}
+        prompts: dict[str, Ids] = {}
+        for question in dict.fromkeys(questions):
+            if (cached := self._cache.get(self._request(question, form))) is not None:
+                self.usage.add_cached()
+                replies[question] = cached
+            elif isinstance(prompt := self._encode(question), Failure):
+                replies[question] = prompt
+            else:
+                prompts[question] = prompt
+        answer = self._choose if "enum" in form.schema else self._write
+        waiting = list(prompts)
+        for start in range(0, len(waiting), _QUESTIONS_AT_A_TIME):
+            part = waiting[start : start + _QUESTIONS_AT_A_TIME]
+            for question, reply in zip(part, answer([prompts[q] for q in part], form), strict=True):
+                if not isinstance(reply, Failure):
+                    reply = self._cache.keep(self._request(question, form), reply)
+                replies[question] = reply
+        return [r if isinstance(r := replies[q], Failure) else form.read(r) for q in questions]
+
+    def close(self) -> None:
+        """See `Judge.close`."""
+
+    @cached_property
+    def _policy(self) -> CausalPolicy:
+        return CausalPolicy(load_for_inference(self._source))
+
+    def _request(self, question: str, form: Form) -> tuple[Any, ...]:
+        return self._source.settings.name, question, form.object_schema
+
+    def _encode(self, question: str) -> Ids | Failure:
+        for token in self._special.values():
+            question = question.replace(token, escape_first(token))
+        spelled = set(self._tokenizer.encode(question, add_special_tokens=False, verbose=False))
+        if spelled & (self._special.keys() - {self._tokenizer.unk_token_id}):
+            # A tokenizer that normalises its input can make a special token of other characters.
+            return Failure("the text spells one of the judge's special tokens")
+        messages = [{"role": "user", "content": question}]
+        text = render_chat(
+            self._tokenizer, messages, add_generation_prompt=True, enable_thinking=False
+        )
+        return tuple(encode(self._tokenizer, text, templated=True))
+
+    def _choose(self, prompts: Sequence[Ids], form: Form) -> list[Any]:
+        options = [{form.field: value} for value in form.schema["enum"]]
+        # Each reply runs to its closing brace, or 1 would also be credited with the start of 10.
+        tails = [self._tokenizer.encode(json.dumps(o), add_special_tokens=False) for o in options]
+        shared = min(common_prefix_length(tails[0], tail) for tail in tails)
+        longest = max(map(len, tails))
+        fitting = [prompt for prompt in prompts if len(prompt) + longest <= self._context]
+        traces = [
+            Trace((*p, *tail), (False,) * (len(p) + shared) + (True,) * (len(tail) - shared))
+            for p in fitting
+            for tail in tails
+        ]
+        replies: dict[Ids, Any] = {}
+        if traces:
+            scores = self._policy.score_in_parts(Batch.from_traces(traces), _TOKENS_PER_PASS)
+            totals = scores.logprobs.sum(1).view(len(fitting), len(tails))
+            for prompt, row in zip(fitting, totals, strict=True):
+                self.usage.add_call(len(prompt), 0)
+                replies[prompt] = options[int(row.argmax())]
+                if not row.max().isfinite():
+                    replies[prompt] = Failure("the judge's log-probs are not finite")
+        return [replies.get(prompt) or self._too_long(prompt) for prompt in prompts]
+
+    def _write(self, prompts: Sequence[Ids], form: Form) -> list[Any]:
+        fitting = [prompt for prompt in prompts if len(prompt) < self._context]
+        limits = [min(self._max_tokens, self._context - len(prompt)) for prompt in fitting]
+        requests = [
+            Request(prompt, SamplingParams(max_new_tokens=limit, temperature=0))
+            for prompt, limit in zip(fitting, limits, strict=True)
+        ]
+        traces = LocalSampler(self._policy, self._tokenizer).sample(requests)
+        replies: dict[Ids, Any] = {}
+        for prompt, trace in zip(fitting, traces, strict=True):
+            self.usage.add_call(len(prompt), len(trace.completion_ids))
+            replies[prompt] = self._read(trace, form)
+        return [replies.get(prompt) or self._too_long(prompt) for prompt in prompts]
+
+    def _read(self, trace: Trace, form: Form) -> Any:
+        if trace.finish_reason == "length":
+            return Failure("the reply ran out of tokens. Raise max_tokens, or use a larger judge")
+        try:
+            reply = read_json(decode(self._tokenizer, trace.completion_ids[:-1]))
+            form.read(reply)
+        except ValueError as error:
+            return Failure(f"the reply is unreadable, as {error}")
+        return reply
+
+    def _too_long(self, prompt: Ids) -> Failure:
+        return Failure(
+            f"the question's {len(prompt)} tokens leave no room for a reply in the judge's "
+            f"{self._context}"
+        )

@@ -1,0 +1,63 @@
+"""Samples to preference pairs by a pairwise judge, as in RLAIF (Lee et al., arXiv 2309.00267)."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from thinkrl.data.records import Row
+from thinkrl.rewards.base import Failure
+from thinkrl.rewards.judging.base import Judge, Text, first_failure, simplify
+from thinkrl.rewards.judging.prompts import WINNER_FORM, ask_for_winner, quote
+from thinkrl.rewards.judging.tables import Record, placed, read_answer, read_prompt
+
+
+class Match(NamedTuple):
+    """Two different answers to one prompt, and the columns that their rows have in common."""
+
+    prompt: Text
+    first: Text
+    second: Text
+    columns: Record
+
+
+def find_matches(
+    rows: Sequence[Row], text_column: str | None, completion_column: str
+) -> list[Match]:
+    """Pair off each prompt's distinct answers in their order, so that each is used once."""
+    groups: dict[str, dict[str, tuple[Text, Text, Row]]] = {}
+    for row in rows:
+        with placed(row):
+            prompt = read_prompt(row.columns, text_column)
+            answer = read_answer(row.columns, completion_column)
+        groups.setdefault(quote(prompt), {}).setdefault(quote(answer), (prompt, answer, row))
+    matches = []
+    for group in groups.values():
+        samples = list(group.values())
+        for (prompt, first, a), (_, second, b) in zip(samples[::2], samples[1::2], strict=False):
+            shared = {k: v for k, v in a.columns.items() if k != "status" and b.columns.get(k) == v}
+            matches.append(Match(prompt, first, second, shared))
+    return matches
+
+
+def judge_matches(
+    matches: Sequence[Match], judge: Judge, criteria: str, size: int
+) -> Iterator[Record | Failure | None]:
+    """Yield each match's pair, or None unless one answer wins in both orders, `size` at a time."""
+    for start in range(0, len(matches), size):
+        part = matches[start : start + size]
+        questions = [
+            ask_for_winner(simplify(match.prompt), simplify(a), simplify(b), criteria)
+            for match in part
+            for a, b in ((match.first, match.second), (match.second, match.first))
+        ]
+        winners = judge.ask(questions, WINNER_FORM)
+        for match, forward, backward in zip(part, winners[::2], winners[1::2], strict=True):
+            if (forward, backward) == ("A", "B"):
+                yield _pair(match, match.first, match.second)
+            elif (forward, backward) == ("B", "A"):
+                yield _pair(match, match.second, match.first)
+            else:
+                yield first_failure([forward, backward])
+
+
+def _pair(match: Match, chosen: Text, rejected: Text) -> Record:
+    return {**match.columns, "prompt": match.prompt, "chosen": chosen, "rejected": rejected}

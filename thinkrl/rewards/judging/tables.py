@@ -1,0 +1,103 @@
+"""The rows that the judging commands read, and the files that they write."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from thinkrl.data.records import Row
+from thinkrl.data.rendering import PROMPT_COLUMNS, check_text_or_messages
+from thinkrl.rewards.judging.base import Text, read_column
+from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.files import flush_to_disk
+
+Record = dict[str, Any]
+
+_FORMATS = (".parquet", ".json", ".jsonl")
+
+
+@contextmanager
+def placed(row: Row) -> Iterator[None]:
+    """Put the row's place before any `InputError` of the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{row.place}: {error}") from error
+
+
+def read_prompt(columns: Mapping[str, Any], name: str | None) -> Text:
+    """Return the prompt from the column `name`, or as training would find it, or from `text`."""
+    name = name or next((n for n in (*PROMPT_COLUMNS, "text") if n in columns), None)
+    if name is None:
+        raise InputError(
+            f"no prompt column among: {', '.join(columns)}. Name yours with --text-column."
+        )
+    prompt = check_text_or_messages(read_column(columns, name), name)
+    if name == "instruction" and isinstance(prompt, str) and columns.get("input"):
+        return f"{prompt}\n\n{columns['input']}"
+    if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+        return prompt[:-1]
+    return prompt
+
+
+def read_answer(columns: Mapping[str, Any], name: str) -> Text:
+    """Return the answer to judge. Saying nothing is an answer, and so is a predicted label."""
+    if name not in columns:
+        raise InputError(
+            f"there is no column '{name}' with an answer to judge. Name yours with "
+            "--completion-column, or sample answers first with 'thinkrl generate --out'."
+        )
+    answer = columns[name]
+    if isinstance(answer, str | int | float):
+        return str(answer)
+    return check_text_or_messages(answer, name)
+
+
+def check_output(path: Path, rows: Sequence[Row] = ()) -> None:
+    """Refuse an output that exists or could not be written, before any call is paid for."""
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"--out: {path} must end in one of {', '.join(_FORMATS)}.")
+    if os.path.lexists(path):
+        raise InputError(f"--out: {path} exists, and is never overwritten. Choose another name.")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"--out: {path.parent} must be a folder that you can write to.")
+    if rows and path.suffix.lower() == ".parquet":
+        _as_parquet([row.columns for row in rows])
+
+
+def write_output(path: Path, records: Sequence[Record]) -> None:
+    """Write a new file, whole or not at all, in the format that its name ends in."""
+    if path.suffix.lower() == ".parquet":
+        content = _as_parquet(records)
+    else:
+        lines = [json.dumps(record, default=str) for record in records]
+        is_array = path.suffix.lower() == ".json"
+        content = ("[\n" + ",\n".join(lines) + "\n]" if is_array else "\n".join(lines)).encode()
+        content += b"\n"
+    staging = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        staging.write_bytes(content)
+        flush_to_disk(staging)
+        # Another run may have finished under this name in the meantime.
+        check_output(path)
+        staging.rename(path)
+    finally:
+        staging.unlink(missing_ok=True)
+
+
+def _as_parquet(records: Sequence[Mapping[str, Any]]) -> bytes:
+    import pyarrow
+    import pyarrow.parquet
+
+    names = dict.fromkeys(name for record in records for name in record)
+    sink = pyarrow.BufferOutputStream()
+    try:
+        table = pyarrow.table({name: [record.get(name) for record in records] for name in names})
+        pyarrow.parquet.write_table(table, sink)
+    except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
+        raise InputError(
+            f"--out: Parquet cannot hold these rows ({first_line(error)}). Write .jsonl instead."
+        ) from error
+    return bytes(sink.getvalue())
