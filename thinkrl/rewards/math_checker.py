@@ -34,25 +34,17 @@ class MathChecker:
         self._process: subprocess.Popen[str] | None = None
         self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def is_equal(self, gold: str, answer: str, *, is_marked: bool) -> bool:
-        """Compare two answers.
-
-        Args:
-            gold: LaTeX or plain text.
-            answer: The same if `is_marked`; otherwise a whole text to find the answer in.
-            is_marked: Whether the answer has been cut out of its text already.
+    def is_equal(self, gold: str, answer: str) -> bool:
+        """Compare two answers in LaTeX or plain text. What does not parse is compared as text.
 
         Raises:
-            CheckError: The gold cannot be read, or the deadline passed.
+            CheckError: The deadline passed, or the process died.
         """
         with self._lock:
             process = self._process or self._start()
             with suppress(OSError):  # A dead process shows up as a missing reply.
-                print(json.dumps([gold, answer, is_marked]), file=process.stdin, flush=True)
-            verdict = self._receive(self._timeout)
-        if isinstance(verdict, str):
-            raise CheckError(verdict)
-        return bool(verdict)
+                print(json.dumps([gold, answer]), file=process.stdin, flush=True)
+            return bool(self._receive(self._timeout))
 
     def close(self) -> None:
         """Stop the process."""
@@ -98,25 +90,26 @@ def _relay(lines: Any, replies: "queue.SimpleQueue[str]") -> None:
 
 
 def _serve(requests: Iterable[str]) -> None:
-    from math_verify import parse, verify
+    from math_verify import LatexExtractionConfig, parse, verify
 
     logging.disable(logging.WARNING)
 
-    def read(text: str, is_marked: bool) -> list[Any]:
-        latex = f"\\boxed{{{text.strip('$')}}}" if is_marked else text
-        parsed: list[Any] = parse(latex, parsing_timeout=None)
-        return parsed
+    def read(text: str) -> Any:
+        # Further matches would be pieces of an answer that does not parse, such as its last number.
+        return parse(
+            f"\\boxed{{{text.strip('$')}}}",
+            [LatexExtractionConfig(boxed_match_priority=0)],
+            extraction_mode="first_match",
+            parsing_timeout=None,
+        )
+
+    def reply(gold: str, answer: str) -> None:
+        print(json.dumps(verify(read(gold), read(answer), timeout_seconds=None)), flush=True)
 
     # The first comparison builds the LaTeX parser, which must not count against a deadline.
-    print(
-        json.dumps(verify(read("1/2", True), read("0.5", True), timeout_seconds=None)), flush=True
-    )
+    reply("1/2", "0.5")
     for request in requests:
-        gold, answer, is_marked = json.loads(request)
-        verdict: bool | str = f"the gold answer {gold!r:.60} could not be read"
-        if expected := read(gold, True):
-            verdict = verify(expected, read(answer, is_marked), timeout_seconds=None)
-        print(json.dumps(verdict), flush=True)
+        reply(*json.loads(request))
 
 
 if __name__ == "__main__":

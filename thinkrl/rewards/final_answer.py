@@ -1,0 +1,70 @@
+"""Finding the answer that a text commits to. Every function here takes linear time."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
+_ANSWER_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL)
+_HASH_LINE = re.compile(r"####++\s*+([^\n]*+)")
+_WORD = re.compile(r"(?<![\\{a-z])[a-z]{2}", re.IGNORECASE)
+_CORRECTION = re.compile(
+    r"\bno[,:.!]|\b(?:wait|actually|mistake|wrong|incorrect|correction|sorry|oops|final answer)\b",
+    re.IGNORECASE,
+)
+
+
+class Mention(NamedTuple):
+    """A candidate answer, and where it stands in the text."""
+
+    text: str
+    start: int
+    end: int
+
+
+def reply_of(completion: str) -> str:
+    """Return what follows the last `</think>`, up to any `<think>` that is never closed."""
+    return completion.rpartition("</think>")[2].partition("<think>")[0]
+
+
+def standing(mentions: Sequence[Mention], text: str) -> list[str]:
+    """Return the distinct answers after the last correction that stands between two of them."""
+    first = len(mentions) - 1
+    while first > 0 and not _CORRECTION.search(
+        text[mentions[first - 1].end : mentions[first].start]
+    ):
+        first -= 1
+    return list(dict.fromkeys(mention.text for mention in mentions[first:]))
+
+
+def boxes(text: str) -> list[Mention]:
+    r"""Return each closed `\boxed{...}` that is not blank and holds no other box."""
+    found: list[Mention] = []
+    opened: list[re.Match[str]] = []
+    last_box = -1
+    for token in _BRACES.finditer(text):
+        if token[0] == "}" and opened:
+            opening = opened.pop()
+            if opening[0] != "{" and last_box < opening.start():
+                last_box = opening.start()
+                content = text[opening.end() : token.start()].strip()
+                found.append(Mention(content, opening.start(), token.end()))
+        elif token[0].endswith("{") and token[0] != "\\{":
+            opened.append(token)
+    return [mention for mention in found if mention.text]
+
+
+def answer_tags(text: str) -> list[Mention]:
+    """Return each `<answer>...</answer>` that is not blank."""
+    return matches(_ANSWER_TAG, text)
+
+
+def hash_lines(text: str, *, with_words: bool = False) -> list[Mention]:
+    """Return the line after each `####`. One that holds a word is likelier a Markdown heading."""
+    return [line for line in matches(_HASH_LINE, text) if with_words or not _WORD.search(line.text)]
+
+
+def matches(pattern: re.Pattern[str], text: str) -> list[Mention]:
+    """Return the first group of each match, unless it is blank."""
+    found = (Mention(match[1].strip(), *match.span()) for match in pattern.finditer(text))
+    return [mention for mention in found if mention.text]

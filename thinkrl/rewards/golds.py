@@ -1,0 +1,123 @@
+"""Reading the gold answer of a row, and the base of the rewards that compare with it."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from decimal import Decimal
+from enum import StrEnum
+from typing import Any
+
+from thinkrl.data.records import Episode, Task
+from thinkrl.rewards.base import Failure, Reward, Score, Verdict
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.logging import logger
+
+GOLD_COLUMNS = ("answer", "ground_truth", "final_answer", "solution", "target")
+
+_WARN_AT = (1, 2, 3, 10, 100, 1000, 10_000, 100_000)
+_HOPELESS_AFTER = 20
+
+
+class Outcome(StrEnum):
+    """How an answer compares with the gold one."""
+
+    CORRECT = "correct"
+    WRONG = "wrong"
+    NO_ANSWER = "no_answer"
+
+
+class GoldReward(Reward):
+    """Gives 1 if a text's final answer matches a gold one in the row, and otherwise 0.
+
+    Args:
+        column: The gold answer's column. By default, the first of `GOLD_COLUMNS` in the row.
+    """
+
+    def __init__(self, column: str | None) -> None:
+        self._columns = GOLD_COLUMNS if column is None else (column,)
+        self._unreadable: set[str] = set()
+        self._has_read_one = False
+
+    @abstractmethod
+    def final_answer(self, text: str) -> str | None:
+        """Return the answer that a text commits to, or None. Several are joined into a list."""
+
+    def equivalent(self, first: str, second: str) -> bool:
+        """Return whether two final answers are the same answer."""
+        return first == second
+
+    def check(self, task: Task) -> None:
+        """Stop if the row has no gold column, and warn if its gold cannot be read."""
+        name = self._column_of(task)
+        gold = task.row.columns[name]
+        if self._read_gold(gold):
+            self._has_read_one = True
+        elif task.row.place not in self._unreadable:
+            self._unreadable.add(task.row.place)
+            count = len(self._unreadable)
+            if count >= _HOPELESS_AFTER and not self._has_read_one:
+                raise InputError(
+                    f"none of the first {count} values of '{name}' can be read as an answer, such "
+                    f"as {gold!r:.60}. Name the right column with the reward's option 'column'."
+                )
+            if count in _WARN_AT:
+                logger.warning(
+                    f"{task.row.place}: {_unreadable(gold)} ({count} so far). Answers to such "
+                    "rows get no score. Repair or remove them."
+                )
+
+    def score(self, episodes: Sequence[Episode]) -> list[Score]:
+        """See `Reward.score`."""
+        scores: list[Score] = []
+        for episode in episodes:
+            try:
+                gold = episode.task.row.columns[self._column_of(episode.task)]
+            except InputError as error:
+                scores.append(Failure(str(error).rstrip(".")))
+            else:
+                scores.append(self.grade(self._text_of(episode), gold))
+        return scores
+
+    def grade(self, completion: str, gold: Any) -> Verdict | Failure:
+        """Score one text against one gold answer, as a row would hold it."""
+        accepted = self._read_gold(gold)
+        if not accepted:
+            return Failure(_unreadable(gold))
+        answer = self.final_answer(completion)
+        if answer is None:
+            return Verdict(0.0, Outcome.NO_ANSWER)
+        is_correct = self._is_correct(answer, accepted)
+        if isinstance(is_correct, Failure):
+            return is_correct
+        return Verdict(1.0, Outcome.CORRECT) if is_correct else Verdict(0.0, Outcome.WRONG)
+
+    @abstractmethod
+    def _read_gold(self, gold: Any) -> list[str]:
+        """Return the answers that a column's value accepts: none if it cannot be read."""
+
+    def _is_correct(self, answer: str, accepted: list[str]) -> bool | Failure:
+        return any(self.equivalent(gold, answer) for gold in accepted)
+
+    def _text_of(self, episode: Episode) -> str:
+        return episode.completion
+
+    def _column_of(self, task: Task) -> str:
+        columns = task.row.columns
+        name = next((name for name in self._columns if name in columns), None)
+        if name is None:
+            raise InputError(
+                f"it needs a column '{self._columns[0]}', but the row has only: "
+                f"{', '.join(columns)}. Name yours with data.columns.{self._columns[0]}=NAME."
+            )
+        return name
+
+
+def gold_text(gold: Any) -> str:
+    """Return a column's text or number as text, and anything else as an empty string."""
+    if isinstance(gold, float):
+        return format(Decimal(repr(gold)), "f") if math.isfinite(gold) else ""
+    return str(gold).strip() if isinstance(gold, str | int) else ""
+
+
+def _unreadable(gold: Any) -> str:
+    return f"the gold answer {gold!r:.60} cannot be read"
