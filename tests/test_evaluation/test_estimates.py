@@ -1,0 +1,39 @@
+from fractions import Fraction
+from itertools import combinations
+
+import pytest
+from scipy.stats import binom
+
+from thinkrl.evaluation.estimates import bootstrap_interval, pass_at_k
+from thinkrl.evaluation.figures import compare
+from thinkrl.evaluation.voting import majority_vote
+
+
+@pytest.mark.parametrize(("correct", "k"), [(3, 5), (0, 4), (3, 1), (1, 10), (8, 3)])
+def test_pass_at_k_is_the_share_of_subsets_with_a_correct_sample(correct, k):
+    subsets = list(combinations([True] * correct + [False] * (10 - correct), k))
+    assert pass_at_k(10, correct, k) == pytest.approx(sum(map(any, subsets)) / len(subsets))
+
+
+def test_the_interval_of_a_share_is_the_binomial_one():
+    mean, *interval = bootstrap_interval([1] * 60 + [0] * 140)
+    assert mean == 0.3
+    assert interval == pytest.approx(binom.ppf([0.025, 0.975], 200, 0.3) / 200, abs=0.006)
+    assert bootstrap_interval([0.5]) == (0.5, None, None)
+
+
+def test_pairing_finds_a_small_gain_among_problems_that_differ_widely():
+    before = [{"reward": float(n)} for n in range(20)] + [{"reward": None}]
+    after = [{"reward": n + 0.5} for n in range(21)]
+    assert compare(after, before) == {"reward": {"mean": 0.5, "low": 0.5, "high": 0.5, "rows": 20}}
+
+
+def test_votes_go_to_equivalent_answers_and_ties_to_the_first():
+    def same(first, second):
+        return Fraction(first) == Fraction(second)
+
+    answers = [None, None, None, "3", "1/2", "0.5"]
+    assert majority_vote(answers, same) == 4
+    assert majority_vote(answers) == 3
+    assert majority_vote(answers, same, weights=[9, 9, 9, 1, 0.4, 0.4]) == 3
+    assert majority_vote([None]) is None
