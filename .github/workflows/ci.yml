@@ -23,4 +23,6 @@ jobs:
           python-version: ${{ matrix.python }}
           cache: pip
           cache-dependency-path: constraints.txt
+      # Ubuntu's AppArmor policy denies bubblewrap the user namespaces that the sandbox needs.
+      - run: sudo sysctl --ignore --write kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run
