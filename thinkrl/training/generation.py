@@ -6,15 +6,15 @@ from typing import Any
 from thinkrl.data.config import DataConfig
 from thinkrl.data.readers import read_rows
 from thinkrl.data.records import Episode, Row
-from thinkrl.data.rendering import PromptRenderer
 from thinkrl.data.splits import usable_rows
-from thinkrl.environments.rollout import SingleTurnRollout, episode_seeds
+from thinkrl.environments.rollout import episode_seeds
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import load_for_inference, usable_length
 from thinkrl.sampling.local import LocalSampler
 from thinkrl.training.config import Config, RolloutConfig, TrainConfig
+from thinkrl.training.rollouts import make_rollout
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.settings import Settings
 
@@ -47,24 +47,30 @@ def generate(
     data = config.data
     rows = [Row({"prompt": text}, "--prompt") for text in prompts]
     if prompts:
-        data = data.model_copy(update={"columns": {}})
+        data = data.model_copy(update={"columns": {}, "prompt_template": None})
     elif data.eval is not None:
         rows = list(read_rows(data.eval, "eval"))
     model, rollout = ModelSource.open(config.model), config.rollout
-    render = PromptRenderer(model.tokenizer, data, usable_length(model), rollout.max_new_tokens)
+    render, play = make_rollout(model.tokenizer, data, rollout, usable_length(model))
     tasks = [task for _, task in usable_rows(rows, render)]
-    policy = CausalPolicy(
-        load_for_inference(model), fast_path=config.model.fast_path, compile=config.model.compile
-    )
-    sampler = LocalSampler(
-        policy,
-        model.tokenizer,
-        max_rows=rollout.max_concurrent,
-        max_tokens=config.train.max_tokens_per_microbatch,
-    )
+    sampler = load_sampler(model, rollout, config.train)
     for start in range(0, len(tasks), _TASKS_AT_A_TIME):
         part = tasks[start : start + _TASKS_AT_A_TIME]
         seed = derive_seed(config.train.seed, "generate", start)
         seeds = episode_seeds(seed, len(part), samples_per_prompt)
-        groups = SingleTurnRollout(model.tokenizer)(part, sampler, rollout.params(), seeds)
+        groups = play(part, sampler, rollout.params(), seeds)
         yield from (episode for group in groups for episode in group)
+
+
+def load_sampler(model: ModelSource, rollout: RolloutConfig, train: TrainConfig) -> LocalSampler:
+    """Load a model for inference, with any adapter, and return a sampler of it."""
+    settings = model.settings
+    policy = CausalPolicy(
+        load_for_inference(model), fast_path=settings.fast_path, compile=settings.compile
+    )
+    return LocalSampler(
+        policy,
+        model.tokenizer,
+        max_rows=rollout.max_concurrent,
+        max_tokens=train.max_tokens_per_microbatch,
+    )

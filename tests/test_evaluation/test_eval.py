@@ -1,0 +1,192 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import yaml
+
+import thinkrl
+from tests.tiny import read_jsonl, write_jsonl
+
+CUT_OFF, REFUSED = "Let me see", None
+# Four replies to each prompt, whose gold answer is 7.
+SCRIPTS = {
+    "good": {
+        "a": ["7", "8", "7.0", "9"],
+        "b": ["8", "8", "7", CUT_OFF],
+        "c": ["7", REFUSED, REFUSED, "7"],
+        "unreadable": ["7"] * 4,
+    },
+    "bad": {prompt: ["1"] * 4 for prompt in ("a", "b", "c", "unreadable")},
+}
+
+
+@pytest.fixture
+def served(tmp_path):
+    """A config for a chat server that replies from `SCRIPTS`, and the requests that it got."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append(body)
+            script = SCRIPTS.get(body["model"])
+            text = script and script[body["messages"][-1]["content"]][(len(requests) - 1) % 4]
+            reason = "length" if text == CUT_OFF else "stop"
+            reply = {
+                "choices": [{"message": {"content": text}, "finish_reason": reason}],
+                "usage": {"prompt_tokens": 10, "completion_tokens": 3},
+            }
+            self.send_response(200 if text else 400 if script else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps(reply if text else {"error": "no"}).encode())
+
+        def log_message(self, *_):
+            pass
+
+    server = HTTPServer(("127.0.0.1", 0), Handler)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    rows = [{"q": q, "answer": "7"} for q in "abc"] + [{"q": "unreadable", "answer": ""}]
+    url = f"http://127.0.0.1:{server.server_port}/v1"
+    values = {
+        "server": {"url": url, "model": "good", "max_concurrent": 1},
+        "data": {"eval": str(write_jsonl(tmp_path / "q.jsonl", rows)), "prompt_template": "{q}"},
+        "rollout": {"samples_per_prompt": 4, "temperature": 0.7, "max_new_tokens": 9},
+    }
+    yield write_config(tmp_path, values), requests
+    server.shutdown()
+    server.server_close()
+
+
+def write_config(folder, values):
+    (folder / "eval.yaml").write_text(yaml.safe_dump(values))
+    return folder / "eval.yaml"
+
+
+def summary_of(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def test_figures_of_a_server_leave_failures_out(cli, served):
+    config, requests = served
+    status, output, _ = cli("eval", "--config", config, "--out", "out")
+    summary = summary_of("out")
+    assert status == 0
+    assert {name: (f["mean"], f["rows"]) for name, f in summary["figures"].items()} == {
+        "accuracy": (pytest.approx((2 / 4 + 1 / 4 + 1) / 3), 3),
+        "pass@1": (pytest.approx((2 / 4 + 1 / 4 + 1) / 3), 3),
+        "pass@2": (pytest.approx((5 / 6 + 3 / 6 + 1) / 3), 3),
+        "pass@4": (1, 2),
+        "majority_vote": (pytest.approx(2 / 3), 3),
+        "reward": (pytest.approx((2 / 4 + 1 / 4 + 1) / 3), 3),
+        "tokens": (3, 4),
+        "truncated": (1 / 16, 4),
+        "unanswered": (pytest.approx(1 / 12), 3),
+        "unscored": (6 / 16, 4),
+    }
+    assert (summary["prompt_tokens"], summary["completion_tokens"]) == (140, 42)
+    assert "58.3%" in output
+    rows = read_jsonl(Path("out/rows.jsonl"))
+    assert [row["majority_answer"] for row in rows] == ["7", "8", "7", None]
+    assert "answered 400" in rows[2]["samples"][1]["failures"]["server"]
+    assert {(r["temperature"], r["max_tokens"]) for r in requests} == {(0.7, 9)}
+    assert len({request["seed"] for request in requests}) == 16
+
+
+def test_two_models_are_compared_on_the_same_rows_only(cli, served):
+    config, requests = served
+    cli("eval", "--config", config, "--out", "bad", "server.model=bad")
+    status, output, _ = cli("eval", "--config", config, "--out", "good", "--baseline", "bad")
+    assert status == 0
+    assert "+58.3%  [+25.0%, +100.0%]" in output
+    assert summary_of("good")["comparison"]["differences"]["accuracy"]["rows"] == 3
+    requests.clear()
+    for change in ("data.eval.limit=2", "data.prompt_template=Solve {q}"):
+        status, _, errors = cli("eval", "--config", config, "--baseline", "bad", change)
+        assert status == 2
+        assert "needs the same data" in errors
+    assert not requests
+
+
+def test_a_server_without_the_model_stops_the_evaluation(cli, served):
+    status, _, errors = cli("eval", "--config", served[0], "--out", "out", "server.model=other")
+    assert status == 2
+    assert "404" in errors
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("change", ["rollout.top_k=3", "data.chat_template_options.thinking=false"])
+def test_settings_that_a_server_would_not_get_are_refused(cli, served, change):
+    status, _, errors = cli("eval", "--config", served[0], change)
+    assert status == 2
+    assert "has no effect with a chat server" in errors
+
+
+def test_no_score_at_all_is_an_error_that_keeps_the_answers(cli, served):
+    status, _, errors = cli(
+        "eval", "--config", served[0], "--out", "out", "rewards={name: length, limit: 5}"
+    )
+    assert status == 1
+    assert "No answer got a score" in errors
+    assert len(read_jsonl(Path("out/rows.jsonl"))) == 4
+
+
+def test_a_run_is_evaluated_as_training_evaluated_it(cli, config):
+    config["algorithm"]["learning_rate"] = 0.03
+    result = thinkrl.train(config, progress=False)
+    run = Path(config["train"]["output_dir"])
+    assert result.eval_after["eval/reward"] != result.eval_before["eval/reward"]
+    for number, (arguments, expected) in enumerate(
+        [
+            ([run], result.eval_after),
+            ([run / "config.yaml"], result.eval_after),
+            ([run, "--model", config["model"]["name"]], result.eval_before),
+            ([write_config(Path(), config), "--model", run], result.eval_after),
+        ]
+    ):
+        assert cli("eval", "--config", *arguments, "--out", number, "rollout.temperature=0")[0] == 0
+        summary = summary_of(str(number))
+        assert summary["figures"]["reward"]["mean"] == pytest.approx(expected["eval/reward"])
+        assert summary["samples"] == summary["rows"]
+
+
+def test_the_summary_holds_a_config_that_repeats_it(cli, config, tmp_path):
+    config["train"]["seed"] = 3
+    cli("eval", "--config", write_config(tmp_path, config), "--out", "first")
+    again = write_config(tmp_path, summary_of("first")["settings"])
+    cli("eval", "--config", again, "--out", "second")
+    assert read_jsonl(Path("first/rows.jsonl")) == read_jsonl(Path("second/rows.jsonl"))
+    assert "accuracy" not in summary_of("first")["figures"]
+
+
+def test_a_named_data_set_is_not_cut_to_the_limit_of_training(cli, served, tmp_path):
+    data = write_jsonl(tmp_path / "many.jsonl", [{"q": "a", "answer": "7"}] * 260)
+    arguments = ["eval", "--config", served[0], "--data", data, "rollout.temperature=0"]
+    cli(*arguments, "--out", "all")
+    cli(*arguments, "--out", "some", "data.eval_rows=5")
+    assert (summary_of("all")["rows"], summary_of("some")["rows"]) == (260, 5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "missing.jsonl"], "no file or folder"),
+        (["--baseline", "nowhere"], "not a finished evaluation"),
+        (["--out", "."], "is not empty"),
+        (["rewards=[{name: math, column: gold}]"], "needs a column 'gold'"),
+        (["rewards=[maths]"], "Did you mean 'math'"),
+        (["rollout.temprature=1"], "Did you mean 'temperature'"),
+        (["data.eval=null"], "--data"),
+        (["model=null"], "--model"),
+    ],
+)
+def test_faults_come_before_the_model_and_leave_nothing(
+    cli, config, tmp_path, no_model_loading, arguments, message
+):
+    path = write_config(tmp_path, config)
+    before = set(tmp_path.iterdir())
+    status, _, errors = cli("eval", "--config", path, *arguments)
+    assert status == 2
+    assert message in errors
+    assert set(tmp_path.iterdir()) == before

@@ -1,0 +1,116 @@
+"""Scoring rows that already hold a completion."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from thinkrl.data.config import DataConfig
+from thinkrl.data.readers import read_rows
+from thinkrl.data.records import Episode, Message, Row, Trace
+from thinkrl.data.rendering import PROMPT_COLUMNS, check_text_or_messages
+from thinkrl.evaluation.prompts import MessageRenderer
+from thinkrl.rewards.config import RewardConfig
+from thinkrl.rewards.weighted import WeightedRewards
+from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.settings import Settings
+
+_ROWS_AT_A_TIME = 256
+_ADDED_COLUMNS = ("reward", "reward_outcome", "reward_failure")
+
+
+class ScoreConfig(Settings):
+    """The sections of a config that scoring reads. The rows are those of `data.eval`."""
+
+    data: DataConfig
+    rewards: tuple[RewardConfig]
+
+
+def score_file(values: Mapping[str, Any], out: Path) -> list[dict[str, Any]]:
+    """Write each row with its score to a new file, in order, and return the columns added to each.
+
+    Raises:
+        InputError: `out` cannot be made, the data are broken, or no row could be scored at all.
+    """
+    config = ScoreConfig.parse(values)
+    if config.data.eval is None:
+        raise InputError("There are no rows to score. Name them with --data.")
+    rows = list(read_rows(config.data.eval, "eval"))
+    # There are real answers to try it on, and each failure is written down with its row.
+    reward = config.rewards[0].model_copy(update={"rehearse": False})
+    with closing(WeightedRewards([reward], max_failure_rate=1)) as rewards:
+        renderer = _CompletionRenderer(config.data)
+        episodes = [_episode(row, renderer, rewards) for row in rows]
+        if all(isinstance(episode, str) for episode in episodes):
+            raise InputError(str(episodes[0]))
+        rewards.finish_checks()
+        try:
+            file = out.open("x", encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"--out: cannot create {out} ({first_line(error)}).") from error
+        results = []
+        with file:
+            for row, result in zip(rows, _results(episodes, rewards), strict=True):
+                kept = {k: v for k, v in row.columns.items() if k not in _ADDED_COLUMNS}
+                print(json.dumps(kept | result, default=str), file=file, flush=True)
+                results.append(result)
+    return results
+
+
+class _CompletionRenderer(MessageRenderer):
+    def find_prompt(self, columns: Mapping[str, Any]) -> str | list[Message]:
+        """Many rewards read no prompt, so a row need not have one."""
+        has_prompt = self.config.prompt_template or columns.keys() & set(PROMPT_COLUMNS)
+        return super().find_prompt(columns) if has_prompt else ""
+
+
+def _episode(row: Row, renderer: MessageRenderer, rewards: WeightedRewards) -> Episode | str:
+    """Return the row as an episode, or the reason why it cannot be scored."""
+    try:
+        task = renderer(row)
+        answer = _answer(task.row)
+        rewards.check(task)
+    except InputError as error:
+        return str(error)
+    columns = task.row.columns
+    ids = tuple(given) if isinstance(given := columns.get("completion_ids"), list) else ()
+    is_cut_off = columns.get("status") == "truncated"
+    trace = Trace(ids, (True,) * len(ids), finish_reason="length" if is_cut_off else "stop_token")
+    return Episode(task, (*task.messages, *answer), (trace,))
+
+
+def _answer(row: Row) -> list[Message]:
+    if "completion" not in row.columns:
+        raise InputError(
+            f"{row.place}: no 'completion' among: {', '.join(row.columns)}. "
+            "Name yours with data.columns.completion=NAME."
+        )
+    completion = row.columns["completion"]
+    if isinstance(completion, str):
+        return [{"role": "assistant", "content": completion}]
+    try:
+        check_text_or_messages(completion, "completion")
+    except InputError as error:
+        raise InputError(f"{row.place}: {error}") from error
+    return list(completion)
+
+
+def _results(
+    episodes: Sequence[Episode | str], rewards: WeightedRewards
+) -> Iterator[dict[str, Any]]:
+    for start in range(0, len(episodes), _ROWS_AT_A_TIME):
+        part = episodes[start : start + _ROWS_AT_A_TIME]
+        groups = [[episode] for episode in part if isinstance(episode, Episode)]
+        scored = iter(rewards.score(groups) if groups else ())
+        for episode in part:
+            if isinstance(episode, str):
+                yield {"reward": None, "reward_failure": episode}
+                continue
+            (result,) = next(scored)
+            added: dict[str, Any] = {"reward": result.reward}
+            if result.outcomes:
+                (added["reward_outcome"],) = result.outcomes.values()
+            if result.failures:
+                (added["reward_failure"],) = result.failures.values()
+            yield added
