@@ -25,7 +25,8 @@ VARIANTS = [
 def make_algorithm(name, architecture="llama", **settings):
     """The reference differs from the policy, and a critic's head is not zero."""
     classifier = {"auto_class": AutoModelForSequenceClassification, "num_labels": 1}
-    model = tiny.make_model(architecture, **(classifier if name == "reward_model" else {}))
+    is_scalar = ALGORITHM_REGISTRY[name].policy_class.head_kind == "scalar"
+    model = tiny.make_model(architecture, **(classifier if is_scalar else {}))
     reference = tiny.make_model(architecture, seed=1)
     algorithm = ALGORITHM_REGISTRY[name](model, reference, **settings)
     for weight in getattr(algorithm, "critic", torch.nn.Identity()).parameters():
@@ -34,13 +35,21 @@ def make_algorithm(name, architecture="llama", **settings):
     return algorithm
 
 
+def rows_for(name, fault=None):
+    """For a PRM every trained token ends a step, whose label is the row's reward."""
+    rows = spoil(tiny.grouped_rows(), fault)
+    if ALGORITHM_REGISTRY[name].data_kind == "steps":
+        rows["step_rewards"] = rows["rewards"][:, None].expand_as(rows["input_ids"])
+    return rows
+
+
 def trained_weights(algorithm):
     return torch.cat([w.flatten() for w in algorithm.state_dict()["engine"]["weights"].values()])
 
 
 @pytest.mark.parametrize(("name", "settings"), VARIANTS)
 def test_the_gradient_depends_on_neither_the_budget_nor_the_path(name, settings):
-    rows = tiny.grouped_rows()
+    rows = rows_for(name)
     rows["rewards"][::3] = 0
     gradients = []
     for budget, obstacle in ((10_000, "the oracle"), (10_000, None), (30, None), (1, None)):
@@ -88,11 +97,11 @@ FAULTS += ["some masked", "all masked", "broken scores", "huge reward"]
 def test_no_batch_puts_a_nan_into_the_weights(name, settings):
     algorithm = make_algorithm(name, learning_rate=1e-3, **settings)
     for fault in FAULTS:
-        metrics = algorithm.learn(spoil(tiny.grouped_rows(), fault))
+        metrics = algorithm.learn(rows_for(name, fault))
         assert trained_weights(algorithm).isfinite().all(), fault
         if fault not in ("broken scores", "huge reward"):
             assert metrics["skipped_updates"] == 0, fault
-            assert algorithm.compute_loss(spoil(tiny.grouped_rows(), fault))["loss"].isfinite()
+            assert algorithm.compute_loss(rows_for(name, fault))["loss"].isfinite()
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -100,7 +109,7 @@ def test_a_loss_that_is_not_finite_changes_no_weight(name):
     algorithm = make_algorithm(name, learning_rate=1e-3)
     before, loss = trained_weights(algorithm), algorithm.loss
     algorithm.loss = lambda part: {"loss": loss(part)["loss"] * math.inf}
-    assert algorithm.training_step(tiny.grouped_rows())["skipped_updates"] == 1
+    assert algorithm.training_step(rows_for(name))["skipped_updates"] == 1
     assert torch.equal(trained_weights(algorithm), before)
 
 
@@ -120,8 +129,9 @@ def test_reward_rises(name, config):
 
 
 def digits_over_letters(count):
+    """Each row is a pair, and also a solution whose second step is wrong."""
     rng = random.Random(0)
-    return [
+    pairs = [
         {
             "prompt": f"{number}=",
             "chosen": "".join(rng.choices("0123456789", k=4)),
@@ -129,6 +139,7 @@ def digits_over_letters(count):
         }
         for number in range(count)
     ]
+    return [{**p, "steps": [p["chosen"], p["rejected"]], "first_error": 1} for p in pairs]
 
 
 @pytest.fixture
@@ -160,6 +171,7 @@ def test_held_out_preference_accuracy_rises(name, offline_config):
         {"name": "dpo"},
         {"name": "kto"},
         {"name": "reward_model"},
+        {"name": "prm"},
     ],
     ids=lambda algorithm: algorithm["name"],
 )
@@ -175,5 +187,5 @@ def test_a_resumed_run_equals_an_unbroken_one(algorithm, config, tmp_path):
     resumed = thinkrl.train(tmp_path / "run/config.yaml", {"train.steps": 6}, resume=True)
 
     assert tiny.without_times(resumed.metrics) == tiny.without_times(whole.metrics)
-    last = "checkpoints/step-000006/tensors.safetensors"
+    last = "checkpoints/step-000006/tensors-00001-of-00001.safetensors"
     assert (resumed.output_dir / last).read_bytes() == (whole.output_dir / last).read_bytes()

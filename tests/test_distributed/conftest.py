@@ -17,6 +17,10 @@ def inputs(tmp_path_factory):
         "demonstrations": [{"prompt": p, "completion": p[:-1]} for p in prompts],
         "pairs": [{"prompt": p, "chosen": p[-2], "rejected": p} for p in prompts],
         "labelled": [{"prompt": p, "completion": p[:-1], "label": len(p) < 9} for p in prompts],
+        "steps": [
+            {"prompt": f"{i // 2}=", "steps": [p, "so 1"], "first_error": i % 3 - 1}
+            for i, p in enumerate(prompts)
+        ],
     }
     for kind, content in rows.items():
         tiny.write_jsonl(folder / f"{kind}.jsonl", content)

@@ -1,6 +1,6 @@
 """Rendering rows that already hold their answers: demonstrations, pairs and labelled answers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -9,6 +9,7 @@ from thinkrl.data.answers import Answer, encode_answer
 from thinkrl.data.config import DataConfig
 from thinkrl.data.records import Example, Message, Row, Trace
 from thinkrl.data.rendering import PROMPT_COLUMNS, DroppedRowError, Renderer, check_text_or_messages
+from thinkrl.data.steps import StepRenderer
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.sequences import common_prefix_length
 from thinkrl.utils.tokenizer import find_stop_tokens
@@ -185,8 +186,9 @@ def _check_answer(columns: Mapping[str, Any], name: str) -> Answer:
     )
 
 
-RENDERERS: dict[str, type[ExampleRenderer]] = {
+RENDERERS: dict[str, Callable[..., Renderer[Example]]] = {
     "demonstrations": DemonstrationRenderer,
     "pairs": PairRenderer,
     "labelled": LabelledRenderer,
+    "steps": StepRenderer,
 }

@@ -15,6 +15,7 @@ ALGORITHM_REGISTRY = Registry(
         "kto": "thinkrl.algorithms.kto:KTO",
         "orpo": "thinkrl.algorithms.orpo:ORPO",
         "ppo": "thinkrl.algorithms.ppo:PPO",
+        "prm": "thinkrl.algorithms.prm:PRM",
         "reinforce": "thinkrl.algorithms.reinforce:Reinforce",
         "reinforce_pp": "thinkrl.algorithms.reinforce_pp:ReinforcePP",
         "reinforce_pp_baseline": "thinkrl.algorithms.reinforce_pp:ReinforcePPBaseline",
@@ -22,6 +23,7 @@ ALGORITHM_REGISTRY = Registry(
         "rloo": "thinkrl.algorithms.rloo:RLOO",
         "sft": "thinkrl.algorithms.sft:SFT",
         "simpo": "thinkrl.algorithms.simpo:SimPO",
+        "star": "thinkrl.algorithms.star:STaR",
         "vapo": "thinkrl.algorithms.vapo:VAPO",
     },
 )
