@@ -3,13 +3,19 @@
 from thinkrl.registry.algorithms import ALGORITHM_REGISTRY
 from thinkrl.registry.base import Registry
 from thinkrl.registry.environments import ENVIRONMENT_REGISTRY
+from thinkrl.registry.reasoning import LABELLER_REGISTRY, SEARCH_REGISTRY, STEP_ENVIRONMENT_REGISTRY
 from thinkrl.registry.rewards import REWARD_REGISTRY
+from thinkrl.registry.step_scorers import STEP_SCORER_REGISTRY
 from thinkrl.registry.tasks import TASK_REGISTRY
 
 __all__ = [
     "ALGORITHM_REGISTRY",
     "ENVIRONMENT_REGISTRY",
+    "LABELLER_REGISTRY",
     "REWARD_REGISTRY",
+    "SEARCH_REGISTRY",
+    "STEP_ENVIRONMENT_REGISTRY",
+    "STEP_SCORER_REGISTRY",
     "TASK_REGISTRY",
     "Registry",
 ]

@@ -1,0 +1,108 @@
+"""The `prm` step scorer: a process reward model in this process."""
+
+import math
+import threading
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any, Literal
+
+from pydantic import PositiveInt, validate_call
+
+from thinkrl.data.config import DataConfig
+from thinkrl.models.config import DeviceMap, ModelConfig
+from thinkrl.models.loading import ModelSource
+from thinkrl.peft.adapters import usable_length
+from thinkrl.rewards.base import Failure
+from thinkrl.rewards.steps.base import Solution, StepScorer
+from thinkrl.rewards.steps.formats import Encoded, Format, ScalarFormat, TagFormat
+from thinkrl.rewards.steps.qwen import QwenFormat
+from thinkrl.utils.errors import InputError
+
+
+class PRMStepScorer(StepScorer):
+    """The probability that a process reward model gives each step of being right.
+
+    It reads the row's question and the steps with its own tokenizer, and a prefix that solutions
+    share once in a pass. Text that is too long is a failure. Threads take turns.
+
+    Args:
+        model: A hub id or a folder: what the `prm` algorithm saved, or a public PRM.
+        format: The tags that a language model was trained on. Other PRMs are recognised.
+        system_prompt: `data.system_prompt` of the run that trained it.
+        chat: That run's `data.chat`.
+        chat_template_options: That run's `data.chat_template_options`.
+        device: A torch device.
+        device_map: Spreads a large model over several devices, as `model.device_map` does.
+        max_tokens: The most tokens in one forward pass.
+    """
+
+    @validate_call
+    def __init__(
+        self,
+        *,
+        model: str,
+        format: Literal["math_shepherd", "openr"] | None = None,
+        system_prompt: str | None = None,
+        chat: bool | None = None,
+        chat_template_options: dict[str, Any] | None = None,
+        device: str = "auto",
+        device_map: DeviceMap | None = None,
+        max_tokens: PositiveInt = 4096,
+    ) -> None:
+        if format is not None and (chat or chat_template_options):
+            raise InputError(f"the {format} format is plain text. Remove the chat options.")
+        settings = ModelConfig(name=model, device=device, device_map=device_map)
+        source = ModelSource.open(settings, key="its model")
+        data = DataConfig(
+            system_prompt=system_prompt,
+            chat=chat,
+            chat_template_options=chat_template_options or {},
+        )
+        self._format = _choose_format(source, data, format)
+        # The verdict that follows a tag takes a position too.
+        self._max_length = (usable_length(source) or math.inf) - (format is not None)
+        self._max_tokens = max_tokens
+        self._lock = threading.Lock()
+
+    def score(self, solutions: Sequence[Solution]) -> list[list[float] | Failure]:
+        """See `StepScorer.score`."""
+        with self._lock:
+            encoded = [self._encode(solution) for solution in solutions]
+            wanted = [item for item in encoded if isinstance(item, Encoded) and item.ends]
+            logits = self._format.logits(wanted, self._max_tokens) if wanted else None
+        scores = iter([] if logits is None else logits.double().sigmoid().tolist())
+        return [
+            item if isinstance(item, Failure) else _checked(list(islice(scores, len(item.ends))))
+            for item in encoded
+        ]
+
+    def _encode(self, solution: Solution) -> Encoded | Failure:
+        token_ids, ends = self._format.encode(solution.task.row.columns["prompt"], solution.steps)
+        if len(token_ids) > self._max_length:
+            return Failure(
+                f"the text has {len(token_ids)} tokens, and the PRM takes {self._max_length}"
+            )
+        return Encoded(token_ids, ends[solution.start :])
+
+
+def _checked(scores: list[float]) -> list[float] | Failure:
+    return scores if all(map(math.isfinite, scores)) else Failure("the PRM's output is not finite")
+
+
+def _choose_format(source: ModelSource, data: DataConfig, name: str | None) -> Format:
+    is_qwen = "Qwen2ForProcessRewardModel" in (source.architecture.architectures or ())
+    model = source.settings.name
+    if source.head_kind == "language" and not is_qwen:
+        if name is None:
+            raise InputError(
+                f"'{model}' is a language model. If it is a PRM that reads tags, set format to "
+                "math_shepherd or openr. Otherwise, train one with the prm algorithm."
+            )
+        return TagFormat(source, data, name)
+    if name is not None:
+        raise InputError(f"'{model}' has a head of its own, so it takes no format. Remove it.")
+    if is_qwen:
+        return QwenFormat(source, data)
+    if source.head_kind == "classifier" and source.architecture.num_labels != 1:
+        raise InputError(f"'{model}' has several classes. Train a PRM with the prm algorithm.")
+    return ScalarFormat(source, data)

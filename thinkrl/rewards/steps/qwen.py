@@ -1,0 +1,84 @@
+"""Qwen2.5-Math-PRM (arXiv 2501.07301), read without the code that comes with it."""
+
+from collections.abc import Sequence
+
+from safetensors import SafetensorError
+from torch import Tensor, nn
+from transformers import PreTrainedModel, Qwen2Config, Qwen2Model, Qwen2PreTrainedModel
+
+from thinkrl.data.config import DataConfig
+from thinkrl.models.loading import ModelSource
+from thinkrl.rewards.steps.formats import Encoded, Prompt, ScalarFormat
+from thinkrl.utils.errors import InputError, first_line
+
+_TAG = "<extra_0>"
+_SYSTEM_PROMPT = "Please reason step by step, and put your final answer within \\boxed{}."
+
+
+class QwenFormat(ScalarFormat):
+    """A chat whose answer has a tag after each step, where a head with two classes is read.
+
+    Args:
+        source: The model.
+        data: How its questions are rendered. The system prompt defaults to its authors'.
+    """
+
+    def __init__(self, source: ModelSource, data: DataConfig) -> None:
+        system_prompt = data.system_prompt or _SYSTEM_PROMPT
+        super().__init__(source, data.model_copy(update={"system_prompt": system_prompt}))
+        if _TAG not in (vocabulary := source.tokenizer.get_vocab()):
+            raise InputError(f"its tokenizer lacks {_TAG}. Save the PRM's own tokenizer with it.")
+        self._tag_id = vocabulary[_TAG]
+
+    def encode(self, prompt: Prompt, steps: Sequence[str]) -> Encoded:
+        """See `Format.encode`."""
+        tokenizer, token_ids, ends = self.source.tokenizer, self.renderer.encode_prompt(prompt), []
+        for step in steps:
+            token_ids += tokenizer.encode(step.strip(), add_special_tokens=False, verbose=False)
+            ends.append(len(token_ids))
+            token_ids.append(self._tag_id)
+        return Encoded(token_ids, ends)
+
+    def load(self) -> PreTrainedModel:
+        """See `ScalarFormat.load`."""
+        source = self.source
+        try:
+            model, report = _QwenPRM.from_pretrained(
+                source.location,
+                num_labels=1,
+                dtype=source.compute_dtype,
+                device_map=source.settings.device_map,
+                use_safetensors=True,
+                output_loading_info=True,
+            )
+        except (OSError, ValueError, SafetensorError) as error:
+            raise InputError(
+                f"{source.key}: could not load '{source.location}' as a Qwen PRM with safetensors "
+                f"weights: {first_line(error)}"
+            ) from error
+        if missing := report["missing_keys"]:
+            raise InputError(
+                f"{source.key}: '{source.location}' lacks {min(missing)}, which would be random. "
+                "Name a whole Qwen PRM."
+            )
+        model.score.float()
+        return (model.to(source.device) if source.settings.device_map is None else model).eval()
+
+
+class _LogOdds(nn.Module):
+    def forward(self, logits: Tensor) -> Tensor:
+        """A softmax over two classes is the sigmoid of their difference."""
+        return logits[:, 1:] - logits[:, :1]
+
+
+class _QwenPRM(Qwen2PreTrainedModel):  # type: ignore[misc]
+    """The published layout, with one output so that `ScalarPolicy` can read it."""
+
+    def __init__(self, config: Qwen2Config) -> None:
+        super().__init__(config)
+        width = config.hidden_size
+        self.model = Qwen2Model(config)
+        self.score = nn.Sequential(
+            nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2), _LogOdds()
+        )
+        self.post_init()
