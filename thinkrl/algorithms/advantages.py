@@ -47,6 +47,15 @@ def group_advantages(
     return advantages.to(torch.promote_types(rewards.dtype, torch.float32))
 
 
+def spreads(rewards: Tensor, group_ids: Tensor) -> Tensor:
+    """Return `[B]`: the standard deviation of the rewards in each row's group, or 0 of just one."""
+    result = torch.zeros_like(rewards)
+    for group_id in group_ids.unique():
+        scored = rewards[(group_ids == group_id) & rewards.isfinite()]
+        result[group_ids == group_id] = scored.std() if len(scored) > 1 else 0
+    return result
+
+
 def whiten(values: Tensor, mask: Tensor, eps: float = 1e-8) -> Tensor:
     """Give the masked entries of `[B, T]` mean 0 and variance 1 (with n - 1); the rest are 0."""
     chosen = values[mask].double()
@@ -91,25 +100,6 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float 
 def rewards_to_go(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
     """Return the discounted sum of each trained token's reward and all later ones, `[B, T]`."""
     return gae(rewards, torch.zeros_like(rewards), mask, gamma, 1.0)
-
-
-def process_advantages(
-    step_rewards: Tensor, step_ends: Tensor, group_ids: Tensor, mask: Tensor
-) -> Tensor:
-    """Whiten the step rewards of each group, and give a token those from its own step onward.
-
-    This is process supervision in DeepSeekMath (arXiv 2402.03300, section 4.1.3).
-
-    Args:
-        step_rewards: `[B, T]`, read where `step_ends` is true.
-        step_ends: `[B, T]`, true on the last token of each step.
-        group_ids: `[B]`.
-        mask: `[B, T]`, the trained tokens.
-    """
-    whitened = torch.zeros_like(step_rewards)
-    for group_id in group_ids.unique():
-        whitened += whiten(step_rewards, step_ends & mask & (group_ids == group_id)[:, None])
-    return rewards_to_go(whitened, mask, 1.0)
 
 
 def overlong_penalty(lengths: Tensor, max_length: Tensor, buffer: Tensor) -> Tensor:

@@ -48,6 +48,11 @@ class AlgorithmConfig(OptimizerConfig):
         """The steps at the start in which the policy is not updated."""
         return 0
 
+    @property
+    def second_try_hint(self) -> str | None:
+        """What to add to a prompt for a second try, with `{column}` places; None for no tries."""
+        return None
+
     def for_run_of(self, num_steps: int) -> Self:
         """Return the settings with any defaults that depend on the run's length filled in."""
         return self
@@ -63,7 +68,7 @@ class Saveable(Protocol):
         """Write it for `from_pretrained`."""
 
 
-DataKind = Literal["prompts", "demonstrations", "pairs", "labelled"]
+DataKind = Literal["prompts", "demonstrations", "pairs", "labelled", "steps"]
 ConfigT = TypeVar("ConfigT", bound=AlgorithmConfig)
 
 
@@ -140,6 +145,10 @@ class Algorithm(ABC, Generic[ConfigT]):
     def keeps(self, group: Sequence[Episode]) -> bool:
         """Whether to train on a scored group. For each one refused, another prompt is sampled."""
         return True
+
+    def wants_second_try(self, group: Sequence[Episode]) -> bool:
+        """Whether to replace a scored group with one that is sampled with the config's hint."""
+        return False
 
     def annotate(self, batch: Batch) -> Batch:
         """Add the columns that stay fixed for all the updates made from this batch."""

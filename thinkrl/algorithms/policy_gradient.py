@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinkrl.algorithms import advantages, objectives
+from thinkrl.algorithms import advantages, objectives, step_credit
 from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.kl import adapt_kl_coef, kl_estimate
@@ -74,7 +74,8 @@ class PolicyGradient(Algorithm[ConfigT]):
             penalties = self.kl_coef * log_ratio(batch["old_logprobs"], batch["ref_logprobs"], mask)
         batch = self.add_advantages(batch, rewards, penalties)
         if config.advantage_scale == "whiten":
-            batch = batch.with_columns(advantages=advantages.whiten(batch["advantages"], mask))
+            whitened = advantages.whiten(batch["advantages"], batch["loss_mask"])
+            batch = batch.with_columns(advantages=whitened)
         return batch
 
     def add_old_scores(self, batch: Batch) -> Batch:
@@ -102,6 +103,8 @@ class PolicyGradient(Algorithm[ConfigT]):
             result = advantages.rewards_to_go(per_token, mask, config.gamma)
         elif config.advantage == "running_mean":
             result = (rewards - penalties.sum(1) - self._baseline.value)[:, None]
+        elif config.advantage == "siblings":
+            result, mask = self._sibling_advantages(batch, rewards - penalties.sum(1))
         else:
             result = advantages.group_advantages(
                 rewards - penalties.sum(1),
@@ -112,10 +115,21 @@ class PolicyGradient(Algorithm[ConfigT]):
             )[:, None]
         if "step_rewards" in batch:
             batch.require("step_ends", "group_ids")
-            result = result + advantages.process_advantages(
-                batch["step_rewards"], batch["step_ends"].bool(), batch["group_ids"], mask
-            )
-        return batch.with_columns(advantages=torch.where(mask, result, 0))
+            steps = batch["step_rewards"], batch["step_ends"].bool(), batch["group_ids"]
+            per_step = step_credit.process_advantages(*steps, mask, config.step_credit)
+            result = result + config.step_reward_coef * per_step
+        return batch.with_columns(advantages=torch.where(mask, result, 0), loss_mask=mask)
+
+    def _sibling_advantages(self, batch: Batch, rewards: Tensor) -> tuple[Tensor, Tensor]:
+        batch.require("step_ids")
+        config, group_ids = self.config, batch["group_ids"]
+        result, mask = step_credit.sibling_advantages(
+            rewards, batch["step_ids"], group_ids, batch["loss_mask"]
+        )
+        if config.advantage_scale.endswith("_std"):
+            peers = group_ids * (config.advantage_scale == "group_std")
+            result = result / (advantages.spreads(rewards, peers)[:, None] + config.advantage_eps)
+        return result, mask
 
     def minibatches(self, batch: Batch) -> Iterator[Batch]:
         """Shuffle the groups for each epoch. Their rows stay neighbours, to share their prompt."""

@@ -8,9 +8,12 @@ from thinkrl.algorithms.aggregation import Aggregation
 from thinkrl.algorithms.base import AlgorithmConfig
 from thinkrl.algorithms.kl import KLEstimator
 from thinkrl.algorithms.objectives import Correction
+from thinkrl.algorithms.step_credit import StepCredit
 from thinkrl.utils.settings import Share
 
-Advantage = Literal["group_mean", "leave_one_out", "running_mean", "reward_to_go", "gae"]
+Advantage = Literal[
+    "group_mean", "leave_one_out", "running_mean", "reward_to_go", "gae", "siblings"
+]
 AdvantageScale = Literal["group_std", "batch_std", "whiten", "none"]
 Objective = Literal["plain", "clip", "sequence_clip", "sequence_product_clip", "clipped_weight"]
 KLPlace = Literal["loss", "reward"]
@@ -31,6 +34,10 @@ class PolicyGradientConfig(AlgorithmConfig):
     """The discount per token, for `reward_to_go` and `gae`."""
     baseline_decay: Share = 0.9
     """How much of `running_mean`'s past each step keeps."""
+    step_reward_coef: NonNegativeFloat = 1.0
+    """The weight of a `step_scorer`'s rewards against the outcome's."""
+    step_credit: StepCredit = "token"
+    """Whether a step's reward is credited token by token, or to the step as one action."""
     objective: Objective = "clip"
     """How an advantage becomes a loss."""
     clip_low: Share = 0.2
@@ -89,6 +96,8 @@ class PolicyGradientConfig(AlgorithmConfig):
             )
         if self.objective == "sequence_product_clip" and self.aggregation != "sequence_mean":
             raise ValueError("sequence_product_clip has one loss per row: use sequence_mean.")
+        if self.advantage == "siblings" and self.objective.startswith("sequence"):
+            raise ValueError("siblings gives each step its own advantage: use a token objective.")
         if self.mismatch_min >= self.mismatch_max:
             raise ValueError("mismatch_min must be below mismatch_max.")
         has_clip = self.objective != "plain"
@@ -119,7 +128,7 @@ class PolicyGradientConfig(AlgorithmConfig):
     @property
     def compares_groups(self) -> bool:
         """Whether the baseline comes from the other answers to the same prompt."""
-        return self.advantage in ("group_mean", "leave_one_out")
+        return self.advantage in ("group_mean", "leave_one_out", "siblings")
 
     @property
     def needs_reference(self) -> bool:

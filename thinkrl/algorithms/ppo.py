@@ -21,6 +21,7 @@ from thinkrl.algorithms.policy_gradient_config import (
     KLPlace,
     PolicyGradientConfig,
 )
+from thinkrl.algorithms.step_credit import step_gae
 from thinkrl.data.batch import Batch
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.policy import Policy, Quantity
@@ -151,7 +152,14 @@ class PPO(PolicyGradient[ConfigT]):
         per_token = token_rewards(rewards, mask, penalties)
         if "step_rewards" in batch:
             batch.require("step_ends")
-            per_token = per_token + torch.where(batch["step_ends"].bool(), batch["step_rewards"], 0)
+            ends, coef = batch["step_ends"].bool(), self.config.step_reward_coef
+            per_token = per_token + coef * torch.where(ends, batch["step_rewards"], 0)
+            if self.config.step_credit == "step":
+                (advantages, _), (_, returns) = (
+                    step_gae(per_token, values, ends, mask, self.config.gamma, lam)
+                    for lam in self.lambdas((ends & mask).sum(1))
+                )
+                return batch.with_columns(advantages=advantages, returns=returns)
         for_policy, for_critic = (
             gae(per_token, values, mask, self.config.gamma, lam)
             for lam in self.lambdas(mask.sum(1))

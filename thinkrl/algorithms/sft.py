@@ -1,10 +1,12 @@
 """Supervised fine-tuning."""
 
+from typing import ClassVar
+
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
-from thinkrl.algorithms.base import Algorithm, AlgorithmConfig
+from thinkrl.algorithms.base import Algorithm, AlgorithmConfig, DataKind
 from thinkrl.data.batch import Batch
 
 
@@ -21,7 +23,7 @@ class SFT(Algorithm[SFTConfig]):
     """
 
     config_class = SFTConfig
-    data_kind = "demonstrations"
+    data_kind: ClassVar[DataKind] = "demonstrations"
 
     def weigh(self, batch: Batch) -> Batch:
         """Add the `loss_weights` of a mean over tokens."""

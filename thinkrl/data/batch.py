@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from thinkrl.data.records import Episode, Example, Trace
@@ -19,7 +19,8 @@ class Batch(Mapping[str, Tensor]):
 
     Position t of every column describes token t. `input_ids`, `attention_mask` and `loss_mask`
     are always there. Sampled batches add `sampler_logprobs` `[B, T]`, and `rewards` (NaN for no
-    score), `group_ids`, `truncated`, `temperature` and `max_new_tokens`, each `[B]`.
+    score), `group_ids`, `truncated`, `temperature` and `max_new_tokens`, each `[B]`. Traces
+    that are divided into steps add `step_ids`, `step_ends` and any `step_rewards`, each `[B, T]`.
 
     Attributes:
         prepared: Whether an algorithm has added its own columns already.
@@ -81,6 +82,12 @@ class Batch(Mapping[str, Tensor]):
         logprobs = [t.sampler_logprobs for t in traces if t.sampler_logprobs is not None]
         if len(logprobs) == len(traces):
             columns["sampler_logprobs"] = _pad(logprobs, torch.float32)
+        for name, dtype in (("step_ids", torch.long), ("step_rewards", torch.float32)):
+            if any(getattr(trace, name) is not None for trace in traces):
+                rows = [getattr(trace, name) or (0,) * len(trace.token_ids) for trace in traces]
+                columns[name] = _pad(rows, dtype)
+        if (ids := columns.get("step_ids")) is not None:
+            columns["step_ends"] = (ids > 0) & (ids != nn.functional.pad(ids[:, 1:], (0, 1)))
         return cls(columns)
 
     @classmethod

@@ -42,6 +42,9 @@ class Trace:
             before top-k, top-p and penalties; 0 elsewhere. None if the trace was not sampled.
         policy_version: The version of the weights that sampled it.
         finish_reason: Why sampling ended.
+        step_ids: The step of reasoning that each token belongs to, from 1; 0 outside any. Under a
+            tree rollout, the traces of a group that share a step give it the same number.
+        step_rewards: On the last token of each step, its reward or its label; 0 elsewhere.
     """
 
     token_ids: tuple[int, ...]
@@ -49,11 +52,22 @@ class Trace:
     sampler_logprobs: tuple[float, ...] | None = None
     policy_version: int | None = None
     finish_reason: FinishReason | None = None
+    step_ids: tuple[int, ...] | None = None
+    step_rewards: tuple[float, ...] | None = None
 
     @property
     def completion_ids(self) -> list[int]:
         """The tokens under the loss mask."""
         return [token for token, own in zip(self.token_ids, self.loss_mask, strict=True) if own]
+
+    def continued_by(self, later: "Trace") -> "Trace":
+        """Join this to a trace that was sampled from it, and from any tokens put after it."""
+        start, logprobs = len(self.token_ids), None
+        if self.sampler_logprobs is not None and later.sampler_logprobs is not None:
+            logprobs = self.sampler_logprobs + later.sampler_logprobs[start:]
+        version = later.policy_version if self.policy_version is None else self.policy_version
+        mask = self.loss_mask + later.loss_mask[start:]
+        return Trace(later.token_ids, mask, logprobs, version, later.finish_reason)
 
 
 @dataclass(frozen=True)
@@ -80,7 +94,7 @@ class Episode:
         messages: The task's messages, followed by the attempt's.
         traces: The token sequences to train on.
         rewards: Each reward's score by name; None where it abstained or failed.
-        failures: The reason for each reward that failed, by name, or for the `environment`.
+        failures: The reason for each reward that failed, by name, or for the rollout's own parts.
         outcomes: The kind of result, such as "timeout", for each reward that names one.
         notes: What reward functions asked to have logged with the episode.
         metrics: The figures that they logged for the call that scored it.

@@ -1,0 +1,102 @@
+"""Advantages for steps of reasoning: from their rewards, or from their place in a tree."""
+
+import statistics
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from thinkrl.algorithms.advantages import gae, rewards_to_go, whiten
+
+StepCredit = Literal["token", "step"]
+
+
+def process_advantages(
+    step_rewards: Tensor, step_ends: Tensor, group_ids: Tensor, mask: Tensor, credit: StepCredit
+) -> Tensor:
+    """Whiten the step rewards of each group, and hand them to the tokens.
+
+    Args:
+        step_rewards: `[B, T]`, read where `step_ends` is true.
+        step_ends: `[B, T]`, true on the last token of each step.
+        group_ids: `[B]`.
+        mask: `[B, T]`, the trained tokens.
+        credit: A `token` gets those from its own step onward, as in DeepSeekMath (arXiv 2402.03300,
+            section 4.1.3). A `step` gets only its own.
+    """
+    whitened = torch.zeros_like(step_rewards)
+    for group_id in group_ids.unique():
+        whitened += whiten(step_rewards, step_ends & mask & (group_ids == group_id)[:, None])
+    if credit == "token":
+        return rewards_to_go(whitened, mask, 1.0)
+    steps = _step_of_token(step_ends)
+    return torch.where(mask, _sum_by_step(whitened, steps).gather(1, steps), 0)
+
+
+def step_gae(
+    rewards: Tensor,
+    values: Tensor,
+    step_ends: Tensor,
+    mask: Tensor,
+    gamma: float,
+    lam: float | Tensor,
+) -> tuple[Tensor, Tensor]:
+    """GAE in which a step is one action, whose state is the one before its first token.
+
+    The arguments are those of `gae`, and `step_ends` `[B, T]`.
+
+    Returns:
+        Each token's step's advantage, and its return, both `[B, T]`.
+    """
+    steps, counts = _step_of_token(step_ends), mask.cumsum(1)
+    sizes = _sum_by_step(mask.long(), steps)
+    is_first = mask & (counts - 1 == (sizes.cumsum(1) - sizes).gather(1, steps))
+    step_values = _sum_by_step(torch.where(is_first, values, 0), steps)
+    step_rewards = _sum_by_step(torch.where(mask, rewards, 0), steps)
+    advantages = gae(step_rewards, step_values, sizes > 0, gamma, lam)
+    return advantages.gather(1, steps) * mask, (advantages + step_values).gather(1, steps) * mask
+
+
+def sibling_advantages(
+    rewards: Tensor, step_ids: Tensor, group_ids: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Give each step of a tree the value of its subtree, less the mean of its and its siblings'.
+
+    A leaf's value is its reward, and any other step's is the mean of its children's.
+
+    Args:
+        rewards: `[B]`, one for each leaf; NaN where there is none.
+        step_ids: `[B, T]`. The rows of a group give a step that they share the same number.
+        group_ids: `[B]`.
+        mask: `[B, T]`, the trained tokens.
+
+    Returns:
+        The advantages, and the mask with each shared step left in one row only; both `[B, T]`.
+    """
+    rows = rewards.isfinite().nonzero()[:, 0].tolist()
+    paths = {
+        row: (int(group_ids[row]), *step_ids[row][step_ids[row] > 0].unique_consecutive().tolist())
+        for row in rows
+    }
+    values = {paths[row]: float(rewards[row]) for row in rows}
+    for depth in range(max(map(len, values), default=0), 1, -1):
+        siblings: dict[tuple[int, ...], list[float]] = {}
+        for node in (node for node in values if len(node) == depth):
+            siblings.setdefault(node[:-1], []).append(values[node])
+        values |= {parent: statistics.mean(children) for parent, children in siblings.items()}
+    advantages, once = torch.zeros_like(mask, dtype=rewards.dtype), torch.zeros_like(mask)
+    counted: set[tuple[int, ...]] = set()
+    for row in (row for row in rows if mask[row].any()):
+        for node in {paths[row][: depth + 1] for depth in range(1, len(paths[row]))} - counted:
+            counted.add(node)
+            tokens = mask[row] & (step_ids[row] == node[-1])
+            advantages[row, tokens], once[row, tokens] = values[node] - values[node[:-1]], True
+    return advantages, once
+
+
+def _step_of_token(step_ends: Tensor) -> Tensor:
+    return step_ends.cumsum(1) - step_ends.long()
+
+
+def _sum_by_step(values: Tensor, steps: Tensor) -> Tensor:
+    return torch.zeros_like(values).scatter_add(1, steps, values)
