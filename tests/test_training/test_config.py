@@ -1,9 +1,10 @@
 import pytest
 
 from thinkrl import InputError, load_config
-from thinkrl.training.config import TrainConfig
+from thinkrl.training.config import Config, TrainConfig
 from thinkrl.training.config_files import read_config, shipped_configs
 from thinkrl.training.evaluating_config import EvalConfig
+from thinkrl.training.reasoning_config import ReasoningConfig
 from thinkrl.training.schedule import learning_rate_factor
 
 BASE = {"model": "some/model", "algorithm": "grpo"}
@@ -12,8 +13,8 @@ BASE = {"model": "some/model", "algorithm": "grpo"}
 @pytest.mark.parametrize("name", shipped_configs())
 def test_shipped_configs_are_valid(name):
     path = shipped_configs()[name]
-    is_eval = name.startswith("eval/")
-    assert (EvalConfig.from_mapping(read_config(path)) if is_eval else load_config(path)).model.name
+    kind = {"eval": EvalConfig, "reasoning": ReasoningConfig}.get(name.partition("/")[0], Config)
+    assert kind.from_mapping(read_config(path)).model.name
 
 
 def test_overrides_are_yaml_and_reach_into_lists_and_short_forms():

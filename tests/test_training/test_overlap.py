@@ -13,6 +13,7 @@ from thinkrl.environments.rollout import SingleTurnRollout
 from thinkrl.integration.vllm_client import WeightsLostError
 from thinkrl.rewards.weighted import RewardConfig, WeightedRewards
 from thinkrl.training.config import RolloutConfig, TrainConfig
+from thinkrl.training.rollouts import Rollouts
 from thinkrl.training.runners import ServerRunner
 from thinkrl.training.sources import RolloutSource
 from thinkrl.utils.ranks import ALONE
@@ -50,10 +51,18 @@ def make_source(max_staleness, steps=5):
 
     tasks = SimpleNamespace(train=RowLoader(rows, render, DataConfig(shuffle=False), 0), eval=[])
     sampler = ScriptedSampler()
-    runner = ServerRunner(SingleTurnRollout(tiny.make_tokenizer()), sampler, ALONE, 3)
+    runner, plain = ServerRunner(sampler, ALONE, 3), SingleTurnRollout(tiny.make_tokenizer())
     rewards = WeightedRewards([RewardConfig(name=tiny.share_of_digits)])
     rollout = RolloutConfig(prompts_per_step=1, sampler="vllm", max_staleness=max_staleness)
-    source = RolloutSource(tasks, runner, rewards, bool, rollout, TrainConfig(steps=steps))
+    source = RolloutSource(
+        tasks,
+        Rollouts(plain, plain),
+        runner,
+        rewards,
+        SimpleNamespace(keeps=bool),
+        rollout,
+        TrainConfig(steps=steps),
+    )
     return source, sampler
 
 

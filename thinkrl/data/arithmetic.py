@@ -40,3 +40,53 @@ def arithmetic_pairs(split: str) -> list[dict[str, Any]]:
         answers = {"chosen": f"{question} = {total}.", "rejected": f"{question} = {wrong}."}
         rows.append(row | answers)
     return rows
+
+
+def running_sums(split: str, *, terms: int = 4, largest: int = 20) -> list[dict[str, Any]]:
+    """Sums of several numbers, with a `solution` of one addition to a line.
+
+    A set of numbers belongs to one split, in whatever order it is asked.
+
+    Args:
+        split: "train" or "eval".
+        terms: How many numbers.
+        largest: The largest of them.
+    """
+    rows = {}
+    for numbers in _draw_terms(split, terms, largest):
+        prompt = f"What is {' + '.join(map(str, numbers))}?"
+        solution = "\n".join(_additions(numbers))
+        rows[prompt] = {"prompt": prompt, "answer": str(sum(numbers)), "solution": solution}
+    return list(rows.values())
+
+
+def labelled_steps(split: str) -> list[dict[str, Any]]:
+    """The running sums, each solved rightly, and again with a slip at its `first_error`.
+
+    Args:
+        split: "train" or "eval".
+    """
+    rows = []
+    for numbers in _draw_terms(split, 4, 20):
+        prompt = f"What is {' + '.join(map(str, numbers))}?"
+        for slip in (None, derive_seed("slip", prompt) % (len(numbers) - 1)):
+            rows.append({"prompt": prompt, "steps": _additions(numbers, slip), "first_error": slip})
+    return rows
+
+
+def _draw_terms(split: str, count: int, largest: int) -> list[list[int]]:
+    drawn = ([1 + derive_seed(row, i) % largest for i in range(count)] for row in range(4000))
+    return [
+        numbers
+        for numbers in drawn
+        if (derive_seed("split", *sorted(numbers)) % _EVAL_ONE_IN == 0) == (split == "eval")
+    ]
+
+
+def _additions(numbers: list[int], slip: int | None = None) -> list[str]:
+    total, steps = numbers[0], []
+    for index, number in enumerate(numbers[1:]):
+        result = total + number + (index == slip) * (1 + derive_seed("by", *numbers) % 60)
+        steps.append(f"{total} + {number} = {result}")
+        total = result
+    return steps

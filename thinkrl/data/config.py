@@ -46,6 +46,13 @@ class DataSource(Settings):
         return self
 
 
+class Shot(Settings):
+    """A worked example."""
+
+    prompt: str
+    completion: str
+
+
 class DataConfig(Settings):
     """What to train and evaluate on, and how rows become tokens."""
 
@@ -60,6 +67,8 @@ class DataConfig(Settings):
     """Your column for each expected one, such as `{prompt: question, answer: label}`."""
     prompt_template: str | None = None
     """Builds the prompt from a row: each `{column}` in it is replaced with that column."""
+    examples: tuple[Shot, ...] = ()
+    """Worked examples that the model sees before each prompt that it answers."""
     system_prompt: str | None = None
     """A system message for rows that have none."""
     chat: bool | None = None

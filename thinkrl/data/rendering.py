@@ -56,7 +56,7 @@ class Renderer(ABC, Generic[T]):
     def find_prompt(self, columns: Mapping[str, Any]) -> str | list[Message]:
         """Return the prompt: from the template, or the first of the usual columns in the row."""
         if self.config.prompt_template is not None:
-            return _fill(self.config.prompt_template, columns)
+            return fill_template(self.config.prompt_template, columns, "data.prompt_template")
         name = next((name for name in PROMPT_COLUMNS if name in columns), None)
         if name is None:
             raise InputError(
@@ -139,11 +139,19 @@ class PromptRenderer(Renderer[Task]):
     def render(self, row: Row) -> Task:
         """Render the row's prompt."""
         prompt = self.find_prompt(row.columns)
-        return self.task_for(Row({**row.columns, "prompt": prompt}, row.place), prompt)
+        return self._task_for(Row({**row.columns, "prompt": prompt}, row.place), prompt)
 
-    def task_for(self, row: Row, prompt: str | list[Message]) -> Task:
+    def with_addition(self, task: Task, text: str) -> Task:
+        """Return the task with `text` added to its last message. The row stays as it is."""
+        prompt = task.row.columns["prompt"]
+        if isinstance(prompt, str):
+            return self._task_for(task.row, f"{prompt}\n\n{text}")
+        last = {**prompt[-1], "content": f"{prompt[-1]['content']}\n\n{text}"}
+        return self._task_for(task.row, [*prompt[:-1], last])
+
+    def _task_for(self, row: Row, prompt: str | list[Message]) -> Task:
         """Render a prompt, and check that it and its answer fit in the model."""
-        prompt_ids = self.encode_prompt(self._with_guide(prompt))
+        prompt_ids = self.encode_prompt(self._with_guide(self._with_examples(prompt)))
         if not prompt_ids:
             raise InputError("the prompt has no tokens. Repair or remove the row.")
         limit = self._context_length
@@ -155,6 +163,21 @@ class PromptRenderer(Renderer[Task]):
             )
         return Task(row, tuple(self.as_messages(prompt)), tuple(prompt_ids))
 
+    def _with_examples(self, prompt: str | list[Message]) -> str | list[Message]:
+        shots = self.config.examples
+        if not shots:
+            return prompt
+        if isinstance(prompt, str) and not self.wraps_text:
+            return "".join(f"{shot.prompt}{shot.completion}\n\n" for shot in shots) + prompt
+        messages = self.as_messages(prompt)
+        start = int(messages[0]["role"] == "system")
+        turns = [
+            {"role": role, "content": text}
+            for shot in shots
+            for role, text in (("user", shot.prompt), ("assistant", shot.completion))
+        ]
+        return [*messages[:start], *turns, *messages[start:]]
+
     def _with_guide(self, prompt: str | list[Message]) -> str | list[Message]:
         if self._guide is None:
             return prompt
@@ -164,16 +187,15 @@ class PromptRenderer(Renderer[Task]):
         return [{"role": "system", "content": self._guide}, first, *rest]
 
 
-def _fill(template: str, columns: Mapping[str, Any]) -> str:
-    """Other braces stay as they are, so that LaTeX and JSON need no escaping."""
+def fill_template(template: str, columns: Mapping[str, Any], key: str) -> str:
+    """Replace each `{column}`. Other braces stay, so that LaTeX and JSON need no escaping."""
 
     def value(place: re.Match[str]) -> str:
         if place[1] is None:
             return place[0]
         if columns.get(place[1]) is None:
             raise InputError(
-                f"data.prompt_template has {place[0]}, but the row has no such value. "
-                f"{suggest(place[1], columns)}"
+                f"{key} has {place[0]}, but the row has no such value. {suggest(place[1], columns)}"
             )
         return str(columns[place[1]])
 

@@ -70,6 +70,15 @@ def open_splits(
     return Splits(loader, [item for _, item in eval_items])
 
 
+def held_in_rows(config: DataConfig, renderer: Renderer[Any]) -> list[Row]:
+    """Return the rows of `data.train` in order, without any that a run would hold out of it."""
+    rows = [row for row, _ in usable_rows(read_rows(config.train, "train"), renderer)]
+    if config.eval is None or _eval_source(config) is not None:
+        return rows
+    held_out = _choose_held_out([renderer.identity(row) for row in rows], config)
+    return [row for row in rows if renderer.identity(row) not in held_out]
+
+
 def _eval_source(config: DataConfig) -> DataSource | None:
     if config.eval is None or config.eval.path != "auto":
         return config.eval

@@ -72,7 +72,7 @@ def _value_of(node: ast.expr) -> Number:
 
 def _power(base: Number, exponent: Number) -> Any:
     # Checked first, as working out 9^9^9 would take for ever.
-    if _bits(base) * abs(exponent) > 2 * _MAX_BITS:
+    if _bits(base) * abs(float(exponent)) > 2 * _MAX_BITS:
         raise OverflowError("the result is too large")
     return base**exponent
 

@@ -79,12 +79,9 @@ class MultiTurnRollout:
 
     def _reset(self, play: "_Play") -> None:
         play.environment = self._make_environment()
-        row = play.task.row
-        opening = result_of(play.environment.reset(dict(row.columns), play.group_seed))
+        opening = result_of(play.environment.reset(dict(play.task.row.columns), play.group_seed))
         if opening is not None:
-            *earlier, last = play.task.messages
-            prompt = [*earlier, {**last, "content": f"{last['content']}\n\n{opening}"}]
-            play.begin(self._renderer.task_for(row, prompt))
+            play.begin(self._renderer.with_addition(play.task, opening))
 
     def _request(self, play: "_Play") -> Request:
         room = min(play.tokens_left, self._context_length - len(play.trace.token_ids))
@@ -138,17 +135,8 @@ class _Play:
         self.trace = Trace(task.prompt_ids, (False,) * length, (0.0,) * length)
 
     def add_turn(self, sampled: Trace) -> None:
-        before, start = self.trace, len(self.trace.token_ids)
-        logprobs = None
-        if before.sampler_logprobs is not None and sampled.sampler_logprobs is not None:
-            logprobs = before.sampler_logprobs + sampled.sampler_logprobs[start:]
-        self.trace = replace(
-            sampled,
-            loss_mask=before.loss_mask + sampled.loss_mask[start:],
-            sampler_logprobs=logprobs,
-            policy_version=before.policy_version if self.num_turns else sampled.policy_version,
-        )
-        self.tokens_left -= len(sampled.token_ids) - start
+        self.trace = self.trace.continued_by(sampled)
+        self.tokens_left -= sum(sampled.loss_mask)
         self.num_turns += 1
 
     def add_observation(self, messages: Sequence[Message], token_ids: Sequence[int]) -> None:

@@ -55,7 +55,8 @@ class SingleTurnRollout:
 
 def answer_text(tokenizer: PreTrainedTokenizerBase, trace: Trace, params: SamplingParams) -> str:
     """Return the text that a sampler wrote, without the stop token that ended it."""
-    token_ids = trace.completion_ids
+    # Tokens that were inserted among the sampler's own are part of the text.
+    token_ids = trace.token_ids[trace.loss_mask.index(True) :]
     if trace.finish_reason == "stop_token":
         token_ids = token_ids[:-1]
     text = decode(tokenizer, token_ids)

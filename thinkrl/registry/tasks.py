@@ -7,6 +7,9 @@ TASK_REGISTRY = Registry(
     {
         "arithmetic": "thinkrl.data.arithmetic:arithmetic",
         "arithmetic_pairs": "thinkrl.data.arithmetic:arithmetic_pairs",
+        "game24": "thinkrl.data.game24:game24",
+        "labelled_steps": "thinkrl.data.arithmetic:labelled_steps",
+        "running_sums": "thinkrl.data.arithmetic:running_sums",
         "reasoning_gym": "thinkrl.data.gym:reasoning_gym",
     },
 )

@@ -83,7 +83,7 @@ class WeightedRewards:
             InputError: A reward or the environment failed too often.
         """
         episodes = [episode for group in groups for episode in group]
-        self._check_environment(episodes)
+        self._check_rollouts(episodes)
         columns = {}
         for label, config in self._configs.items():
             scores = self._ranks.spread(partial(self._score_with, label), groups, "scoring answers")
@@ -136,9 +136,10 @@ class WeightedRewards:
         scores = map(_as_score, returned)
         return [next(scores) if _asks(config, episode) else None for episode in everything]
 
-    def _check_environment(self, episodes: Sequence[Episode]) -> None:
-        failures = [(e, reason) for e in episodes for reason in e.failures.values()]
-        self._check_failures("The environment", failures, len(episodes), "Fix it.")
+    def _check_rollouts(self, episodes: Sequence[Episode]) -> None:
+        for part in dict.fromkeys(part for episode in episodes for part in episode.failures):
+            failures = [(e, e.failures[part]) for e in episodes if part in e.failures]
+            self._check_failures(f"The {part}", failures, len(episodes), "Fix it.")
         is_read = any(isinstance(reward, EnvironmentReward) for reward in self._rewards.values())
         if not is_read and any(episode.environment_reward is not None for episode in episodes):
             self._warn("unread", "The environment's rewards count only with rewards=[environment].")
@@ -154,7 +155,7 @@ class WeightedRewards:
             )
             if len(failures) > self._max_failure_rate * total:
                 raise InputError(f"{message} {fix}")
-            self._warn(subject, f"{message} Such answers get no score and are not trained on.")
+            self._warn(subject, f"{message} Such answers get no score.")
 
     def _combine(self, episode: Episode, noted: dict[str, Score | Noted]) -> Episode:
         scores = {k: s.score if isinstance(s, Noted) else s for k, s in noted.items()}
@@ -162,19 +163,20 @@ class WeightedRewards:
         rewards = {label: _value_of(score) for label, score in scores.items()}
         given = [self._configs[k].weight * v for k, v in rewards.items() if v is not None]
         notes = {label: score for label, score in noted.items() if isinstance(score, Noted)}
+        metrics = {f"{k}/{name}": v for k, n in notes.items() for name, v in n.metrics.items()}
         return replace(
             episode,
             rewards=rewards,
             failures={**episode.failures, **failures},
             outcomes={k: s.outcome for k, s in scores.items() if isinstance(s, Verdict)},
-            notes={name: value for n in notes.values() for name, value in n.notes.items()},
-            metrics={f"{k}/{name}": v for k, n in notes.items() for name, v in n.metrics.items()},
+            notes={**episode.notes, **{k: v for n in notes.values() for k, v in n.notes.items()}},
+            metrics={**episode.metrics, **metrics},
             reward=math.fsum(given) if given and not failures else None,
         )
 
 
 def _asks(config: RewardConfig, episode: Episode) -> bool:
-    """An episode whose environment failed is not put to any reward."""
+    """An episode whose environment or step scorer failed is not put to any reward."""
     return not episode.failures and config.applies_to(episode.task)
 
 

@@ -12,13 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from thinkrl import __version__
-from thinkrl.registry import (
-    ALGORITHM_REGISTRY,
-    ENVIRONMENT_REGISTRY,
-    REWARD_REGISTRY,
-    TASK_REGISTRY,
-)
-from thinkrl.scripts import evaluating, judging
+from thinkrl import registry as registries
+from thinkrl.scripts import evaluating, judging, reasoning
 from thinkrl.scripts.summary import summarise_run
 from thinkrl.training.config_files import copy_shipped_config, read_config, shipped_configs
 from thinkrl.utils.errors import InputError, ThinkRLError
@@ -159,15 +154,17 @@ def export(
 
 app.command("eval")(evaluating.evaluate)
 app.command()(evaluating.score)
+app.command()(reasoning.reason)
+app.command("label-steps")(reasoning.label_steps)
 app.command()(judging.rubrics)
 app.command()(judging.pairs)
 
 
 @app.command("list")
 def list_components() -> None:
-    """Show the algorithms, rewards, environments, built-in tasks and shipped configs."""
-    for registry in (ALGORITHM_REGISTRY, REWARD_REGISTRY, ENVIRONMENT_REGISTRY, TASK_REGISTRY):
-        _show(f"{registry.kind.capitalize()}s")
+    """Show all that a config can name, and the shipped configs."""
+    for registry in (getattr(registries, name) for name in registries.__all__ if name.isupper()):
+        _show(f"{registry.kind.replace('_', ' ').capitalize()}s")
         for name in registry:
             try:
                 _show(f"  {name:<24}{_summary(registry[name])}")
@@ -187,7 +184,8 @@ def _summary(component: Any) -> str:
 def init(name: Annotated[str, typer.Argument(help="A config that `thinkrl list` shows.")]) -> None:
     """Write a shipped config into the current folder."""
     path = copy_shipped_config(name, Path())
-    _show(f"Wrote {path}. Run it with: thinkrl train --config {path}")
+    command = {"eval": "eval", "reasoning": "reason"}.get(name.partition("/")[0], "train")
+    _show(f"Wrote {path}. Run it with: thinkrl {command} --config {path}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

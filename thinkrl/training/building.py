@@ -13,7 +13,6 @@ from thinkrl.algorithms.engine import EngineFactory
 from thinkrl.data.examples import RENDERERS
 from thinkrl.data.records import Task
 from thinkrl.data.splits import open_splits
-from thinkrl.environments.rollout import Rollout
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.transformer import TransformerPolicy
@@ -24,7 +23,7 @@ from thinkrl.sampling.vllm import VLLMSampler, check_server
 from thinkrl.training.config import Config, find_algorithm
 from thinkrl.training.distributed.job import Job
 from thinkrl.training.memory import explaining_memory
-from thinkrl.training.rollouts import make_rollout
+from thinkrl.training.rollouts import Rollouts, make_rollout
 from thinkrl.training.runners import LocalRunner, Runner, ServerRunner
 from thinkrl.training.sources import BatchSource, ExampleSource, RolloutSource
 from thinkrl.utils.errors import InputError
@@ -78,11 +77,13 @@ def _build_online(
     rewards = WeightedRewards(config.rewards, limit, ranks, num_steps=config.train.steps)
     cleanup.callback(rewards.close)
     context = usable_length(model, config.peft)
-    renderer, turns = make_rollout(model.tokenizer, config.data, rollout, context)
+    renderer, plain = make_rollout(model.tokenizer, config.data, rollout, context)
+    rollouts = cleanup.enter_context(closing(Rollouts.of_run(config, renderer, plain)))
     lengths = {0}
 
     def check(task: Task) -> None:
         rewards.check(task)
+        rollouts.check(task)
         lengths.add(len(task.prompt_ids))
 
     tasks = open_splits(config.data, renderer, seed, check)
@@ -93,15 +94,16 @@ def _build_online(
         ranks.on_main(partial(check_server, rollout.vllm, longest), "connecting to vLLM")
 
     algorithm = load()
-    runner = _build_runner(config, model, algorithm, turns, cleanup)
-    return algorithm, RolloutSource(tasks, runner, rewards, algorithm.keeps, rollout, config.train)
+    runner = _build_runner(config, model, algorithm, cleanup)
+    return algorithm, RolloutSource(
+        tasks, rollouts, runner, rewards, algorithm, rollout, config.train
+    )
 
 
 def _build_runner(
     config: Config,
     model: ModelSource,
     algorithm: Algorithm[Any],
-    turns: Rollout,
     cleanup: ExitStack,
 ) -> Runner:
     policy, engine, rollout = algorithm.policy, algorithm.engine, config.rollout
@@ -118,7 +120,7 @@ def _build_runner(
             max_rows=rollout.max_concurrent,
         )
         cleanup.callback(server.close)
-        runner = ServerRunner(turns, server, engine.ranks, rollout.max_staleness + 1)
+        runner = ServerRunner(server, engine.ranks, rollout.max_staleness + 1)
         return cleanup.enter_context(closing(runner))
     with engine.unsharded(policy) as whole_policy:
         sampler = LocalSampler(
@@ -127,7 +129,7 @@ def _build_runner(
             max_rows=rollout.max_concurrent,
             max_tokens=config.train.max_tokens_per_microbatch,
         )
-    return LocalRunner(turns, sampler, partial(engine.unsharded, policy), engine.ranks)
+    return LocalRunner(sampler, partial(engine.unsharded, policy), engine.ranks)
 
 
 def _build_offline(

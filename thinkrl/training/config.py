@@ -18,13 +18,15 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from thinkrl.algorithms.base import Algorithm, AlgorithmConfig
+from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
 from thinkrl.data.config import DataConfig
 from thinkrl.environments.base import EnvironmentConfig
 from thinkrl.integration.vllm_client import VLLMConfig
 from thinkrl.models.config import ModelConfig
 from thinkrl.peft.config import PeftConfig
 from thinkrl.registry import ALGORITHM_REGISTRY
-from thinkrl.rewards.weighted import RewardConfig
+from thinkrl.rewards.config import RewardConfig
+from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.sampling.sampler import SamplingParams
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.settings import Settings, Share
@@ -45,6 +47,12 @@ class RolloutConfig(SamplingParams):
     """What the model takes turns with. Without one, it answers once."""
     max_turns: PositiveInt = 8
     """With an environment, the most turns of the model. They share `max_new_tokens`."""
+    thinking_budget: PositiveInt | None = None
+    """After this many tokens, a thought is closed and the answer is asked for."""
+    step_separator: Annotated[str, Field(min_length=1)] = "\n\n"
+    """What ends a step of reasoning."""
+    tree_width: Annotated[int, Field(ge=2)] | None = None
+    """Sample a prompt's answers as a tree, with this many next steps at each fork."""
     sampler: Literal["local", "vllm"] = "local"
     """Where answers are generated: in the trainer's processes, or on a vLLM server."""
     vllm: VLLMConfig = VLLMConfig()
@@ -60,6 +68,10 @@ class RolloutConfig(SamplingParams):
             self.reject_unused("unless sampler is vllm", "vllm", "max_staleness")
         if self.environment is None:
             self.reject_unused("without an environment", "max_turns")
+        else:
+            self.reject_unused("with an environment", "tree_width")
+        if self.tree_width is not None:
+            self.reject_unused("with tree_width", "thinking_budget")
         return self
 
     def params(self, **changes: Any) -> SamplingParams:
@@ -135,6 +147,7 @@ class Config(Settings):
     data: DataConfig = DataConfig()
     rewards: Annotated[tuple[RewardConfig, ...], Field(min_length=1)] = (RewardConfig(name="math"),)
     rollout: RolloutConfig = RolloutConfig()
+    step_scorer: StepScorerConfig | None = None
     peft: PeftConfig | None = None
     train: TrainConfig = TrainConfig()
     library_versions: dict[str, str] = Field(default_factory=dict)
@@ -149,6 +162,8 @@ class Config(Settings):
                 f"This config has format version {version}, and this release of ThinkRL reads "
                 f"up to {FORMAT_VERSION}. Upgrade ThinkRL."
             )
+        # A null section is one that is left out, even if it is another command's.
+        values = {key: value for key, value in values.items() if value is not None}
         config = cls.parse(_with_mismatch_correction(values), find_key=_find_key)
         algorithm = config.algorithm.for_run_of(config.train.steps)
         return config.model_copy(update={"algorithm": algorithm})
@@ -201,7 +216,7 @@ class Config(Settings):
             if self.rollout.sampler == "vllm":
                 raise ValueError(f"vLLM cannot run {self.peft.method}'s virtual tokens. Use lora.")
         if not self.is_online:
-            for section in sorted({"rewards", "rollout"} & self.model_fields_set):
+            for section in sorted({"rewards", "rollout", "step_scorer"} & self.model_fields_set):
                 raise ValueError(
                     f"{name} learns from the answers in the data, so '{section}' has no effect. "
                     f"Remove it, or set {section}=null."
@@ -209,6 +224,7 @@ class Config(Settings):
             self.train.reject_unused(
                 f"under {name}, which has no rewards", "max_reward_failure_rate"
             )
+            self.data.reject_unused(f"under {name}, which answers no prompts", "examples")
             return self
         self.train.reject_unused(
             f"under {name}, whose sizes are in rollout", "batch_size", "max_length"
@@ -235,6 +251,24 @@ class Config(Settings):
                 f"{self.algorithm.name} compares answers to the same prompt. "
                 f"Use {self.algorithm.min_group_size} or more."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_reasoning(self) -> Self:
+        algorithm, rollout = self.algorithm, self.rollout
+        if (getattr(algorithm, "advantage", None) == "siblings") != bool(rollout.tree_width):
+            raise ValueError(
+                "rollout.tree_width and algorithm.advantage=siblings go together: any other "
+                "advantage would count a shared step once for each answer. Set both, or neither."
+            )
+        takes_steps = isinstance(algorithm, PolicyGradientConfig)
+        if self.step_scorer is None:
+            if takes_steps:
+                algorithm.reject_unused("without a step_scorer", "step_reward_coef", "step_credit")
+        elif not takes_steps:
+            raise ValueError(f"{algorithm.name} has no use for step rewards. Remove step_scorer.")
+        elif rollout.environment or rollout.tree_width:
+            raise ValueError("step_scorer works with neither rollout.environment nor tree_width.")
         return self
 
 

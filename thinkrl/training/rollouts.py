@@ -1,16 +1,21 @@
 """From the `data` and `rollout` sections to what renders the prompts and plays them out."""
 
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.config import DataConfig
+from thinkrl.data.records import Task
 from thinkrl.data.rendering import PromptRenderer
 from thinkrl.environments.dialect import Dialect
 from thinkrl.environments.multi_turn import MultiTurnRollout
 from thinkrl.environments.rollout import Rollout, SingleTurnRollout
-from thinkrl.training.config import RolloutConfig
+from thinkrl.reasoning.rollouts import HintedRollout, StepScoredRollout, TreeRollout
+from thinkrl.reasoning.thinking import BudgetedRollout
+from thinkrl.rewards.steps.base import StepScorer
+from thinkrl.training.config import Config, RolloutConfig
 from thinkrl.utils.errors import InputError
 
 
@@ -21,6 +26,57 @@ def make_rollout(
     context_length: int | None,
 ) -> tuple[PromptRenderer, Rollout]:
     """Return the renderer and the rollout. Any environment is checked, and no model is needed."""
+    renderer, play = _plain_rollout(tokenizer, data, rollout, context_length)
+    if rollout.thinking_budget is not None:
+        play = BudgetedRollout(play, tokenizer, rollout.thinking_budget, rollout.max_new_tokens)
+    return renderer, play
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """How a run plays its tasks: to train on, to evaluate, and for any second tries."""
+
+    train: Rollout
+    evaluate: Rollout
+    second_try: HintedRollout | None = None
+    scorer: StepScorer | None = None
+
+    @classmethod
+    def of_run(cls, config: Config, renderer: PromptRenderer, plain: Rollout) -> "Rollouts":
+        """Add to the plain rollout what only training needs."""
+        tokenizer, rollout, hint = (
+            renderer.tokenizer,
+            config.rollout,
+            config.algorithm.second_try_hint,
+        )
+        train, scorer = plain, None if config.step_scorer is None else config.step_scorer.build()
+        if rollout.tree_width is not None:
+            train = TreeRollout(tokenizer, rollout.step_separator, rollout.tree_width)
+        if scorer is not None:
+            train = StepScoredRollout(train, scorer, tokenizer, rollout.step_separator)
+        return cls(
+            train, plain, None if hint is None else HintedRollout(plain, renderer, hint), scorer
+        )
+
+    def check(self, task: Task) -> None:
+        """Raise an `InputError` if the task could not be played."""
+        if self.second_try is not None:
+            self.second_try.hinted(task)
+        if self.scorer is not None:
+            self.scorer.check(task)
+
+    def close(self) -> None:
+        """Close any step scorer."""
+        if self.scorer is not None:
+            self.scorer.close()
+
+
+def _plain_rollout(
+    tokenizer: PreTrainedTokenizerBase,
+    data: DataConfig,
+    rollout: RolloutConfig,
+    context_length: int | None,
+) -> tuple[PromptRenderer, Rollout]:
     if rollout.environment is None:
         renderer = PromptRenderer(tokenizer, data, context_length, rollout.max_new_tokens)
         return renderer, SingleTurnRollout(tokenizer)

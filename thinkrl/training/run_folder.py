@@ -54,7 +54,7 @@ class RunFolder:
         self.model_dir = self.path / "model"
         keep = config.train.keep_checkpoints
         self.checkpoints = Checkpoints(self.path / "checkpoints", keep, ranks)
-        unread = None if config.is_online else {"rewards", "rollout"}
+        unread = None if config.is_online else {"rewards", "rollout", "step_scorer"}
         self.settings = config.model_dump(mode="json", exclude=unread, fallback=repr)
         libraries = {name: version(name) for name in ("torch", "transformers")}
         self.settings["library_versions"] = {"thinkrl": __version__, **libraries}

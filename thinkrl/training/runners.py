@@ -20,8 +20,9 @@ _MAX_RESTARTS_IN_A_ROW = 3
 
 @dataclass(frozen=True)
 class Order:
-    """The arguments of one `Rollout` call, besides its sampler."""
+    """One call of a `Rollout`, which lacks only its sampler."""
 
+    rollout: Rollout
     tasks: Sequence[Task]
     params: SamplingParams
     seeds: Sequence[Sequence[int]]
@@ -44,7 +45,6 @@ class LocalRunner:
     """A `Runner` in which each rank plays a share of the tasks, once they are waited for.
 
     Args:
-        rollout: Plays tasks out.
         sampler: Writes the answers.
         with_weights: Gives the sampler's policy its whole weights for a block.
         ranks: The processes.
@@ -52,12 +52,10 @@ class LocalRunner:
 
     def __init__(
         self,
-        rollout: Rollout,
         sampler: Sampler,
         with_weights: Callable[[], AbstractContextManager[Any]],
         ranks: Ranks,
     ) -> None:
-        self._rollout = rollout
         self._sampler = sampler
         self._with_weights = with_weights
         self._ranks = ranks
@@ -71,7 +69,7 @@ class LocalRunner:
 
         def play(indices: Sequence[int]) -> Groups:
             tasks, seeds = [order.tasks[i] for i in indices], [order.seeds[i] for i in indices]
-            return self._rollout(tasks, self._sampler, order.params, seeds)
+            return order.rollout(tasks, self._sampler, order.params, seeds)
 
         def play_all(version: int) -> Groups:
             with self._with_weights():
@@ -87,14 +85,12 @@ class ServerRunner:
     """A `Runner` in which threads of the main rank play the tasks, while training goes on.
 
     Args:
-        rollout: Plays tasks out.
         sampler: Has weights of its own, and can be called from several threads.
         ranks: The processes.
         max_orders: The most orders that are played at a time.
     """
 
-    def __init__(self, rollout: Rollout, sampler: Sampler, ranks: Ranks, max_orders: int) -> None:
-        self._rollout = rollout
+    def __init__(self, sampler: Sampler, ranks: Ranks, max_orders: int) -> None:
         self._sampler = sampler
         self._ranks = ranks
         self._threads = ThreadPoolExecutor(max_orders, "thinkrl-rollout")
@@ -140,6 +136,6 @@ class ServerRunner:
         if not self._ranks.is_main:
             return Future()
         arguments = (order.tasks, self._sampler, order.params, order.seeds)
-        future = self._threads.submit(self._rollout, *arguments)
+        future = self._threads.submit(order.rollout, *arguments)
         self._started = [other for other in self._started if not other.done()] + [future]
         return future

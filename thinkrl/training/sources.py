@@ -9,11 +9,12 @@ from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode, Example, Task
 from thinkrl.data.splits import Splits
-from thinkrl.environments.rollout import episode_seeds
+from thinkrl.environments.rollout import Rollout, episode_seeds
 from thinkrl.evaluation.summary import length_accuracy, summarise_evaluation, summarise_rollouts
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.training.config import RolloutConfig, TrainConfig
 from thinkrl.training.diagnosis import Diagnosis
+from thinkrl.training.rollouts import Rollouts
 from thinkrl.training.runners import Groups, Order, Runner
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
@@ -60,9 +61,10 @@ class RolloutSource:
 
     Args:
         tasks: The prompts.
-        runner: Plays them out.
+        rollouts: The ways to play them.
+        runner: Where they are played.
         rewards: Scores the episodes.
-        keeps: Whether the algorithm wants a scored group. Others are replaced with new prompts.
+        algorithm: Says which scored groups to replace: with new prompts, or with a second try.
         config: The `rollout` section.
         train: The `train` section.
     """
@@ -70,16 +72,18 @@ class RolloutSource:
     def __init__(
         self,
         tasks: Splits[Task],
+        rollouts: Rollouts,
         runner: Runner,
         rewards: WeightedRewards,
-        keeps: Callable[[Sequence[Episode]], bool],
+        algorithm: Algorithm[Any],
         config: RolloutConfig,
         train: TrainConfig,
     ) -> None:
         self._tasks = tasks
         self._runner = runner
         self._rewards = rewards
-        self._keeps = keeps
+        self._rollouts = rollouts
+        self._algorithm = algorithm
         self._config = config
         self._train = train
         self._ahead: deque[_Round] = deque()
@@ -98,19 +102,26 @@ class RolloutSource:
             with clock("time/reward"):
                 new = self._rewards.score(new)
             groups += new
-            kept += filter(self._keeps, new)
+            kept += filter(self._algorithm.keeps, new)
             if len(kept) >= wanted:
                 break
         else:
             self._give_up(len(kept), len(groups))
-        metrics = summarise_rollouts(groups) | clock.seconds | self._runner.sync(step - 1)
+        kept, metrics = kept[:wanted], summarise_rollouts(groups)
+        if self._rollouts.second_try is not None:
+            with clock("time/sample"):
+                again = self._try_again(self._rollouts.second_try, kept, step)
+            kept = [again.get(index, group) for index, group in enumerate(kept)]
+            groups += again.values()
+            metrics["rollout/second_tries"] = len(again) / len(kept)
+        metrics |= clock.seconds | self._runner.sync(step - 1)
         metrics |= {"rollout/groups": len(groups), "data/dropped": self._tasks.train.num_dropped}
         if config.max_staleness:
             versions = (t.policy_version or 0 for group in groups for e in group for t in e.traces)
             metrics["rollout/staleness"] = step - 1 - min(versions)
         self._diagnosis.observe(metrics)
         batch = Batch.from_groups(
-            kept[:wanted], temperature=config.temperature, max_new_tokens=config.max_new_tokens
+            kept, temperature=config.temperature, max_new_tokens=config.max_new_tokens
         )
         return batch, Observations(metrics, groups)
 
@@ -123,7 +134,9 @@ class RolloutSource:
         self._runner.settle()
         self._runner.sync(step)
         params = self._config.params(temperature=0, top_p=1, top_k=0)
-        finish = self._runner.start(Order(tasks, params, episode_seeds(0, len(tasks), 1)))
+        finish = self._runner.start(
+            Order(self._rollouts.evaluate, tasks, params, episode_seeds(0, len(tasks), 1))
+        )
         groups = self._rewards.score(finish(step))
         return Observations(summarise_evaluation([group[0] for group in groups]), groups)
 
@@ -159,7 +172,18 @@ class RolloutSource:
             loader.load_state_dict(latest)
         seed = derive_seed(self._train.seed, "rollout", step, refill)
         seeds = episode_seeds(seed, len(tasks), config.samples_per_prompt)
-        return _Round(position, self._runner.start(Order(tasks, config.params(), seeds)))
+        order = Order(self._rollouts.train, tasks, config.params(), seeds)
+        return _Round(position, self._runner.start(order))
+
+    def _try_again(self, rollout: Rollout, groups: Groups, step: int) -> dict[int, list[Episode]]:
+        chosen = [i for i, group in enumerate(groups) if self._algorithm.wants_second_try(group)]
+        if not chosen:
+            return {}
+        seed = derive_seed(self._train.seed, "second try", step)
+        seeds = episode_seeds(seed, len(chosen), self._config.samples_per_prompt)
+        order = Order(rollout, [groups[i][0].task for i in chosen], self._config.params(), seeds)
+        again = self._rewards.score(self._runner.start(order)(step - 1))
+        return dict(zip(chosen, again, strict=True))
 
     def _give_up(self, num_kept: int, num_sampled: int) -> None:
         message = (

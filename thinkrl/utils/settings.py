@@ -54,7 +54,9 @@ class Settings(BaseModel):
     def reject_unused(self, reason: str, *keys: str) -> None:
         """Refuse any of `keys` that was moved off its default, as it would have no effect."""
         for key in keys:
-            if getattr(self, key) != type(self).model_fields[key].default:
+            if getattr(self, key) != type(self).model_fields[key].get_default(
+                call_default_factory=True
+            ):
                 raise ValueError(f"'{key}' has no effect {reason}. Remove it.")
 
 

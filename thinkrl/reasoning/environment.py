@@ -1,0 +1,120 @@
+"""What a search needs to know of a kind of problem, and the kind that is mathematics."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from thinkrl.data.records import Task
+from thinkrl.rewards.base import Verdict
+from thinkrl.rewards.golds import GOLD_COLUMNS
+from thinkrl.rewards.math import MathReward
+
+Steps = Sequence[str]
+
+
+class StepEnvironment(ABC):
+    """The rules of a kind of problem. It holds no state: a state is a task and its steps so far.
+
+    Only `is_correct` and `gold` may read the gold answer, and no search calls them.
+    """
+
+    @abstractmethod
+    def answer(self, task: Task, steps: Steps) -> str | None:
+        """Return the answer that a finished solution gives, if it gives one."""
+
+    @abstractmethod
+    def is_correct(self, task: Task, steps: Steps) -> bool | None:
+        """Return whether a finished solution is right, or None if that cannot be told."""
+
+    def gold(self, task: Task) -> str | None:
+        """Return the right answer, for display."""
+        return None
+
+    def equivalent(self, first: str, second: str) -> bool:
+        """Return whether two answers count as one in a vote."""
+        return first == second
+
+    def is_legal(self, task: Task, steps: Steps) -> bool:
+        """Return whether the newest step keeps the rules."""
+        return True
+
+    def is_final(self, task: Task, steps: Steps) -> bool:
+        """Return whether the newest step ends the solution, even if the model would go on."""
+        return False
+
+    def state(self, task: Task, steps: Steps) -> Hashable:
+        """Return what two partial solutions share if they leave the same to be done."""
+        return tuple(steps)
+
+    def describe(self, task: Task, steps: Steps) -> str:
+        """Return the state as the prompts of Tree of Thoughts show it."""
+        so_far = "\n".join(steps) or "(none yet)"
+        return f"Problem: {task.messages[-1]['content']}\nSteps so far:\n{so_far}"
+
+    def propose_prompt(self, task: Task, steps: Steps) -> str:
+        """Return the question to which the model lists next steps."""
+        request = "List different possible next steps, one per line, and nothing else."
+        return f"{self.describe(task, steps)}\n\n{request}"
+
+    def value_prompt(self, task: Task, steps: Steps) -> str:
+        """Return the question to which the model rates a state."""
+        request = (
+            "Can this lead to the right answer? End with one word: sure, likely or impossible."
+        )
+        return f"{self.describe(task, steps)}\n\n{request}"
+
+    def vote_prompt(self, task: Task, candidates: Sequence[Steps]) -> str:
+        """Return the question to which the model names the best of several states."""
+        listed = (f"Choice {n}:\n{self.describe(task, s)}" for n, s in enumerate(candidates, 1))
+        return "\n\n".join([*listed, "Which choice is the most promising? End with its number."])
+
+    def check(self, task: Task) -> None:  # noqa: B027
+        """Raise an `InputError` if the task is not of this kind. Runs before the model loads."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release processes."""
+
+
+class MathSteps(StepEnvironment):
+    """Problems with one final answer, which is read and compared as by the `math` reward.
+
+    Args:
+        column: The gold answer's column. By default, one of the usual ones; a row may lack it.
+        **options: Those of the `math` reward.
+    """
+
+    def __init__(self, *, column: str | None = None, **options: Any) -> None:
+        self._columns = GOLD_COLUMNS if column is None else (column,)
+        self._needs_gold = column is not None
+        self._math = MathReward(column=column, **options)
+
+    def answer(self, task: Task, steps: Steps) -> str | None:
+        """See `StepEnvironment.answer`."""
+        return self._math.final_answer("\n".join(steps))
+
+    def is_correct(self, task: Task, steps: Steps) -> bool | None:
+        """See `StepEnvironment.is_correct`."""
+        verdict = self._math.grade("\n".join(steps), self._gold(task))
+        return bool(verdict.value) if isinstance(verdict, Verdict) else None
+
+    def gold(self, task: Task) -> str | None:
+        """See `StepEnvironment.gold`."""
+        gold = self._gold(task)
+        return None if gold is None else self._math.final_answer(str(gold)) or str(gold)
+
+    def equivalent(self, first: str, second: str) -> bool:
+        """See `StepEnvironment.equivalent`."""
+        return self._math.equivalent(first, second)
+
+    def check(self, task: Task) -> None:
+        """Report a gold answer that cannot be read."""
+        if self._needs_gold or self._gold(task) is not None:
+            self._math.check(task)
+
+    def close(self) -> None:
+        """See `StepEnvironment.close`."""
+        self._math.close()
+
+    def _gold(self, task: Task) -> Any:
+        columns = task.row.columns
+        return next((columns[name] for name in self._columns if name in columns), None)

@@ -1,0 +1,202 @@
+"""Growing one problem's tree within a budget of tokens: the moves that searches are made of."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from thinkrl.data.records import Task, Trace
+from thinkrl.data.rendering import PromptRenderer
+from thinkrl.reasoning.batching import Work
+from thinkrl.reasoning.environment import StepEnvironment
+from thinkrl.reasoning.steps import Span, split_steps
+from thinkrl.reasoning.tree import Node, Status
+from thinkrl.rewards.base import Failure
+from thinkrl.rewards.steps.base import Solution
+from thinkrl.sampling.sampler import Request, SamplingParams
+from thinkrl.utils.seeding import derive_seed
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the problems of a search share.
+
+    Attributes:
+        environment: The rules.
+        renderer: The renderer of the tasks, with the model's tokenizer.
+        params: How to sample. `max_new_tokens` limits a whole solution.
+        separator: What ends a step.
+        context_length: The most tokens in one sequence, if the model has a limit.
+    """
+
+    environment: StepEnvironment
+    renderer: PromptRenderer
+    params: SamplingParams
+    separator: str = "\n\n"
+    context_length: int | None = None
+
+
+class Explorer:
+    """One problem's tree. Its moves are generators, for `yield from` in a search.
+
+    Args:
+        task: The problem.
+        setting: What it shares with the others.
+        seed: Its samples depend on this, and not on the other problems.
+        budget: The most tokens to generate. When they run out, moves return fewer results.
+
+    Attributes:
+        root: The tree.
+        num_tokens: The tokens generated so far.
+        num_samples: The sequences sampled so far.
+        failures: Why the scorer gave no score, for each time that it did not.
+    """
+
+    def __init__(self, task: Task, setting: Setting, seed: int, budget: int | None = None) -> None:
+        self.task, self.setting, self.environment = task, setting, setting.environment
+        self.root = Node(task.prompt_ids)
+        self.num_tokens = self.num_samples = 0
+        self.failures: list[str] = []
+        self._seed = seed
+        self._budget = math.inf if budget is None else budget
+        self._tokenizer = setting.renderer.tokenizer
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether the budget is used up."""
+        return self.num_tokens >= self._budget
+
+    def expand(self, nodes: Sequence[Node], width: int, max_tokens: int) -> Work[list[Node]]:
+        """Sample `width` next steps for each node, and return the new ones that are sound."""
+        # In turns, so that a budget that runs out is shared among the nodes.
+        parents = [node for _ in range(width) for node in nodes if self._room(node) > 0]
+        stop = (*self.setting.params.stop, self.setting.separator)
+        traces = yield from self._draw(
+            [self._request(node, min(max_tokens, self._room(node)), stop) for node in parents]
+        )
+        known = {child for node in nodes for child in node.children}
+        children = []
+        for parent, trace in zip(parents, traces, strict=False):
+            spans = split_steps(self._tokenizer, trace, self.setting.separator)
+            span = Span(spans[0].start, spans[-1].stop, "".join(span.text for span in spans))
+            has_ended = self._has_ended(trace, span.text)
+            if span.text.strip() or (has_ended and parent is not self.root):
+                status = "finished" if has_ended else _status_of_unfinished(trace)
+                children.append(self._add(parent, trace, span, status))
+        return [node for node in dict.fromkeys(children) if node.is_sound and node not in known]
+
+    def complete(self, nodes: Sequence[Node]) -> Work[list[Node]]:
+        """Sample one solution to its end from each node, and return the last step of each."""
+        starts = [node for node in nodes if self._room(node) > 0]
+        stop = self.setting.params.stop
+        traces = yield from self._draw([self._request(n, self._room(n), stop) for n in starts])
+        leaves = [node for node in nodes if self._room(node) <= 0]
+        for node, trace in zip(starts, traces, strict=False):
+            *earlier, last = split_steps(self._tokenizer, trace, self.setting.separator)
+            for span in (*earlier, last):
+                ending: Status = "cut_off" if trace.finish_reason == "length" else "finished"
+                node = self._add(node, trace, span, ending if span is last else "open")
+                if node.status != "open":
+                    break
+            leaves.append(node)
+        return leaves
+
+    def add_thought(self, parent: Node, text: str) -> Node:
+        """Add a step that was written elsewhere than at this place in the tree."""
+        text += self.setting.separator
+        token_ids = tuple(self._tokenizer.encode(text, add_special_tokens=False))
+        return self._add(parent, Trace(token_ids, ()), Span(0, len(token_ids), text), "open")
+
+    def score(self, nodes: Sequence[Node]) -> Work[None]:
+        """Have the step scorer rate every step on the way to these nodes that has no score yet."""
+        paths = [[step for step in node.path if step.text.strip()] for node in dict.fromkeys(nodes)]
+        paths = [path for path in paths if any(step.score is None for step in path)]
+        starts = [[step.score is None for step in path].index(True) for path in paths]
+        pairs = list(zip(paths, starts, strict=True))
+        results = yield [Solution(self.task, path[-1].steps, start) for path, start in pairs]
+        for (path, start), scores in zip(pairs, results, strict=True):
+            if isinstance(scores, Failure):
+                self.failures.append(scores.reason)
+                continue
+            for step, score in zip(path[start:], scores, strict=True):
+                step.score = score
+        for node in nodes:
+            if node.parent is not None and not node.text.strip():
+                node.score = node.parent.score
+
+    def ask(self, questions: Sequence[str], max_tokens: int) -> Work[list[str]]:
+        """Put questions about the problem to the model, and return the replies that it can give."""
+        prompts = [tuple(self.setting.renderer.encode_prompt(text)) for text in questions]
+        room = (self.setting.context_length or math.inf) - max_tokens
+        params = self.setting.params.model_copy(update={"max_new_tokens": max_tokens})
+        traces = iter(
+            (yield from self._draw([Request(p, params) for p in prompts if len(p) <= room]))
+        )
+        replies = []
+        for prompt in prompts:
+            trace = next(traces, None) if len(prompt) <= room else None
+            lines = split_steps(self._tokenizer, trace, "\n") if trace else []
+            # The line that the limit cut off may say something else than was meant.
+            whole = lines[:-1] if trace and trace.finish_reason == "length" else lines
+            replies.append("".join(line.text for line in whole))
+        return replies
+
+    def answer(self, node: Node) -> str | None:
+        """Return a finished solution's answer."""
+        return self.environment.answer(self.task, node.steps) if node.status == "finished" else None
+
+    def is_correct(self, node: Node) -> bool | None:
+        """Grade a solution by the gold answer. One that is not finished is wrong."""
+        steps = node.steps if node.status == "finished" else ()
+        return self.environment.is_correct(self.task, steps)
+
+    def _draw(self, requests: Sequence[Request]) -> Work[list[Trace]]:
+        """Sample in waves that cannot overspend, even if every request runs to its limit."""
+        traces: list[Trace] = []
+        while len(traces) < len(requests) and not self.is_spent:
+            left, wave = self._budget - self.num_tokens, list[Request]()
+            for request in requests[len(traces) :]:
+                limit = request.params.max_new_tokens
+                if wave and limit > left:
+                    break
+                params = request.params.model_copy(update={"max_new_tokens": int(min(limit, left))})
+                wave.append(
+                    Request(request.prompt_ids, params, derive_seed(self._seed, self.num_samples))
+                )
+                left -= limit
+                self.num_samples += 1
+            drawn = yield wave
+            self.num_tokens += sum(sum(trace.loss_mask) for trace in drawn)
+            traces += drawn
+        return traces
+
+    def _request(self, node: Node, max_tokens: int, stop: tuple[str, ...]) -> Request:
+        params = self.setting.params.model_copy(update={"max_new_tokens": max_tokens, "stop": stop})
+        return Request(self.root.token_ids + node.written_ids, params)
+
+    def _room(self, node: Node) -> int:
+        return self.setting.params.max_new_tokens - len(node.written_ids)
+
+    def _has_ended(self, trace: Trace, text: str) -> bool:
+        return trace.finish_reason == "stop_token" or any(
+            s in text for s in self.setting.params.stop
+        )
+
+    def _add(self, parent: Node, trace: Trace, span: Span, status: Status) -> Node:
+        """Return the parent's child for a step: a new one, unless it has that step already."""
+        steps = (*parent.steps, span.text.strip())
+        if status != "cut_off" and steps[-1]:
+            if not self.environment.is_legal(self.task, steps):
+                status = "invalid"
+            elif self.environment.is_final(self.task, steps):
+                status = "finished"
+        for child in parent.children:
+            was = "open" if child.status == "pruned" else child.status
+            if (child.text.strip(), was) == (steps[-1], status):
+                return child
+        own = slice(span.start, span.stop)
+        logprobs = trace.sampler_logprobs and trace.sampler_logprobs[own]
+        return Node(trace.token_ids[own], span.text, parent, status, logprobs)
+
+
+def _status_of_unfinished(trace: Trace) -> Status:
+    return "cut_off" if trace.finish_reason == "length" else "open"

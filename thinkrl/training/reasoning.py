@@ -1,0 +1,202 @@
+"""`thinkrl reason`: from a config to answers, figures and a page of search trees."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from thinkrl.data.config import DataConfig
+from thinkrl.data.readers import read_rows
+from thinkrl.data.records import Row, Task
+from thinkrl.data.splits import open_splits
+from thinkrl.evaluation.estimates import bootstrap_interval
+from thinkrl.evaluation.folder import EvalFolder
+from thinkrl.reasoning.batching import run_together
+from thinkrl.reasoning.explorer import Explorer
+from thinkrl.reasoning.page import render_page
+from thinkrl.reasoning.search import VOTES, ChainOfThought, Search, choose
+from thinkrl.reasoning.thinking import BudgetedSampler, check_budget, split_thought
+from thinkrl.reasoning.tree import Node
+from thinkrl.rewards.steps.base import StepScorer
+from thinkrl.training.memory import explaining_memory
+from thinkrl.training.reasoning_config import ReasoningConfig, Workshop
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.files import write_atomically
+from thinkrl.utils.logging import WarnOnce, logger
+
+PAGE = "tree.html"
+_PROBLEMS_AT_A_TIME, _MAX_TREES_ON_PAGE = 64, 1000
+
+
+def reason(values: Mapping[str, Any], out: Path, prompts: Sequence[str] = ()) -> dict[str, Any]:
+    """Search for the answers to some questions, write the folder `out`, and return its summary.
+
+    Args:
+        values: A config as a plain dict.
+        out: A new or empty folder.
+        prompts: The questions. If there are none, the held-out rows of `data` are answered.
+    """
+    config = ReasoningConfig.from_mapping(values)
+    if prompts:
+        data = config.data.model_copy(update={"columns": {}, "prompt_template": None})
+        config = config.model_copy(update={"data": data})
+    with ExitStack() as cleanup:
+        folder = cleanup.enter_context(closing(EvalFolder(out)))
+        workshop = Workshop(config, cleanup)
+        scorer = _check_search(config, workshop, cleanup)
+        rows = [Row({"prompt": text}, "--prompt") for text in prompts]
+        tasks = workshop.tasks(rows) if rows else _held_out(config.data, workshop)
+        if scorer is not None:
+            for task in tasks:
+                scorer.check(task)
+        lines, trees, warn = [], list[dict[str, Any]](), WarnOnce()
+        for start in range(0, len(tasks), _PROBLEMS_AT_A_TIME):
+            part = enumerate(tasks[start : start + _PROBLEMS_AT_A_TIME], start)
+            explorers = [workshop.explorer(task, i, config.search.budget) for i, task in part]
+            for explorer, solutions in _search(explorers, config, workshop, scorer, warn):
+                line, chosen = _line(explorer, solutions, config.search)
+                folder.add_row(line)
+                lines.append(line)
+                if len(trees) < _MAX_TREES_ON_PAGE:
+                    trees.append({**line, "tree": _outline(explorer, chosen)})
+            logger.info(f"Searched {len(lines)} of {len(tasks)} problems.")
+        summary = _summary(lines) | {"settings": _settings(config)}
+        title = f"{config.search.name} with {config.model.name}"
+        write_atomically(out / PAGE, render_page(title, describe_figures(summary), trees))
+        folder.finish(summary)
+    return summary | {"lines": lines if prompts else []}
+
+
+def describe_figures(summary: Mapping[str, Any]) -> dict[str, str]:
+    """Return a summary's figures as text, by their labels."""
+    texts = {}
+    for name, figure in summary["figures"].items():
+        form = ".1f" if name == "tokens" else ".1%"
+        label = "tokens per problem" if name == "tokens" else name
+        interval = (
+            "" if figure["low"] is None else " [{low:{0}}, {high:{0}}]".format(form, **figure)
+        )
+        texts[label] = f"{figure['mean']:{form}}{interval}"
+    return texts
+
+
+def _check_search(
+    config: ReasoningConfig, workshop: Workshop, cleanup: ExitStack
+) -> StepScorer | None:
+    search, rollout = config.search, config.rollout
+    if rollout.thinking_budget is not None:
+        if not isinstance(search, ChainOfThought):
+            raise InputError("rollout.thinking_budget is for cot and best_of_n. Use search.budget.")
+        tokenizer = workshop.setting.renderer.tokenizer
+        check_budget(tokenizer, rollout.thinking_budget, rollout.max_new_tokens)
+    if not search.needs_scorer:
+        return None
+    if config.step_scorer is None:
+        raise InputError(
+            f"{search.name} rates steps, so it needs a step_scorer, such as "
+            "{name: prm, model: FOLDER} or FILE.py:FUNCTION."
+        )
+    return cleanup.enter_context(closing(config.step_scorer.build()))
+
+
+def _held_out(data: DataConfig, workshop: Workshop) -> list[Task]:
+    if data.eval is None:
+        raise InputError("data.eval is null. Give a question with --prompt, or rows with --data.")
+    if data.eval.path == "auto":
+        setting = workshop.setting
+        if tasks := open_splits(data, setting.renderer, 0, setting.environment.check).eval:
+            return tasks
+        raise InputError("No rows of data.train are held out. Name the rows with --data.")
+    rows = list(read_rows(data.eval, "eval"))
+    # Training's default limit would silently cut a benchmark short.
+    return workshop.tasks(rows[: data.eval_rows] if "eval_rows" in data.model_fields_set else rows)
+
+
+def _search(
+    explorers: Sequence[Explorer],
+    config: ReasoningConfig,
+    workshop: Workshop,
+    scorer: StepScorer | None,
+    warn: WarnOnce,
+) -> list[tuple[Explorer, list[Node]]]:
+    sampler, budget = workshop.sampler, config.rollout.thinking_budget
+    if budget is not None:
+        sampler = BudgetedSampler(sampler, workshop.setting.renderer.tokenizer, budget)
+    with explaining_memory("sampling or scoring"):
+        found = run_together([config.search.run(e) for e in explorers], sampler, scorer)
+    if failures := [(e, reason) for e in explorers for reason in e.failures]:
+        message = (
+            f"The step scorer failed, first on {failures[0][0].task.row.place}: {failures[0][1]}."
+        )
+        if not any(node.score is not None for e in explorers for node in e.root.walk()):
+            raise InputError(f"{message} It gave no score at all. Fix it.")
+        warn("scorer", f"{message} Steps without a score are not followed.")
+    return list(zip(explorers, found, strict=True))
+
+
+def _line(
+    explorer: Explorer, solutions: Sequence[Node], search: Search
+) -> tuple[dict[str, Any], Node | None]:
+    has_scores = search.needs_scorer or search.vote != "majority_vote"
+    winners = {
+        vote: choose(explorer, solutions, vote) for vote in VOTES[: None if has_scores else 1]
+    }
+    # Without a winner the root is graded: wrong, unless the row has no gold answer.
+    grades = {vote: explorer.is_correct(node or explorer.root) for vote, node in winners.items()}
+    chosen, task = winners[search.vote], explorer.task
+    shown = chosen or next(iter(solutions), None)
+    solution = shown.solution if shown else ""
+    line = {
+        "row": task.row.place,
+        "prompt": str(task.messages[-1]["content"]),
+        "gold": explorer.environment.gold(task),
+        "solution": solution,
+        "reply": split_thought(solution).reply,
+        "answer": chosen and explorer.answer(chosen),
+        "correct": grades[search.vote],
+        "correct_by_vote": grades,
+        "tokens": explorer.num_tokens,
+        "scorer_failures": explorer.failures,
+    }
+    return line, chosen
+
+
+def _outline(explorer: Explorer, chosen: Node | None) -> dict[str, Any]:
+    path = {explorer.root, *chosen.path} if chosen else set()
+    outlines: dict[Node, dict[str, Any]] = {}
+    for node in explorer.root.walk():
+        outlines[node] = {
+            **{
+                name: getattr(node, name) for name in ("text", "status", "score", "visits", "value")
+            },
+            "prior": node.prior if node.logprobs else None,
+            "answer": explorer.answer(node),
+            "correct": explorer.is_correct(node) if node.status == "finished" else None,
+            "chosen": node in path,
+            "children": [],
+        }
+        if node.parent is not None:
+            outlines[node.parent]["children"].append(outlines[node])
+    return outlines[explorer.root]
+
+
+def _summary(lines: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    columns = {"accuracy": [line["correct"] for line in lines]}
+    if len(votes := lines[0]["correct_by_vote"]) > 1:
+        columns |= {vote: [line["correct_by_vote"][vote] for line in lines] for vote in votes}
+    columns["unanswered"] = [line["answer"] is None for line in lines]
+    columns["tokens"] = [line["tokens"] for line in lines]
+    given = {name: [float(v) for v in own if v is not None] for name, own in columns.items()}
+    figures = {
+        name: {**bootstrap_interval(own)._asdict(), "rows": len(own)}
+        for name, own in given.items()
+        if own
+    }
+    return {"rows": len(lines), "figures": figures}
+
+
+def _settings(config: ReasoningConfig) -> dict[str, Any]:
+    settings = config.model_dump(
+        mode="json", exclude_unset=True, exclude={"labelling"}, fallback=repr
+    )
+    return settings | {"search": config.search.model_dump(mode="json")}
