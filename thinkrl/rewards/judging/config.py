@@ -23,7 +23,7 @@ class JudgeConfig(Settings):
     retries: NonNegativeInt = 4
     extra_body: dict[str, Any] = Field(default_factory=dict)
     cache: Path | None = None
-    max_tokens: PositiveInt = 2048
+    max_tokens: PositiveInt = 4096
     """The most tokens in one reply, any reasoning included."""
     device: str = "auto"
     """Where a local judge runs."""
