@@ -96,6 +96,16 @@ def test_running_out_of_turns_tokens_or_context_truncates(limits, roles):
     assert episode.traces[0].loss_mask[-1]
 
 
+@pytest.mark.parametrize("limits", [{"max_turns": 1}, {"max_new_tokens": len(JSON_CALL) - 15}])
+@pytest.mark.parametrize(
+    "call", [f"So 42. {JSON_CALL}", JSON_CALL.removeprefix("<tool_call>").replace("42*1", "1*42 ")]
+)
+def test_a_call_of_a_tool_is_no_answer(limits, call):
+    group, _ = play(make_tokenizer(), [call], **limits)
+    ((episode,),) = WeightedRewards([RewardConfig(name="math")]).score([group])
+    assert (episode.reward, episode.outcomes) == (0, {"math": "no_answer"})
+
+
 class Guessing(Environment):
     closed = []  # noqa: RUF012
 

@@ -71,6 +71,7 @@ def test_the_model_is_told_of_its_mistakes():
         ("0.1 + 0.2", "0.3"),
         ("-7 // 2 + 7 % 4", "-1"),
         ("2**70", "1180591620717411303424"),
+        ("100000000000*123.0+0.5", "12300000000000.5"),
         ("1/3", "0.333333333333"),
         ("cos(pi)", "-1"),
     ],
@@ -120,9 +121,9 @@ def test_reasoning_gym_tasks_are_scored_by_their_own_scorer(tmp_path):
         for row, text in attempts
     ]
     right, wrong, unmarked, code = REWARD_REGISTRY["reasoning_gym"]().score(episodes)
-    assert (right, unmarked) == (1, Verdict(0, "no_answer"))
-    assert wrong < 0.1
-    assert isinstance(code, Failure) or code < 0.1
+    assert (right, unmarked) == (Verdict(1, "correct"), Verdict(0, "no_answer"))
+    assert wrong.value < 0.1
+    assert isinstance(code, Failure) or code.value < 0.1
     assert not (tmp_path / "planted").exists()
 
 

@@ -190,3 +190,10 @@ def test_faults_come_before_the_model_and_leave_nothing(
     assert status == 2
     assert message in errors
     assert set(tmp_path.iterdir()) == before
+
+
+def test_each_row_is_judged_by_its_own_reward_whatever_the_others_do(cli, served, tmp_path):
+    (tmp_path / "picky.py").write_text("def picky(completion):\n    return 1 / (completion != '8')")
+    rewards = "[{name: math, only: {q: a}}, {name: exact_match, only: {q: b}}, picky.py:picky]"
+    cli("eval", "--config", served[0], "--out", "out", "data.eval.limit=2", f"rewards={rewards}")
+    assert summary_of("out")["figures"]["accuracy"]["mean"] == (2 / 4 + 1 / 4) / 2

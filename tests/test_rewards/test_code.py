@@ -66,6 +66,7 @@ def outcome(answer, row=ROW, **options):
         f"<think>```python\ndef root(x): return 0\n```</think>\n```\n{BODY}```",
         f"1. Write:\n   ```python\n   def root(x):\n   {BODY}   ```",
         f"<answer>{WHOLE}</answer>",
+        f"<answer>```python\n{WHOLE.rstrip()}```</answer>",
     ],
 )
 def test_the_program_is_found(answer):

@@ -1,11 +1,13 @@
 import asyncio
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.test_rewards.episodes import make_episode
 from thinkrl import InputError
+from thinkrl.data.records import Trace
 from thinkrl.rewards.weighted import RewardConfig, WeightedRewards
 
 
@@ -137,3 +139,18 @@ def test_a_rehearsal_spares_a_reward_that_fails_by_the_answer_or_opts_out():
     check(build(strict, {"name": lambda completion: 1 / 0, "rehearse": False}))
     with pytest.raises(InputError, match="rehearse: false"):
         check(build(lambda completion: 1 / 0))
+
+
+def test_a_gold_that_was_reported_as_unreadable_never_stops_a_run():
+    rewards, bad = build("math"), make_episode("7", answer="")
+    for episode in (make_episode("7", answer="7"), bad):
+        rewards.check(episode.task)
+    assert [episode.status for episode in score(rewards, bad, bad)] == ["failed"] * 2
+
+
+def test_what_an_answer_lacks_is_a_failure_and_not_zero():
+    with pytest.raises(InputError, match="not played with"):
+        score(build("environment"), make_episode("x"))
+    untokenised = replace(make_episode("x"), traces=(Trace((), ()),))
+    with pytest.raises(InputError, match="have no tokens"):
+        score(build(lambda completion_ids: list(map(len, completion_ids))), untokenised)

@@ -99,7 +99,7 @@ class Episode:
         notes: What reward functions asked to have logged with the episode.
         metrics: The figures that they logged for the call that scored it.
         reward: The weighted sum; None if any reward failed or all abstained.
-        environment_reward: The sum of the rewards that an environment's steps gave, if any did.
+        environment_reward: The sum of the rewards that an environment's steps gave, if it had one.
     """
 
     task: Task
@@ -117,6 +117,11 @@ class Episode:
     def completion(self) -> str:
         """The text of the last message."""
         return str(self.messages[-1]["content"])
+
+    @property
+    def has_replied(self) -> bool:
+        """Whether the last message is meant for the user, and is not a call of a tool."""
+        return not self.messages[-1].get("tool_calls")
 
     @property
     def turns(self) -> tuple[Message, ...]:

@@ -34,8 +34,10 @@ def calculator(expression: str) -> str:
         expression: Such as (12 + 30) * 2^3 / sqrt(16).
     """
     value = evaluate(str(expression))
-    is_whole = isinstance(value, Fraction) and value.denominator == 1
-    return str(value) if is_whole else f"{float(value):.12g}"
+    if isinstance(value, Fraction) and value.denominator == 1:
+        return str(value)
+    # Twelve digits hide the rounding of floats, but must not hide the fraction of a large number.
+    return f"{float(value):.{12 if abs(value) < 1e6 else 17}g}"
 
 
 def evaluate(expression: str) -> Number:

@@ -94,8 +94,7 @@ class MultiTurnRollout:
         text = answer_text(self._renderer.tokenizer, sampled, play.params)
         play.add_turn(sampled)
         play.is_over = sampled.finish_reason == "length"
-        cut_off = {"role": "assistant", "content": text}
-        play.messages.append(cut_off if play.is_over else self._dialect.read(text, context))
+        play.messages.append(self._dialect.read(text, context))
 
     def _step(self, play: "_Play") -> None:
         step = result_of(play.environment.step(play.messages[-1]))
@@ -161,7 +160,7 @@ class _Play:
             (*self.messages, *silence),
             (self.trace,),
             failures={} if self.failure is None else {FAILURE_KEY: self.failure},
-            environment_reward=math.fsum(self.rewards) if self.rewards else None,
+            environment_reward=math.fsum(self.rewards),
         )
 
 

@@ -12,6 +12,7 @@ UNREADABLE = "unreadable_call"
 
 _OPENING_TAG = "<tool_call>"
 _CALL_START = re.compile(r'\{\s*"(?:name|arguments|parameters|type)"\s*:')
+_BEGUN_CALL = re.compile(r'\{\s*"name"\s*:\s*"\w+"\s*,\s*"(?:arguments|parameters)"')
 _MAX_ATTEMPTS = 64
 
 
@@ -36,6 +37,8 @@ def read_json_calls(text: str) -> Message:
         if match.start() >= end and (found := _call_at(text, match.start())):
             calls.append(found[0])
             first, end = min(first, match.start()), found[1]
+    if not calls and (begun := _BEGUN_CALL.search(text, spoken)):
+        first, calls = begun.start(), [tool_call(UNREADABLE, {})]
     if (tag := text.find(_OPENING_TAG, spoken)) >= 0:
         first, calls = min(first, tag), calls or [tool_call(UNREADABLE, {})]
     return {

@@ -26,15 +26,15 @@ class Sample:
     completion_tokens: int | None
 
 
-def measure(samples: Sequence[Sample], judge: object) -> dict[str, Any]:
+def measure(samples: Sequence[Sample], label: str, judge: object) -> dict[str, Any]:
     """Return one problem's `figures`, `majority_answer` and `samples`, ready for JSON.
 
     Args:
         samples: The scored answers to the problem.
-        judge: The first reward, which decides what is correct. Only a `GoldReward` can read the
-            answers to vote on.
+        label: The name of the reward that decides what is correct.
+        judge: That reward. Only a `GoldReward` can read the answers to vote on.
     """
-    lines = [_describe(sample, judge) for sample in samples]
+    lines = [_describe(sample, label, judge) for sample in samples]
     scored = [line for line in lines if line["reward"] is not None]
     judged = [line for line in lines if line["correct"] is not None]
     num_correct = sum(line["correct"] for line in judged)
@@ -44,7 +44,7 @@ def measure(samples: Sequence[Sample], judge: object) -> dict[str, Any]:
     majority = None
     if isinstance(judge, GoldReward) and len(lines) > 1:
         majority, figures["majority_vote"] = _vote(judged, judge.equivalent)
-    outcomes = [line["outcome"] for line in scored if Outcome.NO_ANSWER in _kinds(line["outcome"])]
+    outcomes = [x["outcome"] for x in lines if Outcome.NO_ANSWER in _kinds(x["outcome"])]
     figures |= {
         "reward": _mean([line["reward"] for line in scored]),
         "tokens": _mean([line["completion_tokens"] for line in lines]),
@@ -89,18 +89,16 @@ def _estimates(problems: Sequence[Figures]) -> dict[str, dict[str, float | None]
     return estimates
 
 
-def _describe(sample: Sample, judge: object) -> dict[str, Any]:
+def _describe(sample: Sample, label: str, judge: object) -> dict[str, Any]:
     episode = sample.episode
-    label = next(iter(episode.rewards), "")
-    score = None if episode.reward is None else episode.rewards[label]
+    score = episode.rewards.get(label)
     outcome = episode.outcomes.get(label)
     answer = None
     if isinstance(judge, GoldReward) and outcome in (Outcome.CORRECT, Outcome.WRONG):
         answer = judge.final_answer(episode.completion)
-    added = episode.messages[len(episode.task.messages) :]
     return {
         "completion": episode.completion,
-        **({"messages": added} if len(added) > 1 else {}),
+        **({"turns": episode.turns} if len(episode.turns) > 1 else {}),
         "answer": answer,
         "correct": _is_correct(score, outcome),
         "score": score,

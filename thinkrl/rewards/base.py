@@ -9,9 +9,15 @@ from thinkrl.data.records import Episode, Task
 
 @dataclass(frozen=True)
 class Failure:
-    """A score that could not be given. It is counted and logged, and never taken for 0."""
+    """A score that could not be given. It is counted and logged, and never taken for 0.
+
+    Attributes:
+        reason: Why.
+        is_known: The fault is the row's, and was reported by `check`. It never stops a run.
+    """
 
     reason: str
+    is_known: bool = False
 
 
 @dataclass(frozen=True)

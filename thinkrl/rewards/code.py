@@ -8,10 +8,10 @@ from pydantic import PositiveInt, validate_call
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Reward, Verdict
 from thinkrl.rewards.code_program import Program
-from thinkrl.rewards.code_runner import Outcome, Runner, program_for
+from thinkrl.rewards.code_runner import CodeOutcome, Runner, program_for
 from thinkrl.rewards.code_tests import Tests
 
-__all__ = ["CodeReward", "Outcome"]
+__all__ = ["CodeOutcome", "CodeReward"]
 
 
 class CodeReward(Reward):
@@ -54,5 +54,5 @@ class CodeReward(Reward):
 
     def _run(self, job: tuple[Program | None, Tests]) -> Verdict:
         grade = self._runner.grade(*job, keep_going=self._partial_credit)
-        is_correct = grade.outcome is Outcome.CORRECT
+        is_correct = grade.outcome is CodeOutcome.CORRECT
         return Verdict(grade.share if self._partial_credit else float(is_correct), grade.outcome)

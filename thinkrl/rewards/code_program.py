@@ -8,8 +8,11 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from thinkrl.rewards.final_answer import reply_of
+
 _FENCE = re.compile(
-    r"```[ \t]*(?P<label>[\w+#-]*)[ \t]*\n(?P<code>.*?)(?:(?P<closed>```[ \t]*$|^[ \t]*```)|\Z)",
+    r"```[ \t]*(?P<label>[\w+#-]*)[ \t]*\n(?P<code>.*?)"
+    r"(?:(?P<closed>```[ \t]*(?:</answer>)?$|^[ \t]*```)|\Z)",
     re.DOTALL | re.MULTILINE,
 )
 _PYTHON_LABELS = ("python", "python3", "py")
@@ -52,9 +55,9 @@ def extract_program(answer: str, names: Collection[str] = (), starter: str = "")
         names: The functions that the tests call.
         starter: The prompt's code, which ends in the function to complete.
     """
-    text = answer.replace("\r\n", "\n").rpartition("</think>")[2]
+    text = reply_of(answer.replace("\r\n", "\n"))
     code = _choose_block(text, names)
-    if not code.strip() or text.lstrip().startswith("<think>"):
+    if not code.strip():
         return None
     is_indented = re.match(r"(?:[ \t]*\n)*[ \t]+\S", code)
     whole = textwrap.dedent(code).lstrip() if is_indented else code

@@ -23,7 +23,7 @@ _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 
-class Outcome(StrEnum):
+class CodeOutcome(StrEnum):
     """How a program fared: correct, or else the way in which it first failed."""
 
     SYNTAX_ERROR = "syntax_error"
@@ -37,7 +37,7 @@ class Outcome(StrEnum):
 class Grade:
     """A program's outcome, the share of cases that it passed, and the CPU time that it took."""
 
-    outcome: Outcome
+    outcome: CodeOutcome
     share: float = 0.0
     cpu_seconds: float = 0.0
 
@@ -92,7 +92,7 @@ class Runner:
             ThinkRLError: The sandbox or the tests failed, and not the program.
         """
         if program is None:
-            return Grade(Outcome.SYNTAX_ERROR)
+            return Grade(CodeOutcome.SYNTAX_ERROR)
         if isinstance(tests, FunctionTests):
             return self._grade_functions(program, tests, keep_going)
         outcomes, seconds = [], 0.0
@@ -100,7 +100,7 @@ class Runner:
             run = self._sandbox.run(program.source, stdin)
             seconds += run.cpu_seconds
             outcomes.append(outcome := _stdio_outcome(run, expected))
-            if outcome is Outcome.TIMEOUT or not (keep_going or outcome is Outcome.CORRECT):
+            if outcome is CodeOutcome.TIMEOUT or not (keep_going or outcome is CodeOutcome.CORRECT):
                 break
         return _summarise(outcomes, len(tests.cases), seconds)
 
@@ -115,13 +115,15 @@ class Runner:
             raise InputError(f"the tests cannot be used: {events[-1].removeprefix('unusable ')}")
         if "started" not in events:
             raise InputError("the tests passed a limit of the sandbox before calling the program")
-        outcomes = [Outcome(event) for event in events if event in tuple(Outcome)]
+        outcomes = [CodeOutcome(event) for event in events if event in tuple(CodeOutcome)]
         if served.timed_out or judged.timed_out:
             # The judge sees a program that was stopped only as one that has gone.
-            outcomes = outcomes[:-1] if outcomes[-1:] == [Outcome.RUNTIME_ERROR] else outcomes
-            outcomes.append(Outcome.TIMEOUT)
-        elif set(outcomes) <= {Outcome.CORRECT} and (served.truncated or events[-1] != "finished"):
-            outcomes.append(Outcome.RUNTIME_ERROR)
+            outcomes = outcomes[:-1] if outcomes[-1:] == [CodeOutcome.RUNTIME_ERROR] else outcomes
+            outcomes.append(CodeOutcome.TIMEOUT)
+        elif set(outcomes) <= {CodeOutcome.CORRECT} and (
+            served.truncated or events[-1] != "finished"
+        ):
+            outcomes.append(CodeOutcome.RUNTIME_ERROR)
         return _summarise(outcomes, tests.num_cases, served.cpu_seconds)
 
     def _run_end(self, role: str, job: object, channel: socket.socket) -> Execution:
@@ -143,18 +145,18 @@ def _or_failure(function: Callable[[_In], _Out], argument: _In) -> _Out | Failur
         return Failure(str(error).rstrip("."))
 
 
-def _stdio_outcome(run: Execution, expected: str) -> Outcome:
+def _stdio_outcome(run: Execution, expected: str) -> CodeOutcome:
     if not run.ok:
-        return Outcome.TIMEOUT if run.timed_out else Outcome.RUNTIME_ERROR
-    return Outcome.CORRECT if _lines(run.stdout) == _lines(expected) else Outcome.WRONG
+        return CodeOutcome.TIMEOUT if run.timed_out else CodeOutcome.RUNTIME_ERROR
+    return CodeOutcome.CORRECT if _lines(run.stdout) == _lines(expected) else CodeOutcome.WRONG
 
 
 def _lines(output: str) -> list[str]:
     return [line.rstrip() for line in output.strip().split("\n")]
 
 
-def _summarise(outcomes: list[Outcome], num_cases: int, seconds: float) -> Grade:
-    faults = [outcome for outcome in outcomes if outcome is not Outcome.CORRECT]
+def _summarise(outcomes: list[CodeOutcome], num_cases: int, seconds: float) -> Grade:
+    faults = [outcome for outcome in outcomes if outcome is not CodeOutcome.CORRECT]
     if not faults:
-        return Grade(Outcome.CORRECT, 1.0, seconds)
+        return Grade(CodeOutcome.CORRECT, 1.0, seconds)
     return Grade(faults[0], (len(outcomes) - len(faults)) / max(num_cases, len(outcomes)), seconds)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from thinkrl.data.records import Episode
-from thinkrl.rewards.base import Reward, Score
+from thinkrl.rewards.base import Failure, Reward, Score
 
 
 class EnvironmentReward(Reward):
@@ -11,4 +11,5 @@ class EnvironmentReward(Reward):
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
         """See `Reward.score`."""
-        return [episode.environment_reward or 0.0 for episode in episodes]
+        missing = Failure("the episode was not played with a rollout.environment")
+        return [missing if e.environment_reward is None else e.environment_reward for e in episodes]

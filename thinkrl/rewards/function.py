@@ -65,7 +65,7 @@ class FunctionReward(Reward):
         supplied = _SUPPLIED_IN_LISTS if self._takes_lists else _SUPPLIED
         for key in options.keys() - (self._names - supplied):
             raise InputError(f"it has no option '{key}'. {suggest(key, self._names - supplied)}")
-        required = {p.name for p in named if p.default is p.empty}
+        self._required_names = required = {p.name for p in named if p.default is p.empty}
         self._required_columns = required - supplied - options.keys()
         self._source_file = _source_file(function)
 
@@ -87,6 +87,11 @@ class FunctionReward(Reward):
 
     def score(self, episodes: Sequence[Episode]) -> Sequence[Score]:
         """See `Reward.score`. An exception fails the episodes of that call."""
+        lacks_ids = any(e.completion and not e.completion_ids for e in episodes)
+        if lacks_ids and "completion_ids" in self._required_names:
+            return [Failure("it takes completion_ids, but the answers have no tokens")] * len(
+                episodes
+            )
         if not self._takes_lists:
             return self._call_all([self._arguments(episode) for episode in episodes])
         log, version = _Log(), episodes[0].traces[0].policy_version if episodes[0].traces else 0

@@ -75,14 +75,16 @@ class GoldReward(Reward):
             except InputError as error:
                 scores.append(Failure(str(error).rstrip(".")))
             else:
-                scores.append(self.grade(self._text_of(episode), gold))
+                scores.append(
+                    self.grade(self._text_of(episode) if episode.has_replied else "", gold)
+                )
         return scores
 
     def grade(self, completion: str, gold: Any) -> Verdict | Failure:
         """Score one text against one gold answer, as a row would hold it."""
         accepted = self._read_gold(gold)
         if not accepted:
-            return Failure(_unreadable(gold))
+            return Failure(_unreadable(gold), is_known=self._has_read_one)
         answer = self.final_answer(completion)
         if answer is None:
             return Verdict(0.0, Outcome.NO_ANSWER)
@@ -103,7 +105,9 @@ class GoldReward(Reward):
 
     def _column_of(self, task: Task) -> str:
         columns = task.row.columns
-        name = next((name for name in self._columns if name in columns), None)
+        # In a table that was merged from several, the other tables' columns are null.
+        present = [name for name in self._columns if name in columns]
+        name = min(present, key=lambda name: columns[name] is None, default=None)
         if name is None:
             raise InputError(
                 f"it needs a column '{self._columns[0]}', but the row has only: "

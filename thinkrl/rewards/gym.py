@@ -8,6 +8,7 @@ from thinkrl.data.records import Episode, Task
 from thinkrl.integration.sandbox import Sandbox, SandboxConfig
 from thinkrl.rewards.base import Failure, Reward, Score, Verdict
 from thinkrl.rewards.final_answer import answer_tags, boxes, reply_of
+from thinkrl.rewards.golds import Outcome
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import require_extra
 
@@ -64,7 +65,7 @@ class ReasoningGymReward(Reward):
             if answers
         ]
         scores = iter(self._run(work) if work else ())
-        return [next(scores) if answers else Verdict(0.0, "no_answer") for answers in marked]
+        return [next(scores) if answers else Verdict(0.0, Outcome.NO_ANSWER) for answers in marked]
 
     def _run(self, work: Sequence[tuple[Any, str]]) -> list[Score]:
         execution = self._sandbox.run(_SCORER, json.dumps(work))
@@ -73,4 +74,8 @@ class ReasoningGymReward(Reward):
             cause = execution.stderr.strip().rpartition("\n")[2] or "it passed a limit"
             return [Failure(f"reasoning-gym's scorer stopped: {cause}")] * len(work)
         failure = Failure("reasoning-gym's scorer raised, or did not finish in 10 s")
-        return [float(text) if (text := json.loads(line)) else failure for line in lines]
+        return [_verdict(float(text)) if (text := json.loads(line)) else failure for line in lines]
+
+
+def _verdict(score: float) -> Verdict:
+    return Verdict(score, Outcome.CORRECT if score == 1 else Outcome.WRONG)

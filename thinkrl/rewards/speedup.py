@@ -10,7 +10,7 @@ from pydantic import FiniteFloat, PositiveInt, validate_call
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Reward, Verdict
 from thinkrl.rewards.code_program import Program, parse
-from thinkrl.rewards.code_runner import Outcome, Runner, program_for
+from thinkrl.rewards.code_runner import CodeOutcome, Runner, program_for
 from thinkrl.rewards.code_tests import Tests
 from thinkrl.utils.errors import InputError
 
@@ -90,18 +90,18 @@ class SpeedupReward(Reward):
         ratios = []
         for _ in range(1 if race.is_unchanged else 1 + self._repeats):
             baseline = self._runner.grade(race.baseline, race.tests)
-            if baseline.outcome is not Outcome.CORRECT:
+            if baseline.outcome is not CodeOutcome.CORRECT:
                 raise InputError(
                     f"the baseline does not pass its own tests ({baseline.outcome}). Repair or "
                     "remove the row, or raise the limits under `sandbox`."
                 )
             grade = self._runner.grade(race.program, race.tests)
-            if grade.outcome is not Outcome.CORRECT:
+            if grade.outcome is not CodeOutcome.CORRECT:
                 return Verdict(0.0 if race.program is None else self._compile_bonus, grade.outcome)
             # A machine's speed drifts, so only neighbouring runs are compared.
             ratios.append(baseline.cpu_seconds / grade.cpu_seconds)
         speedup = 1.0 if race.is_unchanged else median(ratios[1:])
-        return Verdict(self._compile_bonus + self._correct_bonus + speedup, Outcome.CORRECT)
+        return Verdict(self._compile_bonus + self._correct_bonus + speedup, CodeOutcome.CORRECT)
 
 
 def _shape(program: Program | None) -> str | None:

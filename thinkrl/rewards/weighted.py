@@ -89,7 +89,9 @@ class WeightedRewards:
             scores = self._ranks.spread(partial(self._score_with, label), groups, "scoring answers")
             # The share is of the answers that it was asked about.
             asked = [(e, s) for e, s in zip(episodes, scores, strict=True) if _asks(config, e)]
-            failures = [(e, s.reason) for e, s in asked if isinstance(s, Failure)]
+            failures = [
+                (e, s.reason) for e, s in asked if isinstance(s, Failure) and not s.is_known
+            ]
             fix = "Fix it, or have it return None where it cannot judge."
             self._check_failures(f"Reward '{label}'", failures, len(asked), fix)
             columns[label] = iter(scores)
@@ -97,6 +99,11 @@ class WeightedRewards:
             [self._combine(e, {label: next(c) for label, c in columns.items()}) for e in group]
             for group in groups
         ]
+
+    def first_for(self, task: Task) -> tuple[str, Reward | None]:
+        """Return the first reward that applies to a task, with its label."""
+        label = next((k for k, config in self._configs.items() if config.applies_to(task)), "")
+        return label, self._rewards.get(label)
 
     def close(self) -> None:
         """Close every reward."""
@@ -141,7 +148,7 @@ class WeightedRewards:
             failures = [(e, e.failures[part]) for e in episodes if part in e.failures]
             self._check_failures(f"The {part}", failures, len(episodes), "Fix it.")
         is_read = any(isinstance(reward, EnvironmentReward) for reward in self._rewards.values())
-        if not is_read and any(episode.environment_reward is not None for episode in episodes):
+        if not is_read and any(episode.environment_reward for episode in episodes):
             self._warn("unread", "The environment's rewards count only with rewards=[environment].")
 
     def _check_failures(

@@ -128,7 +128,10 @@ def generate(
     episodes = itertools.chain([next(episodes)], episodes)
     with out.open("x", encoding="utf-8") as file:
         for e in episodes:
-            line = {**e.task.row.columns, "completion": e.completion, "status": e.status}
+            # With several turns, the completion is their messages, as for TRL.
+            answer: dict[str, Any] = {"completion": e.turns if len(e.turns) > 1 else e.completion}
+            answer |= {"completion_ids": e.completion_ids, "status": e.status}
+            line = {**e.task.row.columns, **answer}
             print(json.dumps(line, default=str), file=file, flush=True)
     _show(f"Wrote the answers to {out}")
 

@@ -41,13 +41,17 @@ def evaluate(
 ) -> None:
     """Measure a model or a chat server: accuracy, pass@k and majority vote, with intervals."""
     file = config / "config.yaml" if config.is_dir() else config
-    values = read_config(file)
+    values, named_model = read_config(file), model
     # A run's config names the model that it started from, and not the one that it made.
     if model is None and "library_versions" in values and (file.parent / "metrics.jsonl").is_file():
         model = str(file.parent)
     flags = {"model.name": model, "data.eval": data}
     values = read_config(values, {key: value for key, value in flags.items() if value})
     values = read_config(values, overrides or ())
+    if named_model and values.get("server") is not None:
+        raise InputError(
+            "The config names a server, which --model cannot replace. Add server=null."
+        )
     out = (out or Path("runs", time.strftime("eval-%Y%m%d-%H%M%S"))).expanduser()
     from thinkrl.training import evaluating
 

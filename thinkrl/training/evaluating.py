@@ -17,8 +17,6 @@ from thinkrl.environments.rollout import episode_seeds
 from thinkrl.evaluation.estimates import CONFIDENCE, NUM_RESAMPLES
 from thinkrl.evaluation.figures import Sample, compare, measure, summarise
 from thinkrl.evaluation.folder import EvalFolder, read_baseline, row_id
-from thinkrl.rewards.base import Reward
-from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.sampling.sampler import SamplingParams
 from thinkrl.training.evaluating_config import EvalConfig
@@ -44,7 +42,8 @@ def evaluate(values: Mapping[str, Any], out: Path, baseline: Path | None = None)
     config = EvalConfig.from_mapping(values)
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(closing(EvalFolder(out)))
-        judge, rewards = _build_rewards(config.rewards, cleanup)
+        rewards = WeightedRewards(config.rewards, max_failure_rate=1, num_steps=config.train.steps)
+        cleanup.callback(rewards.close)
         solver = cleanup.enter_context(closing(_build_solver(config)))
         tasks = _read_tasks(config.data, solver.renderer)
         for task in tasks:
@@ -54,7 +53,7 @@ def evaluate(values: Mapping[str, Any], out: Path, baseline: Path | None = None)
         earlier = None if baseline is None else read_baseline(baseline, tasks, settings)
         rows = []
         for task, samples in zip(tasks, _answers(tasks, solver, rewards, config), strict=True):
-            rows.append(measure(samples, judge))
+            rows.append(measure(samples, *rewards.first_for(task)))
             about = {"row": task.row.place, "id": row_id(task), "columns": task.row.columns}
             folder.add_row(about | rows[-1])
         summary = {**_totals(rows), "figures": summarise(rows)}
@@ -70,22 +69,6 @@ def evaluate(values: Mapping[str, Any], out: Path, baseline: Path | None = None)
         }
         folder.finish(summary)
     return summary
-
-
-def _build_rewards(
-    configs: Sequence[RewardConfig], cleanup: ExitStack
-) -> tuple[Reward, WeightedRewards]:
-    """Return the first reward, which also reads the answers for the vote, and the sum of all."""
-    first, *others = configs
-    label = first.label or first.default_label
-    try:
-        judge = first.build()
-    except InputError as error:
-        raise InputError(f"Reward '{label}': {error}") from error
-    own = {key: getattr(first, key) for key in RewardConfig.model_fields}
-    built = RewardConfig(**own | {"name": judge, "label": label})
-    rewards = WeightedRewards([built, *others], max_failure_rate=1)
-    return judge, cleanup.enter_context(closing(rewards))
 
 
 def _build_solver(config: EvalConfig) -> Solver:

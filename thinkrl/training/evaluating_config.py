@@ -58,9 +58,9 @@ class EvalConfig(Settings):
             raise ValueError("data.eval is null. Name the rows to evaluate on with --data.")
         if self.server is not None:
             reason = "with a chat server (server.extra_body passes a server's own fields)"
-            self.rollout.reject_unused(reason, "top_k", "repetition_penalty")
-            if self.data.chat_template_options:
-                raise ValueError(f"'chat_template_options' has no effect {reason}. Remove it.")
+            self.rollout.reject_unused(reason, "top_k", "repetition_penalty", "thinking_budget")
+            self.data.reject_unused(reason, "chat_template_options")
+            self.data.reject_unused("with a chat server", "examples")
             if self.data.chat is False:
                 raise ValueError("data.chat is false, but a chat server takes only messages.")
             if self.rollout.environment is not None:
