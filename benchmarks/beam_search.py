@@ -101,7 +101,7 @@ def main() -> None:
         workshop = Workshop(config, cleanup)
         tasks = workshop.tasks(list(read_rows(config.data.train, "eval"))[: options.problems])
         model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
-        tokenizer = workshop.setting.renderer.tokenizer
+        tokenizer = workshop.context.renderer.tokenizer
         ends = {token for token in range(len(tokenizer)) if "\n" in tokenizer.decode([token])}
         plain = partial(with_generate, model, tokenizer, ends, config.rollout.temperature)
         with_thinkrl(config, workshop, tasks[:1])  # Loads the model.

@@ -5,17 +5,17 @@ set -euo pipefail
 
 out=runs/reasoning
 model=model.name=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
-rows=${ROWS:-96} problems=data.eval_rows=${PROBLEMS:-100}
+rows=${ROWS:-64} problems=data.eval_rows=${PROBLEMS:-100}
 prm="step_scorer={name: prm, model: $out/prm/model}"
 mkdir -p $out
 
 label() { thinkrl label-steps --config configs/reasoning/cot.yaml "$model" labelling.rollouts=4 "$@"; }
 label --out $out/steps.jsonl data.train.limit="$rows" labelling.solutions=4
-label --out $out/omega.jsonl data.train.limit=$((rows / 6)) labelling.name=omega_prm \
+label --out $out/omega.jsonl data.train.limit=$((rows / 4)) labelling.name=omega_prm \
     labelling.solutions=8 labelling.searches=4
 
 thinkrl train --config configs/algos/prm.yaml "$model" data.train=$out/steps.jsonl \
-    train.batch_size=8 train.steps="${STEPS:-70}" train.save_every=null train.output_dir=$out/prm
+    train.batch_size=8 train.steps="${STEPS:-48}" train.save_every=null train.output_dir=$out/prm
 
 search() { thinkrl reason --config "configs/reasoning/$1.yaml" --out "$out/$2" "$model" "$problems" "${@:3}"; }
 search cot greedy search.samples=1 rollout.temperature=0

@@ -8,7 +8,7 @@ from tests.test_environments.scripted import make_tokenizer
 from thinkrl.data.config import DataConfig
 from thinkrl.data.records import Row
 from thinkrl.data.rendering import PromptRenderer
-from thinkrl.reasoning import Explorer, Setting
+from thinkrl.reasoning import Explorer, SearchContext
 from thinkrl.reasoning.environment import MathSteps
 from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.sampling import SamplingParams
@@ -50,8 +50,8 @@ class ScriptedSampler:
 
 def explorer_of(environment=None, budget=None, seed=0, max_new_tokens=400, **columns):
     params = SamplingParams(max_new_tokens=max_new_tokens)
-    setting = Setting(environment or MathSteps(), RENDERER, params, "\n")
-    return Explorer(RENDERER(Row({"prompt": "q", **columns}, "row 1")), setting, seed, budget)
+    context = SearchContext(environment or MathSteps(), RENDERER, params, "\n")
+    return Explorer(RENDERER(Row({"prompt": "q", **columns}, "row 1")), context, seed, budget)
 
 
 def scorer_of(function):

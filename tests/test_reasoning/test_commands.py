@@ -70,6 +70,21 @@ def test_a_search_with_an_exact_scorer_beats_one_sample(cli, byte_model, tmp_pat
     assert accuracies["cot"] < 0.6 < 0.9 < accuracies["beam"]
 
 
+def test_named_rows_are_all_answered_and_a_question_gets_the_template(
+    cli, byte_model, adder, tmp_path
+):
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "What is 1 + 2 + 3 + 4?"}] * 21)
+    assert (
+        "on 21 problems"
+        in cli(*command("reason", "beam", byte_model, "--data", rows, "--out", "a"))[1]
+    )
+    template = "data.prompt_template=What is {prompt} + 4?"
+    assert (
+        "> What is 1 + 2 + 3 + 4?"
+        in cli(*command("reason", "cot", byte_model, template, "-p", "1 + 2 + 3"))[1]
+    )
+
+
 @pytest.mark.usefixtures("adder")
 def test_one_question_is_answered_without_a_gold(cli, byte_model):
     _, output, _ = cli(*command("reason", "mcts", byte_model, "--prompt", "What is 1 + 2 + 3 + 4?"))

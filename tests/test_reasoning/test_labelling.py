@@ -65,3 +65,14 @@ def test_omega_prm_passes_over_a_problem_that_is_always_or_never_solved(answer):
 def test_omega_prms_priority():
     assert omega_priority(0.5, 250, 0, 0) == pytest.approx(0.6708, abs=5e-5)
     assert omega_priority(0.5, 250, 1, 4) == pytest.approx(0.6708 + 0.125, abs=5e-5)
+
+
+@pytest.mark.parametrize("labeller", [MonteCarloLabeller, OmegaPRMLabeller])
+def test_a_step_of_a_right_solution_is_never_labelled_wrong(labeller):
+    def options(question, steps):
+        return [f"{answer}{END}" for answer in "10000000"] if steps else ["hm\n"]
+
+    work = labeller(solutions=2, rollouts=3).run(explorer_of(answer="1"))
+    (rows,) = run_together([work], ScriptedSampler(options))
+    assert [row["labels"][0] for row in rows] == [1 / 4] * 2
+    assert {row.get("first_error") for row in rows} <= {None, 1}

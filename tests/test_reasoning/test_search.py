@@ -9,7 +9,7 @@ import pytest
 
 from tests.test_reasoning.scripted import END, ScriptedSampler, explorer_of, scorer_of
 from thinkrl.data.game24 import can_reach_target, game24
-from thinkrl.reasoning import Node, choose, run_together
+from thinkrl.reasoning import Node, choose_solution, run_together
 from thinkrl.reasoning.equations import equations
 from thinkrl.reasoning.game24 import Game24
 from thinkrl.registry import SEARCH_REGISTRY
@@ -37,7 +37,9 @@ def search_with(name, explorers, sampler=None, scorer=worth, **settings):
     search = SEARCH_REGISTRY[name].parse(settings)
     sampler = sampler or ScriptedSampler(letters)
     found = run_together([search.run(e) for e in explorers], sampler, scorer_of(scorer))
-    winners = [choose(e, own, search.vote) for e, own in zip(explorers, found, strict=True)]
+    winners = [
+        choose_solution(e, own, search.vote) for e, own in zip(explorers, found, strict=True)
+    ]
     return [node and e.answer(node) for e, node in zip(explorers, winners, strict=True)]
 
 
@@ -116,7 +118,7 @@ def test_the_five_votes():
         step = Node((), "so\n", explorer.root, score=first)
         leaves.append(Node((), answer, step, "finished", score=last))
     votes = ("majority_vote", "prm_min_max", "prm_last_max", "prm_min_vote", "prm_last_vote")
-    assert [choose(explorer, leaves, vote).text for vote in votes] == list("12345")
+    assert [choose_solution(explorer, leaves, vote).text for vote in votes] == list("12345")
 
 
 def test_puct_follows_the_formula():
@@ -172,6 +174,16 @@ def test_tree_of_thoughts_solves_the_game_of_24(judge, order):
     assert explorers[0].root.children[0].status == "invalid"
 
 
+@pytest.mark.parametrize(("judgement", "answer"), [("sure", "2"), ("Hm.", None)])
+def test_a_proposed_answer_ends_a_maths_problem_if_it_can_be_judged(judgement, answer):
+    def model(question, steps):
+        return [f"\\boxed{{2}}{END}" if "List" in question else f"{judgement}{END}"]
+
+    explorer = explorer_of()
+    assert search_with("tot", [explorer], ScriptedSampler(model)) == [answer]
+    assert bool(explorer.failures) == (explorer.root.children[0].score is None) == (not answer)
+
+
 def test_ratings_add_up_and_a_state_that_is_reached_twice_scores_nothing():
     def model(question, steps):
         if question.startswith("Combine"):
@@ -211,7 +223,15 @@ def test_the_built_in_hands_can_be_solved():
         ("2 * (3 + 4) = 2 * 7 = 15", 0),
         ("$1,200 / 7 = 171.43", 1),
         ("1000 + 1 = 1002", 0),
+        ("1000.5 + 1 = 1008.5", 0),
+        ("- 5 + 12 = 17", 1),
+        ("5 x 3 = 15, and $5 \\times 4 = 20$", 1),
+        ("We get x = 2 + 2 = 5", 0),
         ("Let x = 3.", 0.5),
+        ("2x + 3 = 7", 0.5),
+        ("x - 3 = 7", 0.5),
+        ("3 + 4 = 2y", 0.5),
+        ("20% of 50 = 10", 0.5),
     ],
 )
 def test_the_equation_checker(step, score):

@@ -3,7 +3,7 @@ import torch
 
 from tests import tiny
 from tests.test_environments.scripted import Reciter
-from tests.test_reasoning.scripted import RENDERER, TOKENIZER
+from tests.test_reasoning.scripted import RENDERER, TOKENIZER, scorer_of
 from thinkrl import InputError
 from thinkrl.data.batch import Batch
 from thinkrl.data.config import DataConfig
@@ -11,6 +11,7 @@ from thinkrl.data.records import Row, Trace
 from thinkrl.data.rendering import PromptRenderer
 from thinkrl.models import CausalPolicy
 from thinkrl.reasoning import split_thought
+from thinkrl.reasoning.rollouts import StepScoredRollout
 from thinkrl.reasoning.steps import split_steps
 from thinkrl.reasoning.thinking import BudgetedSampler
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
@@ -91,3 +92,14 @@ def test_worked_examples_come_before_the_prompt_but_are_not_part_of_the_task():
 
     assert (task.prompt_ids, len(task.messages)) == (RENDERER(spelt_out).prompt_ids, 2)
     assert TOKENIZER.decode(as_text.prompt_ids) == "Add.\n\n1+1=2\n\n2+2="
+
+
+def test_an_interrupted_step_keeps_its_reward():
+    config = RolloutConfig(thinking_budget=3, max_new_tokens=70)
+    render, rollout = make_rollout(TOKENIZER, DataConfig(), config, None)
+    rollout = StepScoredRollout(rollout, scorer_of(lambda steps: len(steps) / 4), TOKENIZER, "\n\n")
+    sampler = Reciter(TOKENIZER, ["hmmm", " 7"])
+    batch = Batch.from_groups(
+        rollout([render(Row({"prompt": "q"}, ""))], sampler, config.params(), [[0]])
+    )
+    assert batch["step_rewards"][batch["step_ends"] & batch["loss_mask"]].tolist() == [0.25, 0.5]

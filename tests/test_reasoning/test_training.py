@@ -62,6 +62,8 @@ def test_a_step_gets_its_subtree_over_its_siblings_and_is_trained_once(scale):
     spread = 1 if scale == "none" else math.sqrt(1 / 3)
     torch.testing.assert_close(batch["advantages"], expected / spread, atol=1e-5, rtol=0)
     assert torch.equal(batch["loss_mask"], expected != 0)
+    weights = grpo.weigh(batch)["loss_weights"]
+    assert weights[weights > 0].tolist() == [1 / 6] * 6
 
 
 def test_a_tree_rollout_samples_each_shared_step_once():
@@ -207,6 +209,10 @@ def test_star_retries_unsolved_problems_with_a_hint_that_it_does_not_train_on(
         ({"rollout.tree_width": 2}, "go together"),
         ({"algorithm.advantage": "siblings"}, "go together"),
         ({"algorithm.name": "gspo", "algorithm.advantage": "siblings"}, "a token objective"),
+        (
+            {"algorithm.advantage": "siblings", "algorithm.aggregation": "sequence_mean"},
+            "share steps",
+        ),
         ({"algorithm.step_credit": "step"}, "no effect without a step_scorer"),
         ({"algorithm.name": "star", "step_scorer": "equations"}, "no use for step rewards"),
         ({"rollout.environment": "calculator", "step_scorer": "equations"}, "works with neither"),

@@ -1,6 +1,6 @@
 """The independent parts of a policy gradient. An online algorithm is a choice of defaults."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
@@ -83,6 +83,12 @@ class PolicyGradientConfig(AlgorithmConfig):
     minibatches: PositiveInt = 1
     """Updates in each pass."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _weigh_a_tree_by_tokens(cls, values: Any) -> Any:
+        is_tree = isinstance(values, dict) and values.get("advantage") == "siblings"
+        return {"aggregation": "token_mean", **values} if is_tree else values
+
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         if (self.advantage == "gae") != self.has_critic:
@@ -98,6 +104,8 @@ class PolicyGradientConfig(AlgorithmConfig):
             raise ValueError("sequence_product_clip has one loss per row: use sequence_mean.")
         if self.advantage == "siblings" and self.objective.startswith("sequence"):
             raise ValueError("siblings gives each step its own advantage: use a token objective.")
+        if self.advantage == "siblings" and self.aggregation == "sequence_mean":
+            raise ValueError("a tree's answers share steps, so siblings cannot use sequence_mean.")
         if self.mismatch_min >= self.mismatch_max:
             raise ValueError("mismatch_min must be below mismatch_max.")
         has_clip = self.objective != "plain"

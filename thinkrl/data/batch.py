@@ -87,7 +87,9 @@ class Batch(Mapping[str, Tensor]):
                 rows = [getattr(trace, name) or (0,) * len(trace.token_ids) for trace in traces]
                 columns[name] = _pad(rows, dtype)
         if (ids := columns.get("step_ids")) is not None:
-            columns["step_ends"] = (ids > 0) & (ids != nn.functional.pad(ids[:, 1:], (0, 1)))
+            # The numbers rise along a row, and a step may have untrained tokens in its middle.
+            later = nn.functional.pad(ids.masked_fill(ids == 0, 2**62), (0, 1), value=2**62)[:, 1:]
+            columns["step_ends"] = (ids > 0) & (ids < later.flip(1).cummin(1).values.flip(1))
         return cls(columns)
 
     @classmethod

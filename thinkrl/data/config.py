@@ -89,6 +89,12 @@ class DataConfig(Settings):
     prefetch: PositiveInt = 16
     """Rows that each worker keeps ready."""
 
+    def for_bare_prompts(self) -> Self:
+        """Return the settings for rows that hold just a `prompt`, as from the command line."""
+        places = set(TEMPLATE_PLACE.findall(self.prompt_template or "")) - {""}
+        template = self.prompt_template if places == {"prompt"} else None
+        return self.model_copy(update={"columns": {}, "prompt_template": template})
+
     @field_validator("prompt_template")
     @classmethod
     def _has_a_place(cls, template: str | None) -> str | None:

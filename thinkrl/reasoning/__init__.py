@@ -1,10 +1,11 @@
 """Chains and trees of thought, search, and labels for steps."""
 
-from thinkrl.reasoning.batching import run_together
+from thinkrl.reasoning.batching import Work, run_together
+from thinkrl.reasoning.beam import StepSearch
 from thinkrl.reasoning.environment import StepEnvironment
-from thinkrl.reasoning.explorer import Explorer, Setting
+from thinkrl.reasoning.explorer import Explorer, SearchContext
 from thinkrl.reasoning.labelling import Labeller
-from thinkrl.reasoning.search import Search, choose
+from thinkrl.reasoning.search import Search, best_first, choose_solution, prune
 from thinkrl.reasoning.thinking import split_thought
 from thinkrl.reasoning.tree import Node
 
@@ -13,9 +14,13 @@ __all__ = [
     "Labeller",
     "Node",
     "Search",
-    "Setting",
+    "SearchContext",
     "StepEnvironment",
-    "choose",
+    "StepSearch",
+    "Work",
+    "best_first",
+    "choose_solution",
+    "prune",
     "run_together",
     "split_thought",
 ]

@@ -6,6 +6,7 @@ from typing import Any
 
 from thinkrl.data.records import Task
 from thinkrl.rewards.base import Verdict
+from thinkrl.rewards.final_answer import answer_tags, boxes, hash_lines
 from thinkrl.rewards.golds import GOLD_COLUMNS
 from thinkrl.rewards.math import MathReward
 
@@ -41,6 +42,10 @@ class StepEnvironment(ABC):
     def is_final(self, task: Task, steps: Steps) -> bool:
         """Return whether the newest step ends the solution, even if the model would go on."""
         return False
+
+    def concludes(self, task: Task, steps: Steps) -> bool:
+        """Return the same of a proposed thought, which the model cannot end with a stop token."""
+        return self.is_final(task, steps)
 
     def state(self, task: Task, steps: Steps) -> Hashable:
         """Return what two partial solutions share if they leave the same to be done."""
@@ -96,6 +101,15 @@ class MathSteps(StepEnvironment):
         """See `StepEnvironment.is_correct`."""
         verdict = self._math.grade("\n".join(steps), self._gold(task))
         return bool(verdict.value) if isinstance(verdict, Verdict) else None
+
+    def concludes(self, task: Task, steps: Steps) -> bool:
+        """Return whether the thought marks an answer as final."""
+        step = steps[-1]
+        return bool(boxes(step) or answer_tags(step) or hash_lines(step) or "answer is" in step)
+
+    def propose_prompt(self, task: Task, steps: Steps) -> str:
+        """See `StepEnvironment.propose_prompt`."""
+        return f"{super().propose_prompt(task, steps)} Put a final answer in \\boxed{{}}."
 
     def gold(self, task: Task) -> str | None:
         """See `StepEnvironment.gold`."""

@@ -17,7 +17,7 @@ from thinkrl.utils.seeding import derive_seed
 
 
 @dataclass(frozen=True)
-class Setting:
+class SearchContext:
     """What the problems of a search share.
 
     Attributes:
@@ -40,7 +40,7 @@ class Explorer:
 
     Args:
         task: The problem.
-        setting: What it shares with the others.
+        context: What it shares with the others.
         seed: Its samples depend on this, and not on the other problems.
         budget: The most tokens to generate. When they run out, moves return fewer results.
 
@@ -51,14 +51,16 @@ class Explorer:
         failures: Why the scorer gave no score, for each time that it did not.
     """
 
-    def __init__(self, task: Task, setting: Setting, seed: int, budget: int | None = None) -> None:
-        self.task, self.setting, self.environment = task, setting, setting.environment
+    def __init__(
+        self, task: Task, context: SearchContext, seed: int, budget: int | None = None
+    ) -> None:
+        self.task, self.context, self.environment = task, context, context.environment
         self.root = Node(task.prompt_ids)
         self.num_tokens = self.num_samples = 0
         self.failures: list[str] = []
         self._seed = seed
         self._budget = math.inf if budget is None else budget
-        self._tokenizer = setting.renderer.tokenizer
+        self._tokenizer = context.renderer.tokenizer
 
     @property
     def is_spent(self) -> bool:
@@ -69,14 +71,14 @@ class Explorer:
         """Sample `width` next steps for each node, and return the new ones that are sound."""
         # In turns, so that a budget that runs out is shared among the nodes.
         parents = [node for _ in range(width) for node in nodes if self._room(node) > 0]
-        stop = (*self.setting.params.stop, self.setting.separator)
+        stop = (*self.context.params.stop, self.context.separator)
         traces = yield from self._draw(
             [self._request(node, min(max_tokens, self._room(node)), stop) for node in parents]
         )
         known = {child for node in nodes for child in node.children}
         children = []
         for parent, trace in zip(parents, traces, strict=False):
-            spans = split_steps(self._tokenizer, trace, self.setting.separator)
+            spans = split_steps(self._tokenizer, trace, self.context.separator)
             span = Span(spans[0].start, spans[-1].stop, "".join(span.text for span in spans))
             has_ended = self._has_ended(trace, span.text)
             if span.text.strip() or (has_ended and parent is not self.root):
@@ -86,25 +88,24 @@ class Explorer:
 
     def complete(self, nodes: Sequence[Node]) -> Work[list[Node]]:
         """Sample one solution to its end from each node, and return the last step of each."""
-        starts = [node for node in nodes if self._room(node) > 0]
-        stop = self.setting.params.stop
-        traces = yield from self._draw([self._request(n, self._room(n), stop) for n in starts])
-        leaves = [node for node in nodes if self._room(node) <= 0]
-        for node, trace in zip(starts, traces, strict=False):
-            *earlier, last = split_steps(self._tokenizer, trace, self.setting.separator)
-            for span in (*earlier, last):
-                ending: Status = "cut_off" if trace.finish_reason == "length" else "finished"
-                node = self._add(node, trace, span, ending if span is last else "open")
-                if node.status != "open":
-                    break
-            leaves.append(node)
-        return leaves
+        starts = {index: node for index, node in enumerate(nodes) if self._room(node) > 0}
+        stop = self.context.params.stop
+        requests = [self._request(node, self._room(node), stop) for node in starts.values()]
+        traces = dict(zip(starts, (yield from self._draw(requests)), strict=False))
+        return [
+            self._add_all(node, traces[index]) if index in traces else node
+            for index, node in enumerate(nodes)
+            if index in traces or index not in starts
+        ]
 
     def add_thought(self, parent: Node, text: str) -> Node:
         """Add a step that was written elsewhere than at this place in the tree."""
-        text += self.setting.separator
+        text += self.context.separator
         token_ids = tuple(self._tokenizer.encode(text, add_special_tokens=False))
-        return self._add(parent, Trace(token_ids, ()), Span(0, len(token_ids), text), "open")
+        is_last = self.environment.concludes(self.task, (*parent.steps, text.strip()))
+        status: Status = "finished" if is_last else "open"
+        status = "cut_off" if len(token_ids) > self._room(parent) else status
+        return self._add(parent, Trace(token_ids, ()), Span(0, len(token_ids), text), status)
 
     def score(self, nodes: Sequence[Node]) -> Work[None]:
         """Have the step scorer rate every step on the way to these nodes that has no score yet."""
@@ -125,9 +126,9 @@ class Explorer:
 
     def ask(self, questions: Sequence[str], max_tokens: int) -> Work[list[str]]:
         """Put questions about the problem to the model, and return the replies that it can give."""
-        prompts = [tuple(self.setting.renderer.encode_prompt(text)) for text in questions]
-        room = (self.setting.context_length or math.inf) - max_tokens
-        params = self.setting.params.model_copy(update={"max_new_tokens": max_tokens})
+        prompts = [tuple(self.context.renderer.encode_prompt(text)) for text in questions]
+        room = (self.context.context_length or math.inf) - max_tokens
+        params = self.context.params.model_copy(update={"max_new_tokens": max_tokens})
         traces = iter(
             (yield from self._draw([Request(p, params) for p in prompts if len(p) <= room]))
         )
@@ -170,16 +171,25 @@ class Explorer:
         return traces
 
     def _request(self, node: Node, max_tokens: int, stop: tuple[str, ...]) -> Request:
-        params = self.setting.params.model_copy(update={"max_new_tokens": max_tokens, "stop": stop})
+        params = self.context.params.model_copy(update={"max_new_tokens": max_tokens, "stop": stop})
         return Request(self.root.token_ids + node.written_ids, params)
 
     def _room(self, node: Node) -> int:
-        return self.setting.params.max_new_tokens - len(node.written_ids)
+        return self.context.params.max_new_tokens - len(node.written_ids)
 
     def _has_ended(self, trace: Trace, text: str) -> bool:
         return trace.finish_reason == "stop_token" or any(
-            s in text for s in self.setting.params.stop
+            s in text for s in self.context.params.stop
         )
+
+    def _add_all(self, node: Node, trace: Trace) -> Node:
+        *earlier, last = split_steps(self._tokenizer, trace, self.context.separator)
+        ending: Status = "cut_off" if trace.finish_reason == "length" else "finished"
+        for span in (*earlier, last):
+            node = self._add(node, trace, span, ending if span is last else "open")
+            if node.status != "open":
+                break
+        return node
 
     def _add(self, parent: Node, trace: Trace, span: Span, status: Status) -> Node:
         """Return the parent's child for a step: a new one, unless it has that step already."""

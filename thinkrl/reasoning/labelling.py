@@ -80,6 +80,8 @@ class OmegaPRMLabeller(Labeller):
             if error := (yield from self._first_error(estimates, leaf.path[len(state.path) :])):
                 errors[error] = None
         right = [leaf for leaf in estimates.leaves[root] if explorer.is_correct(leaf)]
+        # A later rollout may have shown that a step was not wrong after all.
+        errors = {node: None for node in errors if estimates.label(node) == 0}
         rows = [estimates.row(node) | {"first_error": len(node.steps) - 1} for node in errors]
         return rows + [estimates.row(leaf) | {"first_error": None} for leaf in dict.fromkeys(right)]
 
@@ -88,9 +90,9 @@ class OmegaPRMLabeller(Labeller):
         while low < high:
             middle = (low + high) // 2
             yield from estimates.add([path[middle]], self.rollouts)
-            if (share := estimates.shares[path[middle]]) is None:
+            if (label := estimates.label(path[middle])) is None:
                 return None
-            low, high = (middle + 1, high) if share > 0 else (low, middle)
+            low, high = (middle + 1, high) if label > 0 else (low, middle)
         # Running out of tokens, or stopping, is no step that could be labelled wrong.
         is_step = path and path[low].status != "cut_off" and path[low].text.strip()
         yield from estimates.add(path[low : low + 1], self.rollouts)
@@ -129,7 +131,14 @@ class _Estimates:
         mixed = (node for node, share in self.shares.items() if share and share < 1)
         return [(n, leaf) for n in mixed for leaf in self.leaves[n] if self._grades[leaf] is False]
 
+    def label(self, node: Node) -> float | None:
+        """A right solution through a step counts as one more rollout, if all the others failed."""
+        share = self.shares.get(node)
+        if share == 0 and any(self._grades.get(below) for below in node.walk()):
+            return 1 / (len(self.leaves[node]) + 1)
+        return share
+
     def row(self, leaf: Node) -> Labelled:
         nodes = [node for node in leaf.path if node.text.strip() and node.status != "cut_off"]
-        labels = [self.shares.get(node) for node in nodes]
+        labels = [self.label(node) for node in nodes]
         return {"steps": [node.text.strip() for node in nodes], "labels": labels}

@@ -55,8 +55,12 @@ def _with_step_rewards(
     (trace,) = episode.traces
     step_ids, rewards = [0] * len(trace.token_ids), [0.0] * len(trace.token_ids)
     for number, span in enumerate(spans, start=1):
-        step_ids[span.start : span.stop] = [number] * (span.stop - span.start)
-        rewards[span.stop - 1] = 0.0 if isinstance(scores, Failure) else scores[number - 1]
+        # Inserted tokens are not trained, so a reward on one would be lost.
+        own = [position for position in range(span.start, span.stop) if trace.loss_mask[position]]
+        for position in own:
+            step_ids[position] = number
+        if own and not isinstance(scores, Failure):
+            rewards[own[-1]] = scores[number - 1]
     traces = (replace(trace, step_ids=tuple(step_ids), step_rewards=tuple(rewards)),)
     if isinstance(scores, Failure):
         return replace(episode, traces=traces, failures={"step_scorer": scores.reason})

@@ -68,7 +68,7 @@ class BestOfN(ChainOfThought):
         return True
 
 
-def choose(explorer: Explorer, solutions: Sequence[Node], vote: Vote) -> Node | None:
+def choose_solution(explorer: Explorer, solutions: Sequence[Node], vote: Vote) -> Node | None:
     """Return the solution that wins a vote. Those without an answer, or a score, take no part.
 
     `min` and `last` reduce a solution's step scores to one. `max` then takes the best solution,

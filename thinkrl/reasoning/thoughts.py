@@ -14,6 +14,7 @@ from thinkrl.reasoning.tree import Node
 
 _VALUES = {"sure": 20.0, "likely": 1.0, "impossible": 0.001}
 _RATING = re.compile(rf"(?<!not )\b({'|'.join(_VALUES)})\b")
+_UNREADABLE = "the model gave no readable judgement within search.max_reply_tokens and the budget"
 _BULLET = re.compile(r"^\s*(?:[-*]|\d+[.)])\s+")
 
 
@@ -116,7 +117,10 @@ class TreeOfThoughts(StepSearch):
         replies = iter((yield from explorer.ask(repeated, self.max_reply_tokens)))
         for node in nodes:
             ratings = [_RATING.findall(next(replies).lower()) for _ in range(self.judgements)]
-            node.score = sum(_VALUES[found[-1]] for found in ratings if found) + 0.0
+            if any(ratings):
+                node.score = sum(_VALUES[found[-1]] for found in ratings if found)
+            else:
+                explorer.failures.append(_UNREADABLE)
 
     def _vote(self, explorer: Explorer, nodes: Sequence[Node]) -> Work[None]:
         votes = ["1"] * self.judgements
@@ -124,5 +128,9 @@ class TreeOfThoughts(StepSearch):
             question = explorer.environment.vote_prompt(explorer.task, [n.steps for n in nodes])
             replies = yield from explorer.ask([question] * self.judgements, self.max_reply_tokens)
             votes = [numbers[-1] for reply in replies if (numbers := re.findall(r"\d+", reply))]
-        for number, node in enumerate(nodes, start=1):
-            node.score = float(votes.count(str(number)))
+        counts = [float(votes.count(str(number + 1))) for number in range(len(nodes))]
+        if nodes and not any(counts):
+            explorer.failures.append(_UNREADABLE)
+            return
+        for node, count in zip(nodes, counts, strict=True):
+            node.score = count

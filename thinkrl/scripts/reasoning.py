@@ -31,7 +31,11 @@ def reason(
     """Search for answers at inference time, and write the search trees as a page."""
     if prompt and data:
         raise InputError("Give either questions with --prompt, or a data set with --data.")
-    values = read_config(read_config(config, {"data.eval": data} if data else {}), overrides or ())
+    values = read_config(config, {"data.eval": data} if data else {})
+    if data:
+        # The config's limit was meant for its own rows.
+        values["data"].pop("eval_rows", None)
+    values = read_config(values, overrides or ())
     out = (out or Path("runs", time.strftime("reason-%Y%m%d-%H%M%S"))).expanduser()
     from thinkrl.training import reasoning
 

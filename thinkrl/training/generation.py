@@ -47,7 +47,7 @@ def generate(
     data = config.data
     rows = [Row({"prompt": text}, "--prompt") for text in prompts]
     if prompts:
-        data = data.model_copy(update={"columns": {}, "prompt_template": None})
+        data = data.for_bare_prompts()
     elif data.eval is not None:
         rows = list(read_rows(data.eval, "eval"))
     model, rollout = ModelSource.open(config.model), config.rollout

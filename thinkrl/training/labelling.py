@@ -63,9 +63,9 @@ def label_steps(values: Mapping[str, Any], out: Path) -> Tally:
     rows_file, progress = (out.with_name(f"{out.name}.{end}") for end in ("partial", "progress"))
     with _locked(out), ExitStack() as cleanup:
         workshop = Workshop(config, cleanup)
-        tasks = workshop.tasks(held_in_rows(config.data, workshop.setting.renderer))
+        tasks = workshop.tasks(held_in_rows(config.data, workshop.context.renderer))
         for task in tasks:
-            if workshop.setting.environment.is_correct(task, ()) is None:
+            if workshop.context.environment.is_correct(task, ()) is None:
                 raise InputError(f"{task.row.place} has no gold answer to label by. Remove it.")
         fingerprint = _fingerprint(config, tasks)
         tally = _resumed(progress, rows_file, fingerprint)

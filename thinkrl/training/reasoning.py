@@ -13,8 +13,9 @@ from thinkrl.evaluation.estimates import bootstrap_interval
 from thinkrl.evaluation.folder import EvalFolder
 from thinkrl.reasoning.batching import run_together
 from thinkrl.reasoning.explorer import Explorer
+from thinkrl.reasoning.mcts import MCTS
 from thinkrl.reasoning.page import render_page
-from thinkrl.reasoning.search import VOTES, ChainOfThought, Search, choose
+from thinkrl.reasoning.search import VOTES, ChainOfThought, Search, choose_solution
 from thinkrl.reasoning.thinking import BudgetedSampler, check_budget, split_thought
 from thinkrl.reasoning.tree import Node
 from thinkrl.rewards.steps.base import StepScorer
@@ -38,8 +39,7 @@ def reason(values: Mapping[str, Any], out: Path, prompts: Sequence[str] = ()) ->
     """
     config = ReasoningConfig.from_mapping(values)
     if prompts:
-        data = config.data.model_copy(update={"columns": {}, "prompt_template": None})
-        config = config.model_copy(update={"data": data})
+        config = config.model_copy(update={"data": config.data.for_bare_prompts()})
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(closing(EvalFolder(out)))
         workshop = Workshop(config, cleanup)
@@ -87,9 +87,13 @@ def _check_search(
     if rollout.thinking_budget is not None:
         if not isinstance(search, ChainOfThought):
             raise InputError("rollout.thinking_budget is for cot and best_of_n. Use search.budget.")
-        tokenizer = workshop.setting.renderer.tokenizer
+        tokenizer = workshop.context.renderer.tokenizer
         check_budget(tokenizer, rollout.thinking_budget, rollout.max_new_tokens)
+    if rollout.sampler == "vllm" and rollout.reshapes_distribution and isinstance(search, MCTS):
+        logger.warning("Under top_p or top_k, vLLM gives no log-probs, so all priors are equal.")
     if not search.needs_scorer:
+        if config.step_scorer is not None:
+            logger.warning(f"With these settings, {search.name} does not use the step_scorer.")
         return None
     if config.step_scorer is None:
         raise InputError(
@@ -103,8 +107,8 @@ def _held_out(data: DataConfig, workshop: Workshop) -> list[Task]:
     if data.eval is None:
         raise InputError("data.eval is null. Give a question with --prompt, or rows with --data.")
     if data.eval.path == "auto":
-        setting = workshop.setting
-        if tasks := open_splits(data, setting.renderer, 0, setting.environment.check).eval:
+        context = workshop.context
+        if tasks := open_splits(data, context.renderer, 0, context.environment.check).eval:
             return tasks
         raise InputError("No rows of data.train are held out. Name the rows with --data.")
     rows = list(read_rows(data.eval, "eval"))
@@ -121,14 +125,14 @@ def _search(
 ) -> list[tuple[Explorer, list[Node]]]:
     sampler, budget = workshop.sampler, config.rollout.thinking_budget
     if budget is not None:
-        sampler = BudgetedSampler(sampler, workshop.setting.renderer.tokenizer, budget)
+        sampler = BudgetedSampler(sampler, workshop.context.renderer.tokenizer, budget)
     with explaining_memory("sampling or scoring"):
         found = run_together([config.search.run(e) for e in explorers], sampler, scorer)
     if failures := [(e, reason) for e in explorers for reason in e.failures]:
         message = (
-            f"The step scorer failed, first on {failures[0][0].task.row.place}: {failures[0][1]}."
+            f"Rating a step failed, first on {failures[0][0].task.row.place}: {failures[0][1]}."
         )
-        if not any(node.score is not None for e in explorers for node in e.root.walk()):
+        if scorer and not any(node.score is not None for e in explorers for node in e.root.walk()):
             raise InputError(f"{message} It gave no score at all. Fix it.")
         warn("scorer", f"{message} Steps without a score are not followed.")
     return list(zip(explorers, found, strict=True))
@@ -139,7 +143,8 @@ def _line(
 ) -> tuple[dict[str, Any], Node | None]:
     has_scores = search.needs_scorer or search.vote != "majority_vote"
     winners = {
-        vote: choose(explorer, solutions, vote) for vote in VOTES[: None if has_scores else 1]
+        vote: choose_solution(explorer, solutions, vote)
+        for vote in VOTES[: None if has_scores else 1]
     }
     # Without a winner the root is graded: wrong, unless the row has no gold answer.
     grades = {vote: explorer.is_correct(node or explorer.root) for vote, node in winners.items()}

@@ -17,7 +17,7 @@ from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import load_for_inference, usable_length
 from thinkrl.reasoning.environment import StepEnvironment
-from thinkrl.reasoning.explorer import Explorer, Setting
+from thinkrl.reasoning.explorer import Explorer, SearchContext
 from thinkrl.reasoning.labelling import Labeller, MonteCarloLabeller
 from thinkrl.reasoning.search import ChainOfThought, Search
 from thinkrl.registry.base import Registry
@@ -100,24 +100,24 @@ class Workshop:
     def __init__(self, config: ReasoningConfig, cleanup: ExitStack) -> None:
         self._config, self._cleanup = config, cleanup
         self._model = ModelSource.open(config.model)
-        rollout, context = config.rollout, usable_length(self._model)
+        rollout, length = config.rollout, usable_length(self._model)
         renderer = PromptRenderer(
-            self._model.tokenizer, config.data, context, rollout.max_new_tokens
+            self._model.tokenizer, config.data, length, rollout.max_new_tokens
         )
         environment = cleanup.enter_context(closing(config.problem.build()))
-        self.setting = Setting(
-            environment, renderer, rollout.params(), rollout.step_separator, context
+        self.context = SearchContext(
+            environment, renderer, rollout.params(), rollout.step_separator, length
         )
 
     def tasks(self, rows: Sequence[Row]) -> list[Task]:
         """Render and check the rows."""
-        checked = usable_rows(rows, self.setting.renderer, self.setting.environment.check)
+        checked = usable_rows(rows, self.context.renderer, self.context.environment.check)
         return [task for _, task in checked]
 
     def explorer(self, task: Task, index: int, budget: int | None = None) -> Explorer:
         """Start the tree of the problem at `index`, whose samples depend on no other problem."""
         seed = derive_seed(self._config.train.seed, "reason", index)
-        return Explorer(task, self.setting, seed, budget)
+        return Explorer(task, self.context, seed, budget)
 
     @cached_property
     def sampler(self) -> Sampler:
