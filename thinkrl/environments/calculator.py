@@ -37,7 +37,7 @@ def calculator(expression: str) -> str:
     if isinstance(value, Fraction) and value.denominator == 1:
         return str(value)
     # Twelve digits hide the rounding of floats, but must not hide the fraction of a large number.
-    return f"{float(value):.{12 if abs(value) < 1e6 else 17}g}"
+    return f"{float(value):.{12 if abs(float(value)) < 1e6 else 17}g}"
 
 
 def evaluate(expression: str) -> Number:
