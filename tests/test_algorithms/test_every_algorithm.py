@@ -121,6 +121,10 @@ def test_reward_rises(name, config):
     if name in ("dapo", "cispo"):
         # This reward wants long answers, which their length penalty is there to prevent.
         config["algorithm"]["overlong_buffer"] = 0
+    if name == "star":
+        # It imitates only answers that end, so here a digit ends one and is all that it takes.
+        config["rollout"] |= {"stop": list("0123456789"), "max_new_tokens": 2}
+        config["rewards"] = [lambda completion: float(completion[-1:].isdigit())]
     overrides = {"train.steps": 25, "train.save_every": None, "data.eval": None}
 
     rewards = [line["reward/mean"] for line in thinkrl.train(config, overrides).metrics]

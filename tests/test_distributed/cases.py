@@ -7,8 +7,19 @@ from tests.test_distributed import jobs
 from thinkrl.registry import ALGORITHM_REGISTRY
 
 LORA = {"peft": {"method": "lora", "r": 2}}
+STEPS = {"rollout.step_separator": "1"}
 CASES = {
     **{name: (name, {}) for name in ALGORITHM_REGISTRY},
+    "star": (
+        "star",
+        {
+            "algorithm.correct_above": 0.1,
+            "algorithm.hint": "{prompt}",
+            "rollout.stop": list("01234"),
+        },
+    ),
+    "grpo_tree": ("grpo", {**STEPS, "algorithm.advantage": "siblings", "rollout.tree_width": 2}),
+    "ppo_steps": ("ppo", {**STEPS, "step_scorer": f"{jobs.WORKER}:shortness"}),
     "grpo_kl": ("grpo", {"algorithm.kl_coef": 0.1, "algorithm.minibatches": 2}),
     "grpo_checkpointed": ("grpo", {"train.activation_checkpointing": True}),
     "grpo_plain_path": ("grpo", {"model.fast_path": False}),

@@ -1,6 +1,7 @@
 """Other launchers and set-ups, and what happens when a rank fails."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -105,15 +106,15 @@ def test_sharded_weights_reach_a_server_and_half_precision_holds(inputs, tmp_pat
     with StandIn(inputs / "model") as server:
         rollout = {"rollout.sampler": "vllm", "rollout.vllm": {"url": server.url, "bridge_port": 0}}
         variants = {
-            "served": ("grpo", rollout),
-            "served_lora": ("grpo_lora", {**rollout, "rollout.max_staleness": 1}),
-            "float16": ("dpo", {"model.dtype": "float16"}),
-            "bfloat16_lora": ("dpo_dora", {"model.dtype": "bfloat16"}),
+            "served": ("grpo", rollout, "fsdp"),
+            "served_lora": ("grpo_lora", {**rollout, "rollout.max_staleness": 1}, "zero3"),
+            "float16": ("dpo", {"model.dtype": "float16"}, "zero3"),
+            "bfloat16_lora": ("dpo_dora", {"model.dtype": "bfloat16"}, "fsdp"),
         }
-        runs = {}
-        for name, (case, changes) in variants.items():
+        runs, everything = {}, os.environ.get("THINKRL_TEST_ALL")
+        for name, (case, changes, own_strategy) in variants.items():
             train_alone(make_run(inputs, case, tmp_path / name, **changes))
-            for strategy in ("fsdp", "zero3"):
+            for strategy in ("fsdp", "zero3") if everything else (own_strategy,):
                 folder = tmp_path / f"{name}-{strategy}"
                 runs[folder.name] = make_run(
                     inputs, case, folder, **changes, **jobs.STRATEGIES[strategy]

@@ -19,15 +19,21 @@ REFUSED = {
     ("zero2", "grpo_adalora"): "AdaLoRA prunes",
     ("zero3", "grpo_adalora"): "AdaLoRA prunes",
 }
-# Which algorithm runs matters little to an engine, so by default only FSDP runs every case.
-EVERYWHERE = ("grpo", "grpo_kl", "grpo_idle_rank", "dpo", "dpo_one_pair", "vapo_warmup", "ppo_lora")
-RESUMED = ("vapo_warmup", "ppo_lora", "dpo")
+# Which algorithm runs matters little to an engine, so the other cases wait for THINKRL_TEST_ALL.
+EVERYWHERE = ("grpo", "grpo_idle_rank", "dpo_one_pair", "vapo_warmup")
+BESIDES = {
+    "ddp": ("kto", "grpo_tree"),
+    "fsdp": ("grpo_kl", "grpo_adalora", "grpo_qlora", "ppo_lora", "reward_model"),
+    "zero2": ("grpo_adalora", "star"),
+    "zero3": ("grpo_kl", "grpo_checkpointed", "ppo_lora"),
+}
+RESUMED = ("vapo_warmup", "dpo_one_pair")
 
 
 @pytest.mark.parametrize("strategy", jobs.STRATEGIES)
 def test_two_processes_make_the_run_of_one(strategy, inputs, alone, tmp_path, cli, subtests):
     settings = jobs.STRATEGIES[strategy]
-    wanted = CASES if strategy == "fsdp" or os.environ.get("THINKRL_TEST_ALL") else EVERYWHERE
+    wanted = CASES if os.environ.get("THINKRL_TEST_ALL") else EVERYWHERE + BESIDES[strategy]
     runs = {case: make_run(inputs, case, tmp_path / case, **settings) for case in wanted}
     for case in RESUMED:
         folder = cut_back_to_first_step(alone(case), tmp_path / f"{case}_from_one")

@@ -21,6 +21,10 @@ def share_of_digits(completion, **row):
     return tiny.share_of_digits(completion)
 
 
+def shortness(steps):
+    return 1 / len(steps[-1])
+
+
 def only_one_group_varies(completion, prompt, **row):
     return tiny.share_of_digits(completion) if prompt == "0+1=" else 0.0
 
