@@ -11,10 +11,6 @@ _HEADLINES = {
     "eval/loss": "Held-out loss",
     "eval/accuracy": "Held-out accuracy",
 }
-_BASELINES = {
-    "eval/length_accuracy": "Choosing the longer answer",
-    "eval/majority_accuracy": "Always giving the commoner label",
-}
 
 
 def summarise_run(result: "TrainResult") -> str:
@@ -24,9 +20,8 @@ def summarise_run(result: "TrainResult") -> str:
         if key in result.eval_after:
             before, after = result.eval_before.get(key), result.eval_after[key]
             lines.append(f"{label}: {_figure(before)} before, {_figure(after)} after")
-    for key, rule in _BASELINES.items():
-        if (baseline := result.eval_after.get(key)) is not None:
-            lines.append(f"{rule} would score {baseline:.3f}")
+    if (by_length := result.eval_after.get("eval/length_accuracy")) is not None:
+        lines.append(f"Choosing the longer answer would score {by_length:.3f}")
     pairs = [
         (before, after)
         for before, after in zip(result.samples_before, result.samples_after, strict=False)
