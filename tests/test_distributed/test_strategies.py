@@ -22,9 +22,9 @@ REFUSED = {
 # Which algorithm runs matters little to an engine, so the other cases wait for THINKRL_TEST_ALL.
 EVERYWHERE = ("grpo", "grpo_idle_rank", "dpo_one_pair", "vapo_warmup")
 BESIDES = {
-    "ddp": ("kto", "grpo_tree"),
+    "ddp": ("kto",),
     "fsdp": ("grpo_kl", "grpo_adalora", "grpo_qlora", "ppo_lora", "reward_model"),
-    "zero2": ("grpo_adalora", "star"),
+    "zero2": ("grpo_adalora",),
     "zero3": ("grpo_kl", "grpo_checkpointed", "ppo_lora"),
 }
 RESUMED = ("vapo_warmup", "dpo_one_pair")
