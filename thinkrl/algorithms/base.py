@@ -16,10 +16,12 @@ from thinkrl.algorithms.sharing import share_of
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
 from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.family import find_family
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.policy import Policy, Quantity, Scores
 from thinkrl.models.transformer import TransformerPolicy
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.seeding import derive_seed
 
 
 class AlgorithmConfig(OptimizerConfig):
@@ -94,7 +96,8 @@ class Algorithm(ABC, Generic[ConfigT]):
 
     Attributes:
         data_kind: What it learns from: `prompts` to sample from, or rows that hold answers.
-        policy_class: What a plain transformers model is wrapped in.
+        policy_class: What a plain transformers model is wrapped in. `CausalPolicy` stands for the
+            policy of the model's own family.
     """
 
     config_class: ClassVar[type[AlgorithmConfig]] = AlgorithmConfig
@@ -126,6 +129,15 @@ class Algorithm(ABC, Generic[ConfigT]):
         self.setup()
         policies = dict.fromkeys(item for item in vars(self).values() if isinstance(item, Policy))
         self.engine = make_engine(self.trainables(), self.config, list(policies))
+
+    @classmethod
+    def make_policy(
+        cls, model: PreTrainedModel, source: ModelSource | None = None, **options: Any
+    ) -> TransformerPolicy:
+        """Wrap a transformers model. The arguments are those of `Family.make_policy`."""
+        if cls.policy_class is CausalPolicy:
+            return find_family(model.config).make_policy(model, source, **options)
+        return cls.policy_class(model, **options)
 
     def setup(self) -> None:
         """Make any state of the algorithm's own. The config and the policy are there by now."""
@@ -196,11 +208,7 @@ class Algorithm(ABC, Generic[ConfigT]):
 
     def prepare(self, batch: Mapping[str, Any]) -> Batch:
         """Check a batch or a plain dict, and `annotate` it unless that has been done."""
-        batch = Batch.from_mapping(batch).to(self.policy.device)
-        if batch.prepared:
-            return batch
-        with torch.no_grad():
-            return Batch(self.annotate(batch), prepared=True)
+        return self._prepare(batch, derive_seed(self.seed, "scoring", self.num_updates))
 
     def compute_loss(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """Return the differentiable `loss` of a whole batch, and its parts. Nothing is updated."""
@@ -223,7 +231,8 @@ class Algorithm(ABC, Generic[ConfigT]):
     @torch.no_grad()
     def evaluate(self, batch: Mapping[str, Any]) -> dict[str, float]:
         """Return the loss of a batch of any size, and its parts. Nothing is updated."""
-        return self._accumulate(self.prepare(batch))
+        # With one seed, any noise in scoring is the same at every evaluation.
+        return self._accumulate(self._prepare(batch, seed=0))
 
     def learn(self, batch: Mapping[str, Any]) -> dict[str, float]:
         """Make every update that a batch is good for, and return the means of their metrics."""
@@ -243,6 +252,13 @@ class Algorithm(ABC, Generic[ConfigT]):
         self.engine.load_state_dict(state["engine"])
         self.num_updates = state["num_updates"]
 
+    def _prepare(self, batch: Mapping[str, Any], seed: int) -> Batch:
+        batch = Batch.from_mapping(batch).to(self.policy.device)
+        if batch.prepared:
+            return batch
+        with torch.no_grad():
+            return self.annotate(self.policy.prepare(batch, seed)).as_prepared()
+
     def _accumulate(self, batch: Batch) -> dict[str, float]:
         """Add up the terms of the loss part by part, and its gradient unless gradients are off."""
         batch = self.weigh(batch)
@@ -261,4 +277,4 @@ class Algorithm(ABC, Generic[ConfigT]):
         return totals
 
     def _as_policy(self, model: PreTrainedModel | Policy) -> Policy:
-        return model if isinstance(model, Policy) else self.policy_class(model)
+        return model if isinstance(model, Policy) else self.make_policy(model)

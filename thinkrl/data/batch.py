@@ -12,6 +12,11 @@ from thinkrl.data.records import Episode, Example, Trace
 from thinkrl.utils.errors import InputError
 
 IGNORED_LABEL = -100
+_OPTIONAL_COLUMNS = {
+    "step_ids": torch.long,
+    "step_rewards": torch.float32,
+    "commit_steps": torch.long,
+}
 
 
 class Batch(Mapping[str, Tensor]):
@@ -21,6 +26,7 @@ class Batch(Mapping[str, Tensor]):
     are always there. Sampled batches add `sampler_logprobs` `[B, T]`, and `rewards` (NaN for no
     score), `group_ids`, `truncated`, `temperature` and `max_new_tokens`, each `[B]`. Traces
     that are divided into steps add `step_ids`, `step_ends` and any `step_rewards`, each `[B, T]`.
+    Denoised traces add `commit_steps` `[B, T]`.
 
     Attributes:
         prepared: Whether an algorithm has added its own columns already.
@@ -47,6 +53,10 @@ class Batch(Mapping[str, Tensor]):
     def with_columns(self, **columns: Tensor) -> "Batch":
         """Return a batch with these columns added or replaced."""
         return Batch({**self, **columns}, prepared=self.prepared)
+
+    def as_prepared(self) -> "Batch":
+        """Return the batch, marked as holding an algorithm's own columns."""
+        return Batch(self, prepared=True)
 
     def require(self, *names: str) -> None:
         """Check that the batch has these columns."""
@@ -82,7 +92,7 @@ class Batch(Mapping[str, Tensor]):
         logprobs = [t.sampler_logprobs for t in traces if t.sampler_logprobs is not None]
         if len(logprobs) == len(traces):
             columns["sampler_logprobs"] = _pad(logprobs, torch.float32)
-        for name, dtype in (("step_ids", torch.long), ("step_rewards", torch.float32)):
+        for name, dtype in _OPTIONAL_COLUMNS.items():
             if any(getattr(trace, name) is not None for trace in traces):
                 rows = [getattr(trace, name) or (0,) * len(trace.token_ids) for trace in traces]
                 columns[name] = _pad(rows, dtype)

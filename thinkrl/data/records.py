@@ -45,6 +45,8 @@ class Trace:
         step_ids: The step of reasoning that each token belongs to, from 1; 0 outside any. Under a
             tree rollout, the traces of a group that share a step give it the same number.
         step_rewards: On the last token of each step, its reward or its label; 0 elsewhere.
+        commit_steps: The denoising step, from 1, at which each token was written; 0 in the prompt.
+            Such a trace holds the whole canvas, which may go on after the answer's end.
     """
 
     token_ids: tuple[int, ...]
@@ -54,6 +56,7 @@ class Trace:
     finish_reason: FinishReason | None = None
     step_ids: tuple[int, ...] | None = None
     step_rewards: tuple[float, ...] | None = None
+    commit_steps: tuple[int, ...] | None = None
 
     @property
     def completion_ids(self) -> list[int]:

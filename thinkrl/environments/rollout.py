@@ -58,7 +58,8 @@ def answer_text(tokenizer: PreTrainedTokenizerBase, trace: Trace, params: Sampli
     # Tokens that were inserted among the sampler's own are part of the text.
     token_ids = trace.token_ids[trace.loss_mask.index(True) :]
     if trace.finish_reason == "stop_token":
-        token_ids = token_ids[:-1]
+        # A denoised trace goes on after its stop token, which is the last one to be trained.
+        token_ids = token_ids[: -1 - trace.loss_mask[::-1].index(True)]
     text = decode(tokenizer, token_ids)
     # The last token may run on past the stop string. It is trained whole, but not shown.
     ends = [text.index(stop) + len(stop) for stop in params.stop if stop in text]

@@ -14,7 +14,6 @@ import torch
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     GenerationConfig,
     PreTrainedConfig,
@@ -23,6 +22,7 @@ from transformers import (
 )
 
 from thinkrl.models.config import ModelConfig
+from thinkrl.models.family import Family, find_family, known_families
 from thinkrl.models.placement import is_spread
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.tokenizer import encode, find_stop_tokens, load_tokenizer, render_chat
@@ -72,7 +72,7 @@ class ModelSource:
             location = _locate(base or "./", f"{key}: the base of the adapter {adapter_dir}")
             if not (adapter_dir / "tokenizer_config.json").is_file():
                 tokenizer_location = location
-        options = _hub_options(settings)
+        options, families = _hub_options(settings), known_families()
         try:
             architecture = AutoConfig.from_pretrained(location, **options)  # nosec B615
         except (OSError, ValueError) as error:
@@ -87,7 +87,20 @@ class ModelSource:
             **options,
         )
         dtype = choose_dtype(settings.dtype, device)
-        return cls(settings, key, location, adapter_dir, architecture, tokenizer, device, dtype)
+        source = cls(settings, key, location, adapter_dir, architecture, tokenizer, device, dtype)
+        for name in {family.name for family in families} - {source.family.name}:
+            if getattr(settings, name, None) is not None:
+                raise InputError(
+                    f"model.{name} has no effect: {settings.name} is a {source.family.name} "
+                    "model. Remove the section."
+                )
+        source.family.settle(source)
+        return source
+
+    @property
+    def family(self) -> Family:
+        """The kind of model."""
+        return find_family(self.architecture)
 
     @property
     def context_length(self) -> int | None:
@@ -112,8 +125,8 @@ class ModelSource:
             **options: Passed to `from_pretrained`.
         """
         is_language = head == "language"
-        auto_class = AutoModelForCausalLM if is_language else AutoModelForSequenceClassification
-        kind = "causal language model" if is_language else "sequence classifier"
+        auto_class = self.family.auto_class if is_language else AutoModelForSequenceClassification
+        kind = f"{self.family.name} language model" if is_language else "sequence classifier"
         try:
             model, report = self._from_pretrained(
                 auto_class,

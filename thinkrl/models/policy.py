@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from thinkrl.data.batch import Batch
 
-Quantity = Literal["logprobs", "entropy", "values", "rewards"]
+Quantity = Literal["logprobs", "entropy", "values", "rewards", "loop_logprobs", "exit_probs"]
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Per-token quantities, each `[B, T]` and 0 outside the loss mask.
+    """Per-token quantities, each `[B, T, ...]` and 0 outside the loss mask.
 
     Position t describes token t. Reading a quantity that was not asked for is an error.
     """
@@ -43,6 +43,16 @@ class Scores:
         """A reward model's score of the sequence up to and including token t."""
         return self.quantities["rewards"]
 
+    @property
+    def loop_logprobs(self) -> Tensor:
+        """`[B, T, loops]`: the log-prob of token t after each loop of a looped model."""
+        return self.quantities["loop_logprobs"]
+
+    @property
+    def exit_probs(self) -> Tensor:
+        """`[B, T, loops]`: the chance that a looped model's gate exits at each loop for token t."""
+        return self.quantities["exit_probs"]
+
 
 class Policy(nn.Module, ABC):
     """A model that scores token sequences. Logits and packing never leave it."""
@@ -56,6 +66,13 @@ class Policy(nn.Module, ABC):
     def context_length(self) -> int | None:
         """The most tokens in one sequence, or None if there is no limit."""
         return None
+
+    def prepare(self, batch: Batch, seed: int) -> Batch:
+        """Fix, as columns, whatever is random in scoring, such as a diffusion model's masks.
+
+        The current, old and reference policy then all score the batch alike.
+        """
+        return batch
 
     @abstractmethod
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
@@ -89,9 +106,10 @@ class Policy(nn.Module, ABC):
     ) -> Scores:
         """Score the rows of each part in one pass, without gradients. Other rows get 0."""
         shape, device = batch["input_ids"].shape, batch["input_ids"].device
-        whole = {name: torch.zeros(shape, device=device) for name in want}
+        whole: dict[Quantity, Tensor] = {}
         for rows in parts:
             for name, part in self.score(batch.select(rows), want).quantities.items():
-                whole[name] = whole[name].to(part.dtype)
+                if name not in whole:
+                    whole[name] = part.new_zeros(shape + part.shape[2:], device=device)
                 whole[name][rows, : part.shape[1]] = part.to(device)
-        return Scores(whole)
+        return Scores({name: whole.get(name, torch.zeros(shape, device=device)) for name in want})

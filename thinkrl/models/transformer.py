@@ -154,7 +154,6 @@ class TransformerPolicy(Policy):
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
         """See `Policy.score`."""
         batch = Batch.from_mapping(batch).to(self.device)
-        rows, positions = batch["loss_mask"].nonzero(as_tuple=True)
         with self.running():
             if self.is_fast_for(_longest(batch)):
                 tree = PrefixTree.build(batch.sequences(), self.device)
@@ -165,10 +164,7 @@ class TransformerPolicy(Policy):
                 per_token = self._score_plain(batch, want)
         if missing := [name for name in want if name not in per_token]:
             raise InputError(f"This {type(self).__name__} gives no {missing[0]}.")
-        shape, index = batch["input_ids"].shape, (rows, positions)
-        return Scores(
-            {n: per_token[n].new_zeros(shape).index_put(index, per_token[n]) for n in want}
-        )
+        return Scores({name: spread_over_batch(per_token[name], batch) for name in want})
 
     def split(self, batch: Batch, max_tokens: int) -> list[list[int]]:
         """See `Policy.split`. On the fast path, a shared prefix counts once."""
@@ -245,6 +241,12 @@ class TransformerPolicy(Policy):
 def at_trained_tokens(column: Tensor, batch: Batch) -> Tensor:
     """Return the entries of a `[B, T, ...]` column at the trained tokens, in row order."""
     return column[batch["loss_mask"]]
+
+
+def spread_over_batch(values: Tensor, batch: Batch) -> Tensor:
+    """The inverse of `at_trained_tokens`: from `[N, ...]` to `[B, T, ...]`, with 0 elsewhere."""
+    mask = batch["loss_mask"]
+    return values.new_zeros(mask.shape + values.shape[1:]).index_put((mask,), values)
 
 
 def before_trained_tokens(column: Tensor, batch: Batch) -> Tensor:

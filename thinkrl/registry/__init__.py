@@ -3,6 +3,7 @@
 from thinkrl.registry.algorithms import ALGORITHM_REGISTRY
 from thinkrl.registry.base import Registry
 from thinkrl.registry.environments import ENVIRONMENT_REGISTRY
+from thinkrl.registry.families import FAMILY_REGISTRY, SAMPLER_REGISTRY
 from thinkrl.registry.reasoning import LABELLER_REGISTRY, SEARCH_REGISTRY, STEP_ENVIRONMENT_REGISTRY
 from thinkrl.registry.rewards import REWARD_REGISTRY
 from thinkrl.registry.step_scorers import STEP_SCORER_REGISTRY
@@ -11,8 +12,10 @@ from thinkrl.registry.tasks import TASK_REGISTRY
 __all__ = [
     "ALGORITHM_REGISTRY",
     "ENVIRONMENT_REGISTRY",
+    "FAMILY_REGISTRY",
     "LABELLER_REGISTRY",
     "REWARD_REGISTRY",
+    "SAMPLER_REGISTRY",
     "SEARCH_REGISTRY",
     "STEP_ENVIRONMENT_REGISTRY",
     "STEP_SCORER_REGISTRY",

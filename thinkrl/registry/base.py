@@ -21,16 +21,18 @@ class Registry(Mapping[str, Any]):
     """Maps names to classes or functions, importing each on first use.
 
     A name may be built in, added with `register`, or declared by an installed package in the
-    entry-point group `thinkrl.<kind>s`. An import path (`file.py:Name`, `package.module:Name`)
+    entry-point group `thinkrl.<plural>`. An import path (`file.py:Name`, `package.module:Name`)
     can stand in for a name.
 
     Args:
         kind: What the entries are, in the singular.
         builtins: Import paths by name.
+        plural: The plural of `kind`, if adding an s does not make it.
     """
 
-    def __init__(self, kind: str, builtins: Mapping[str, str]) -> None:
+    def __init__(self, kind: str, builtins: Mapping[str, str], plural: str | None = None) -> None:
         self.kind = kind
+        self.plural = plural or f"{kind}s"
         self._entries: dict[str, Any] = dict(builtins)
         self._has_plugins = False
 
@@ -70,7 +72,7 @@ class Registry(Mapping[str, Any]):
     def _with_plugins(self) -> dict[str, Any]:
         if not self._has_plugins:
             self._has_plugins = True
-            for plugin in entry_points(group=f"thinkrl.{self.kind}s"):
+            for plugin in entry_points(group=f"thinkrl.{self.plural}"):
                 self._entries.setdefault(plugin.name, plugin.value)
         return self._entries
 

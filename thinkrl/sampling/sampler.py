@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from thinkrl.data.records import Trace
+from thinkrl.sampling.denoising_settings import Denoising
 from thinkrl.utils.settings import Settings
 
 
@@ -32,6 +33,8 @@ class SamplingParams(Settings):
     """Above 1, discourages tokens that are in the prompt or the answer already."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Strings that end an answer. They stay in it."""
+    denoising: Denoising | None = None
+    """For a diffusion model, the order in which tokens are written."""
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -17,12 +17,13 @@ from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.transformer import TransformerPolicy
 from thinkrl.peft.adapters import check_trainable, load_for_training, usable_length
+from thinkrl.registry import SAMPLER_REGISTRY
 from thinkrl.rewards.weighted import WeightedRewards
-from thinkrl.sampling.local import LocalSampler
 from thinkrl.sampling.vllm import VLLMSampler, check_server
 from thinkrl.training.config import Config, find_algorithm
 from thinkrl.training.distributed.job import Job
 from thinkrl.training.memory import explaining_memory
+from thinkrl.training.pairings import asked_by_run, check_pairing
 from thinkrl.training.rollouts import Rollouts, make_rollout
 from thinkrl.training.runners import LocalRunner, Runner, ServerRunner
 from thinkrl.training.sources import BatchSource, ExampleSource, RolloutSource
@@ -38,6 +39,7 @@ def build(
     config: Config, model: ModelSource, job: Job, cleanup: ExitStack
 ) -> tuple[Algorithm[Any], BatchSource]:
     """Check all that can be checked, then load the model. `cleanup` gets what must be closed."""
+    check_pairing(model, asked_by_run(config))
     check_trainable(
         model, find_algorithm(config.algorithm.name).policy_class.head_kind, config.peft
     )
@@ -52,11 +54,12 @@ def load_policy(config: Config, model: ModelSource) -> TransformerPolicy:
     """Load the policy that a run starts from."""
     # New weights, such as an adapter's, are part of the reference: a resume must make the same.
     torch.manual_seed(derive_seed(config.train.seed, "weights"))
-    policy_class = find_algorithm(config.algorithm.name).policy_class
+    algorithm_class = find_algorithm(config.algorithm.name)
     num_steps = config.train.steps - config.algorithm.num_frozen_steps
     num_updates = num_steps * config.algorithm.updates_per_step
-    return policy_class(
-        load_for_training(model, policy_class.head_kind, config.peft, num_updates),
+    return algorithm_class.make_policy(
+        load_for_training(model, algorithm_class.policy_class.head_kind, config.peft, num_updates),
+        model,
         fast_path=config.model.fast_path,
         compute_dtype=model.compute_dtype,
         activation_checkpointing=config.train.activation_checkpointing,
@@ -107,9 +110,11 @@ def _build_runner(
     cleanup: ExitStack,
 ) -> Runner:
     policy, engine, rollout = algorithm.policy, algorithm.engine, config.rollout
-    if not isinstance(policy, CausalPolicy):
+    if algorithm.policy_class.head_kind != "language":
         raise InputError(f"{config.algorithm.name} takes prompts, but its policy cannot answer.")
     if rollout.sampler == "vllm":
+        if not isinstance(policy, CausalPolicy):
+            raise InputError("vLLM serves only causal models. Set rollout.sampler=local.")
         server = VLLMSampler(
             policy,
             model.tokenizer,
@@ -123,7 +128,7 @@ def _build_runner(
         runner = ServerRunner(server, engine.ranks, rollout.max_staleness + 1)
         return cleanup.enter_context(closing(runner))
     with engine.unsharded(policy) as whole_policy:
-        sampler = LocalSampler(
+        sampler = SAMPLER_REGISTRY[model.family.sampler](
             whole_policy,
             model.tokenizer,
             max_rows=rollout.max_concurrent,

@@ -13,7 +13,7 @@ from thinkrl.integration.http_client import map_in_threads
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import usable_length
-from thinkrl.sampling.local import LocalSampler
+from thinkrl.sampling.sampler import Sampler
 from thinkrl.training.evaluating_config import EvalConfig
 from thinkrl.training.generation import load_sampler
 from thinkrl.training.memory import explaining_memory
@@ -62,7 +62,7 @@ class LocalSolver:
         """See `Solver.close`."""
 
     @cached_property
-    def _sampler(self) -> LocalSampler:
+    def _sampler(self) -> Sampler:
         logger.info(f"Loading {self._model.settings.name} on {self._model.device}.")
         return load_sampler(self._model, self._config.rollout, self._config.train)
 

@@ -8,12 +8,13 @@ from thinkrl.data.readers import read_rows
 from thinkrl.data.records import Episode, Row
 from thinkrl.data.splits import usable_rows
 from thinkrl.environments.rollout import episode_seeds
-from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import load_for_inference, usable_length
-from thinkrl.sampling.local import LocalSampler
+from thinkrl.registry import SAMPLER_REGISTRY
+from thinkrl.sampling.sampler import Sampler
 from thinkrl.training.config import Config, RolloutConfig, TrainConfig
+from thinkrl.training.pairings import asked_by_rollout, check_pairing
 from thinkrl.training.rollouts import make_rollout
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.settings import Settings
@@ -62,15 +63,17 @@ def generate(
         yield from (episode for group in groups for episode in group)
 
 
-def load_sampler(model: ModelSource, rollout: RolloutConfig, train: TrainConfig) -> LocalSampler:
+def load_sampler(model: ModelSource, rollout: RolloutConfig, train: TrainConfig) -> Sampler:
     """Load a model for inference, with any adapter, and return a sampler of it."""
     settings = model.settings
-    policy = CausalPolicy(
-        load_for_inference(model), fast_path=settings.fast_path, compile=settings.compile
+    check_pairing(model, {**asked_by_rollout(rollout), "vllm": None})
+    policy = model.family.make_policy(
+        load_for_inference(model), model, fast_path=settings.fast_path, compile=settings.compile
     )
-    return LocalSampler(
+    sampler: Sampler = SAMPLER_REGISTRY[model.family.sampler](
         policy,
         model.tokenizer,
         max_rows=rollout.max_concurrent,
         max_tokens=train.max_tokens_per_microbatch,
     )
+    return sampler

@@ -1,0 +1,83 @@
+"""What differs between kinds of model, in one place. The trainer knows only this."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from transformers import (
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+
+from thinkrl.registry import FAMILY_REGISTRY
+
+if TYPE_CHECKING:
+    from thinkrl.models.loading import ModelSource
+    from thinkrl.models.transformer import TransformerPolicy
+
+Feature = Literal[
+    "critic",
+    "scalar_head",
+    "vllm",
+    "mismatch_correction",
+    "environment",
+    "tree_search",
+    "thinking_budget",
+    "step_scorer",
+    "virtual_tokens",
+    "sharding",
+    "denoising",
+]
+"""Something that a config can ask for, and that not every family can do."""
+
+
+class Family:
+    """A kind of model: how it loads, scores and samples. This base is a causal language model.
+
+    A subclass in `FAMILY_REGISTRY` is chosen for the models that it `accepts`.
+
+    Attributes:
+        name: Its name in the registry, and that of its own settings under `model`, if it has any.
+        auto_class: What loads its weights.
+        sampler: Its in-process sampler, as a name in `SAMPLER_REGISTRY` or an import path.
+        refuses: Why each feature that it lacks cannot work, and what to do instead.
+    """
+
+    name: ClassVar[str] = "causal"
+    auto_class: ClassVar[Any] = AutoModelForCausalLM
+    sampler: ClassVar[str] = "causal"
+    refuses: ClassVar[Mapping[Feature, str]] = {
+        "denoising": "it writes its tokens from left to right. Remove the section."
+    }
+
+    @classmethod
+    def accepts(cls, architecture: PreTrainedConfig) -> bool:
+        """Whether a model with this config belongs to the family."""
+        return False
+
+    def settle(self, source: "ModelSource") -> None:
+        """Correct a freshly read config and tokenizer in place, and check the settings."""
+
+    def make_policy(
+        self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any
+    ) -> "TransformerPolicy":
+        """Wrap a model, with or without an adapter.
+
+        Args:
+            model: The loaded model.
+            source: Its settings and tokenizer, unless a program passed a bare model.
+            **options: Those of `TransformerPolicy`.
+        """
+        from thinkrl.models.causal import CausalPolicy  # It needs this module, through `loading`.
+
+        return CausalPolicy(model, **options)
+
+
+def known_families() -> list[type[Family]]:
+    """Import every family, which registers its classes with transformers' Auto classes."""
+    return list(FAMILY_REGISTRY.values())
+
+
+def find_family(architecture: PreTrainedConfig) -> Family:
+    """Return the family of the model with this config."""
+    return next((family for family in known_families() if family.accepts(architecture)), Family)()

@@ -1,0 +1,53 @@
+"""Refusing what a model's family cannot do, before its weights load."""
+
+from collections.abc import Mapping
+
+from thinkrl.models.family import Feature
+from thinkrl.models.loading import ModelSource
+from thinkrl.training.config import Config, RolloutConfig, find_algorithm
+from thinkrl.utils.errors import InputError
+
+Asked = Mapping[Feature, str | None]
+"""For each feature, the setting that asks for it, or None if nothing does."""
+
+
+def check_pairing(model: ModelSource, asked: Asked) -> None:
+    """Raise an `InputError` for the first feature that is asked for and cannot work."""
+    for feature, setting in asked.items():
+        if setting and (reason := model.family.refuses.get(feature)):
+            raise InputError(
+                f"{setting} does not work with {model.settings.name}, which is a "
+                f"{model.family.name} model: {reason}"
+            )
+
+
+def asked_by_rollout(rollout: RolloutConfig) -> Asked:
+    """Return what a `rollout` section needs of a model."""
+    return {
+        "vllm": _if(rollout.sampler == "vllm", "rollout.sampler=vllm"),
+        "environment": _if(rollout.environment, "rollout.environment"),
+        "tree_search": _if(rollout.tree_width, "rollout.tree_width"),
+        "thinking_budget": _if(rollout.thinking_budget, "rollout.thinking_budget"),
+        "denoising": _if(rollout.denoising, "rollout.denoising"),
+    }
+
+
+def asked_by_run(config: Config) -> Asked:
+    """Return what a training run needs of a model."""
+    algorithm, peft, strategy = config.algorithm, config.peft, config.train.distributed
+    named = f"algorithm.name={algorithm.name}"
+    is_scalar = find_algorithm(algorithm.name).policy_class.head_kind != "language"
+    is_corrected = getattr(algorithm, "mismatch_correction", None)
+    return {
+        "critic": _if(getattr(algorithm, "has_critic", False), named),
+        "scalar_head": _if(is_scalar, named),
+        **asked_by_rollout(config.rollout),
+        "mismatch_correction": _if(is_corrected, "algorithm.mismatch_correction"),
+        "step_scorer": _if(config.step_scorer, "step_scorer"),
+        "virtual_tokens": _if(peft and peft.prefix_length, f"peft.method={peft and peft.method}"),
+        "sharding": _if(strategy in ("fsdp", "deepspeed"), f"train.distributed={strategy}"),
+    }
+
+
+def _if(is_asked: object, setting: str) -> str | None:
+    return setting if is_asked else None
