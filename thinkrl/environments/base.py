@@ -6,13 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ConfigDict, field_serializer, model_validator
-
 from thinkrl.data.records import Message
 from thinkrl.registry import ENVIRONMENT_REGISTRY
+from thinkrl.utils.components import ComponentConfig
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import construct
-from thinkrl.utils.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -57,23 +55,11 @@ class Environment(ABC):
         """Release what the episode held."""
 
 
-class EnvironmentConfig(Settings):
+class EnvironmentConfig(ComponentConfig):
     """Names an environment. Other keys go to its constructor, and a bare name needs no braces."""
-
-    model_config = ConfigDict(extra="allow", arbitrary_types_allowed=True)
 
     name: str | type[Environment]
     """A registered name, `FILE.py:CLASS`, or from Python the class itself."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, value: Any) -> Any:
-        return {"name": value} if isinstance(value, str | type) else value
-
-    @field_serializer("name")
-    def _as_import_path(self, name: Any, info: Any) -> Any:
-        is_class = inspect.isclass(name) and info.mode == "json"
-        return f"{name.__module__}:{name.__qualname__}" if is_class else name
 
     def resolve(self) -> type[Environment]:
         """Import the class, and check that it can be built with the options."""
