@@ -171,13 +171,15 @@ class PolicyGradient(Algorithm[ConfigT]):
         log_ratios = log_ratio(logprobs, old_logprobs, mask)
         per_token, clipped = self.objective(logprobs, log_ratios, part["advantages"], mask)
         per_token_metrics = {"clip_fraction": clipped}
-        if config.mismatch_correction:
+        if config.mismatch_correction or "sampler_logprobs" in part:
             part.require("sampler_logprobs")
             gap = log_ratio(old_logprobs, part["sampler_logprobs"], mask)
+            per_token_metrics["mismatch_gap"] = gap.abs()
+        if config.mismatch_correction:
             per_token_metrics["mismatch_weight"] = weights = objectives.mismatch_weights(
                 gap, config.mismatch_correction, config.mismatch_min, config.mismatch_max
             )
-            per_token, per_token_metrics["mismatch_gap"] = per_token * weights, gap.abs()
+            per_token = per_token * weights
         policy_loss = weighted_sum(per_token, part["loss_weights"])
         if self._has_kl("loss"):
             drift = log_ratio(logprobs, part["ref_logprobs"], mask)

@@ -42,6 +42,7 @@ def summarise_evaluation(episodes: Sequence[Episode]) -> dict[str, float]:
     """Return the metrics of held-out episodes."""
     return {
         "eval/reward": _mean(episode.reward for episode in episodes),
+        "eval/reward_stderr": _standard_error([e.reward for e in episodes if e.reward is not None]),
         "eval/unscored": _mean(episode.reward is None for episode in episodes),
         **_by_reward(episodes, "eval/reward"),
         **_lengths(episodes, "eval/length"),
@@ -77,6 +78,10 @@ def _by_reward(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
     for name in dict.fromkeys(name for episode in episodes for name in episode.metrics):
         metrics[f"{prefix}/{name}"] = _mean(episode.metrics.get(name) for episode in episodes)
     return metrics
+
+
+def _standard_error(values: Sequence[float]) -> float:
+    return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
 
 
 def _mean(values: Iterable[float | None]) -> float:

@@ -1,35 +1,78 @@
-"""Saying, once and in plain words, why a run is learning nothing."""
+"""Saying, once and in plain words, what is wrong with a run. It reads nothing but the metrics."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-from thinkrl.utils.logging import WarnOnce
+from thinkrl.training.symptoms import SYMPTOMS
+from thinkrl.training.trends import Trends
+from thinkrl.utils.logging import logger
 
-Metrics = Mapping[str, float]
+__all__ = ["Diagnosis", "Finding", "diagnose"]
 
-_STEPS_IN_A_ROW = 3
-_SYMPTOMS: dict[str, Callable[[Metrics], bool]] = {
-    "Nearly all answers are cut off. Raise rollout.max_new_tokens, or set rollout.stop if the "
-    "model never ends its turn.": lambda metrics: metrics["rollout/truncated"] >= 0.9,
-    "No answer is getting a score, so nothing is trained. Check that your reward returns a "
-    "number, and not None.": lambda metrics: metrics["reward/unscored"] == 1,
-    "Every answer is getting the same reward, so there is nothing to learn from. Read "
-    "samples.jsonl: the task is too hard or too easy, or the reward misreads the answers.": (
-        lambda metrics: metrics["reward/std"] == 0
-    ),
-}
+
+@dataclass(frozen=True)
+class Finding:
+    """A symptom that a run has shown.
+
+    Attributes:
+        name: Which one, such as `cut_off`.
+        step: The step at which it became clear.
+        message: What was seen, and the setting to change.
+    """
+
+    name: str
+    step: int
+    message: str
+
+
+def diagnose(history: Sequence[Mapping[str, float]], config: Mapping[str, Any]) -> list[Finding]:
+    """Return each symptom of a run once, in the order in which they appeared.
+
+    Args:
+        history: The lines of `metrics.jsonl`.
+        config: The content of `config.yaml`.
+    """
+    return Diagnosis(config, history).findings
 
 
 class Diagnosis:
-    """Watches the metrics of rollouts for symptoms that last several steps."""
+    """A `Tracker` that warns of each symptom when it appears. Its memory does not grow.
 
-    def __init__(self) -> None:
-        self._streaks: Counter[str] = Counter()
-        self._warn = WarnOnce()
+    Args:
+        config: The run's config, as a plain dict.
+        history: The lines that the run logged before it was resumed. Their symptoms are known.
 
-    def observe(self, metrics: Metrics) -> None:
-        """Take in one step's metrics."""
-        for advice, is_present in _SYMPTOMS.items():
-            self._streaks[advice] = self._streaks[advice] + 1 if is_present(metrics) else 0
-            if self._streaks[advice] >= _STEPS_IN_A_ROW:
-                self._warn(advice, advice)
+    Attributes:
+        findings: The symptoms so far.
+    """
+
+    def __init__(
+        self, config: Mapping[str, Any] | None = None, history: Sequence[Mapping[str, float]] = ()
+    ) -> None:
+        self.findings: list[Finding] = []
+        self._trends = Trends(config or {})
+        self._unseen = dict(SYMPTOMS)
+        for line in history:
+            self._examine(int(line["step"]), line)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """See `Tracker.log`."""
+        for finding in self._examine(step, metrics):
+            logger.warning(f"Step {step}: {finding.message}")
+
+    def close(self) -> None:
+        """See `Tracker.close`."""
+
+    def observe(self, metrics: Mapping[str, float]) -> None:
+        """Take in the next step's metrics."""
+        self.log(self._trends.step + 1, metrics)
+
+    def _examine(self, step: int, metrics: Mapping[str, float]) -> list[Finding]:
+        self._trends.add(step, metrics)
+        messages = {name: symptom(self._trends) for name, symptom in self._unseen.items()}
+        new = [Finding(name, step, message) for name, message in messages.items() if message]
+        for finding in new:
+            del self._unseen[finding.name]
+        self.findings += new
+        return new

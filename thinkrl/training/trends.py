@@ -1,0 +1,121 @@
+"""What a diagnosis remembers of a run: how each metric began, and how it has been of late."""
+
+import math
+import statistics
+from collections import defaultdict, deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_MIN_STEPS = 3
+# Prompts differ more than the answers to one, so a window is sized by its prompts.
+_PROMPTS_IN_A_WINDOW = 32
+
+
+class Series:
+    """One metric's first and latest window. What is unknown is NaN, which passes no comparison."""
+
+    def __init__(self, window: int) -> None:
+        self._first: list[float] = []
+        self._latest: deque[float] = deque(maxlen=window)
+        self._window = window
+
+    def add(self, value: float) -> None:
+        """Take in the next value."""
+        if len(self._first) < self._window:
+            self._first.append(value)
+        self._latest.append(value)
+
+    @property
+    def start(self) -> float:
+        """The mean of the first window."""
+        return statistics.fmean(self._first) if len(self._first) == self._window else math.nan
+
+    @property
+    def now(self) -> float:
+        """The mean of the latest window."""
+        return statistics.fmean(self._latest) if len(self._latest) == self._window else math.nan
+
+    @property
+    def lasting(self) -> float:
+        """The level that each of the last few values has reached, so that a spike is ignored."""
+        recent = list(self._latest)[-_MIN_STEPS:]
+        return min(recent) if len(recent) == _MIN_STEPS else math.nan
+
+
+class Evaluation(NamedTuple):
+    """A held-out reward with its standard error, and the training reward of that time."""
+
+    step: int
+    reward: float
+    error: float
+    training_reward: float
+
+
+class Trends:
+    """The metrics of a run so far, in bounded memory.
+
+    Attributes:
+        step: The latest step.
+        line: Its finite metrics.
+        window: The steps in a window.
+        num_flat_steps: The latest steps in a row in which no reward differed from its baseline.
+        num_flat_groups: The groups in them.
+        evaluation: The latest step's evaluation, if it had one.
+        best_evaluation: The best one before it.
+    """
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self._config = config
+        self.prompts_per_step: int = self.setting("rollout.prompts_per_step") or 4
+        self.group_size: int = self.setting("rollout.samples_per_prompt") or 8
+        self.window = max(_MIN_STEPS, math.ceil(_PROMPTS_IN_A_WINDOW / self.prompts_per_step))
+        self.step = 0
+        self.line: dict[str, float] = {}
+        self.num_flat_steps = self.num_flat_groups = 0
+        self.evaluation: Evaluation | None = None
+        self.best_evaluation: Evaluation | None = None
+        self._series: dict[str, Series] = defaultdict(lambda: Series(self.window))
+
+    def __getitem__(self, name: str) -> Series:
+        return self._series[name]
+
+    def setting(self, key: str) -> Any:
+        """Return the value of a dotted key of the config, or None."""
+        value: Any = self._config
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, Mapping) else None
+        return value
+
+    @property
+    def compares_groups(self) -> bool:
+        """Whether the baseline comes from the other answers to the same prompt."""
+        return self.setting("algorithm.advantage") in ("group_mean", "leave_one_out", "siblings")
+
+    def add(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        """Take in one step. The log's null and the trainer's NaN both mean no value."""
+        before, self.step = self.line, step
+        self.line = {k: v for k, v in metrics.items() if v is not None and math.isfinite(v)}
+        num_groups = int(self.line.get("rollout/groups") or self.prompts_per_step)
+        for name, value in self.line.items():
+            is_count = name.endswith("/failures")
+            self[name].add(value / (num_groups * self.group_size) if is_count else value)
+        if "reward/mean" in self.line:
+            is_flat = self._is_flat(before)
+            self.num_flat_steps = (self.num_flat_steps + 1) * is_flat
+            self.num_flat_groups = (self.num_flat_groups + num_groups) * is_flat
+        self._add_evaluation()
+
+    def _is_flat(self, before: Mapping[str, float]) -> bool:
+        if self.compares_groups:
+            return self.line.get("reward/flat_groups") == 1
+        mean = self.line["reward/mean"]
+        return not self.line.get("reward/std") and before.get("reward/mean", mean) == mean
+
+    def _add_evaluation(self) -> None:
+        last, best = self.evaluation, self.best_evaluation
+        if last is not None and (best is None or last.reward > best.reward):
+            self.best_evaluation = last
+        self.evaluation = None
+        if {"eval/reward", "eval/reward_stderr"} <= self.line.keys():
+            reward, error = self.line["eval/reward"], self.line["eval/reward_stderr"]
+            self.evaluation = Evaluation(self.step, reward, error, self["reward/mean"].now)
