@@ -18,7 +18,10 @@ class ModelConfig(Settings):
     """Which model to load, and how to run it."""
 
     name: str
-    """A hub id or a folder."""
+    """A hub id or a folder. Under `from_scratch` it gives only the tokenizer, and may be
+    `builtin:characters`."""
+    from_scratch: dict[str, Any] | None = None
+    """Train from random weights: a `model_type`, and any keys of its transformers config."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

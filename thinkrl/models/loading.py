@@ -1,6 +1,8 @@
 """From a `model` section to a tokenizer and weights."""
 
+import copy
 import json
+import os
 import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -21,6 +23,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from thinkrl.models import scratch
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.family import Family, find_family, known_families
 from thinkrl.models.placement import is_spread
@@ -63,30 +66,9 @@ class ModelSource:
         device = choose_device(settings.device)
         if isinstance(settings.device_map, dict):
             device = _main_device(settings.device_map)
-        location = tokenizer_location = _locate(settings.name, key)
-        adapter_dir = Path(location) if Path(location, ADAPTER_CONFIG).is_file() else None
-        if adapter_dir is not None:
-            saved = read_adapter_config(adapter_dir)
-            base, revision = saved.get("base_model_name_or_path"), saved.get("revision")
-            settings = settings.model_copy(update={"revision": settings.revision or revision})
-            location = _locate(base or "./", f"{key}: the base of the adapter {adapter_dir}")
-            if not (adapter_dir / "tokenizer_config.json").is_file():
-                tokenizer_location = location
-        options, families = _hub_options(settings), known_families()
-        try:
-            architecture = AutoConfig.from_pretrained(location, **options)  # nosec B615
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"{key}: could not load '{location}' as a folder or a hub model: "
-                f"{first_line(error)}"
-            ) from error
-        tokenizer = load_tokenizer(
-            tokenizer_location,
-            chat_template=settings.chat_template,
-            special_tokens=settings.special_tokens,
-            **options,
-        )
-        dtype = choose_dtype(settings.dtype, device)
+        dtype, families = choose_dtype(settings.dtype, device), known_families()
+        read = _read_saved if settings.from_scratch is None else _read_new
+        settings, location, adapter_dir, architecture, tokenizer = read(settings, key)
         source = cls(settings, key, location, adapter_dir, architecture, tokenizer, device, dtype)
         for name in {family.name for family in families} - {source.family.name}:
             if getattr(settings, name, None) is not None:
@@ -124,6 +106,11 @@ class ModelSource:
             trainable: Keep the weights in float32, whatever the precision of the computation.
             **options: Passed to `from_pretrained`.
         """
+        if self.settings.from_scratch is not None and not trainable:
+            raise InputError(
+                "model.from_scratch gives random weights, which are of use only if all of them are "
+                "trained. Remove any peft section, or name a trained model in its place."
+            )
         is_language = head == "language"
         auto_class = self.family.auto_class if is_language else AutoModelForSequenceClassification
         kind = f"{self.family.name} language model" if is_language else "sequence classifier"
@@ -163,6 +150,11 @@ class ModelSource:
         return (model.to(self.device) if self.settings.device_map is None else model).eval()
 
     def _from_pretrained(self, auto_class: Any, **options: Any) -> tuple[PreTrainedModel, Any]:
+        if self.settings.from_scratch is not None:
+            architecture, dtype = copy.deepcopy(self.architecture), options.pop("dtype")
+            architecture.update(options)
+            with self.device:
+                return auto_class.from_config(architecture, dtype=dtype), {"missing_keys": []}
         read = partial(
             auto_class.from_pretrained,
             self.location,
@@ -181,6 +173,52 @@ class ModelSource:
             model, report = read(device_map=self.settings.device_map, offload_folder=folder)
             weakref.finalize(model, cleanup.pop_all().close)
         return model, report
+
+
+_Found = tuple[ModelConfig, str, Path | None, PreTrainedConfig, PreTrainedTokenizerBase]
+
+
+def _read_saved(settings: ModelConfig, key: str) -> _Found:
+    if settings.name == scratch.CHARACTERS:
+        raise InputError(f"{key}: {settings.name} is only a tokenizer. Set model.from_scratch.")
+    location = tokenizer_location = _locate(settings.name, key)
+    adapter_dir = Path(location) if Path(location, ADAPTER_CONFIG).is_file() else None
+    if adapter_dir is not None:
+        saved = read_adapter_config(adapter_dir)
+        base, revision = saved.get("base_model_name_or_path"), saved.get("revision")
+        settings = settings.model_copy(update={"revision": settings.revision or revision})
+        location = _locate(base or "./", f"{key}: the base of the adapter {adapter_dir}")
+        if not (adapter_dir / "tokenizer_config.json").is_file():
+            tokenizer_location = location
+    try:
+        architecture = AutoConfig.from_pretrained(location, **_hub_options(settings))  # nosec B615
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{key}: could not load '{location}' as a folder or a hub model: {first_line(error)}"
+        ) from error
+    return settings, location, adapter_dir, architecture, _tokenizer(tokenizer_location, settings)
+
+
+def _read_new(settings: ModelConfig, key: str) -> _Found:
+    location = os.path.expanduser(settings.name)
+    scratch.check_holds_no_weights(location)
+    if location == scratch.CHARACTERS:
+        with TemporaryDirectory() as folder:
+            scratch.character_tokenizer().save_pretrained(folder)
+            tokenizer = _tokenizer(folder, settings)
+    else:
+        tokenizer = _tokenizer(location, settings)
+    architecture = scratch.new_architecture(settings.from_scratch or {}, tokenizer)
+    return settings, location, None, architecture, tokenizer
+
+
+def _tokenizer(location: str, settings: ModelConfig) -> PreTrainedTokenizerBase:
+    return load_tokenizer(
+        location,
+        chat_template=settings.chat_template,
+        special_tokens=settings.special_tokens,
+        **_hub_options(settings),
+    )
 
 
 def _settle_generation_config(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
