@@ -11,10 +11,11 @@ from thinkrl.models.loading import ModelSource
 from thinkrl.training.building import build
 from thinkrl.training.config import Config
 from thinkrl.training.config_files import Overrides, load_config
+from thinkrl.training.diagnosis import Diagnosis
 from thinkrl.training.distributed.job import Job
 from thinkrl.training.outputs import save_output
 from thinkrl.training.result import TrainResult
-from thinkrl.training.run_folder import RunFolder
+from thinkrl.training.run_folder import METRICS, RunFolder
 from thinkrl.training.trackers import TRACKERS, ProgressTracker, Tracker
 from thinkrl.training.trainer import Trainer
 from thinkrl.utils.imports import require_extra
@@ -58,6 +59,7 @@ def train(
         run.write_config()
         trackers: list[Tracker] = []
         if job.ranks.is_main:
+            trackers.append(Diagnosis(run.settings, list(run.read(METRICS))))
             for name in config.train.trackers:
                 trackers.append(cleanup.enter_context(closing(TRACKERS[name](run, trainer.step))))
             if progress:

@@ -13,7 +13,6 @@ from thinkrl.environments.rollout import Rollout, episode_seeds
 from thinkrl.evaluation.summary import length_accuracy, summarise_evaluation, summarise_rollouts
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.training.config import RolloutConfig, TrainConfig
-from thinkrl.training.diagnosis import Diagnosis
 from thinkrl.training.rollouts import Rollouts
 from thinkrl.training.runners import Groups, Order, Runner
 from thinkrl.utils.errors import InputError
@@ -89,7 +88,6 @@ class RolloutSource:
         self._ahead: deque[_Round] = deque()
         self._unanswered: list[dict[str, int]] = []
         self._warn = WarnOnce()
-        self._diagnosis = Diagnosis()
 
     def next_batch(self, step: int) -> tuple[Batch, Observations]:
         """See `BatchSource.next_batch`. The metrics cover every group, kept or not."""
@@ -119,7 +117,6 @@ class RolloutSource:
         if config.max_staleness:
             versions = (t.policy_version or 0 for group in groups for e in group for t in e.traces)
             metrics["rollout/staleness"] = step - 1 - min(versions)
-        self._diagnosis.observe(metrics)
         batch = Batch.from_groups(
             kept, temperature=config.temperature, max_new_tokens=config.max_new_tokens
         )

@@ -12,7 +12,7 @@ from thinkrl.training.schedule import learning_rate_factor
 from thinkrl.training.sources import BatchSource
 from thinkrl.training.trackers import Tracker
 from thinkrl.utils.errors import InputError, ThinkRLError
-from thinkrl.utils.logging import WarnOnce, logger
+from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import RankError
 from thinkrl.utils.timing import Stopwatch
 
@@ -33,7 +33,6 @@ class Trainer:
         self._source = source
         self._run = run
         self._config = config
-        self._warn = WarnOnce()
         self.step = 0
         self._source_state = source.state_dict()
         # The metrics of a step that is done, until its evaluation has let it be logged.
@@ -80,12 +79,6 @@ class Trainer:
                 metrics = self._algorithm.learn(batch)
         self.step, self._source_state = step, self._source.state_dict()
         self._run.log_samples(SAMPLES, step, seen.groups)
-        if metrics["skipped_updates"]:
-            self._warn(
-                "skipped",
-                f"The gradient of step {step} was not finite, so its update was skipped. If "
-                "skipped_updates keeps rising, lower algorithm.learning_rate.",
-            )
         return {**metrics, **seen.metrics, **clock.seconds}
 
     def _record(self, trackers: Sequence[Tracker]) -> None:
