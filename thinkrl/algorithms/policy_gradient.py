@@ -169,7 +169,8 @@ class PolicyGradient(Algorithm[ConfigT]):
         # On-policy, the old log-probs are these very ones, and need no pass of their own.
         old_logprobs = part.get("old_logprobs", logprobs).detach()
         log_ratios = log_ratio(logprobs, old_logprobs, mask)
-        per_token, clipped = self.objective(logprobs, log_ratios, part["advantages"], mask)
+        credited = self.credited_logprobs(scores)
+        per_token, clipped = self.objective(credited, log_ratios, part["advantages"], mask)
         per_token_metrics = {"clip_fraction": clipped}
         if config.mismatch_correction or "sampler_logprobs" in part:
             part.require("sampler_logprobs")
@@ -193,6 +194,10 @@ class PolicyGradient(Algorithm[ConfigT]):
             "policy_loss": policy_loss,
             **{n: weighted_sum(v, part["metric_weights"]) for n, v in per_token_metrics.items()},
         }
+
+    def credited_logprobs(self, scores: Scores) -> Tensor:
+        """Return the log-probs `[B, T]` that an advantage multiplies."""
+        return scores.logprobs
 
     def objective(
         self, logprobs: Tensor, log_ratios: Tensor, advantages: Tensor, mask: Tensor

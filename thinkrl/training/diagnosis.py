@@ -1,6 +1,6 @@
 """Saying, once and in plain words, what is wrong with a run. It reads nothing but the metrics."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +26,7 @@ class Finding:
     message: str
 
 
-def diagnose(history: Sequence[Mapping[str, float]], config: Mapping[str, Any]) -> list[Finding]:
+def diagnose(history: Iterable[Mapping[str, float]], config: Mapping[str, Any]) -> list[Finding]:
     """Return each symptom of a run once, in the order in which they appeared.
 
     Args:
@@ -48,7 +48,7 @@ class Diagnosis:
     """
 
     def __init__(
-        self, config: Mapping[str, Any] | None = None, history: Sequence[Mapping[str, float]] = ()
+        self, config: Mapping[str, Any] | None = None, history: Iterable[Mapping[str, float]] = ()
     ) -> None:
         self.findings: list[Finding] = []
         self._trends = Trends(config or {})

@@ -9,6 +9,10 @@ from typing import Any, NamedTuple
 _MIN_STEPS = 3
 # Prompts differ more than the answers to one, so a window is sized by its prompts.
 _PROMPTS_IN_A_WINDOW = 32
+_FOLLOWED = {
+    *("kl", "mismatch_gap", "reward/mean", "reward/std", "reward/unscored"),
+    *("rollout/answer_entropy", "rollout/entropy", "rollout/length", "rollout/truncated"),
+}
 
 
 class Series:
@@ -77,6 +81,7 @@ class Trends:
         self._series: dict[str, Series] = defaultdict(lambda: Series(self.window))
 
     def __getitem__(self, name: str) -> Series:
+        """Return a followed metric, or a reward's failures as a share of the answers."""
         return self._series[name]
 
     def setting(self, key: str) -> Any:
@@ -97,8 +102,10 @@ class Trends:
         self.line = {k: v for k, v in metrics.items() if v is not None and math.isfinite(v)}
         num_groups = int(self.line.get("rollout/groups") or self.prompts_per_step)
         for name, value in self.line.items():
-            is_count = name.endswith("/failures")
-            self[name].add(value / (num_groups * self.group_size) if is_count else value)
+            if name in _FOLLOWED:
+                self[name].add(value)
+            elif name.endswith("/failures"):
+                self[name].add(value / (num_groups * self.group_size))
         if "reward/mean" in self.line:
             is_flat = self._is_flat(before)
             self.num_flat_steps = (self.num_flat_steps + 1) * is_flat
