@@ -60,6 +60,24 @@ def test_any_reward_can_be_kept_to_some_rows(mixed):
         assert (sample["rewards"]["math"] is not None) == is_sum
 
 
+def get_overlong(limit, floor=-1.0):
+    class Overlong:
+        __name__ = "overlong"
+
+        def __call__(self, completion_ids, **kwargs):
+            return [floor * (len(ids) > limit) for ids in completion_ids]
+
+    return Overlong()
+
+
+def test_a_function_that_makes_the_reward_gets_the_options(mixed):
+    named = {"name": f"{__name__}:get_overlong", "limit": 0, "floor": -2}
+    samples, _ = samples_of(mixed, [named, get_overlong(99)])
+    assert {tuple(sample["rewards"].items()) for sample in samples} == {
+        (("get_overlong", -2), ("overlong", 0))
+    }
+
+
 def test_the_trainers_state_and_its_logs_are_there(mixed):
     def paced(completions, trainer_state, log_metric, log_extra, **kwargs):
         log_metric("count", len(completions))

@@ -113,6 +113,8 @@ def test_a_list_of_the_wrong_length_is_refused():
         ({"name": "math", "timeout": -1}, "option 'timeout'"),
         ({"name": length, "scael": 2}, "no option 'scael'. Did you mean 'scale'"),
         (lambda text: 1, "needs a parameter named 'completion'"),
+        (lambda text="": 1, "neither takes a 'completion' nor returns a function"),
+        ({"name": lambda size=1: length, "szie": 2}, "no option 'szie'. Did you mean 'size'"),
         ("math:pi", "not a function"),
     ],
 )

@@ -1,7 +1,6 @@
 """One entry of the `rewards` section of a config."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from pydantic import Field
@@ -9,8 +8,10 @@ from pydantic import Field
 from thinkrl.data.records import Task
 from thinkrl.registry import REWARD_REGISTRY
 from thinkrl.rewards.base import Reward
-from thinkrl.rewards.function import FunctionReward
+from thinkrl.rewards.function import FunctionReward, is_factory
 from thinkrl.utils.components import ComponentConfig
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.imports import construct
 
 
 class RewardConfig(ComponentConfig):
@@ -29,8 +30,9 @@ class RewardConfig(ComponentConfig):
 
     @property
     def default_label(self) -> str:
-        """The last part of the name."""
-        return self.import_path.rpartition(":")[2].rpartition(".")[2].strip("<>")
+        """The last part of the name. An object may have a `__name__` of its own, as in TRL."""
+        name: str = getattr(self.name, "__name__", self.import_path)
+        return name.rpartition(":")[2].rpartition(".")[2].strip("<>")
 
     def applies_to(self, task: Task) -> bool:
         """Whether the task's row has the values in `only`."""
@@ -38,5 +40,12 @@ class RewardConfig(ComponentConfig):
 
     def build(self, num_steps: int = 0) -> Reward:
         """Import the reward, and give it its options. A function may ask for the run's length."""
-        wrap: Callable[..., Reward] = partial(FunctionReward, num_steps=num_steps)
+
+        def wrap(function: Any, options: dict[str, Any]) -> Reward:
+            if is_factory(function, options):
+                function, options = construct(function, options, RewardConfig.model_fields), {}
+                if not callable(function):
+                    raise InputError("it neither takes a 'completion' nor returns a function.")
+            return FunctionReward(function, options, num_steps)
+
         return self._instantiate(REWARD_REGISTRY, Reward, wrap)

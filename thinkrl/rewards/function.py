@@ -15,6 +15,7 @@ from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.utils.awaiting import result_of
 from thinkrl.utils.errors import InputError, describe_exception, suggest
 
+_ANSWER_PARAMETERS = {"completion", "completions", "prompts", "completion_ids"}
 _SUPPLIED = {"completion", "completion_ids", "truncated", "turns"}
 _SUPPLIED_IN_LISTS = {"prompts", "completions", "completion_ids"}
 _SUPPLIED_IN_LISTS |= {"trainer_state", "log_metric", "log_extra"}
@@ -56,10 +57,11 @@ class FunctionReward(Reward):
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self._names = {p.name for p in named}
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        if not self._names & {"completion", "completions", "prompts", "completion_ids"}:
+        if not self._names & _ANSWER_PARAMETERS:
             raise InputError(
                 "it needs a parameter named 'completion', as in f(completion, **row), "
-                "or 'completions' for TRL's form."
+                "or 'completions' for TRL's form. If it returns the reward function, give its "
+                "arguments as further keys."
             )
         self._takes_lists = "completion" not in self._names
         supplied = _SUPPLIED_IN_LISTS if self._takes_lists else _SUPPLIED
@@ -138,6 +140,16 @@ class FunctionReward(Reward):
             return await result if inspect.isawaitable(result) else result
         except Exception as error:
             return Failure(describe_exception(error, self._source_file))
+
+
+def is_factory(function: Callable[..., Any], options: Mapping[str, Any]) -> bool:
+    """Whether a function takes just `options`, and no answer, as TRL's `get_..._reward` do."""
+    parameters = inspect.signature(function).parameters
+    if parameters.keys() & _ANSWER_PARAMETERS:
+        return False
+    # A `**` counts as required, so a reward whose parameter is misnamed is not called.
+    required = {name for name, p in parameters.items() if p.default is p.empty}
+    return required <= options.keys()
 
 
 class _Log:
