@@ -180,7 +180,7 @@ def test_a_prompt_that_is_too_long_does_not_switch_schemas_off(server):
 def test_reasoning_that_used_up_the_tokens_is_never_the_answer(server):
     server.respond = lambda body: said(None, "length", reasoning_content='{"n": 9}')
     assert client(server).complete(HELLO) == Reply("", "length", 11, 3)
-    with pytest.raises(ChatError, match="max_tokens"):
+    with pytest.raises(ChatError, match="max_new_tokens"):
         client(server).complete(HELLO, schema=SCHEMA)
 
 

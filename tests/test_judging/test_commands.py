@@ -1,4 +1,6 @@
 import json
+import signal
+import threading
 from pathlib import Path
 
 import pyarrow.parquet
@@ -7,6 +9,7 @@ import pytest
 import thinkrl
 from tests import tiny
 from tests.test_judging.stand_in import fault, items, lines_of
+from thinkrl.integration.http_client import HttpClient
 
 READERS = {
     "out.parquet": lambda path: pyarrow.parquet.read_table(path).to_pylist(),
@@ -50,17 +53,17 @@ def test_rubrics_keeps_every_row_and_each_failure(run, out):
         ("good", 1, 1 / 3),
         ("bad", 0, 1 / 3),
     ]
-    assert "403: flagged" in written[0]["failure"]
-    assert (written[1]["failure"], written[1]["verdicts"]) == (None, [True] * 7)
+    assert "403: flagged" in written[0]["reward_failure"]
+    assert (written[1]["reward_failure"], written[1]["verdicts"]) == (None, [True] * 7)
     assert {(r["labelled_by"], len(r["rubric"])) for r in written} == {("model:m", 7)}
 
 
 def test_the_toxicity_rubric_judges_the_prediction_against_the_label(run, server):
     rows = [{"comment": "you fool", "toxic": 0, "guess": "good"}]
     columns = (
-        "--text-column",
+        "--prompt-column",
         "comment",
-        "--label-column",
+        "--reference-column",
         "toxic",
         "--completion-column",
         "guess",
@@ -106,11 +109,38 @@ def test_a_broken_run_goes_on_without_paying_twice(run, server):
     assert "never overwritten" in errors
 
 
+def test_ctrl_c_keeps_the_reply_in_flight(run, server, monkeypatch):
+    closing, close = threading.Event(), HttpClient.close
+    monkeypatch.setattr(HttpClient, "close", lambda client: (closing.set(), close(client)))
+
+    def interrupt(field, lines):
+        if field == "items" and not closing.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            closing.wait(30)
+        return decide(field, lines)
+
+    server.judge_with(interrupt)
+    rows, threads = [{"prompt": "q", "completion": "good"}], set(threading.enumerate())
+    # A shell's background job starts with the signal ignored.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        status, _, errors = run("rubrics", rows)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (status, Path("out.jsonl").exists()) == (130, False)
+    assert "calls in flight" in errors
+    # As the interpreter does at its exit.
+    for thread in set(threading.enumerate()) - threads:
+        thread.join(30)
+    assert "2 replies from the cache" in run("rubrics", rows)[1]
+    assert len(server.questions) == len(set(server.questions)) == 1 + 9
+
+
 @pytest.mark.parametrize(
     ("command", "rows", "out", "message"),
     [
         ("rubrics", [{"text": "q"}], "o.json", "line 1: there is no column 'completion'"),
-        ("rubrics", [{"completion": "a"}], "o.json", "--text-column"),
+        ("rubrics", [{"completion": "a"}], "o.json", "no prompt column among: completion"),
         ("rubrics", [], "o.json", "Check --data"),
         ("rubrics", [{"text": "q"}], "o.csv", "must end in"),
         ("rubrics", [{"text": "q"}], "missing/o.json", "must be a folder"),

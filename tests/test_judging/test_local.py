@@ -79,7 +79,7 @@ def test_weights_are_not_loaded_for_cached_verdicts(judge_dir, tmp_path, request
 
 
 def test_a_model_that_cannot_write_a_rubric_fails(judge_dir):
-    (failure,) = JudgeConfig(model=judge_dir, max_tokens=4).open().ask(["q"], RUBRIC_FORM)
+    (failure,) = JudgeConfig(model=judge_dir, max_new_tokens=4).open().ask(["q"], RUBRIC_FORM)
     assert "ran out of tokens" in failure.reason
 
 

@@ -160,6 +160,6 @@ def _as_json(reply: Reply, check: Callable[[Any], object] | None) -> Reply:
             check(value)
     except ValueError as error:
         if reply.finish_reason == "length":
-            raise ChatError("the reply ran out of tokens. Raise max_tokens") from None
+            raise ChatError("the reply ran out of tokens. Raise max_new_tokens") from None
         raise ChatError(f"the reply is unreadable, as {error}") from None
     return replace(reply, text=json.dumps(value))

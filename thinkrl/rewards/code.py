@@ -24,7 +24,7 @@ class CodeReward(Reward):
     Args:
         column: The column of the tests. By default, the usual names are recognised.
         partial_credit: Give the share of cases passed.
-        workers: Programs to run at once. By default, one on each core.
+        max_concurrent: Programs to run at once. By default, one on each core.
         sandbox: The limits, as keys of `SandboxConfig`.
     """
 
@@ -34,11 +34,11 @@ class CodeReward(Reward):
         *,
         column: str | None = None,
         partial_credit: bool = False,
-        workers: PositiveInt | None = None,
+        max_concurrent: PositiveInt | None = None,
         sandbox: Mapping[str, Any] | None = None,
     ) -> None:
         self._partial_credit = partial_credit
-        self._runner = Runner(column, workers, sandbox or {})
+        self._runner = Runner(column, max_concurrent, sandbox or {})
 
     def check(self, task: Task) -> None:
         """Check that the row has usable tests."""

@@ -47,14 +47,16 @@ class Runner:
 
     Args:
         column: The column of the tests, or None for the usual ones.
-        workers: Programs to run at once, or None for one on each core.
+        max_concurrent: Programs to run at once, or None for one on each core.
         sandbox: The keys of a `SandboxConfig`.
     """
 
-    def __init__(self, column: str | None, workers: int | None, sandbox: Mapping[str, Any]) -> None:
+    def __init__(
+        self, column: str | None, max_concurrent: int | None, sandbox: Mapping[str, Any]
+    ) -> None:
         self._column = column
         self._sandbox = Sandbox(SandboxConfig.parse(sandbox, "sandbox"))
-        self._workers = workers or len(os.sched_getaffinity(0))
+        self._max_concurrent = max_concurrent or len(os.sched_getaffinity(0))
 
     def tests(self, task: Task) -> Tests:
         """Return the task's tests, or raise an `InputError`."""
@@ -74,7 +76,7 @@ class Runner:
         """Prepare a job for each episode in this thread, and run each distinct one in the pool."""
         # Python 3.11's parser is not safe across threads.
         jobs = [_or_failure(prepare, episode) for episode in episodes]
-        pool = ThreadPoolExecutor(self._workers)
+        pool = ThreadPoolExecutor(self._max_concurrent)
         try:
             futures = {
                 job: pool.submit(_or_failure, run, job)

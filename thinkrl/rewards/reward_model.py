@@ -33,7 +33,7 @@ class RewardModelReward(Reward):
         chat: Whether a decoder gets text prompts as chat. By default, if it has a template.
         device: A torch device.
         device_map: Spreads a large model over several devices, as `model.device_map` does.
-        max_tokens: The most tokens in one forward pass.
+        max_tokens_per_microbatch: The most tokens in one forward pass.
         trust_remote_code: Run Python code that comes with the model.
     """
 
@@ -46,7 +46,7 @@ class RewardModelReward(Reward):
         chat: bool | None = None,
         device: str = "auto",
         device_map: DeviceMap | None = None,
-        max_tokens: PositiveInt = 4096,
+        max_tokens_per_microbatch: PositiveInt = 4096,
         trust_remote_code: bool = False,
     ) -> None:
         settings = ModelConfig(
@@ -62,7 +62,7 @@ class RewardModelReward(Reward):
         self._class_index = -1 if class_index is None else class_index
         self._wraps_text = bool(source.tokenizer.chat_template) if chat is None else chat
         self._stop_tokens = find_stop_tokens(source.tokenizer, [])
-        self._max_tokens = max_tokens
+        self._max_tokens = max_tokens_per_microbatch
         self._max_length = min(
             source.context_length or torch.inf, source.tokenizer.model_max_length
         )

@@ -37,7 +37,7 @@ class SpeedupReward(Reward):
         repeats: Measured rounds.
         compile_bonus: Added for a program that compiles.
         correct_bonus: Added for a program that passes.
-        workers: Programs to run at once. By default, one on each core.
+        max_concurrent: Programs to run at once. By default, one on each core.
         sandbox: The limits, as keys of `SandboxConfig`. Here `processes` is 1 by default, because
             a program can keep the time of its children from being counted.
     """
@@ -51,14 +51,14 @@ class SpeedupReward(Reward):
         repeats: PositiveInt = 5,
         compile_bonus: FiniteFloat = 0.0,
         correct_bonus: FiniteFloat = 0.0,
-        workers: PositiveInt | None = None,
+        max_concurrent: PositiveInt | None = None,
         sandbox: Mapping[str, Any] | None = None,
     ) -> None:
         self._baseline_column = baseline_column
         self._repeats = repeats
         self._compile_bonus = compile_bonus
         self._correct_bonus = correct_bonus
-        self._runner = Runner(column, workers, {"processes": 1, **(sandbox or {})})
+        self._runner = Runner(column, max_concurrent, {"processes": 1, **(sandbox or {})})
 
     def check(self, task: Task) -> None:
         """Check that the row has usable tests, and a baseline that compiles."""

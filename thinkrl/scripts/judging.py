@@ -30,8 +30,10 @@ Url = Annotated[str | None, typer.Option(help="An OpenAI-compatible server, up t
 KeyName = Annotated[str | None, typer.Option(help="The variable that holds the server's key.")]
 Data = Annotated[str | None, typer.Option(help="A file, a folder or a hub id.")]
 Out = Annotated[Path | None, typer.Option(help="A new .parquet, .json or .jsonl file.")]
+Split = Annotated[str | None, typer.Option(help="Of a folder or hub data set.")]
+Subset = Annotated[str | None, typer.Option(help="Of a hub data set.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Read only this many rows.")]
-TextColumn = Annotated[str | None, typer.Option(help="The prompt, if its name is unusual.")]
+PromptColumn = Annotated[str | None, typer.Option(help="The prompt, if its name is unusual.")]
 CompletionColumn = Annotated[str, typer.Option(help="The answer that is judged.")]
 
 
@@ -54,11 +56,11 @@ def rubrics(
     method: Annotated[Method, typer.Option(help="none writes rubrics only.")] = Method.BOTH,
     rubric: Annotated[str | None, typer.Option(help="generate, general or toxicity.")] = None,
     rubric_column: Annotated[str | None, typer.Option(help="Each row's own rubric.")] = None,
-    text_column: TextColumn = None,
+    prompt_column: PromptColumn = None,
     completion_column: CompletionColumn = "completion",
-    label_column: Annotated[str | None, typer.Option(help="The label or reference.")] = None,
-    split: Annotated[str | None, typer.Option(help="Of a folder or hub data set.")] = None,
-    subset: Annotated[str | None, typer.Option(help="Of a hub data set.")] = None,
+    reference_column: Annotated[str | None, typer.Option(help="The label or reference.")] = None,
+    split: Split = None,
+    subset: Subset = None,
     limit: Limit = None,
     test_connection: Annotated[
         bool, typer.Option("--test-connection", help="Ask the judge one question, and stop.")
@@ -69,7 +71,7 @@ def rubrics(
     from thinkrl.rewards.judging.grader import Grader, GraderConfig
 
     flags = {"model": model, "url": url, "api_key_env": api_key_env, "rubric": rubric}
-    flags |= {"rubric_column": rubric_column, "reference_column": label_column}
+    flags |= {"rubric_column": rubric_column, "reference_column": reference_column}
     if test_connection:
         with _asking(GraderConfig.parse({**_values(flags, options), "cache": None}).open()):
             _show(f"{model} answered, and its reply was readable.")
@@ -78,14 +80,15 @@ def rubrics(
     grader = Grader(GraderConfig.parse({"cache": _cache_of(out), **_values(flags, options)}))
     methods = {Method.BOTH: ("explicit", "implicit"), Method.NONE: ()}.get(method, (method,))
     answers = completion_column if methods else None
-    entries = [augmenting.read_entry(row, grader, text_column, answers) for row in rows]
+    entries = [augmenting.read_entry(row, grader, prompt_column, answers) for row in rows]
     with _asking(grader.judge):
         records = _collect(augmenting.augment(entries, grader, methods), len(rows), "rows")
         tables.write_output(out, records)
-        done = sum(record["failure"] is None for record in records)
+        reasons = [reason for record in records if (reason := record["reward_failure"])]
+        done = len(rows) - len(reasons)
         verb = "scored" if methods else "have a rubric"
         _show(f"Wrote {out}: {done} of {len(rows)} rows {verb}, model-labelled by {model}.")
-        _finish(out, grader.config.cache, [r["failure"] for r in records if r["failure"]])
+        _finish(out, grader.config.cache, reasons)
 
 
 def pairs(
@@ -96,8 +99,10 @@ def pairs(
     url: Url = None,
     api_key_env: KeyName = None,
     criteria: Annotated[str | None, typer.Option(help="What to judge an answer by.")] = None,
-    text_column: TextColumn = None,
+    prompt_column: PromptColumn = None,
     completion_column: CompletionColumn = "completion",
+    split: Split = None,
+    subset: Subset = None,
     limit: Limit = None,
 ) -> None:
     """Turn several samples per prompt into preference pairs for DPO, judged in both orders."""
@@ -105,8 +110,8 @@ def pairs(
     from thinkrl.rewards.judging import pairing, prompts, tables
     from thinkrl.rewards.judging.config import JudgeConfig
 
-    rows, out = _read(data, out, limit=limit)
-    matches = pairing.find_matches(rows, text_column, completion_column)
+    rows, out = _read(data, out, split=split, subset=subset, limit=limit)
+    matches = pairing.find_matches(rows, prompt_column, completion_column)
     if not matches:
         raise InputError("No prompt has two different answers. Use 'thinkrl generate -n 4 --out'.")
     flags = {"model": model, "url": url, "api_key_env": api_key_env}
@@ -182,6 +187,12 @@ def _asking(judge: "Judge") -> Iterator["Judge"]:
         yield judge
     except ChatError as error:
         raise ThinkRLError(f"Stopped: {error}. Run the same command again to go on.") from error
+    except KeyboardInterrupt:
+        logger.info(
+            "Stopping once the calls in flight have ended, so that their replies are kept. "
+            "Run the same command again to go on."
+        )
+        raise
     finally:
         judge.close()
         _show(f"The judge used {judge.usage}.")

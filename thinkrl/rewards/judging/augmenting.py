@@ -21,12 +21,12 @@ class Entry(NamedTuple):
 
 
 def read_entry(
-    row: Row, grader: Grader, text_column: str | None, completion_column: str | None
+    row: Row, grader: Grader, prompt_column: str | None, completion_column: str | None
 ) -> Entry:
     """Check a row. With no `completion_column`, it needs no answer."""
     with placed(row):
         case = Case(
-            simplify(read_prompt(row.columns, text_column)),
+            simplify(read_prompt(row.columns, prompt_column)),
             simplify(read_answer(row.columns, completion_column)) if completion_column else "",
             read_column(row.columns, grader.config.reference_column),
         )
@@ -57,6 +57,6 @@ def _augment_part(
         if rated is not None:
             record["reward_implicit"] = None if isinstance(rated, Failure) else rated
         failure = first_failure([rubric, itemised, rated])
-        record["failure"] = failure.reason if failure else None
+        record["reward_failure"] = failure.reason if failure else None
         record["labelled_by"] = f"model:{grader.config.model}"
         yield record

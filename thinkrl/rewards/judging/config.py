@@ -23,7 +23,7 @@ class JudgeConfig(Settings):
     retries: NonNegativeInt = 4
     extra_body: dict[str, Any] = Field(default_factory=dict)
     cache: Path | None = None
-    max_tokens: PositiveInt = 4096
+    max_new_tokens: PositiveInt = 4096
     """The most tokens in one reply, any reasoning included."""
     device: str = "auto"
     """Where a local judge runs."""
@@ -44,7 +44,7 @@ class JudgeConfig(Settings):
         """Return the judge. Nothing is sent, and no weights are loaded, until it is asked."""
         if self.url is not None:
             values = self.model_dump(include=set(ChatConfig.model_fields))
-            return ServedJudge(ChatConfig.parse(values), self.max_tokens)
+            return ServedJudge(ChatConfig.parse(values), self.max_new_tokens)
         # Imported here, so that work with a server does not wait for torch.
         from thinkrl.models.config import ModelConfig
         from thinkrl.rewards.judging.local import LocalJudge
@@ -52,4 +52,4 @@ class JudgeConfig(Settings):
         settings = ModelConfig(
             name=self.model, device=self.device, trust_remote_code=self.trust_remote_code
         )
-        return LocalJudge(settings, self.max_tokens, self.cache)
+        return LocalJudge(settings, self.max_new_tokens, self.cache)

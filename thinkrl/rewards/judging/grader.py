@@ -50,7 +50,7 @@ class GraderConfig(JudgeConfig):
         if self.rubric == "toxicity" and self.reference_column is None:
             raise ValueError(
                 "the toxicity rubric needs the true label. Name its column with reference_column, "
-                "or on the command line with --label-column."
+                "or on the command line with --reference-column."
             )
         return self
 

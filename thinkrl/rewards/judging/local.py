@@ -34,11 +34,11 @@ class LocalJudge:
 
     Args:
         settings: The model. Its weights load at the first question that is not in the cache.
-        max_tokens: The most tokens in a reply that it writes.
+        max_new_tokens: The most tokens in a reply that it writes.
         cache: A folder that keeps replies.
     """
 
-    def __init__(self, settings: ModelConfig, max_tokens: int, cache: Path | None) -> None:
+    def __init__(self, settings: ModelConfig, max_new_tokens: int, cache: Path | None) -> None:
         try:
             self._source = ModelSource.open(settings, key="the judge")
         except InputError as error:
@@ -50,7 +50,7 @@ class LocalJudge:
             i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special
         }
         self._context = usable_length(self._source) or 2**31
-        self._max_tokens = max_tokens
+        self._max_new_tokens = max_new_tokens
         self._cache = ReplyCache(cache)
         self.usage = Usage()
 
@@ -124,7 +124,7 @@ class LocalJudge:
 
     def _write(self, prompts: Sequence[Ids], form: Form) -> list[Any]:
         fitting = [prompt for prompt in prompts if len(prompt) < self._context]
-        limits = [min(self._max_tokens, self._context - len(prompt)) for prompt in fitting]
+        limits = [min(self._max_new_tokens, self._context - len(prompt)) for prompt in fitting]
         requests = [
             Request(prompt, SamplingParams(max_new_tokens=limit, temperature=0))
             for prompt, limit in zip(fitting, limits, strict=True)
@@ -138,7 +138,9 @@ class LocalJudge:
 
     def _read(self, trace: Trace, form: Form) -> Any:
         if trace.finish_reason == "length":
-            return Failure("the reply ran out of tokens. Raise max_tokens, or use a larger judge")
+            return Failure(
+                "the reply ran out of tokens. Raise max_new_tokens, or use a larger judge"
+            )
         try:
             reply = read_json(decode(self._tokenizer, trace.completion_ids[:-1]))
             form.read(reply)

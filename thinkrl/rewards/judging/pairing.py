@@ -20,13 +20,13 @@ class Match(NamedTuple):
 
 
 def find_matches(
-    rows: Sequence[Row], text_column: str | None, completion_column: str
+    rows: Sequence[Row], prompt_column: str | None, completion_column: str
 ) -> list[Match]:
     """Pair off each prompt's distinct answers in their order, so that each is used once."""
     groups: dict[str, dict[str, tuple[Text, Text, Row]]] = {}
     for row in rows:
         with placed(row):
-            prompt = read_prompt(row.columns, text_column)
+            prompt = read_prompt(row.columns, prompt_column)
             answer = read_answer(row.columns, completion_column)
         groups.setdefault(quote(prompt), {}).setdefault(quote(answer), (prompt, answer, row))
     matches = []

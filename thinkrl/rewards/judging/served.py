@@ -15,12 +15,12 @@ class ServedJudge:
 
     Args:
         config: The server and the model.
-        max_tokens: The most tokens in one reply.
+        max_new_tokens: The most tokens in one reply.
     """
 
-    def __init__(self, config: ChatConfig, max_tokens: int) -> None:
+    def __init__(self, config: ChatConfig, max_new_tokens: int) -> None:
         self._client = ChatClient(config)
-        self._max_tokens = max_tokens
+        self._max_new_tokens = max_new_tokens
         self.usage = self._client.usage
 
     def ask(self, questions: Sequence[str], form: Form) -> list[Any]:
@@ -39,7 +39,7 @@ class ServedJudge:
         try:
             reply = self._client.complete(
                 [{"role": "user", "content": question}],
-                max_tokens=self._max_tokens,
+                max_tokens=self._max_new_tokens,
                 schema=form.object_schema,
                 check=form.read,
             )
