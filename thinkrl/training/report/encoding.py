@@ -1,0 +1,40 @@
+"""Values as the page holds them, and making them fit its size limit."""
+
+import json
+from typing import Any
+
+_MAX_LENGTH = 16_384
+_MIN_LENGTH = 32
+_MAX_DEPTH = 12
+
+
+def encode(value: Any) -> str:
+    """Return ASCII JSON with no "<", so that no text can close its block or open a comment."""
+    return json.dumps(value, separators=(",", ":"), default=str).replace("<", "\\u003c")
+
+
+def fit(value: Any, num_bytes: int) -> Any:
+    """Shorten the texts and lists in `value` until it takes `num_bytes`. Each cut says so."""
+    length = _MAX_LENGTH
+    while length >= _MIN_LENGTH:
+        if len(encode(shorter := _shorten(value, length, _MAX_DEPTH))) <= num_bytes:
+            return shorter
+        length //= 2
+    return "[too large to show]"
+
+
+def _shorten(value: Any, length: int, depth: int) -> Any:
+    """Keep both ends, as an answer's verdict comes last."""
+    if isinstance(value, str) and len(value) > length + _MIN_LENGTH:
+        gap = f" [... {len(value) - length:,} characters left out ...] "
+        return value[: length // 2] + gap + value[-length // 2 :]
+    if isinstance(value, list | dict) and depth == 0:
+        return "[nested too deeply to show]"
+    if isinstance(value, dict):
+        return {key: _shorten(item, length, depth - 1) for key, item in value.items()}
+    if isinstance(value, list):
+        half = length // 16
+        if len(value) > 2 * half + 1:
+            value = [*value[:half], f"[... {len(value) - 2 * half:,} left out ...]", *value[-half:]]
+        return [_shorten(item, length, depth - 1) for item in value]
+    return value
