@@ -27,6 +27,7 @@ from thinkrl.sampling.sampler import Sampler
 from thinkrl.sampling.vllm import VLLMSampler, check_server
 from thinkrl.training.config import Config, RolloutConfig, TrainConfig
 from thinkrl.training.generation import load_sampler
+from thinkrl.training.pairings import check_pairing
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import construct
 from thinkrl.utils.logging import logger
@@ -100,6 +101,7 @@ class Workshop:
     def __init__(self, config: ReasoningConfig, cleanup: ExitStack) -> None:
         self._config, self._cleanup = config, cleanup
         self._model = ModelSource.open(config.model)
+        check_pairing(self._model, {"tree_search": "A search over steps"})
         rollout, length = config.rollout, usable_length(self._model)
         renderer = PromptRenderer(
             self._model.tokenizer, config.data, length, rollout.max_new_tokens

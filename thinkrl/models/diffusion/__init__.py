@@ -1,1 +1,1 @@
-"""Diffusion models."""
+"""Masked diffusion language models. Importing `family` registers them with the Auto classes."""

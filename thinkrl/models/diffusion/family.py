@@ -1,9 +1,73 @@
-"""Diffusion models as a family."""
+"""Masked diffusion models as a family."""
 
-from thinkrl.models.family import Family
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from thinkrl.models.diffusion.architectures import DreamConfig, LLaDAConfig
+from thinkrl.models.diffusion.policy import DiffusionPolicy
+from thinkrl.models.family import Family, Feature
+from thinkrl.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from thinkrl.models.loading import ModelSource
+
+_NO_PREFIX = "it fills in a whole answer at once, in any order, so"
 
 
 class DiffusionFamily(Family):
-    """Diffusion models."""
+    """Masked diffusion models: Dream, DiffuCoder and LLaDA."""
 
     name = "diffusion"
+    sampler = "denoising"
+    refuses: ClassVar[Mapping[Feature, str]] = {
+        "critic": f"{_NO_PREFIX} a token has no state before it for a critic to value. Use an "
+        "algorithm that compares a group's answers, such as grpo or rloo.",
+        "scalar_head": "a score is read from a causal model's states. Start from such a model.",
+        "vllm": "the server decodes from left to right. Set rollout.sampler=local.",
+        "mismatch_correction": "its log-probs are estimates, which the sampler's cannot be "
+        "compared with. Remove the key.",
+        "environment": "its estimators score one canvas after one prompt, and not several turns. "
+        "Remove the section.",
+        "tree_search": f"{_NO_PREFIX} there is no first step to branch from. Sample whole answers, "
+        "as grpo and thinkrl eval do.",
+        "thinking_budget": f"{_NO_PREFIX} a thought cannot be cut short. Remove the key.",
+        "step_scorer": f"{_NO_PREFIX} a step does not lead to those after it. Remove the section.",
+        "virtual_tokens": "a trained prefix relies on causal attention and its cache. Use lora.",
+    }
+
+    @classmethod
+    def accepts(cls, architecture: PreTrainedConfig) -> bool:
+        """See `Family.accepts`."""
+        return isinstance(architecture, DreamConfig | LLaDAConfig)
+
+    def why_not(self, feature: Feature, source: "ModelSource") -> str | None:
+        """See `Family.why_not`."""
+        settings = source.settings.diffusion
+        if feature == "written_answers" and settings and settings.estimator == "trajectory":
+            return "the estimator trajectory scores only answers that it sampled. Use elbo."
+        if feature == "rank_head" and source.architecture.rank_margin is None:
+            return (
+                "it has no rank head. Train one first, without peft, by sft with "
+                "algorithm.masking.rank_head=alone."
+            )
+        return self.refuses.get(feature)
+
+    def settle(self, source: "ModelSource") -> None:
+        """Check that the model has a mask token."""
+        config = source.architecture
+        if config.mask_token_id not in range(config.vocab_size):
+            raise InputError(
+                f"{source.key}: a diffusion model needs a mask_token_id within its vocabulary, but "
+                f"that of {source.settings.name} is {config.mask_token_id}. Set it in config.json "
+                "or under model.from_scratch."
+            )
+
+    def make_policy(
+        self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any
+    ) -> DiffusionPolicy:
+        """See `Family.make_policy`."""
+        if source is None:
+            return DiffusionPolicy(model, **options)
+        return DiffusionPolicy(model, source.settings.diffusion, source.tokenizer, **options)

@@ -1,0 +1,149 @@
+"""Sampling from a masked diffusion model, in the trainer's own process."""
+
+from collections.abc import Collection, Sequence
+from itertools import islice
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
+
+from thinkrl.data.records import Trace
+from thinkrl.models.diffusion.policy import DiffusionPolicy
+from thinkrl.models.head import at_least_float32
+from thinkrl.models.packing import split_as_rectangles
+from thinkrl.sampling.denoising_canvas import Canvas
+from thinkrl.sampling.drawing import _invert_cumulative, reshape_logits
+from thinkrl.sampling.sampler import Request, SamplingParams
+from thinkrl.utils.errors import InputError, ThinkRLError
+from thinkrl.utils.tokenizer import find_stop_tokens
+
+_LOGITS_AT_A_TIME = 2**25
+
+
+class DenoisingSampler:
+    """A `Sampler` that fills a canvas of masks, as each request's `denoising` settings say.
+
+    A step is one forward pass. It draws a candidate for each open position, and keeps the best.
+    Finished rows leave, and waiting ones take their place.
+
+    Args:
+        policy: The model.
+        tokenizer: Its tokenizer.
+        stop_tokens: The ids that end an answer, in place of those that the model declares.
+        max_rows: The most answers that are written at a time. By default it suits the device.
+        max_tokens: The most tokens in one forward pass.
+    """
+
+    def __init__(
+        self,
+        policy: DiffusionPolicy,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        stop_tokens: Collection[int] | None = None,
+        max_rows: int | None = None,
+        max_tokens: int = 2048,
+    ) -> None:
+        if stop_tokens is None:
+            stop_tokens = find_stop_tokens(tokenizer, []) | set(policy.end_tokens)
+        self._policy, self._tokenizer, self._stop_tokens = policy, tokenizer, stop_tokens
+        self._max_rows = max_rows or (64 if policy.device.type == "cpu" else 256)
+        self._max_tokens = max_tokens
+        self._version = 0
+
+    def sync_weights(self, version: int) -> dict[str, float]:
+        """Mark later traces with `version`. The weights are shared, so nothing is copied."""
+        self._version = version
+        return {}
+
+    def sample(self, requests: Sequence[Request]) -> list[Trace]:
+        """See `Sampler.sample`. The traces have `commit_steps`, and no `sampler_logprobs`."""
+        if not all(request.prompt_ids for request in requests):
+            raise InputError("A prompt needs at least one token.")
+        mask = self._policy.mask_token
+        canvases = [Canvas(r, self._tokenizer, mask, self._stop_tokens) for r in requests]
+        alike: dict[SamplingParams, list[Canvas]] = {}
+        for canvas in canvases:
+            alike.setdefault(canvas.request.params, []).append(canvas)
+        with torch.no_grad(), self._policy.running():
+            for group in alike.values():
+                self._fill(group)
+        filler = next(iter(self._policy.end_tokens), mask)
+        return [canvas.to_trace(filler, self._version) for canvas in canvases]
+
+    def _fill(self, canvases: Sequence[Canvas]) -> None:
+        waiting, live = iter(canvases), list[Canvas]()
+        while live := [*live, *islice(waiting, self._max_rows - len(live))]:
+            for part in split_as_rectangles([[c.sequence] for c in live], self._max_tokens):
+                self._step([live[index] for index in part])
+            live = [canvas for canvas in live if canvas.finish_reason is None]
+
+    def _step(self, canvases: Sequence[Canvas]) -> None:
+        policy, guide = self._policy, canvases[0].settings.guide
+        hidden, seen = self._run_trunk(canvases)
+        counts = [len(canvas.open_positions()) for canvas in canvases]
+        uniforms = np.concatenate([c.rng.random(n) for c, n in zip(canvases, counts, strict=True)])
+        rows = torch.repeat_interleave(torch.tensor(counts, device=seen.device))
+        columns = hidden, torch.as_tensor(uniforms, device=hidden.device), rows
+        size = max(1, _LOGITS_AT_A_TIME // policy.model.config.vocab_size)
+        drawn = torch.cat(
+            [
+                self._draw(states, numbers, seen, own_rows, canvases[0])
+                for states, numbers, own_rows in zip(*(c.split(size) for c in columns), strict=True)
+            ]
+        ).cpu()
+        if drawn.isnan().any():
+            raise ThinkRLError(
+                "The model's logits are not finite. If this came during training, lower "
+                "algorithm.learning_rate. If model.dtype is float16, set it to bfloat16 or float32."
+            )
+        ranks = policy.ranks(hidden).cpu() if guide == "rank_head" else torch.zeros(len(drawn))
+        table = torch.column_stack([drawn, ranks.double()]).numpy()
+        for canvas, own in zip(canvases, np.split(table, np.cumsum(counts)[:-1]), strict=True):
+            candidates, (probs, scores, values) = own[:, 0].astype(np.int64), own[:, 1:].T
+            if guide is not None:
+                weights = (
+                    canvas.weights_by_parser(candidates)
+                    if guide == "parser"
+                    else canvas.weights_by_ranks(
+                        candidates, values, policy.model.config.rank_margin
+                    )
+                )
+                scores = scores.mean() + weights * (scores - scores.mean())
+            canvas.commit(candidates, probs, scores)
+
+    def _run_trunk(self, canvases: Sequence[Canvas]) -> tuple[Tensor, Tensor]:
+        """Return the states `[N, hidden]` of the open positions, and the rows `[B, T]`."""
+        sequences = [torch.tensor(canvas.sequence) for canvas in canvases]
+        input_ids = pad_sequence(sequences, batch_first=True, padding_value=self._policy.mask_token)
+        is_real, is_open = np.zeros((2, *input_ids.shape), dtype=bool)
+        for row, canvas in enumerate(canvases):
+            is_real[row, : len(sequences[row])] = True
+            is_open[row, len(canvas.request.prompt_ids) + canvas.open_positions()] = True
+        input_ids, attention_mask, at = (
+            torch.as_tensor(column, device=self._policy.device)
+            for column in (input_ids, is_real, is_open)
+        )
+        return self._policy.predicting_states(input_ids, attention_mask, at), input_ids
+
+    def _draw(
+        self, hidden: Tensor, uniforms: Tensor, seen: Tensor, rows: Tensor, example: Canvas
+    ) -> Tensor:
+        """Return `[N, 3]` in float64: each candidate, its probability and its score."""
+        params, order = example.request.params, example.settings.order
+        logits = at_least_float32(self._policy.head(hidden)).to(seen.device)
+        logits[:, self._policy.mask_token] = -torch.inf
+        repeats = None if params.repetition_penalty == 1 else seen[rows]
+        logprobs = reshape_logits(logits, repeats, params).log_softmax(-1)
+        if params.temperature == 0:
+            tokens = logprobs.argmax(-1, keepdim=True)
+        else:
+            tokens = _invert_cumulative(logprobs, uniforms[:, None].to(logprobs.device))
+        scores = probs = logprobs.gather(1, tokens)[:, 0].exp()
+        if order == "margin":
+            best, second = logprobs.topk(2).values.exp().unbind(1)
+            scores = best - second
+        elif order == "entropy":
+            scores = -torch.special.entr(logprobs.exp()).sum(-1)
+        return torch.column_stack([column.double() for column in (tokens, probs, scores)])
