@@ -1,11 +1,12 @@
 """Tokenising a written answer after its prompt, and finding which tokens are the answer's."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from thinkrl.data.images import images_in
 from thinkrl.data.records import Message, Trace
 from thinkrl.utils.sequences import common_prefix_length
 from thinkrl.utils.tokenizer import decode, encode, render_chat
@@ -23,6 +24,7 @@ def encode_answer(
     *,
     keep_tail: bool = False,
     template_options: Mapping[str, Any] | None = None,
+    expand: Callable[[str, Sequence[Message]], str] = lambda text, messages: text,
 ) -> list[Trace]:
     """Return sequences in which the answer's assistant turns are marked, each with one terminator.
 
@@ -38,6 +40,7 @@ def encode_answer(
         stop_tokens: The tokens that end a turn.
         keep_tail: Also keep and mark what the template writes after the terminator.
         template_options: Variables for the chat template.
+        expand: Adds the tokens of some messages' images to their rendered text.
     """
 
     def render(messages: Sequence[Message], add_generation_prompt: bool) -> str:
@@ -54,20 +57,22 @@ def encode_answer(
         ):
             closing = render([*history, {**turn, "content": _MARKER}], False).rpartition(_MARKER)[2]
             whole = before + _without_opening_tag(content, before) + closing
+        before, whole = expand(before, history), expand(whole, history)
         return encode(tokenizer, before, templated=True), encode(tokenizer, whole, templated=True)
 
     if isinstance(prompt, str):
-        turns = [(encode(tokenizer, prompt), encode(tokenizer, f"{prompt}{answer}"))]
+        text = expand(f"{prompt}{answer}", ())
+        turns = [(encode(tokenizer, prompt), encode(tokenizer, text), images_in(()))]
     else:
         added = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
         chat = [*prompt, *added]
         turns = [
-            encode_turn(chat[:index], chat[index])
+            (*encode_turn(chat[:index], chat[index]), images_in(chat[:index]))
             for index in range(len(prompt), len(chat))
             if chat[index]["role"] == "assistant"
         ]
     traces: list[Trace] = []
-    for before, whole in turns:
+    for before, whole, images in turns:
         start = max(1, common_prefix_length(before, whole))
         end = _end_of_terminator(tokenizer, whole, start, stop_tokens)
         if end is not None:
@@ -78,7 +83,7 @@ def encode_answer(
         if traces and traces[-1].token_ids == tuple(whole[: len(traces[-1].token_ids)]):
             earlier = traces.pop().loss_mask
             mask[: len(earlier)] = earlier
-        traces.append(Trace(tuple(whole), tuple(mask)))
+        traces.append(Trace(tuple(whole), tuple(mask), images=images))
     return traces
 
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from thinkrl.data.images import Image
 from thinkrl.data.records import Episode, Example, Trace
 from thinkrl.utils.errors import InputError
 
@@ -32,8 +34,15 @@ class Batch(Mapping[str, Tensor]):
         prepared: Whether an algorithm has added its own columns already.
     """
 
-    def __init__(self, columns: Mapping[str, Tensor], *, prepared: bool = False) -> None:
+    def __init__(
+        self,
+        columns: Mapping[str, Tensor],
+        *,
+        images: Sequence[Sequence[Image]] = (),
+        prepared: bool = False,
+    ) -> None:
         self._columns = dict(columns)
+        self._images = tuple(map(tuple, images)) if any(images) else ()
         self.prepared = prepared
 
     def __getitem__(self, name: str) -> Tensor:
@@ -50,13 +59,18 @@ class Batch(Mapping[str, Tensor]):
         """B."""
         return len(self["input_ids"])
 
+    @property
+    def images(self) -> tuple[tuple[Image, ...], ...]:
+        """Each row's pictures, in the order of its placeholder tokens. They travel with the row."""
+        return self._images or ((),) * self.num_rows
+
     def with_columns(self, **columns: Tensor) -> "Batch":
         """Return a batch with these columns added or replaced."""
-        return Batch({**self, **columns}, prepared=self.prepared)
+        return Batch({**self, **columns}, images=self._images, prepared=self.prepared)
 
     def as_prepared(self) -> "Batch":
         """Return the batch, marked as holding an algorithm's own columns."""
-        return Batch(self, prepared=True)
+        return Batch(self, images=self._images, prepared=True)
 
     def require(self, *names: str) -> None:
         """Check that the batch has these columns."""
@@ -71,12 +85,13 @@ class Batch(Mapping[str, Tensor]):
             name: column[index, :width] if column.ndim > 1 else column[index]
             for name, column in self.items()
         }
-        return Batch(columns, prepared=self.prepared)
+        images = self._images and [self._images[row] for row in index.tolist()]
+        return Batch(columns, images=images, prepared=self.prepared)
 
     def to(self, device: torch.device) -> "Batch":
         """Return the batch on `device`."""
         columns = {name: column.to(device) for name, column in self.items()}
-        return Batch(columns, prepared=self.prepared)
+        return Batch(columns, images=self._images, prepared=self.prepared)
 
     def sequences(self) -> list[list[int]]:
         """Return each row's tokens, without padding."""
@@ -100,13 +115,13 @@ class Batch(Mapping[str, Tensor]):
             # The numbers rise along a row, and a step may have untrained tokens in its middle.
             later = nn.functional.pad(ids.masked_fill(ids == 0, 2**62), (0, 1), value=2**62)[:, 1:]
             columns["step_ends"] = (ids > 0) & (ids < later.flip(1).cummin(1).values.flip(1))
-        return cls(columns)
+        return cls(columns, images=[trace.images for trace in traces])
 
     @classmethod
     def from_groups(cls, groups: Sequence[Sequence[Episode]], **constants: float) -> "Batch":
         """Collate groups of scored episodes. Each of `constants` becomes a `[B]` column."""
         rows = [
-            (group_id, episode, trace)
+            (group_id, episode, _with_images_of(episode, trace))
             for group_id, group in enumerate(groups)
             for episode in group
             for trace in episode.traces
@@ -160,6 +175,12 @@ class Batch(Mapping[str, Tensor]):
         order = (~real).to(torch.int8).argsort(dim=1, stable=True)
         rows = torch.arange(len(order), device=order.device)[:, None]
         return cls({name: c[rows, order] if c.ndim > 1 else c for name, c in columns.items()})
+
+
+def _with_images_of(episode: Episode, trace: Trace) -> Trace:
+    """A trace that was rebuilt, or read back from a checkpoint, has its task's pictures."""
+    images = episode.task.images
+    return replace(trace, images=images) if images and not trace.images else trace
 
 
 def _pad(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:

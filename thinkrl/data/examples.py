@@ -1,12 +1,15 @@
 """Rendering rows that already hold their answers: demonstrations, pairs and labelled answers."""
 
 from collections.abc import Callable, Mapping
+from itertools import accumulate
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.answers import Answer, encode_answer
 from thinkrl.data.config import DataConfig
+from thinkrl.data.images import has_images
+from thinkrl.data.processor import Processor
 from thinkrl.data.records import Example, Message, Row, Trace
 from thinkrl.data.rendering import PROMPT_COLUMNS, DroppedRowError, Renderer, check_text_or_messages
 from thinkrl.data.steps import StepRenderer
@@ -29,6 +32,7 @@ class ExampleRenderer(Renderer[Example]):
         max_length: The most tokens in one sequence.
         keep_tail: Keep what the chat template writes after an answer's terminator. A reward
             model is read at the last token, and others who load it will render that text too.
+        processor: The model's processor, if it takes images.
     """
 
     def __init__(
@@ -38,8 +42,9 @@ class ExampleRenderer(Renderer[Example]):
         max_length: int,
         *,
         keep_tail: bool = False,
+        processor: Processor | None = None,
     ) -> None:
-        super().__init__(tokenizer, config)
+        super().__init__(tokenizer, config, processor)
         self._max_length = max_length
         self._keep_tail = keep_tail
         self._stop_tokens = find_stop_tokens(tokenizer, [])
@@ -74,7 +79,9 @@ class ExampleRenderer(Renderer[Example]):
         # Without a prompt column, text is a whole transcript that has its own format already.
         is_wrapped = self.wraps_text and any(name in row.columns for name in PROMPT_COLUMNS)
         start: Prompt = self.as_messages(prompt)
-        if isinstance(prompt, str) and isinstance(answer, str) and not is_wrapped:
+        if self.processor is not None and has_images(row.columns):
+            start, answer = self._with_pictures(row, self.as_messages(prompt), answer)
+        elif isinstance(prompt, str) and isinstance(answer, str) and not is_wrapped:
             start = self.as_text(prompt)
         traces = encode_answer(
             self.tokenizer,
@@ -83,6 +90,7 @@ class ExampleRenderer(Renderer[Example]):
             self._stop_tokens,
             keep_tail=self._keep_tail,
             template_options=self.config.chat_template_options,
+            expand=self.expand,
         )
         fitted = [trace for trace in map(self._fit, traces) if any(trace.loss_mask)]
         if not fitted:
@@ -99,6 +107,14 @@ class ExampleRenderer(Renderer[Example]):
                 "one sequence. Move all but its last turn into the prompt."
             )
         return tuple(traces[0] for traces in encoded)
+
+    def _with_pictures(
+        self, row: Row, start: list[Message], answer: Answer
+    ) -> tuple[list[Message], list[Message]]:
+        """A later turn of the user may have images too."""
+        turns = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+        chat = self.show_images([*start, *turns], row.columns)
+        return chat[: len(start)], chat[len(start) :]
 
     def _take_pair_apart(self, columns: Mapping[str, Any]) -> tuple[Prompt, list[Answer]]:
         chosen, rejected = (_check_answer(columns, name) for name in ("chosen", "rejected"))
@@ -126,7 +142,15 @@ class ExampleRenderer(Renderer[Example]):
                 f"the row is too long: it has {length} tokens, and the limit is {limit}.",
                 fix="Raise train.max_length, or set data.overlong to drop or truncate.",
             )
-        return Trace(trace.token_ids[:limit], trace.loss_mask[:limit], finish_reason="length")
+        images = trace.images
+        if self.processor is not None and images:
+            # Ending on a trained token, the sequence has all of an image's tokens or none.
+            limit = max((t + 1 for t in range(limit) if trace.loss_mask[t]), default=0)
+            kept = trace.token_ids[:limit].count(self.processor.image_token_id)
+            ends = accumulate(map(self.processor.num_features, images))
+            images = images[: sum(end <= kept for end in ends)]
+        token_ids, mask = trace.token_ids[:limit], trace.loss_mask[:limit]
+        return Trace(token_ids, mask, finish_reason="length", images=images)
 
 
 class DemonstrationRenderer(ExampleRenderer):
@@ -151,7 +175,7 @@ class PairRenderer(ExampleRenderer):
                 f"data.columns.{missing[0]}=NAME."
             )
         chosen, rejected = self.encode_each(row)
-        if chosen.token_ids == rejected.token_ids:
+        if (chosen.token_ids, chosen.images) == (rejected.token_ids, rejected.images):
             raise DroppedRowError("its two answers are the same, within the length limit.")
         return Example(row, (chosen, rejected), (1.0, 0.0))
 

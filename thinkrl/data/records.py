@@ -2,7 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
+
+from thinkrl.data.images import Image
 
 Message = Mapping[str, Any]
 Status = Literal["finished", "truncated", "failed"]
@@ -10,10 +13,17 @@ FinishReason = Literal["stop_token", "stop_string", "length"]
 
 
 class Row(NamedTuple):
-    """One row of a data set, and its place there (`train.jsonl, line 7`) for messages."""
+    """One row of a data set.
+
+    Attributes:
+        columns: Its values.
+        place: Where it is (`train.jsonl, line 7`), for messages.
+        folder: What the paths of its images are relative to, if it was read from a file.
+    """
 
     columns: Mapping[str, Any]
     place: str
+    folder: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -24,11 +34,13 @@ class Task:
         row: The row. Its `prompt` column holds text or messages; other columns are unchanged.
         messages: The conversation so far.
         prompt_ids: The tokens that the model continues.
+        images: The pictures that the prompt's placeholder tokens stand for, in order.
     """
 
     row: Row
     messages: tuple[Message, ...]
     prompt_ids: tuple[int, ...]
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,7 @@ class Trace:
         step_rewards: On the last token of each step, its reward or its label; 0 elsewhere.
         commit_steps: The denoising step, from 1, at which each token was written; 0 in the prompt.
             Such a trace holds the whole canvas, which may go on after the answer's end.
+        images: The pictures that its placeholder tokens stand for, in order.
     """
 
     token_ids: tuple[int, ...]
@@ -57,6 +70,7 @@ class Trace:
     step_ids: tuple[int, ...] | None = None
     step_rewards: tuple[float, ...] | None = None
     commit_steps: tuple[int, ...] | None = None
+    images: tuple[Image, ...] = ()
 
     @property
     def completion_ids(self) -> list[int]:
@@ -70,7 +84,8 @@ class Trace:
             logprobs = self.sampler_logprobs + later.sampler_logprobs[start:]
         version = later.policy_version if self.policy_version is None else self.policy_version
         mask = self.loss_mask + later.loss_mask[start:]
-        return Trace(later.token_ids, mask, logprobs, version, later.finish_reason)
+        reason = later.finish_reason
+        return Trace(later.token_ids, mask, logprobs, version, reason, images=later.images)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,22 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any, Generic, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Generic, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.config import TEMPLATE_PLACE, DataConfig
+from thinkrl.data.images import (
+    Image,
+    column_images,
+    has_images,
+    images_in,
+    place_images,
+    read_images,
+    without_images,
+)
+from thinkrl.data.processor import Processor
 from thinkrl.data.records import Message, Row, Task
 from thinkrl.utils.errors import InputError, suggest
 from thinkrl.utils.tokenizer import encode, render_chat
@@ -28,24 +38,39 @@ class Renderer(ABC, Generic[T]):
     Args:
         tokenizer: The model's tokenizer.
         config: The `data` section.
+        processor: The model's processor, if it takes images.
+
+    Attributes:
+        ignores_images: Whether rows may have images although no model will see them.
     """
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: DataConfig) -> None:
+    ignores_images: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        config: DataConfig,
+        processor: Processor | None = None,
+    ) -> None:
         self.tokenizer = tokenizer
+        self.processor = processor
         self.config = config
         self.wraps_text = bool(tokenizer.chat_template) if config.chat is None else config.chat
 
     def __call__(self, row: Row) -> T:
         """Render a row. An `InputError` names the row's place."""
         try:
-            return self.render(self._renamed(row))
+            return self.render(self._with_images(self._renamed(row)))
         except InputError as error:
             raise type(error)(f"{row.place}: {error}") from error
 
     def identity(self, row: Row) -> str:
         """Return what makes two rows the same problem, for keeping splits apart."""
         try:
-            return json.dumps(self.find_prompt(self._renamed(row).columns), default=str)
+            columns = self._with_images(self._renamed(row)).columns
+            prompt = self.find_prompt(columns)
+            images = [] if self.processor is None else column_images(columns)
+            return json.dumps([prompt, *images] if images else prompt, default=_content_of)
         except InputError as error:
             raise InputError(f"{row.place}: {error}") from error
 
@@ -87,24 +112,50 @@ class Renderer(ABC, Generic[T]):
         is_dropped = self.config.overlong == "drop"
         return DroppedRowError(cause) if is_dropped else InputError(f"{cause} {fix}")
 
+    def show_images(self, messages: Sequence[Message], columns: Mapping[str, Any]) -> list[Message]:
+        """Return a conversation with the pictures of the row's columns in their places."""
+        if self.processor is None:
+            return list(messages)
+        return place_images(messages, column_images(columns))
+
+    def expand(self, text: str, messages: Sequence[Message] = ()) -> str:
+        """Return the rendered text of `messages` with the tokens of each of their images."""
+        return text if self.processor is None else self.processor.expand(text, images_in(messages))
+
     def encode_prompt(self, prompt: str | list[Message]) -> list[int]:
         """Return the tokens after which the model's answer begins."""
         if isinstance(prompt, str) and not self.wraps_text:
-            return encode(self.tokenizer, self.as_text(prompt))
+            return encode(self.tokenizer, self.expand(self.as_text(prompt)))
         messages, options = self.as_messages(prompt), self.config.chat_template_options
         text = render_chat(self.tokenizer, messages, add_generation_prompt=True, **options)
-        return encode(self.tokenizer, text, templated=True)
+        return encode(self.tokenizer, self.expand(text, messages), templated=True)
+
+    def _with_images(self, row: Row) -> Row:
+        if self.processor is not None:
+            if self.config.chat is False and has_images(row.columns):
+                raise InputError("its images need the chat template. Remove data.chat=false.")
+            return row._replace(columns=read_images(row.columns, row.folder))
+        if has_images(row.columns) and not self.ignores_images:
+            raise InputError(
+                "it has images, but only text is taken here. Train, evaluate or generate with a "
+                "vision-language model; one that also runs as a text model needs model.vision={}. "
+                "To leave a column of images out, set data.columns.NAME=null."
+            )
+        return row
 
     def _renamed(self, row: Row) -> Row:
         columns = dict(row.columns)
         for expected, actual in self.config.columns.items():
+            if actual is None:
+                columns.pop(expected, None)
+                continue
             if actual not in row.columns:
                 raise InputError(
                     f"data.columns.{expected} names '{actual}', but there is no such column. "
                     f"{suggest(actual, row.columns)}"
                 )
             columns[expected] = row.columns[actual]
-        return Row(columns, row.place)
+        return row._replace(columns=columns)
 
 
 class PromptRenderer(Renderer[Task]):
@@ -116,6 +167,7 @@ class PromptRenderer(Renderer[Task]):
         context_length: The most tokens that the model takes, if it has a limit.
         max_new_tokens: The room to leave for the answer.
         guide: Text that the model reads after any system message, such as how to call tools.
+        processor: The model's processor, if it takes images.
     """
 
     def __init__(
@@ -125,8 +177,9 @@ class PromptRenderer(Renderer[Task]):
         context_length: int | None,
         max_new_tokens: int,
         guide: str | None = None,
+        processor: Processor | None = None,
     ) -> None:
-        super().__init__(tokenizer, config)
+        super().__init__(tokenizer, config, processor)
         self._guide = guide
         if context_length is not None and max_new_tokens >= context_length:
             raise InputError(
@@ -139,19 +192,28 @@ class PromptRenderer(Renderer[Task]):
     def render(self, row: Row) -> Task:
         """Render the row's prompt."""
         prompt = self.find_prompt(row.columns)
-        return self._task_for(Row({**row.columns, "prompt": prompt}, row.place), prompt)
+        columns = {**row.columns, "prompt": prompt}
+        if images_in(prompt):
+            # Logs and judges get the prompt as JSON, so its pictures move to a column.
+            placed = self.show_images(self.as_messages(prompt), columns)
+            prompt = without_images(placed)[-len(prompt) :]
+            columns |= {"prompt": prompt, "images": list(images_in(placed))}
+        return self._task_for(row._replace(columns=columns), prompt)
 
     def with_addition(self, task: Task, text: str) -> Task:
         """Return the task with `text` added to its last message. The row stays as it is."""
         prompt = task.row.columns["prompt"]
         if isinstance(prompt, str):
             return self._task_for(task.row, f"{prompt}\n\n{text}")
-        last = {**prompt[-1], "content": f"{prompt[-1]['content']}\n\n{text}"}
+        last = _with_text_added(prompt[-1], text)
         return self._task_for(task.row, [*prompt[:-1], last])
 
     def _task_for(self, row: Row, prompt: str | list[Message]) -> Task:
         """Render a prompt, and check that it and its answer fit in the model."""
-        prompt_ids = self.encode_prompt(self._with_guide(self._with_examples(prompt)))
+        shown = prompt
+        if self.processor is not None and has_images(row.columns):
+            shown = self.show_images(self.as_messages(prompt), row.columns)
+        prompt_ids = self.encode_prompt(self._with_guide(self._with_examples(shown)))
         if not prompt_ids:
             raise InputError("the prompt has no tokens. Repair or remove the row.")
         limit = self._context_length
@@ -161,7 +223,7 @@ class PromptRenderer(Renderer[Task]):
                 f"rollout.max_new_tokens={self._max_new_tokens} exceed the model's {limit}.",
                 fix="Shorten it, lower rollout.max_new_tokens, or set data.overlong=drop.",
             )
-        return Task(row, tuple(self.as_messages(prompt)), tuple(prompt_ids))
+        return Task(row, tuple(self.as_messages(prompt)), tuple(prompt_ids), images_in(shown))
 
     def _with_examples(self, prompt: str | list[Message]) -> str | list[Message]:
         shots = self.config.examples
@@ -183,8 +245,19 @@ class PromptRenderer(Renderer[Task]):
             return prompt
         first, *rest = self.as_messages(prompt)
         if first["role"] == "system":
-            return [{**first, "content": f"{first['content']}\n\n{self._guide}"}, *rest]
+            return [_with_text_added(first, self._guide), *rest]
         return [{"role": "system", "content": self._guide}, first, *rest]
+
+
+def _with_text_added(message: Message, text: str) -> Message:
+    content = message["content"]
+    if isinstance(content, list):
+        return {**message, "content": [*content, {"type": "text", "text": f"\n\n{text}"}]}
+    return {**message, "content": f"{content}\n\n{text}"}
+
+
+def _content_of(value: Any) -> str:
+    return value.digest if isinstance(value, Image) else str(value)
 
 
 def fill_template(template: str, columns: Mapping[str, Any], key: str) -> str:

@@ -49,7 +49,7 @@ class StepRenderer(Renderer[Example]):
     """
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, config: DataConfig, max_length: int, **_: bool
+        self, tokenizer: PreTrainedTokenizerBase, config: DataConfig, max_length: int, **_: Any
     ) -> None:
         super().__init__(tokenizer, config)
         self._max_length = max_length

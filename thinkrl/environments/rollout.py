@@ -44,7 +44,9 @@ class SingleTurnRollout:
     ) -> list[list[Episode]]:
         """See `Rollout`."""
         work = list(zip(tasks, seeds, strict=True))
-        requests = [Request(task.prompt_ids, params, seed) for task, own in work for seed in own]
+        requests = [
+            Request(t.prompt_ids, params, seed, t.images) for t, own in work for seed in own
+        ]
         traces = iter(sampler.sample(requests))
         return [[self._episode(task, next(traces), params) for _ in own] for task, own in work]
 

@@ -23,10 +23,12 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from thinkrl.data.processor import Processor
 from thinkrl.models import scratch
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.family import Family, find_family, known_families
 from thinkrl.models.placement import is_spread
+from thinkrl.models.vision.opening import open_processor
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.tokenizer import encode, find_stop_tokens, load_tokenizer, render_chat
 
@@ -49,6 +51,7 @@ class ModelSource:
         key: The config key that named the model, for messages.
         location: The hub id or folder of the weights; for a saved adapter, those of its base.
         adapter_dir: The folder, if it holds a peft adapter.
+        processor: What turns images into tokens and pixels, for a model that takes them.
     """
 
     settings: ModelConfig
@@ -59,6 +62,7 @@ class ModelSource:
     tokenizer: PreTrainedTokenizerBase
     device: torch.device
     compute_dtype: torch.dtype
+    processor: Processor | None = None
 
     @classmethod
     def open(cls, settings: ModelConfig, key: str = "model.name") -> "ModelSource":
@@ -68,8 +72,8 @@ class ModelSource:
             device = _main_device(settings.device_map)
         dtype, families = choose_dtype(settings.dtype, device), known_families()
         read = _read_saved if settings.from_scratch is None else _read_new
-        settings, location, adapter_dir, architecture, tokenizer = read(settings, key)
-        source = cls(settings, key, location, adapter_dir, architecture, tokenizer, device, dtype)
+        saved = read(settings, key)
+        source = cls(saved[0], key, *saved[1:], device, dtype, open_processor(*saved))
         for name in {family.name for family in families} - {source.family.name}:
             if getattr(settings, name, None) is not None:
                 raise InputError(
@@ -149,15 +153,26 @@ class ModelSource:
             _settle_generation_config(model, self.tokenizer)
         return (model.to(self.device) if self.settings.device_map is None else model).eval()
 
+    def save_preprocessors(self, folder: Path) -> None:
+        """Write the tokenizer, and any processor."""
+        self.tokenizer.save_pretrained(folder)
+        if self.processor is not None:
+            self.processor.save_pretrained(folder)
+
     def _from_pretrained(self, auto_class: Any, **options: Any) -> tuple[PreTrainedModel, Any]:
+        # The family may have corrected the config, which reading it again would undo.
+        architecture = copy.deepcopy(self.architecture)
+        if "num_labels" in options:
+            architecture.num_labels = options.pop("num_labels")
         if self.settings.from_scratch is not None:
-            architecture, dtype = copy.deepcopy(self.architecture), options.pop("dtype")
+            dtype = options.pop("dtype")
             architecture.update(options)
             with self.device:
                 return auto_class.from_config(architecture, dtype=dtype), {"missing_keys": []}
         read = partial(
             auto_class.from_pretrained,
             self.location,
+            config=architecture,
             use_safetensors=True,
             output_loading_info=True,
             **_hub_options(self.settings),
@@ -231,6 +246,8 @@ def _settle_generation_config(model: PreTrainedModel, tokenizer: PreTrainedToken
     except ValueError:
         # Contradictory defaults, which load, would make transformers refuse to save the result.
         model.generation_config = GenerationConfig(bos_token_id=tokenizer.bos_token_id)
+    if getattr(model.config, "bos_token_id", None) == tokenizer.bos_token_id is not None:
+        model.generation_config.bos_token_id = tokenizer.bos_token_id
     model.generation_config.eos_token_id = sorted(stop_tokens) or None
 
 

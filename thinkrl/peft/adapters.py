@@ -1,6 +1,7 @@
 """Loading a model with its adapter: a new one, a saved one, or none."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from thinkrl.models.loading import Head, ModelSource, read_adapter_config
 from thinkrl.models.placement import is_offloaded
+from thinkrl.models.vision.settings import VisionSettings
+from thinkrl.models.vision.tower import tower_modules, tower_weights
 from thinkrl.peft.config import PeftConfig
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.imports import require_extra
@@ -110,25 +113,38 @@ def load_for_training(
     """
     method = adapter_method(source, config)
     model = load_base(source, head, method, trainable=method is None)
+    tower = None if source.processor is None else (source.settings.vision or VisionSettings()).tower
+    adapted = model
     if source.adapter_dir is not None:
-        return attach_saved_adapter(model, source.adapter_dir, trainable=True)
-    if config is None:
-        return model
-    import peft
+        adapted = attach_saved_adapter(model, source.adapter_dir, trainable=True)
+    elif config is not None:
+        import peft
 
-    task_type = "CAUSAL_LM" if head == "language" else "SEQ_CLS"
-    try:
-        settings = _peft_config(config, task_type, num_updates)
-        return peft.get_peft_model(model, settings, revision=source.settings.revision).eval()
-    except ValueError as error:
-        raise InputError(f"peft: {first_line(error)}") from error
+        task_type = "CAUSAL_LM" if head == "language" else "SEQ_CLS"
+        try:
+            settings = _peft_config(config, task_type, num_updates)
+            if tower == "frozen":
+                names = "|".join(map(re.escape, tower_modules(model)))
+                settings.exclude_modules = rf"({names})(\..*)?"
+            adapted = peft.get_peft_model(model, settings, revision=source.settings.revision).eval()
+        except ValueError as error:
+            raise InputError(f"peft: {first_line(error)}") from error
+    if tower == "frozen":
+        for weight in tower_weights(model):
+            weight.requires_grad_(False)
+    elif tower == "trained" and not any(weight.requires_grad for weight in tower_weights(model)):
+        raise InputError(
+            "model.vision.tower is trained, but the adapter has no layer in the tower. Remove the "
+            "key, or use a new adapter with some of the tower's layers in peft.target_modules."
+        )
+    return adapted
 
 
 def load_for_inference(source: ModelSource, head: Head = "language") -> PreTrainedModel:
     """Load a model in the precision of its computation, with its saved adapter if it is one."""
     model = load_base(source, head, adapter_method(source), trainable=False)
     if source.adapter_dir is None:
-        return model
+        return model.requires_grad_(False) if source.processor else model
     if is_offloaded(model):
         # peft would place the model anew, by a map of its own.
         raise InputError(

@@ -70,7 +70,7 @@ def export(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCh
         model = attach_saved_adapter(model, source.adapter_dir, trainable=False).merge_and_unload()
     with atomic_folder(out.resolve()) as folder:
         model.save_pretrained(folder)
-        source.tokenizer.save_pretrained(folder)
+        source.save_preprocessors(folder)
         del model
         exported = _probe(open_folder(folder).load(head, trainable=False))
         gap = float((exported - trained).abs().max())

@@ -8,15 +8,36 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.vision.policy import VisionPolicy
 from thinkrl.sampling.drawing import Draft, extend_drafts
+from thinkrl.utils.errors import InputError
 
 
 def decode_plain(policy: CausalPolicy, drafts: Sequence[Draft]) -> None:
-    """Write drafts to their end, as one left-padded batch.
+    """Write drafts to their end, as one left-padded batch, and one more for each prompt of images.
 
     `generate` only runs the model. Tokens are drawn by the same code as on the fast path, and
     handed back to it as the single possible choice.
     """
+    alike: dict[object, list[Draft]] = {}
+    for draft in drafts:
+        request = draft.request
+        alike.setdefault(request.images and (request.images, request.prompt_ids), []).append(draft)
+    for batch in alike.values():
+        _generate(policy, batch)
+
+
+def _image_inputs(policy: CausalPolicy, drafts: Sequence[Draft]) -> dict[str, Tensor]:
+    request = drafts[0].request
+    if not request.images:
+        return {}
+    if not isinstance(policy, VisionPolicy):
+        raise InputError("A request has images, but the model takes only text.")
+    input_ids = torch.tensor([request.prompt_ids] * len(drafts), device=policy.device)
+    return policy.image_inputs(input_ids, request.images)
+
+
+def _generate(policy: CausalPolicy, drafts: Sequence[Draft]) -> None:
     prompts = [list(draft.request.prompt_ids) for draft in drafts]
     width = max(map(len, prompts))
     input_ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
@@ -45,6 +66,7 @@ def decode_plain(policy: CausalPolicy, drafts: Sequence[Draft]) -> None:
             use_cache=True,
             logits_processor=[choose],
             stopping_criteria=[is_finished],
+            **_image_inputs(policy, drafts),
         )
     finally:
         model.generation_config = stored

@@ -13,6 +13,7 @@ from pydantic import (
     field_validator,
 )
 
+from thinkrl.data.images import Image
 from thinkrl.data.records import Trace
 from thinkrl.sampling.denoising_settings import Denoising
 from thinkrl.utils.settings import Settings
@@ -54,6 +55,7 @@ class Request:
     prompt_ids: tuple[int, ...]
     params: SamplingParams
     seed: int = 0
+    images: tuple[Image, ...] = ()
 
 
 class Sampler(Protocol):

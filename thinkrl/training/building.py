@@ -11,8 +11,10 @@ import torch
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.engine import EngineFactory
 from thinkrl.data.examples import RENDERERS
-from thinkrl.data.records import Task
+from thinkrl.data.records import Example, Task
+from thinkrl.data.rendering import PromptRenderer, Renderer
 from thinkrl.data.splits import open_splits
+from thinkrl.environments.rollout import Rollout
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.transformer import TransformerPolicy
@@ -67,6 +69,24 @@ def load_policy(config: Config, model: ModelSource) -> TransformerPolicy:
     )
 
 
+def prompt_renderer(config: Config, model: ModelSource) -> tuple[PromptRenderer, Rollout]:
+    """Return what renders the rows of an online run, and its plain rollout."""
+    context = usable_length(model, config.peft)
+    return make_rollout(model.tokenizer, config.data, config.rollout, context, model.processor)
+
+
+def example_renderer(config: Config, model: ModelSource) -> Renderer[Example]:
+    """Return what renders the rows of an offline run."""
+    algorithm_class, limit = find_algorithm(config.algorithm.name), config.train.max_length
+    return RENDERERS[algorithm_class.data_kind](
+        model.tokenizer,
+        config.data,
+        min(limit, usable_length(model, config.peft) or limit),
+        keep_tail=algorithm_class.policy_class.head_kind != "language",
+        processor=model.processor,
+    )
+
+
 def _build_online(
     config: Config, model: ModelSource, ranks: Ranks, load: _Load, cleanup: ExitStack
 ) -> tuple[Algorithm[Any], BatchSource]:
@@ -79,8 +99,7 @@ def _build_online(
     limit = config.train.max_reward_failure_rate
     rewards = WeightedRewards(config.rewards, limit, ranks, num_steps=config.train.steps)
     cleanup.callback(rewards.close)
-    context = usable_length(model, config.peft)
-    renderer, plain = make_rollout(model.tokenizer, config.data, rollout, context)
+    renderer, plain = prompt_renderer(config, model)
     rollouts = cleanup.enter_context(closing(Rollouts.of_run(config, renderer, plain)))
     lengths = {0}
 
@@ -140,14 +159,7 @@ def _build_runner(
 def _build_offline(
     config: Config, model: ModelSource, load: _Load, cleanup: ExitStack
 ) -> tuple[Algorithm[Any], BatchSource]:
-    algorithm_class, limit = find_algorithm(config.algorithm.name), config.train.max_length
-    renderer = RENDERERS[algorithm_class.data_kind](
-        model.tokenizer,
-        config.data,
-        min(limit, usable_length(model, config.peft) or limit),
-        keep_tail=algorithm_class.policy_class.head_kind != "language",
-    )
-    examples = open_splits(config.data, renderer, config.train.seed)
+    examples = open_splits(config.data, example_renderer(config, model), config.train.seed)
     cleanup.callback(examples.train.close)
     algorithm = load()
     return algorithm, ExampleSource(examples, algorithm, config.train.batch_size)

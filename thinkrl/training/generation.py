@@ -52,7 +52,8 @@ def generate(
     elif data.eval is not None:
         rows = list(read_rows(data.eval, "eval"))
     model, rollout = ModelSource.open(config.model), config.rollout
-    render, play = make_rollout(model.tokenizer, data, rollout, usable_length(model))
+    length = usable_length(model)
+    render, play = make_rollout(model.tokenizer, data, rollout, length, model.processor)
     tasks = [task for _, task in usable_rows(rows, render)]
     sampler = load_sampler(model, rollout, config.train)
     for start in range(0, len(tasks), _TASKS_AT_A_TIME):

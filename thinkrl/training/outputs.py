@@ -19,10 +19,10 @@ from thinkrl.utils.logging import logger
 
 
 def save_output(output: Saveable, folder: Path, config: Config, model: ModelSource) -> None:
-    """Write one of an algorithm's outputs, with the tokenizer."""
+    """Write one of an algorithm's outputs, with the tokenizer and any processor."""
     with atomic_folder(folder) as staging:
         output.save_pretrained(staging)
-        model.tokenizer.save_pretrained(staging)
+        model.save_preprocessors(staging)
         if getattr(output, "is_adapted", False) and adapter_method(model, config.peft) == "qlora":
             (staging / QUANTIZED_MARK).touch()
 

@@ -7,6 +7,7 @@ from functools import partial
 from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.config import DataConfig
+from thinkrl.data.processor import Processor
 from thinkrl.data.records import Task
 from thinkrl.data.rendering import PromptRenderer
 from thinkrl.environments.dialect import Dialect
@@ -24,9 +25,10 @@ def make_rollout(
     data: DataConfig,
     rollout: RolloutConfig,
     context_length: int | None,
+    processor: Processor | None = None,
 ) -> tuple[PromptRenderer, Rollout]:
     """Return the renderer and the rollout. Any environment is checked, and no model is needed."""
-    renderer, play = _plain_rollout(tokenizer, data, rollout, context_length)
+    renderer, play = _plain_rollout(tokenizer, data, rollout, context_length, processor)
     if rollout.thinking_budget is not None:
         play = BudgetedRollout(play, tokenizer, rollout.thinking_budget, rollout.max_new_tokens)
     return renderer, play
@@ -76,17 +78,22 @@ def _plain_rollout(
     data: DataConfig,
     rollout: RolloutConfig,
     context_length: int | None,
+    processor: Processor | None,
 ) -> tuple[PromptRenderer, Rollout]:
+    render = partial(
+        PromptRenderer,
+        tokenizer,
+        context_length=context_length,
+        max_new_tokens=rollout.max_new_tokens,
+        processor=processor,
+    )
     if rollout.environment is None:
-        renderer = PromptRenderer(tokenizer, data, context_length, rollout.max_new_tokens)
-        return renderer, SingleTurnRollout(tokenizer)
+        return render(data), SingleTurnRollout(tokenizer)
     if data.chat is False:
         raise InputError("data.chat is false, but an environment's turns are chat. Remove it.")
     make = partial(rollout.environment.resolve(), **rollout.environment.model_extra or {})
     with closing(make()) as example:
         dialect = Dialect(tokenizer, example.tools, data.chat_template_options)
     data = data.model_copy(update={"chat": True, "chat_template_options": dialect.options})
-    renderer = PromptRenderer(
-        tokenizer, data, context_length, rollout.max_new_tokens, guide=dialect.tool_guide
-    )
+    renderer = render(data, guide=dialect.tool_guide)
     return renderer, MultiTurnRollout(make, renderer, dialect, rollout.max_turns, context_length)

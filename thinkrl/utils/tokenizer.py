@@ -70,6 +70,8 @@ def render_chat(
     **template_options: Any,
 ) -> str:
     """Write messages in the tokenizer's chat template, or in a plain one if it has none."""
+    if _needs_parts(tokenizer):
+        messages = [_with_parts(message) for message in messages]
     try:
         text: str = tokenizer.apply_chat_template(
             list(messages),
@@ -84,6 +86,24 @@ def render_chat(
             "Change the messages, or set model.chat_template."
         ) from error
     return text
+
+
+def _needs_parts(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Some templates for images read only lists of parts, and drop plain text without a word."""
+    if "image" not in str(tokenizer.chat_template):
+        return False
+    marker = "PLAIN TEXT"
+    try:
+        text = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
+    except (TemplateError, TypeError):
+        return True
+    return marker not in text
+
+
+def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    text = message.get("content")
+    is_text = isinstance(text, str)
+    return {**message, "content": [{"type": "text", "text": text}]} if is_text else message
 
 
 def encode(tokenizer: PreTrainedTokenizerBase, text: str, *, templated: bool = False) -> list[int]:

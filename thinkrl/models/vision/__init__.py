@@ -1,1 +1,1 @@
-"""Vision models."""
+"""Vision-language models."""

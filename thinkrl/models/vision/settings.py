@@ -1,7 +1,24 @@
 """The `model.vision` section of a config."""
 
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
 from thinkrl.utils.settings import Settings
 
 
 class VisionSettings(Settings):
-    """How a vision model runs."""
+    """How a vision-language model takes its images."""
+
+    tower: Literal["frozen", "trained"] = "frozen"
+    """Whether the vision tower and its projector learn. Under peft, they then get adapters too."""
+    image_options: dict[str, Any] = Field(default_factory=dict)
+    """Settings of the model's image processor, such as `{do_image_splitting: false}`."""
+    cache_megabytes: NonNegativeInt = 1024
+    """Host memory for the features of a frozen tower, so that an image is not encoded again."""
+
+    @model_validator(mode="after")
+    def _reject_idle_keys(self) -> Self:
+        if self.tower == "trained":
+            self.reject_unused("with a trained tower", "cache_megabytes")
+        return self

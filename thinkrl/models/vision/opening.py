@@ -1,0 +1,100 @@
+"""Telling a vision-language checkpoint, and reading its processor."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
+
+from thinkrl.data.processor import Processor
+from thinkrl.models.config import ModelConfig
+from thinkrl.models.vision.settings import VisionSettings
+from thinkrl.utils.errors import InputError, first_line, suggest
+from thinkrl.utils.imports import require_extra
+
+# Set in the config of a model that could also load as a text model, and saved with it.
+_MARK = "thinkrl_takes_images"
+_PROCESSOR_FILE = "processor_config.json"
+
+
+def takes_images(architecture: PreTrainedConfig) -> bool:
+    """Whether a model runs with its tower. One that also loads for text does so only if marked."""
+    name = architecture.model_type
+    return name in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and (
+        name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or getattr(architecture, _MARK, False)
+    )
+
+
+def open_processor(
+    settings: ModelConfig,
+    location: str,
+    adapter_dir: Path | None,
+    architecture: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase,
+) -> Processor | None:
+    """Return the processor of a model that is to take images, and None for any other.
+
+    The processor gets `tokenizer`, which gets its chat template. The arguments are the attributes
+    of a `ModelSource`.
+    """
+    if architecture.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return None
+    has_own = adapter_dir is not None and (adapter_dir / _PROCESSOR_FILE).is_file()
+    if not takes_images(architecture):
+        if settings.vision is None and not has_own:
+            return None
+        setattr(architecture, _MARK, True)
+    processor = _load(str(adapter_dir) if has_own else location, settings)
+    token_id = getattr(architecture, "image_token_id", None)
+    has_marker = getattr(processor, "image_token", None) is not None
+    if token_id is None or not has_marker or architecture.is_encoder_decoder:
+        raise InputError(
+            f"{settings.name} is not supported: it is not a decoder whose images take the place "
+            "of placeholder tokens. Name a model such as SmolVLM or LLaVA."
+        )
+    _set_options(processor.image_processor, (settings.vision or VisionSettings()).image_options)
+    if settings.chat_template is None and processor.chat_template:
+        tokenizer.chat_template = processor.chat_template
+    # Some processors add tokens as they load.
+    vocabulary = tokenizer.get_vocab()
+    added = processor.tokenizer.added_tokens_decoder.values()
+    tokenizer.add_tokens([token for token in added if token.content not in vocabulary])
+    processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
+    return Processor(processor, token_id)
+
+
+def _load(location: str, settings: ModelConfig) -> Any:
+    require_extra("PIL", extra="vision")
+    from transformers import AutoProcessor  # It is slow to import, and text models do without.
+
+    try:
+        processor = AutoProcessor.from_pretrained(  # nosec B615
+            location, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+        )
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        reason = " ".join(str(error).split())[:200] or first_line(error)
+        raise InputError(
+            f"Could not load a processor from '{location}': {reason} Install what it needs, or "
+            "save one there with save_pretrained."
+        ) from error
+    if getattr(processor, "image_processor", None) is None:
+        raise InputError(f"'{location}' holds no processor. Save one there with save_pretrained.")
+    return processor
+
+
+def _set_options(image_processor: Any, options: dict[str, Any]) -> None:
+    """Options become the image processor's own, so that they are saved with the model."""
+    known = set(image_processor.valid_kwargs.__annotations__) | set(image_processor.to_dict())
+    for name in options.keys() - known:
+        raise InputError(
+            f"model.vision.image_options: {type(image_processor).__name__} has no '{name}'. "
+            f"{suggest(name, known)}"
+        )
+    try:
+        changed = type(image_processor).from_dict({**image_processor.to_dict(), **options})
+    except (ValueError, TypeError) as error:
+        raise InputError(f"model.vision.image_options: {first_line(error)}") from error
+    vars(image_processor).update(vars(changed))
