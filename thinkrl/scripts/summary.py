@@ -14,7 +14,7 @@ _HEADLINES = {
 
 
 def summarise_run(result: "TrainResult") -> str:
-    """Compare the model before and after training, and say where it is."""
+    """Compare the model before and after training, and say where it and the report are."""
     lines = [""]
     for key, label in _HEADLINES.items():
         if key in result.eval_after:
@@ -42,6 +42,8 @@ def summarise_run(result: "TrainResult") -> str:
             f"  After:  {_answer(after_sample)}",
         ]
     lines.append(f"The model is in {result.model_dir}")
+    if result.report.is_file():
+        lines.append(f"The report is in {result.report}")
     return "\n".join(lines)
 
 

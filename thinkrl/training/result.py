@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from thinkrl.training.report import REPORT
 from thinkrl.training.run_folder import EVAL_SAMPLES, METRICS, RunFolder
 
 
@@ -28,6 +29,11 @@ class TrainResult:
     eval_after: dict[str, float | None]
     samples_before: list[dict[str, Any]]
     samples_after: list[dict[str, Any]]
+
+    @property
+    def report(self) -> Path:
+        """The page that shows the run."""
+        return self.output_dir / REPORT
 
     @classmethod
     def read(cls, run: RunFolder) -> "TrainResult":

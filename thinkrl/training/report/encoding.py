@@ -6,11 +6,12 @@ from typing import Any
 _MAX_LENGTH = 16_384
 _MIN_LENGTH = 32
 _MAX_DEPTH = 12
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=str)
 
 
 def encode(value: Any) -> str:
     """Return ASCII JSON with no "<", so that no text can close its block or open a comment."""
-    return json.dumps(value, separators=(",", ":"), default=str).replace("<", "\\u003c")
+    return _ENCODER.encode(value).replace("<", "\\u003c")
 
 
 def fit(value: Any, num_bytes: int) -> Any:

@@ -35,6 +35,7 @@ def held_out_gain(evaluations: Sequence[Line], log: Log) -> tuple[dict[str, Any]
         "steps": [first["step"], last["step"]],
         "before": before,
         "after": after,
+        "truncated": [_finite(line.get("eval/truncated")) for line in (first, last)],
         "length_accuracy": _finite(last.get("eval/length_accuracy")),
     }
     scores = _scores(log, last["step"])

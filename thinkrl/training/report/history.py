@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from thinkrl.training.report.encoding import encode
 from thinkrl.training.report.logs import Line, Log
 
-MAX_POINTS = 1000
-MAX_METRICS = 250
+_MIN_POINTS, _MAX_POINTS = 50, 1000
+_MAX_METRICS = 250
 _MAX_NAME_LENGTH = 200
 _NUMBERS = {int, float, type(None)}
 # Sums of values below this cannot overflow.
@@ -21,6 +21,7 @@ _PHASES = {
     "time/update": "Updating",
     "time/eval": "Evaluating",
 }
+_TIMES = (*_PHASES, "time/step")
 
 
 class _Point(NamedTuple):
@@ -52,7 +53,7 @@ class History:
         self.last_step = log.last_step() or 0
         self.evaluations: list[Line] = []
         self.is_missing_metrics = False
-        self._stride = max(math.ceil(self.last_step / MAX_POINTS), 1)
+        self._stride = max(math.ceil(self.last_step / _MAX_POINTS), 1)
         self._points: dict[str, list[_Point]] = {}
         self._num_missing: Counter[str] = Counter()
 
@@ -67,19 +68,17 @@ class History:
 
     def curves(self, num_bytes: int) -> tuple[list[dict[str, Any]], int]:
         """Return the curves within `num_bytes`, and the most steps that one point stands for."""
-        factor = 1
-        while True:
-            curves = [self._curve(name, factor) for name in self._points]
-            if len(encode(curves)) <= num_bytes or factor > MAX_POINTS:
-                return curves, self._stride * factor
-            factor *= 2
+        factor, names = 1, list(self._points)
+        while len(encode(curves := [self._curve(name, factor) for name in names])) > num_bytes:
+            if self.last_step > _MIN_POINTS * self._stride * factor:
+                factor *= 2
+            else:
+                names, self.is_missing_metrics = names[: len(names) // 2], True
+        return curves, self._stride * factor
 
     def seconds(self) -> list[tuple[str, float]]:
         """Return the time of each phase that took any."""
-        totals = {
-            name: sum(point.total for point in self._points.get(name, ()))
-            for name in (*_PHASES, "time/step")
-        }
+        totals = {name: sum(point.total for point in self._points.get(name, ())) for name in _TIMES}
         phases = {label: totals[name] for name, label in _PHASES.items()}
         # Evaluation is outside time/step.
         phases["Other"] = totals["time/step"] + totals["time/eval"] - sum(phases.values())
@@ -97,8 +96,8 @@ class History:
     def _add(self, name: str, lines: Sequence[Line]) -> None:
         if name == "step":
             return
-        is_full = len(self._points) >= MAX_METRICS and name not in self._points
-        if len(name) > _MAX_NAME_LENGTH or (is_full and not name.startswith("time/")):
+        is_full = len(self._points) >= _MAX_METRICS and name not in self._points
+        if len(name) > _MAX_NAME_LENGTH or (is_full and name not in _TIMES):
             self.is_missing_metrics = True
             return
         logged = [line[name] for line in lines if name in line]

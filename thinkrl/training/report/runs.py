@@ -11,7 +11,7 @@ from thinkrl.training import diagnosis
 from thinkrl.training.config_files import read_config
 from thinkrl.training.report.encoding import fit
 from thinkrl.training.report.gain import Scores, held_out_gain, paired_change
-from thinkrl.training.report.history import MAX_METRICS, History
+from thinkrl.training.report.history import History
 from thinkrl.training.report.logs import Log
 from thinkrl.training.report.samples import choose_samples
 from thinkrl.utils.errors import InputError
@@ -76,7 +76,7 @@ def _describe(folder: Path, num_runs: int) -> tuple[dict[str, Any], Any, Scores]
     if run["settings"] != settings:
         notes.append(f"Some settings are left out for their size. They are in {_CONFIG}.")
     if history.is_missing_metrics:
-        notes.append(f"Some metrics are left out: {MAX_METRICS} are shown, with short names.")
+        notes.append(f"Some metrics are left out for lack of room. They are in {_METRICS}.")
     notes += [
         f"Damaged lines of {log.path.name} were skipped: {log.num_damaged:,}."
         for log in logs

@@ -7,10 +7,10 @@ from typing import Any
 from thinkrl.training.report.encoding import encode, fit
 from thinkrl.training.report.logs import Log
 
-MAX_STEPS = 200
+_MAX_STEPS = 100
 _MIN_STEPS = 8
-# No text is cut below about this many bytes for the sake of showing more steps.
-_ROOM_FOR_A_GROUP = 8000
+_MIN_BYTES_PER_STEP = 8000
+_SHORT_ANSWER = 1000
 _ANSWER_FIELDS = ("reward", "status", "rewards", "outcomes", "failures", "notes")
 
 
@@ -25,9 +25,10 @@ def choose_samples(log: Log, num_bytes: int, notable: Iterable[int] = ()) -> dic
     first, last = log.step_from(0), log.last_step()
     if first is None or last is None:
         return {"steps": [], "has_every_step": True}
-    most = max(min(num_bytes // _ROOM_FOR_A_GROUP, MAX_STEPS), 2)
-    count = min(max(num_bytes // max(len(log.span(first)), 1), _MIN_STEPS), most)
-    if log.size <= num_bytes and last - first < MAX_STEPS:
+    most = max(min(num_bytes // _MIN_BYTES_PER_STEP, _MAX_STEPS), 2)
+    step_size = max(len(log.span(first)), len(log.span(last)), 1)
+    count = min(max(num_bytes // step_size, _MIN_STEPS), most)
+    if log.size <= num_bytes and last - first < _MAX_STEPS:
         count = max(last - first + 1, 2)
     wanted = {first + (last - first) * index // (count - 1) for index in range(count)}
     spans: dict[int, range] = {}
@@ -55,8 +56,10 @@ def _groups(log: Log, span: range, room: int) -> tuple[list[dict[str, Any]], boo
                 group["prompt"] = fit(line.get("prompt"), limit)
                 room -= len(encode(group)) + 1
             fields = (*_ANSWER_FIELDS, "turns" if "turns" in line else "completion")
-            answer = fit({name: line[name] for name in fields if name in line}, limit)
-            room -= len(encode(answer)) + 1
+            answer = {name: line[name] for name in fields if name in line}
+            if (size := len(encode(answer))) > min(limit, _SHORT_ANSWER):
+                size = len(encode(answer := fit(answer, limit)))
+            room -= size + 1
             if room < 0:
                 return groups or [group | {"is_cut": True}], False
             group["answers"].append(answer)

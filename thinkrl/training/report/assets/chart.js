@@ -2,6 +2,7 @@
 
 const MARGIN = { top: 8, right: 12, bottom: 22 };
 const MOST_DOTS = 40;
+const NEAR_PIXELS = 6;
 
 // A moving average, corrected so that it starts at the first value and not at 0.
 function smoothed(values, weight) {
@@ -89,7 +90,7 @@ class Chart {
     });
     this.steps = [...new Set(this.shown.flatMap((line) => line.steps))].sort((a, b) => a - b);
     const values = this.shown.flatMap((line) => [line.values, line.lows ?? [], line.highs ?? []]).flat();
-    const { ticks, share, isLog } = valueScale(values, this.options.isLog, height / 40);
+    const { ticks, share, isLog } = valueScale(values, this.options.isLog, height / 30);
     const digits = [3, 5, 8].find((n) => new Set(ticks.map((tick) => figure(tick, n))).size === ticks.length);
     const labels = ticks.map((tick) => figure(tick, digits));
     const left = 10 + 6.5 * Math.max(3, ...labels.map((label) => label.length)), right = width - MARGIN.right;
@@ -137,7 +138,7 @@ class Chart {
       const index = nearestIndex(line.steps, this.step), value = line.values[index];
       const look = lineLook(line.run, line.isHeldOut), y = this.y((line.trend ?? line.values)[index]);
       const distance = Math.abs(line.steps[index] - this.step);
-      if (distance >= line.run.stride && !isComparison) return null;
+      if (distance >= line.run.stride && this.x(distance) - this.x(0) > NEAR_PIXELS) return null;
       if (Number.isFinite(y)) marks.push(shape("circle", { class: `mark ${look}`, cx: this.x(line.steps[index]), cy: y, r: 4 }));
       const label = [isComparison && line.run.name, line.isHeldOut ? "held-out" : !isComparison && "training"];
       const details = [

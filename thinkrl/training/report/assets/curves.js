@@ -44,6 +44,12 @@ function isConstant(lines) {
   return lines.every(({ curve }) => !curve.missing && [...curve.values, ...(curve.highs ?? [])].every((value) => value === first));
 }
 
+function isLossZero({ curves }) {
+  const values = (name) => curves.get(name)?.values ?? [];
+  const hasGradient = values("grad_norm").some((norm) => norm > 1e-4);
+  return curves.has("reward/mean") && hasGradient && values("loss").every((loss) => Math.abs(loss) < 1e-5);
+}
+
 function legend(redraw) {
   const hasHeldOut = runs.some((run) => run.gain);
   const key = (look, label) => make("span", `run ${look}`, make("i", "swatch"), label);
@@ -66,6 +72,10 @@ function showCurves() {
   const constants = rest.filter((name) => isConstant(lines.get(name)));
   const chart = (name) => new Chart(MAIN_CHARTS.get(name) ?? name, lines.get(name), options);
   const mainCharts = main.map(chart), otherCharts = rest.filter((name) => !constants.includes(name)).map(chart);
+  if (main.includes("loss") && isLossZero(runs[0]) && !isComparison) {
+    const note = "A loss near 0 is normal on-policy: the advantages cancel, but their gradient does not.";
+    mainCharts[main.indexOf("loss")].element.append(make("p", "note", note));
+  }
   const redraw = () => {
     Object.assign(options, { smoothing: Number(byId("smoothing").value), isLog: byId("log-scale").checked });
     fill(byId("smoothing-value"), options.smoothing.toFixed(2));
@@ -88,8 +98,8 @@ function showCurves() {
       element.hidden = !contains(element.firstChild.textContent, target.value);
     }
   };
-  const strides = [...new Set(runs.map((run) => run.stride))].sort((a, b) => a - b);
-  byId("thinned").hidden = strides.at(-1) === 1;
-  fill(byId("thinned"), `The curves are thinned: a point is the mean of up to ${count(strides.at(-1), "step")}, ` +
+  const stride = Math.max(...runs.map((run) => run.stride));
+  byId("thinned").hidden = stride === 1;
+  fill(byId("thinned"), `The curves are thinned: a point is the mean of up to ${count(stride, "step")}, ` +
     "and the band spans their lowest and highest value. metrics.jsonl has every step.");
 }

@@ -53,9 +53,9 @@ function explainGain({ gain }) {
     const direction = gain.metric === "eval/loss" ? "Lower is better. " : "";
     return `${direction}There is no interval, as the log has no scores row by row to take it from.`;
   }
-  const reading = { good: "The gain is beyond chance", bad: "The drop is beyond chance" }[verdict(change)];
+  const reading = verdict(change) ? "The interval excludes 0." : "The interval includes 0, so the change may be chance.";
   return [
-    change.rows < FEW_ROWS ? "So few rows give only a rough interval." : `${reading ?? "The change may be chance"} in the choice of rows.`,
+    change.rows < FEW_ROWS ? "So few rows give only a rough interval." : reading,
     change.is_paired
       ? `Paired over ${count(change.rows, "row")}, each answered before and after.`
       : "Not paired, as the two evaluations have different rows.",
@@ -69,7 +69,6 @@ function fact(label, ...value) {
 
 function headline(run) {
   const { gain } = run, change = gain?.change;
-  const cutOff = run.curves.get("eval/truncated")?.values ?? [];
   const main = make("div", "gain",
     make("h2", "", HEADLINES[gain?.metric] ?? "Held-out result", change && `, ${stepName(gain.steps[0])} to ${figure(gain.steps[1])}`),
     make("p", "figures",
@@ -82,7 +81,7 @@ function headline(run) {
   const facts = make("dl", "facts",
     change && fact("Before and after", `${score(gain.before)} \u2192 ${score(gain.after)}`),
     change?.is_paired && fact("Rows better, worse", `${figure(change.better)} \u2191\u2002${figure(change.worse)} \u2193`),
-    cutOff.length > 1 && run.stride === 1 && fact("Answers cut off", `${percent(cutOff[0])} \u2192 ${percent(cutOff.at(-1))}`),
+    change && gain.truncated[1] != null && fact("Answers cut off", gain.truncated.map(percent).join(" \u2192 ")),
     gain?.length_accuracy != null && fact("Choosing the longer answer", score(gain.length_accuracy)),
     run.seconds.length > 0 && fact("Time", duration(totalSeconds(run))),
   );
@@ -174,10 +173,18 @@ function differs(key) {
   return runs.some((run) => run.settings.get(key) !== runs[0].settings.get(key));
 }
 
+// The keys of all the runs, section by section, with a section's name first.
+function settingKeys() {
+  const keys = [...new Set(runs.flatMap((run) => [...run.settings.keys()]))];
+  const sectionOf = (key) => key.split(".")[0], sections = [...new Set(keys.map(sectionOf))];
+  const place = (key) => 2 * sections.indexOf(sectionOf(key)) + (key !== `${sectionOf(key)}.name`);
+  return keys.sort((a, b) => place(a) - place(b));
+}
+
 function showSettings() {
   const query = byId("setting-search").value;
   const onlyDifferences = isComparison && byId("differences").checked;
-  const keys = [...new Set(runs.flatMap((run) => [...run.settings.keys()]))]
+  const keys = settingKeys()
     .filter((key) => !onlyDifferences || differs(key))
     .filter((key) => contains([key, ...runs.map((run) => run.settings.get(key))].join(" "), query));
   byId("differences-label").hidden = !isComparison;
