@@ -1,6 +1,8 @@
 """Generation that runs ahead of training, with a scripted sampler in place of a server."""
 
+import json
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -8,14 +10,16 @@ import pytest
 from tests import tiny
 from thinkrl.data.config import DataConfig
 from thinkrl.data.loader import RowLoader
-from thinkrl.data.records import Row, Task, Trace
+from thinkrl.data.records import Episode, Row, Task, Trace
 from thinkrl.environments.rollout import SingleTurnRollout
 from thinkrl.integration.vllm_client import WeightsLostError
 from thinkrl.rewards.weighted import RewardConfig, WeightedRewards
+from thinkrl.training.checkpoints import Checkpoints
 from thinkrl.training.config import RolloutConfig, TrainConfig
 from thinkrl.training.rollouts import Rollouts
 from thinkrl.training.runners import ServerRunner
 from thinkrl.training.sources import RolloutSource
+from thinkrl.training.stored_episodes import restore_groups, store_groups
 from thinkrl.utils.ranks import ALONE
 
 
@@ -23,7 +27,8 @@ class ScriptedSampler:
     def __init__(self):
         self.version, self.synced = None, []
         self.asked = [threading.Event() for _ in range(9)]
-        self.forgets = 0
+        self.forgets, self.is_open = 0, threading.Event()
+        self.is_open.set()
 
     def sync_weights(self, version):
         self.version = version
@@ -31,6 +36,7 @@ class ScriptedSampler:
         return {"sync/gap": 0.0}
 
     def sample(self, requests):
+        assert requests[0].prompt_ids[0] == 1 or self.is_open.wait(60)
         if self.forgets:
             self.forgets -= 1
             raise WeightsLostError("The server has restarted.")
@@ -42,7 +48,7 @@ class ScriptedSampler:
         return traces
 
 
-def make_source(max_staleness, steps=5):
+def make_source(max_staleness, steps=5, **changes):
     """Step N's one prompt is the token N."""
     rows = [Row({"prompt": number}, "row") for number in range(1, 9)]
 
@@ -53,7 +59,9 @@ def make_source(max_staleness, steps=5):
     sampler = ScriptedSampler()
     runner, plain = ServerRunner(sampler, ALONE, 3), SingleTurnRollout(tiny.make_tokenizer())
     rewards = WeightedRewards([RewardConfig(name=tiny.share_of_digits)])
-    rollout = RolloutConfig(prompts_per_step=1, sampler="vllm", max_staleness=max_staleness)
+    rollout = RolloutConfig(
+        prompts_per_step=1, sampler="vllm", max_staleness=max_staleness, **changes
+    )
     source = RolloutSource(
         tasks,
         Rollouts(plain, plain),
@@ -84,16 +92,68 @@ def test_later_steps_are_sampled_during_an_update_but_never_beyond_the_limit(lim
     assert sampler.synced == [0, 1, 2, 3, 4]
 
 
-@pytest.mark.parametrize("limit_after", [0, 2])
-def test_a_resume_loses_no_prompt_that_was_taken_ahead(limit_after):
+def through_a_checkpoint(state, folder):
+    Checkpoints(folder, keep=1).save(1, state, wait=True)
+    return Checkpoints(folder, keep=1).load_latest()
+
+
+def test_a_resume_trains_on_the_answers_that_were_sampled_ahead(tmp_path):
     source, _ = make_source(2)
     source.next_batch(1)
-    resumed, sampler = make_source(limit_after)
+    state = source.state_dict()
+    source.settle()
+    # Twice over, as when a resumed run is stopped again before it has used them.
+    for _ in range(2):
+        resumed, sampler = make_source(2)
+        resumed.load_state_dict(through_a_checkpoint(state, tmp_path))
+        state = resumed.state_dict()
 
-    resumed.load_state_dict(source.state_dict())
+    for step in (2, 3):
+        seen = resumed.next_batch(step)[1]
+        assert seen.groups == source.next_batch(step)[1].groups
+        assert seen.metrics["rollout/staleness"] == step - 1
+        assert not sampler.asked[step].is_set()
+    assert [prompt_of(resumed.next_batch(step)[0]) for step in (4, 5)] == [4, 5]
 
+
+@pytest.mark.parametrize(
+    ("has_finished", "changes"),
+    [(False, {}), (True, {"max_staleness": 0}), (True, {"temperature": 0.5})],
+)
+def test_answers_that_are_unfinished_or_of_other_settings_are_sampled_again(
+    tmp_path, has_finished, changes
+):
+    source, first_sampler = make_source(2)
+    if not has_finished:
+        first_sampler.is_open.clear()
+    source.next_batch(1)
+    if has_finished:
+        source.settle()
+    resumed, sampler = make_source(**{"max_staleness": 2, **changes})
+
+    resumed.load_state_dict(through_a_checkpoint(source.state_dict(), tmp_path))
+
+    first_sampler.is_open.set()
     assert [prompt_of(resumed.next_batch(step)[0]) for step in range(2, 6)] == [2, 3, 4, 5]
+    assert all(event.is_set() for event in sampler.asked[2:6])
     assert sampler.synced[0] == 1
+
+
+def test_a_stored_episode_comes_back_whole_with_its_tasks_images():
+    picture, hello = object(), {"role": "user", "content": "hello"}
+    task = Task(Row({"prompt": "hello", "image": picture}, "row"), (hello,), (3,), (picture,))
+    opened = replace(task, messages=(hello, hello), prompt_ids=(3, 4))
+    steps = {"step_ids": (0, 0, 1), "step_rewards": (0.0, 0.0, 0.1), "commit_steps": (0, 0, 2)}
+    trace = Trace((3, 4, 5), (False, False, True), (0.0, 0.0, -1 / 3), 7, "length", **steps)
+    messages = (hello, hello, {"role": "assistant", "content": "5"})
+    traces = (replace(trace, images=task.images), trace)
+    episode = Episode(opened, messages, traces, notes={"turns": 1}, environment_reward=0.5)
+
+    stored = json.loads(json.dumps(store_groups([[episode]], [task])))
+
+    assert restore_groups(stored, [task]) == [[episode]]
+    for unfit in ({"notes": {"seen": picture}}, {"failures": {"environment": "it died"}}):
+        assert store_groups([[replace(episode, **unfit)]], [task]) is None
 
 
 def test_a_restarted_server_gets_the_weights_again_but_not_for_ever():

@@ -45,7 +45,8 @@ def test_a_tiny_model_learns_and_loads_in_plain_transformers(config, tmp_path, a
 
 
 def test_the_run_folder_keeps_the_contract(config):
-    result = train(config, train__steps=5, train__eval_every=2, train__warmup_steps=2)
+    config["train"] |= {"steps": 5, "eval_every": 2, "warmup_steps": 2, "keep_best": False}
+    result = train(config)
 
     folder, metrics = result.output_dir, result.metrics
     assert metrics == tiny.read_jsonl(folder / "metrics.jsonl")
@@ -60,10 +61,12 @@ def test_the_run_folder_keeps_the_contract(config):
         ]
         assert line["reward/mean"] == pytest.approx(sum(rewards) / 12)
     checkpoints = sorted(str(p.relative_to(folder)) for p in folder.glob("checkpoints/*/*"))
+    assert (folder / "report.html").is_file()
     assert checkpoints == [
         f"checkpoints/step-00000{step}/{name}"
         for step in (4, 5)
         for name in (
+            "checksums.json",
             "state.json",
             "tensors-00001-of-00001.safetensors",
             "tensors.safetensors.index.json",

@@ -13,13 +13,16 @@ from thinkrl.training.config import Config
 from thinkrl.training.config_files import Overrides, load_config
 from thinkrl.training.diagnosis import Diagnosis
 from thinkrl.training.distributed.job import Job
-from thinkrl.training.outputs import save_output
+from thinkrl.training.ending import save_outputs, winding_up
 from thinkrl.training.result import TrainResult
+from thinkrl.training.resuming import with_earlier_defaults
 from thinkrl.training.run_folder import METRICS, RunFolder
 from thinkrl.training.trackers import TRACKERS, ProgressTracker, Tracker
 from thinkrl.training.trainer import Trainer
+from thinkrl.utils.files import WriteError
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
+from thinkrl.utils.stopping import catching_signals
 
 
 def train(
@@ -32,6 +35,7 @@ def train(
     """Train a model as a config describes, and write the run folder.
 
     Under `torchrun` or `accelerate launch`, every process calls it, and all get the result.
+    While it trains in the main thread, SIGINT and SIGTERM save and stop the run.
 
     Args:
         config: A YAML file, a dict or a config object. Its rewards may be functions.
@@ -42,8 +46,12 @@ def train(
     Raises:
         InputError: A fault in the config, the data or a reward. Where possible, it is found
             before the model loads.
+        StoppedError: A signal has stopped the run.
+        ThinkRLError: Another fault that can be explained, such as a full disk.
     """
     config = load_config(config, overrides)
+    if resume:
+        config = with_earlier_defaults(config)
     for name in config.train.trackers:
         require_extra(name, extra=name)
     job = Job.join(config)
@@ -57,17 +65,31 @@ def train(
         if resume:
             trainer.restore()
         run.write_config()
-        trackers: list[Tracker] = []
-        if job.ranks.is_main:
-            trackers.append(Diagnosis(run.settings, list(run.read(METRICS))))
-            for name in config.train.trackers:
-                trackers.append(cleanup.enter_context(closing(TRACKERS[name](run, trainer.step))))
-            if progress:
-                bar = ProgressTracker(trainer.step, config.train.steps)
-                trackers.append(cleanup.enter_context(closing(bar)))
-        trainer.fit(trackers)
-        for folder, output in algorithm.outputs().items():
-            with algorithm.engine.unsharded(output, to_save=True) as whole:
-                save = partial(save_output, whole, run.path / folder, config, model)
-                job.ranks.on_main(save, "saving the model")
+        with catching_signals(), winding_up(run), ExitStack() as open_trackers:
+            trackers = _open_trackers(run, config, trainer.step, progress, open_trackers)
+            try:
+                trainer.fit(trackers)
+            except WriteError:
+                # The model is a third of a checkpoint, so it may still fit.
+                if trainer.step == config.train.steps:
+                    save_outputs(algorithm, run, config, model)
+                    logger.warning(f"The model was saved all the same, in {run.model_dir}.")
+                raise
+            save_outputs(algorithm, run, config, model)
+        if (best := run.checkpoints.best) and best.step != trainer.step:
+            path = run.checkpoints.path_of(best.step)
+            logger.info(f"The best {best.metric}, {best.value:.3f}, was that of {path}.")
         return job.ranks.on_main(partial(TrainResult.read, run), "reading the logs")
+
+
+def _open_trackers(
+    run: RunFolder, config: Config, step: int, progress: bool, cleanup: ExitStack
+) -> list[Tracker]:
+    if not run.ranks.is_main:
+        return []
+    openers = [partial(TRACKERS[name], run, step) for name in config.train.trackers]
+    trackers: list[Tracker] = [Diagnosis(run.settings, list(run.read(METRICS)))]
+    trackers += [cleanup.enter_context(closing(opener())) for opener in openers]
+    if progress:
+        trackers.append(cleanup.enter_context(closing(ProgressTracker(step, config.train.steps))))
+    return trackers

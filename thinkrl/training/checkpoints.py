@@ -1,82 +1,140 @@
-"""Checkpoints: tensors as safetensors and the rest as JSON, written whole or not at all.
-
-Each tensor is stored whole, in the file of one rank. So every rank writes a share, and a
-checkpoint does not depend on how many ranks there were, or on how they sharded the weights.
-"""
+"""A run's checkpoints: written in the background, whole or not at all, and pruned."""
 
 import json
+import math
 import re
-import shutil
-from collections.abc import Mapping
+import threading
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch import Tensor
-
-from thinkrl.utils.errors import InputError, first_line
-from thinkrl.utils.files import atomic_folder, flush_to_disk
+from thinkrl.training.checkpoint_files import (
+    DAMAGE,
+    STATE_FILE,
+    Snapshot,
+    load_checkpoint,
+    verify_checkpoint,
+)
+from thinkrl.utils.errors import InputError, ThinkRLError, first_line
+from thinkrl.utils.files import (
+    atomic_folder,
+    clear_leftovers,
+    explaining_writes,
+    flush_to_disk,
+    remove_atomically,
+    write_atomically,
+)
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import ALONE, Ranks
 
-FORMAT_VERSION = 1
-STATE_FILE, _INDEX_FILE = "state.json", "tensors.safetensors.index.json"
-DAMAGE = (OSError, KeyError, json.JSONDecodeError, SafetensorError)
-_TENSOR_MARK = "$tensor"
+__all__ = ["DAMAGE", "STATE_FILE", "Best", "Checkpoints", "load_checkpoint"]
+
+_BEST_FILE = "best.json"
+# The first of these that a run has rates its checkpoints, by the value times the sign.
+_MERITS = {"eval/reward": 1, "eval/loss": -1}
+_PHASE = "writing a checkpoint"
+
+
+class Best(NamedTuple):
+    """The step that did best on held-out data."""
+
+    step: int
+    metric: str
+    value: float
 
 
 class Checkpoints:
     """The `checkpoints/` of a run, one `step-N/` each. Every rank must make the same calls.
 
+    One write is under way at most. If it fails, `check`, `wait` and `save` raise its error.
+
     Args:
         folder: Where they are.
-        keep: How many of the newest to keep.
+        keep: How many of the newest to keep, besides the best.
         ranks: The processes, which share the folder.
+
+    Attributes:
+        best: The step whose checkpoint is kept whatever its age.
+        newest_step: That of the last checkpoint that was loaded, or written to its end.
     """
 
     def __init__(self, folder: Path, keep: int, ranks: Ranks = ALONE) -> None:
         self._folder = folder
         self._keep = keep
         self._ranks = ranks
+        self._writer: threading.Thread | None = None
+        self._failure: Exception | None = None
+        self._is_abandoned = False
+        self.best: Best | None = None
+        self.newest_step: int | None = None
 
-    def save(self, step: int, state: Mapping[str, Any]) -> None:
-        """Write a state, then remove the oldest checkpoints.
+    def path_of(self, step: int) -> Path:
+        """Return the folder of a step's checkpoint."""
+        return self._folder / f"step-{step:06d}"
+
+    def rate(self, step: int, metrics: Mapping[str, float]) -> bool:
+        """Return whether a step did better on held-out data than any before. If so, save it."""
+        metric = next((name for name in _MERITS if name in metrics), None)
+        if metric is None or not math.isfinite(metrics[metric]):
+            return False
+        if self.best is not None and _MERITS[metric] * (metrics[metric] - self.best.value) <= 0:
+            return False
+        self.best = Best(step, metric, metrics[metric])
+        return True
+
+    def save(
+        self, step: int, state: Mapping[str, Any], logs: Sequence[Path] = (), *, wait: bool = False
+    ) -> None:
+        """Start to write a state. Once it is whole, the oldest checkpoints are removed.
 
         Args:
             step: The steps that are done.
-            state: Nested dicts of JSON values, tensors, and functions that gather a tensor.
+            state: As for `Snapshot`. It may change as soon as this returns.
+            logs: Files that must be on the disk before the checkpoint is.
+            wait: Return only when it is written, which needs no copy of the state.
         """
-        shards, phase = _Shards(self._ranks), "writing a checkpoint"
-        outline = {"format_version": FORMAT_VERSION, "state": shards.take_tensors(state)}
-        with ExitStack() as staging:
-            target = atomic_folder(self._folder / f"step-{step:06d}")
-            folder = self._ranks.on_main(lambda: staging.enter_context(target), phase)
-            self._ranks.on_each(lambda: shards.write_own(folder), phase)
+        self.wait()
+        snapshot = Snapshot({**state, "best": self.best}, self._ranks)
+        wait = wait or not snapshot.detach()
+        arguments = (step, snapshot, logs, self.best)
+        # A daemon, so that a forced stop need not wait for it.
+        writer = threading.Thread(None, self._write, "thinkrl-checkpoint", arguments, daemon=True)
+        writer.start()
+        self._writer = writer
+        if wait:
+            writer.join()
 
-            def finish() -> None:
-                (folder / _INDEX_FILE).write_text(json.dumps(shards.index()), encoding="utf-8")
-                (folder / STATE_FILE).write_text(json.dumps(outline), encoding="utf-8")
-                staging.close()
-                # Any beyond this step are damaged ones that a resumed run has passed over.
-                up_to_here = [path for saved, path in self._by_step().items() if saved <= step]
-                for path in up_to_here[: -self._keep]:
-                    shutil.rmtree(path)
+    def check(self) -> None:
+        """Raise, on every rank, the error of a write that has failed."""
+        self._ranks.on_each(self._raise_failure, _PHASE)
 
-            self._ranks.on_main(finish, phase)
+    def wait(self) -> None:
+        """Wait until nothing is being written. It may be called by one rank alone."""
+        if self._writer is not None:
+            self._writer.join()
+        self._raise_failure()
+
+    def abandon(self) -> None:
+        """See that a write that is under way never becomes a checkpoint."""
+        self._is_abandoned = True
 
     def load_latest(self) -> dict[str, Any] | None:
-        """Return the state in the newest checkpoint that can be read, or None if there are none."""
-        path = self._ranks.on_main(self.find_latest, "reading a checkpoint")
-        return None if path is None else load_checkpoint(path)
+        """Return the state in the newest checkpoint that is sound, or None if there are none."""
+
+        def find() -> Path | None:
+            clear_leftovers(self._folder)
+            return self.find_latest()
+
+        path = self._ranks.on_main(find, "reading a checkpoint")
+        return None if path is None else load_checkpoint(path, is_verified=True)
 
     def find_latest(self) -> Path | None:
         """Return the folder of that checkpoint."""
         paths = list(self._by_step().values())
         for path in reversed(paths):
             try:
-                load_checkpoint(path)
+                verify_checkpoint(path)
                 return path
             except DAMAGE as error:
                 logger.warning(f"The checkpoint {path} is damaged: {first_line(error)}")
@@ -87,65 +145,70 @@ class Checkpoints:
             )
         return None
 
+    def go_on_from(self, step: int, best: Best | None) -> None:
+        """Make a loaded checkpoint the newest. Those beyond it are damaged, and are set aside."""
+
+        def rewind() -> Best | None:
+            kept = best if best is not None and self.path_of(best.step).is_dir() else None
+            with explaining_writes(self._folder):
+                for path in (path for saved, path in self._by_step().items() if saved > step):
+                    aside = path.with_name(f"damaged-{path.name}")
+                    if aside.exists():
+                        remove_atomically(aside)
+                    logger.warning(f"{path.name} is now {path.rename(aside)}. You may delete it.")
+                self._prune(kept)
+            return kept
+
+        self.best, self.newest_step = self._ranks.on_main(rewind, "reading a checkpoint"), step
+
+    def _write(
+        self, step: int, snapshot: Snapshot, logs: Sequence[Path], best: Best | None
+    ) -> None:
+        """Runs in a thread of every rank. The folder gets its name once all have written."""
+        ranks, path, staging = self._ranks.in_background, self.path_of(step), ExitStack()
+
+        @explaining_writes(path)
+        def begin() -> Path:
+            return staging.enter_context(atomic_folder(path))
+
+        @explaining_writes(path)
+        def write_own() -> str:
+            return snapshot.write_own(folder)
+
+        @explaining_writes(path)
+        def publish() -> None:
+            snapshot.write_shared(folder, checksums)
+            for log in logs:
+                flush_to_disk(log)
+            if self._is_abandoned:
+                raise ThinkRLError(f"{path} was not finished.")
+            staging.close()
+
+        try:
+            with staging:
+                folder = ranks.on_main(begin, _PHASE)
+                checksums = ranks.on_each(write_own, _PHASE)
+                ranks.on_main(publish, _PHASE)
+            self.newest_step = step
+            ranks.on_main(explaining_writes(self._folder)(lambda: self._prune(best)), _PHASE)
+        except Exception as error:
+            self._failure = error
+
+    def _prune(self, best: Best | None) -> None:
+        note = self._folder / _BEST_FILE
+        if best is None:
+            note.unlink(missing_ok=True)
+        else:
+            named = {"checkpoint": self.path_of(best.step).name, **best._asdict()}
+            write_atomically(note, json.dumps(named) + "\n")
+        for step, path in list(self._by_step().items())[: -self._keep]:
+            if best is None or step != best.step:
+                remove_atomically(path)
+
+    def _raise_failure(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
     def _by_step(self) -> dict[int, Path]:
         matches = ((re.fullmatch(r"step-(\d+)", p.name), p) for p in self._folder.glob("step-*"))
         return dict(sorted((int(match[1]), path) for match, path in matches if match))
-
-
-def load_checkpoint(folder: Path) -> dict[str, Any]:
-    """Return a checkpoint's state. Its tensors are mapped, and read only where they are used."""
-    outline = _read_json(folder / STATE_FILE)
-    if outline["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a newer release. Upgrade ThinkRL.")
-    tensors: dict[str, Tensor] = {}
-    for name in set(_read_json(folder / _INDEX_FILE)["weight_map"].values()):
-        tensors |= load_file(folder / Path(name).name)
-    state: dict[str, Any] = _restore_tensors(outline["state"], tensors)
-    return state
-
-
-class _Shards:
-    """Deals the tensors of a state out to the ranks, each to the one that has the fewest bytes."""
-
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._sizes = [0] * ranks.count
-        self._owners: dict[str, int] = {}
-        self._own: dict[str, Tensor] = {}
-
-    def take_tensors(self, node: Any, path: str = "") -> Any:
-        if isinstance(node, Mapping):
-            return {key: self.take_tensors(value, f"{path}/{key}") for key, value in node.items()}
-        is_gathered = callable(node)
-        tensor = node() if is_gathered else node
-        if not isinstance(tensor, Tensor):
-            return node
-        self._owners[path] = owner = self._sizes.index(min(self._sizes))
-        self._sizes[owner] += tensor.nbytes
-        if owner == self._ranks.index:
-            self._own[path] = (tensor.cpu() if is_gathered else tensor).detach().contiguous()
-        return {_TENSOR_MARK: path}
-
-    def write_own(self, folder: Path) -> None:
-        path = folder / self._file_of(self._ranks.index)
-        save_file(self._own, path)
-        flush_to_disk(path)
-
-    def index(self) -> dict[str, Any]:
-        files = {name: self._file_of(owner) for name, owner in self._owners.items()}
-        return {"metadata": {"total_size": sum(self._sizes)}, "weight_map": files}
-
-    def _file_of(self, rank: int) -> str:
-        return f"tensors-{rank + 1:05d}-of-{self._ranks.count:05d}.safetensors"
-
-
-def _read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes().decode(errors="replace"))
-
-
-def _restore_tensors(node: Any, tensors: Mapping[str, Tensor]) -> Any:
-    if not isinstance(node, dict):
-        return node
-    if _TENSOR_MARK in node:
-        return tensors[node[_TENSOR_MARK]]
-    return {key: _restore_tensors(value, tensors) for key, value in node.items()}

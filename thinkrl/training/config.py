@@ -12,6 +12,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -97,6 +98,8 @@ class TrainConfig(Settings):
     """Steps between checkpoints. The last step is saved too. Null writes none."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints to keep."""
+    keep_best: bool = True
+    """Also keep the step with the best held-out reward, or else the lowest held-out loss."""
     eval_every: PositiveInt | None = 50
     """Steps between evaluations. There is always one before and one after training."""
     warmup_steps: NonNegativeInt = 0
@@ -105,14 +108,17 @@ class TrainConfig(Settings):
     """How the learning rate falls after the warm-up."""
     min_lr_ratio: Share = 0.0
     """The share of the peak that it falls towards."""
-    max_tokens_per_microbatch: PositiveInt = 2048
-    """The most tokens in one forward pass. It affects memory, and not the result."""
+    max_tokens_per_microbatch: PositiveInt | None = None
+    """The most tokens in one forward pass. It affects memory and speed, and not the result. By
+    default 2048 on a CPU, and on a GPU what should fit, up to 16384."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: much less memory, for about a third more time."""
     max_reward_failure_rate: Share = 0.5
     """Stop, with a checkpoint, if a reward fails on more than this share of a batch."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where to send the metrics, besides `metrics.jsonl`."""
+    profile: tuple[PositiveInt, ...] = ()
+    """Steps to record with PyTorch's profiler. True is the second, as the first warms up."""
     distributed: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
     """How several processes divide the model. `auto` is what `accelerate launch` asks for, else
     DDP, and also runs in one process. Any other value stops the run unless it is in force."""
@@ -128,8 +134,19 @@ class TrainConfig(Settings):
     def _from_one_name(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str) else value
 
+    @field_validator("profile", mode="before")
+    @classmethod
+    def _from_one_step(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None or isinstance(value, bool):
+            return (min(2, info.data.get("steps", 2)),) if value else ()
+        return (value,) if isinstance(value, int) else value
+
     @model_validator(mode="after")
     def _reject_idle_keys(self) -> Self:
+        if (last := max(self.profile, default=0)) > self.steps:
+            raise ValueError(f"'profile' names step {last} of {self.steps}. Name an earlier one.")
+        if self.save_every is None:
+            self.reject_unused("when save_every is null", "keep_best")
         if self.lr_schedule == "constant":
             self.reject_unused("when lr_schedule is constant", "min_lr_ratio")
         if self.distributed != "deepspeed":
@@ -208,6 +225,8 @@ class Config(Settings):
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
         name = self.algorithm.name
+        if self.data.eval is None:
+            self.train.reject_unused("when data.eval is null", "keep_best")
         if self.peft is not None and self.peft.prefix_length:
             if find_algorithm(name).policy_class.head_kind != "language":
                 raise ValueError(f"{name} cannot be trained with {self.peft.method}. Use lora.")

@@ -2,10 +2,11 @@
 
 import json
 import math
+import mmap
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,32 +18,16 @@ from thinkrl import __version__
 from thinkrl.data.records import Episode
 from thinkrl.training.checkpoints import Checkpoints
 from thinkrl.training.config import Config
-from thinkrl.training.config_files import read_config
+from thinkrl.training.resuming import CONFIG, check_changes
 from thinkrl.utils.errors import InputError, first_line
-from thinkrl.utils.files import flush_to_disk, write_atomically
+from thinkrl.utils.files import explaining_writes, write_atomically
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import ALONE, Ranks
 
 METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
-_CONFIG, _LOCK = "config.yaml", ".lock"
+_LOCK = ".lock"
 _RESULTS = ("checkpoints", "model", "critic")
-_RECORDS = (_CONFIG, METRICS, SAMPLES, EVAL_SAMPLES)
-
-# A resumed run may change anything else, and is told what it changed. These decide what the saved
-# weights, the reference and the position in the data mean.
-_FIXED_ON_RESUME = (
-    "model.name",
-    "model.revision",
-    "model.special_tokens",
-    "peft",
-    "algorithm.name",
-    "algorithm.critic_model",
-    "algorithm.share_trunk",
-    "data.train",
-    "data.shuffle",
-    "data.streaming",
-    "train.seed",
-)
+_RECORDS = (CONFIG, METRICS, SAMPLES, EVAL_SAMPLES)
 
 
 class RunFolder:
@@ -80,8 +65,12 @@ class RunFolder:
     def write_config(self) -> None:
         """Store the resolved config, which can be passed to `--config` as it is."""
         text = yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True)
-        if self.ranks.is_main:
-            write_atomically(self.path / _CONFIG, text)
+        self.write(lambda: write_atomically(self.path / CONFIG, text), CONFIG)
+
+    def write(self, work: Callable[[], object], name: str = "") -> None:
+        """Have the main rank write the file `name`. A full disk is a `WriteError` on all ranks."""
+        path = self.path / name
+        self.ranks.on_main(explaining_writes(path)(work), f"writing to {path}")
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """Append one line. JSON has no NaN, so a value that is not finite becomes null."""
@@ -108,26 +97,53 @@ class RunFolder:
         self._append(log, lines)
 
     def read(self, log: str) -> Iterator[dict[str, Any]]:
-        """Yield the whole lines of a log."""
+        """Yield the whole lines of a log. Any that an editor or a fault has spoilt are left out."""
         if (self.path / log).is_file():
             with (self.path / log).open("rb") as lines:
-                yield from (json.loads(line) for line in lines if line.endswith(b"\n"))
+                for line in lines:
+                    with suppress(ValueError):
+                        yield json.loads(line)
+
+    def has_trained(self) -> bool:
+        """Return whether the folder holds a step, in a log or as weights."""
+        has_results = any((self.path / name).exists() for name in _RESULTS)
+        return has_results or any(line["step"] for line in self.read(METRICS))
+
+    def logs(self) -> list[Path]:
+        """Return the logs that there are so far. Ranks other than the main one have none."""
+        paths = (self.path / name for name in (METRICS, SAMPLES, EVAL_SAMPLES))
+        return [path for path in paths if self.ranks.is_main and path.is_file()]
 
     def log_sizes(self) -> dict[str, int]:
-        """Make the logs durable, and return their lengths for a checkpoint."""
-        for path in self._logs():
-            flush_to_disk(path)
-        return {path.name: path.stat().st_size for path in self._logs()}
+        """Return the lengths of the logs, for a checkpoint."""
+        return {path.name: path.stat().st_size for path in self.logs()}
 
     def rewind_logs(self, sizes: Mapping[str, int]) -> None:
         """Drop what was logged after a checkpoint, as those steps will run again."""
-        for path in self._logs():
-            os.truncate(path, min(sizes.get(path.name, 0), path.stat().st_size))
+
+        def rewind() -> None:
+            for path in self.logs():
+                os.truncate(path, _end_of_last_line(path, sizes.get(path.name, 0)))
+            left = self.log_sizes()
+            for name in (name for name, size in sizes.items() if left.get(name, 0) != size):
+                logger.warning(f"{self.path / name} has been cut or edited, and may lack steps.")
+
+        self.write(rewind)
+
+    def start_again(self) -> None:
+        """Empty the logs of a run that has no checkpoint, unless it has finished."""
+        if self.model_dir.exists():
+            raise InputError(
+                f"{self.path} has finished, and has no checkpoint to go on from. Start a "
+                f"new run with model.name={self.model_dir} and another train.output_dir."
+            )
+        logger.warning("The run stopped before its first checkpoint, so it starts again.")
+        self.rewind_logs({})
 
     @contextmanager
     def _locked(self, resume: bool) -> Iterator[None]:
         if resume:
-            self._check_resumable()
+            check_changes(self.path, self.settings)
         existed = self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -150,7 +166,7 @@ class RunFolder:
                 )
             yield
         finally:
-            is_worthless = not taken and not self._has_trained()
+            is_worthless = not taken and not self.has_trained()
             lock.release()
             if is_worthless:
                 for name in (*_RECORDS, _LOCK):
@@ -158,50 +174,27 @@ class RunFolder:
                 if not existed:
                     shutil.rmtree(self.path, ignore_errors=True)
 
-    def _has_trained(self) -> bool:
-        has_results = any((self.path / name).exists() for name in _RESULTS)
-        return has_results or any(line["step"] for line in self.read(METRICS))
-
-    def _logs(self) -> list[Path]:
-        paths = (self.path / name for name in (METRICS, SAMPLES, EVAL_SAMPLES))
-        return [path for path in paths if self.ranks.is_main and path.is_file()]
-
     def _append(self, log: str, lines: Iterable[Mapping[str, Any]]) -> None:
-        if not self.ranks.is_main:
-            return
-        with (self.path / log).open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.writelines(json.dumps(x, ensure_ascii=False, default=str) + "\n" for x in lines)
+        path = self.path / log
 
-    def _check_resumable(self) -> None:
-        path = self.path / _CONFIG
-        stored = read_config(path) if path.is_file() else {}
-        if "library_versions" not in stored:
-            raise InputError(
-                f"There is no run to resume in {self.path}. "
-                "Check train.output_dir, or leave out --resume to start one."
-            )
-        changes = {
-            key: f"{key} was {before!r} and is now {after!r}"
-            for key, before, after in _differences(stored, self.settings)
-            if key != "train.output_dir"
-        }
-        if fixed := [text for key, text in changes.items() if key.startswith(_FIXED_ON_RESUME)]:
-            raise InputError(
-                f"Cannot resume {self.path}: {'; '.join(fixed)}. "
-                f"Use --config {path}, or start a new run with train.output_dir=FOLDER."
-            )
-        if changes:
-            logger.warning(f"Resuming with a changed config: {'; '.join(changes.values())}.")
+        def append() -> None:
+            text = "".join(json.dumps(x, ensure_ascii=False, default=str) + "\n" for x in lines)
+            size = path.stat().st_size if path.exists() else 0
+            try:
+                with path.open("ab") as file:
+                    file.write(text.encode(errors="backslashreplace"))
+            except OSError:
+                # A full disk takes as much as fits, which would leave half a line.
+                with suppress(OSError):
+                    os.truncate(path, size)
+                raise
+
+        self.write(append, log)
 
 
-def _differences(before: Any, after: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    if not (isinstance(before, Mapping) and isinstance(after, Mapping)):
-        if before != after:
-            yield key, before, after
-        return
-    # A key that only one side has is a setting of another release, unless users choose the keys.
-    is_free_form = key in ("data.columns", "data.chat_template_options")
-    for name in (
-        before.keys() | after.keys() if is_free_form else filter(after.__contains__, before)
-    ):
-        yield from _differences(before.get(name), after.get(name), f"{key}.{name}".lstrip("."))
+def _end_of_last_line(path: Path, limit: int) -> int:
+    """Return the length of the whole lines among a file's first `limit` bytes."""
+    if min(limit, path.stat().st_size) == 0:
+        return 0
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.rfind(b"\n", 0, limit) + 1

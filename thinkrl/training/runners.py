@@ -28,14 +28,31 @@ class Order:
     seeds: Sequence[Sequence[int]]
 
 
+@dataclass(frozen=True)
+class Pending:
+    """The episodes of an order that has been started. Call it to wait for them.
+
+    Attributes:
+        wait: Takes the current weights' version.
+        peek: Gives them to the main rank if they are there already. It talks to no other.
+    """
+
+    wait: Callable[[int], Groups]
+    peek: Callable[[], Groups | None] = lambda: None
+
+    def __call__(self, version: int) -> Groups:
+        """Return the episodes. Every rank must call it."""
+        return self.wait(version)
+
+
 class Runner(Protocol):
     """Plays orders out. Every rank makes the same calls, and gets all the episodes."""
 
     def sync(self, version: int) -> dict[str, float]:
         """Give the sampler the current weights unless it has them, and return their metrics."""
 
-    def start(self, order: Order) -> Callable[[int], Groups]:
-        """Return what waits for the order's episodes. It takes the current weights' version."""
+    def start(self, order: Order) -> Pending:
+        """Begin an order, in the background if that is possible."""
 
     def settle(self) -> None:
         """Wait until nothing is being sampled."""
@@ -64,7 +81,7 @@ class LocalRunner:
         """See `Runner.sync`."""
         return self._sampler.sync_weights(version)
 
-    def start(self, order: Order) -> Callable[[int], Groups]:
+    def start(self, order: Order) -> Pending:
         """See `Runner.start`."""
 
         def play(indices: Sequence[int]) -> Groups:
@@ -75,7 +92,7 @@ class LocalRunner:
             with self._with_weights():
                 return self._ranks.spread(play, range(len(order.tasks)), "sampling")
 
-        return play_all
+        return Pending(play_all)
 
     def settle(self) -> None:
         """See `Runner.settle`. Nothing is sampled in the background."""
@@ -106,7 +123,7 @@ class ServerRunner:
             self._version = version
         return self._metrics
 
-    def start(self, order: Order) -> Callable[[int], Groups]:
+    def start(self, order: Order) -> Pending:
         """See `Runner.start`. If the server restarts, it gets the weights and the order again."""
         future = self._submit(order)
 
@@ -122,7 +139,10 @@ class ServerRunner:
                 attempt = self._submit(order)
             return self._ranks.on_main(attempt.result, "sampling")
 
-        return finish
+        def peek() -> Groups | None:
+            return future.result() if future.done() and future.exception() is None else None
+
+        return Pending(finish, peek)
 
     def settle(self) -> None:
         """See `Runner.settle`."""

@@ -1,7 +1,8 @@
 """Where the trainer's batches come from."""
 
+import json
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -14,7 +15,8 @@ from thinkrl.evaluation.summary import length_accuracy, summarise_evaluation, su
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.training.config import RolloutConfig, TrainConfig
 from thinkrl.training.rollouts import Rollouts
-from thinkrl.training.runners import Groups, Order, Runner
+from thinkrl.training.runners import Groups, Order, Pending, Runner
+from thinkrl.training.stored_episodes import restore_groups, store_groups
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.seeding import derive_seed
@@ -38,8 +40,11 @@ class BatchSource(Protocol):
     def evaluate(self, step: int) -> Observations:
         """Measure the policy after `step` steps. Without held-out data there are no metrics."""
 
+    def settle(self) -> None:
+        """Wait for any work in the background, so that a checkpoint can hold its results."""
+
     def state_dict(self) -> dict[str, Any]:
-        """Return the position in the data."""
+        """Return the position in the data, for a `Snapshot`. It is cheap, and stays as it is."""
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned."""
@@ -49,7 +54,16 @@ class _Round(NamedTuple):
     """A step's prompts, on their way to being answered."""
 
     loader_state: dict[str, int]
-    finish: Callable[[int], Groups]
+    tasks: Sequence[Task]
+    fingerprint: int
+    finish: Pending
+
+    def state_dict(self) -> dict[str, Any]:
+        def groups() -> list[Any] | None:
+            finished = self.finish.peek()
+            return None if finished is None else store_groups(finished, self.tasks)
+
+        return {"loader": self.loader_state, "fingerprint": self.fingerprint, "groups": groups}
 
 
 class RolloutSource:
@@ -86,7 +100,7 @@ class RolloutSource:
         self._config = config
         self._train = train
         self._ahead: deque[_Round] = deque()
-        self._unanswered: list[dict[str, int]] = []
+        self._restored: list[Mapping[str, Any]] = []
         self._warn = WarnOnce()
 
     def next_batch(self, step: int) -> tuple[Batch, Observations]:
@@ -137,15 +151,22 @@ class RolloutSource:
         groups = self._rewards.score(finish(step))
         return Observations(summarise_evaluation([group[0] for group in groups]), groups)
 
+    def settle(self) -> None:
+        """See `BatchSource.settle`."""
+        self._runner.settle()
+
     def state_dict(self) -> dict[str, Any]:
-        """Return the position, and that of each step whose prompts are taken but not trained on."""
-        ahead = [started.loader_state for started in self._ahead] + self._unanswered
-        return {"loader": self._tasks.train.state_dict(), "ahead": ahead}
+        """Return the position, the rewards' state, and the steps that are sampled ahead."""
+        ahead = [*(started.state_dict() for started in self._ahead), *self._restored]
+        return {
+            "loader": self._tasks.train.state_dict(),
+            "ahead": {str(index): state for index, state in enumerate(ahead)},
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """See `BatchSource.load_state_dict`."""
         self._tasks.train.load_state_dict(state["loader"])
-        self._unanswered = list(state["ahead"])
+        self._restored = list(state["ahead"].values())
 
     def _next(self, step: int) -> Groups:
         """Return the episodes of `step`, and start those of the steps that may run ahead."""
@@ -161,16 +182,23 @@ class RolloutSource:
     def _start(self, step: int, refill: int = 0) -> _Round:
         config, loader = self._config, self._tasks.train
         position = latest = loader.state_dict()
-        if self._unanswered and not refill:
-            position = self._unanswered.pop(0)
+        saved = self._restored.pop(0) if self._restored and not refill else {}
+        if saved:
+            position = saved["loader"]
             loader.load_state_dict(position)
         tasks = loader.take(config.prompts_per_step)
-        if position is not latest:
+        if saved:
             loader.load_state_dict(latest)
         seed = derive_seed(self._train.seed, "rollout", step, refill)
         seeds = episode_seeds(seed, len(tasks), config.samples_per_prompt)
+        # Stored answers are not used if the prompts, or the way to sample them, have changed since.
+        way = config.model_dump(mode="json", exclude={"vllm", "max_concurrent"}, fallback=_kind)
+        fingerprint = derive_seed(seed, json.dumps([way, [task.prompt_ids for task in tasks]]))
+        if saved.get("fingerprint") == fingerprint and isinstance(saved["groups"], list):
+            groups = restore_groups(saved["groups"], tasks)
+            return _Round(position, tasks, fingerprint, Pending(lambda _: groups, lambda: groups))
         order = Order(self._rollouts.train, tasks, config.params(), seeds)
-        return _Round(position, self._runner.start(order))
+        return _Round(position, tasks, fingerprint, self._runner.start(order))
 
     def _try_again(self, rollout: Rollout, groups: Groups, step: int) -> dict[int, list[Episode]]:
         chosen = [i for i, group in enumerate(groups) if self._algorithm.wants_second_try(group)]
@@ -192,6 +220,11 @@ class RolloutSource:
         if num_kept == 0:
             raise InputError(message)
         self._warn("refills", f"{message} Such steps train on the groups that they have.")
+
+
+def _kind(value: object) -> str:
+    """Stand for an option that is an object. Its `repr` might differ between the ranks."""
+    return type(value).__name__
 
 
 class ExampleSource:
@@ -224,6 +257,9 @@ class ExampleSource:
         if self._algorithm.data_kind == "pairs":
             metrics["length_accuracy"] = length_accuracy(self._examples.eval)
         return Observations({f"eval/{name}": value for name, value in metrics.items()})
+
+    def settle(self) -> None:
+        """See `BatchSource.settle`. Nothing runs in the background."""
 
     def state_dict(self) -> dict[str, Any]:
         """See `BatchSource.state_dict`."""

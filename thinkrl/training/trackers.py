@@ -4,7 +4,7 @@ import math
 import os
 import time
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from rich.console import Console
@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from thinkrl.training.run_folder import RunFolder
 from thinkrl.utils.logging import console
+from thinkrl.utils.stopping import is_stopping
 
 # The metrics that the progress display shows, where a run has them.
 _HEADLINES = {
@@ -31,6 +32,12 @@ class Tracker(Protocol):
 
     def close(self) -> None:
         """Flush and release."""
+
+
+def log_to_all(trackers: Sequence[Tracker], step: int, metrics: Mapping[str, float]) -> None:
+    """Give one step to each tracker."""
+    for tracker in trackers:
+        tracker.log(step, metrics)
 
 
 class ProgressTracker:
@@ -55,6 +62,9 @@ class ProgressTracker:
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """See `Tracker.log`."""
+        # Ctrl-C also ends a `tee` that reads the output, and a broken pipe would prevent the save.
+        if is_stopping():
+            return
         self._latest |= {key: metrics[key] for key in _HEADLINES if key in metrics}
         # An on-policy loss is near 0 by construction, so it is shown only where there is no reward.
         if "reward/mean" in self._latest:

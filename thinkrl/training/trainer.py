@@ -1,20 +1,26 @@
 """The one training loop."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 from thinkrl.algorithms.base import Algorithm
+from thinkrl.training.checkpoints import Best
 from thinkrl.training.config import TrainConfig
-from thinkrl.training.memory import explaining_memory
+from thinkrl.training.memory import OutOfMemoryError, explaining_memory
+from thinkrl.training.profiling import profiling
+from thinkrl.training.randomness import seeded
 from thinkrl.training.run_folder import EVAL_SAMPLES, SAMPLES, RunFolder
 from thinkrl.training.schedule import learning_rate_factor
 from thinkrl.training.sources import BatchSource
-from thinkrl.training.trackers import Tracker
+from thinkrl.training.trackers import Tracker, log_to_all
 from thinkrl.utils.errors import InputError, ThinkRLError
+from thinkrl.utils.files import WriteError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import RankError
-from thinkrl.utils.timing import Stopwatch
+from thinkrl.utils.stopping import stoppable
+from thinkrl.utils.timing import Stopwatch, labelled
 
 
 class Trainer:
@@ -33,8 +39,7 @@ class Trainer:
         self._source = source
         self._run = run
         self._config = config
-        self.step = 0
-        self._source_state = source.state_dict()
+        self.step = self._saved_step = 0
         # The metrics of a step that is done, until its evaluation has let it be logged.
         self._unlogged: dict[str, float] | None = {}
 
@@ -42,13 +47,7 @@ class Trainer:
         """Go back to the newest checkpoint, or to the start if there is none."""
         state = self._run.checkpoints.load_latest()
         if state is None:
-            if self._run.model_dir.exists():
-                raise InputError(
-                    f"{self._run.path} has finished, and has no checkpoint to go on from. Start a "
-                    f"new run with model.name={self._run.model_dir} and another train.output_dir."
-                )
-            logger.warning("The run stopped before its first checkpoint, so it starts again.")
-            self._run.rewind_logs({})
+            self._run.start_again()
             return
         if state["step"] > self._config.steps:
             raise InputError(
@@ -57,38 +56,46 @@ class Trainer:
             )
         self._algorithm.load_state_dict(state["algorithm"])
         self._source.load_state_dict(state["source"])
-        self._run.rewind_logs(state["log_sizes"])
-        self.step, self._source_state = state["step"], state["source"]
+        self.step = self._saved_step = state["step"]
         self._unlogged = state["unlogged"]
+        best = Best(*state["best"]) if state["best"] and self._config.keep_best else None
+        self._run.checkpoints.go_on_from(self.step, best)
+        self._run.rewind_logs(state["log_sizes"])
         logger.info(f"Resuming after step {self.step}.")
 
     def fit(self, trackers: Sequence[Tracker] = ()) -> None:
-        """Train to the last step. A fault in the data, a reward or a server leaves a checkpoint."""
+        """Train to the last step. A signal, or a fault in data, a reward or a server, saves."""
+        run = self._run
         self._record(trackers)
-        while self.step < self._config.steps:
-            self._unlogged = self._train_step(self.step + 1)
-            self._record(trackers)
+        for step in range(self.step + 1, self._config.steps + 1):
+            run.checkpoints.check()
+            is_profiled = step in self._config.profile
+            with profiling(step, run.path / "profile", run.ranks) if is_profiled else nullcontext():
+                self._unlogged = self._train_step(step)
+                self._record(trackers)
+        run.checkpoints.wait()
 
     def _train_step(self, step: int) -> dict[str, float]:
         self._algorithm.engine.scale_learning_rates(learning_rate_factor(step, self._config))
         clock = Stopwatch()
         with clock("time/step"):
-            with self._asking_the_source():
+            with self._asking_the_source("batch"):
                 batch, seen = self._source.next_batch(step)
-            with clock("time/update"), explaining_memory("updating the weights"):
+            same_on_all_ranks = seeded(self._config.seed, "update", step)
+            with clock("time/update"), same_on_all_ranks, explaining_memory("updating the weights"):
                 metrics = self._algorithm.learn(batch)
-        self.step, self._source_state = step, self._source.state_dict()
+        self.step = step
         self._run.log_samples(SAMPLES, step, seen.groups)
         return {**metrics, **seen.metrics, **clock.seconds}
 
     def _record(self, trackers: Sequence[Tracker]) -> None:
         """Evaluate, log and save the step that was just done, as far as each is due."""
-        metrics = self._unlogged
+        config, metrics = self._config, self._unlogged
         if metrics is None:
             return
-        if self.step == 0 or self._is_due(self._config.eval_every):
+        if self.step == 0 or self._is_due(config.eval_every):
             clock = Stopwatch()
-            with clock("time/eval"), self._asking_the_source():
+            with clock("time/eval"), self._asking_the_source("evaluation"):
                 seen = self._source.evaluate(self.step)
             if seen.metrics:
                 metrics = {**metrics, **seen.metrics, **clock.seconds}
@@ -96,35 +103,46 @@ class Trainer:
         self._unlogged = None
         if metrics:
             self._run.log_metrics(self.step, metrics)
-            for tracker in trackers:
-                tracker.log(self.step, metrics)
-        if self.step and self._config.save_every and self._is_due(self._config.save_every):
-            self._save()
+            self._run.write(partial(log_to_all, trackers, self.step, metrics))
+        if self.step and config.save_every:
+            is_best = config.keep_best and self._run.checkpoints.rate(self.step, metrics)
+            if is_best or self._is_due(config.save_every):
+                with self._asking_the_source("settling"):
+                    self._source.settle()
+                self._save(self._source.state_dict(), wait=self.step == config.steps)
 
     @contextmanager
-    def _asking_the_source(self) -> Iterator[None]:
-        """Save if the source fails. It fails on all ranks alike, and between two updates."""
-        with explaining_memory("sampling or scoring"):
-            try:
+    def _asking_the_source(self, purpose: str) -> Iterator[None]:
+        """If the source fails or a signal comes, drop the block's work, and save as of before."""
+        ranks, before = self._run.ranks, self._source.state_dict()
+        own_seeds = seeded(self._config.seed, purpose, self.step, ranks.index)
+        try:
+            with own_seeds, stoppable(), explaining_memory("sampling or scoring"):
+                ranks.look_for_a_signal()
                 yield
-            except ThinkRLError as error:
-                if self.step == 0 or isinstance(error, RankError):
-                    raise
-                self._save()
-                kind = InputError if isinstance(error, InputError) else ThinkRLError
-                raise kind(
-                    f"{error}\nStep {self.step} is saved: add --resume to go on from there."
-                ) from error
+                ranks.look_for_a_signal()
+        except Exception as error:
+            if self.step > self._saved_step and (ranks.count == 1 or _is_on_all_ranks(error)):
+                # The checkpoints keep their own error, which must not hide this one.
+                with suppress(WriteError):
+                    self._save(before, wait=True)
+            raise
 
     def _is_due(self, every: int | None) -> bool:
         return self.step == self._config.steps or (every is not None and self.step % every == 0)
 
-    def _save(self) -> None:
-        state = {
-            "step": self.step,
-            "algorithm": self._algorithm.state_dict(),
-            "source": self._source_state,
-            "unlogged": self._unlogged,
-            "log_sizes": self._run.log_sizes(),
-        }
-        self._run.checkpoints.save(self.step, state)
+    def _save(self, source_state: dict[str, Any], *, wait: bool) -> None:
+        with labelled("save"):
+            state = {
+                "step": self.step,
+                "algorithm": self._algorithm.state_dict(),
+                "source": source_state,
+                "unlogged": self._unlogged,
+                "log_sizes": self._run.log_sizes(),
+            }
+            self._run.checkpoints.save(self.step, state, self._run.logs(), wait=wait)
+        self._saved_step = self.step
+
+
+def _is_on_all_ranks(error: Exception) -> bool:
+    return isinstance(error, ThinkRLError) and not isinstance(error, RankError | OutOfMemoryError)

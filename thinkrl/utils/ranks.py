@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinkrl.utils.errors import ThinkRLError, describe_exception, first_line
+from thinkrl.utils.stopping import unless_stopped
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -20,21 +21,29 @@ class Ranks:
 
     Every rank must make the same calls in the same order, from its main thread. Work that fails on
     one rank raises on all of them, so that none is left waiting and all can still save together.
+    A signal that stops one rank's work is such a failure.
 
     Attributes:
         index: This process's rank.
         count: The number of processes.
         messages: The group that carries Python objects, on the CPU.
+        background_messages: A second such group, for one other thread.
     """
 
     index: int = 0
     count: int = 1
     messages: Any = None
+    background_messages: Any = None
 
     @property
     def is_main(self) -> bool:
         """Whether this is the one process that writes logs and talks to servers."""
         return self.index == 0
+
+    @property
+    def in_background(self) -> "Ranks":
+        """The same ranks, for a thread whose calls must not pair up with the main thread's."""
+        return Ranks(self.index, self.count, self.background_messages)
 
     def on_each(self, work: Callable[[], Result], phase: str) -> list[Result]:
         """Run `work` on every rank, and give every rank all the results, in rank order.
@@ -44,11 +53,11 @@ class Ranks:
             phase: What it does, such as "sampling", for the message if a rank is lost.
         """
         if self.count == 1:
-            return [work()]
+            return [unless_stopped(work)]
         result, shared_error = None, None
         own_error: Exception | None = None
         try:
-            result = work()
+            result = unless_stopped(work)
         except ThinkRLError as error:
             own_error = shared_error = error
         except Exception as error:
@@ -69,6 +78,10 @@ class Ranks:
         results: list[Any] = self.on_each(work if self.is_main else lambda: None, phase)
         main: Result = results[0]
         return main
+
+    def look_for_a_signal(self) -> None:
+        """In a `stoppable` block, stop all the ranks if any has been signalled."""
+        self.on_each(lambda: None, "looking for a signal")
 
     def spread(
         self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item], phase: str

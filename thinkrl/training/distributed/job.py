@@ -144,8 +144,8 @@ def _connect(on_cpu: bool, timeout_seconds: float) -> Ranks:
         ) from error
     if not dist.is_initialized():
         return ALONE
-    messages = dist.new_group(backend="gloo", timeout=timeout)
-    return Ranks(dist.get_rank(), dist.get_world_size(), messages)
+    messages, background = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+    return Ranks(dist.get_rank(), dist.get_world_size(), messages, background)
 
 
 def _deepspeed_request(config: Config) -> tuple[Any, int | None]:

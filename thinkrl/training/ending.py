@@ -1,0 +1,81 @@
+"""What a run leaves when it ends, whether it has finished, failed or been stopped."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from thinkrl.algorithms.base import Algorithm
+from thinkrl.models.loading import ModelSource
+from thinkrl.training.config import Config
+from thinkrl.training.outputs import save_output
+from thinkrl.training.report import REPORT, write_report
+from thinkrl.training.run_folder import RunFolder
+from thinkrl.utils.errors import InputError, ThinkRLError, describe_exception
+from thinkrl.utils.logging import logger
+from thinkrl.utils.stopping import ForcedStop, StoppedError
+
+
+def save_outputs(
+    algorithm: Algorithm[Any], run: RunFolder, config: Config, model: ModelSource
+) -> None:
+    """Write the final weights. `model/` comes last, as it marks a run as finished."""
+    outputs = algorithm.outputs()
+    for name in sorted(outputs, key=lambda name: name == run.model_dir.name):
+        with algorithm.engine.unsharded(outputs[name], to_save=True) as whole:
+            run.write(partial(save_output, whole, run.path / name, config, model), name)
+
+
+@contextmanager
+def winding_up(run: RunFolder) -> Iterator[None]:
+    """After the block, finish any checkpoint and write the report, unless a second signal comes.
+
+    An error of ThinkRL's own is also told which step is saved.
+    """
+    try:
+        try:
+            yield
+        except (Exception, KeyboardInterrupt) as error:
+            if isinstance(error, ForcedStop):
+                raise
+            _finish_checkpoint(run, error)
+            # A launcher ends all ranks when the first exits. After other errors, some may be gone.
+            _report(run, together=isinstance(error, StoppedError))
+            step = run.checkpoints.newest_step
+            if step is None or not isinstance(error, ThinkRLError):
+                raise
+            raise _with_advice(error, step) from error
+        _report(run, together=True)
+    except ForcedStop:
+        run.checkpoints.abandon()
+        raise
+
+
+def _finish_checkpoint(run: RunFolder, cause: BaseException) -> None:
+    try:
+        run.checkpoints.wait()
+    except Exception as error:
+        if str(error) != str(cause):
+            logger.warning(f"The last checkpoint was not saved. {error}")
+
+
+def _with_advice(error: ThinkRLError, step: int) -> ThinkRLError:
+    text = f"{error}\nStep {step} is saved: add --resume to go on from there."
+    return InputError(text) if isinstance(error, InputError) else type(error)(text)
+
+
+def _report(run: RunFolder, *, together: bool) -> None:
+    def write() -> None:
+        try:
+            if run.has_trained():
+                write_report([run.path], run.path / REPORT)
+        except Exception as error:
+            logger.warning(
+                f"Could not write {run.path / REPORT} ({describe_exception(error)}). "
+                f"Try again with: thinkrl report {run.path}"
+            )
+
+    if together:
+        run.ranks.on_main(write, "writing the report")
+    elif run.ranks.is_main:
+        write()

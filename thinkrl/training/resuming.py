@@ -1,0 +1,86 @@
+"""Comparing the config of a resumed run with the one that is stored in its folder."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from thinkrl.training.config import Config
+from thinkrl.training.config_files import read_config
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.logging import logger
+
+CONFIG = "config.yaml"
+
+# A resumed run may change anything else, and is told what it changed. These decide what the saved
+# weights, the reference and the position in the data mean.
+_FIXED = (
+    "model.name",
+    "model.revision",
+    "model.special_tokens",
+    "peft",
+    "algorithm.name",
+    "algorithm.critic_model",
+    "algorithm.share_trunk",
+    "data.train",
+    "data.shuffle",
+    "data.streaming",
+    "train.seed",
+)
+
+
+def with_earlier_defaults(config: Config) -> Config:
+    """Keep the defaults that followed from the run's first length, such as a critic's warm-up.
+
+    Otherwise, raising `train.steps` could freeze a policy that is learning already.
+    """
+    stored = _stored_config(config.train.output_dir.expanduser())["algorithm"]
+    defaults = type(config.algorithm).model_construct()
+    earlier = {
+        key: stored[key]
+        for key, value in defaults.for_run_of(config.train.steps)
+        if key in stored and getattr(defaults, key) != value == getattr(config.algorithm, key)
+    }
+    return config.model_copy(update={"algorithm": config.algorithm.model_copy(update=earlier)})
+
+
+def check_changes(folder: Path, settings: Mapping[str, Any]) -> None:
+    """Name the settings that differ from the stored ones.
+
+    Raises:
+        InputError: The folder holds no run, or one that these settings cannot go on with.
+    """
+    changes = {
+        key: f"{key} was {before!r} and is now {after!r}"
+        for key, before, after in _differences(_stored_config(folder), settings)
+        if key != "train.output_dir"
+    }
+    if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
+        raise InputError(
+            f"Cannot resume {folder}: {'; '.join(fixed)}. "
+            f"Use --config {folder / CONFIG}, or start a new run with train.output_dir=FOLDER."
+        )
+    if changes:
+        logger.warning(f"Resuming with a changed config: {'; '.join(changes.values())}.")
+
+
+def _stored_config(folder: Path) -> dict[str, Any]:
+    stored = read_config(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    if not {"library_versions", "algorithm"} <= stored.keys():
+        raise InputError(
+            f"There is no run to resume in {folder}. "
+            "Check train.output_dir, or leave out --resume to start one."
+        )
+    return stored
+
+
+def _differences(before: Any, after: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if not (isinstance(before, Mapping) and isinstance(after, Mapping)):
+        if before != after:
+            yield key, before, after
+        return
+    # A key that only one side has is a setting of another release, unless users choose the keys.
+    is_free_form = key in ("data.columns", "data.chat_template_options")
+    for name in (
+        before.keys() | after.keys() if is_free_form else filter(after.__contains__, before)
+    ):
+        yield from _differences(before.get(name), after.get(name), f"{key}.{name}".lstrip("."))

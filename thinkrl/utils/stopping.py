@@ -1,0 +1,130 @@
+"""Turning SIGINT and SIGTERM into an error, at a point where a run can be saved.
+
+A signal is only noted, unless it comes during work that may be thrown away: a call of
+`unless_stopped` inside a `stoppable` block. Every other such call then fails before it begins.
+"""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from thinkrl.utils.errors import ThinkRLError
+from thinkrl.utils.logging import logger
+
+Result = TypeVar("Result")
+
+# A scheduler signals every process, and a launcher then passes its own signal on. That is one stop.
+_ECHO_SECONDS = 0.5
+
+
+class StoppedError(ThinkRLError):
+    """A run was asked to stop, by SIGINT or SIGTERM."""
+
+
+class ForcedStop(KeyboardInterrupt):
+    """A second signal came, so nothing more is to be saved or waited for."""
+
+
+class _Interruption(BaseException):
+    """Passes the `except Exception` of rewards and environments."""
+
+
+class _State(threading.local):
+    """Handlers run in the main thread, so a run in another thread never sees a signal."""
+
+    received: str | None = None
+    received_at = 0.0
+    is_stoppable = False
+    is_working = False
+
+
+_state = _State()
+_replaced_handlers: dict[int, Any] = {}
+
+
+@contextmanager
+def catching_signals() -> Iterator[None]:
+    """Handle SIGINT and SIGTERM for the block. Outside the main thread it does nothing."""
+    if threading.current_thread() is not threading.main_thread() or _replaced_handlers:
+        yield
+        return
+    try:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            _replace_handler(number, _on_signal)
+        yield
+    finally:
+        _restore_handlers()
+
+
+@contextmanager
+def stoppable() -> Iterator[None]:
+    """Let a signal end the calls of `unless_stopped` in the block."""
+    _state.is_stoppable = True
+    try:
+        yield
+    finally:
+        _state.is_stoppable = False
+
+
+def unless_stopped(work: Callable[[], Result]) -> Result:
+    """Return `work()`. In a `stoppable` block, a signal raises a `StoppedError` in its place."""
+    if not _state.is_stoppable or _state.is_working:
+        return work()
+    with suppress(_Interruption):
+        try:
+            _state.is_working = True
+            if not is_stopping():
+                result = work()
+                # Work that caught the interruption, or whose child was signalled too, is unsound.
+                if not is_stopping():
+                    return result
+        except Exception:
+            if not is_stopping():
+                raise
+        finally:
+            _state.is_working = False
+    raise StoppedError(f"Stopped by {_state.received}.")
+
+
+def is_stopping() -> bool:
+    """Return whether this process has been signalled."""
+    return _state.received is not None
+
+
+def _on_signal(number: int, _: Any) -> None:
+    if is_stopping():
+        if time.monotonic() - _state.received_at > _ECHO_SECONDS:
+            raise ForcedStop
+        return
+    _state.received_at, _state.received = time.monotonic(), signal.Signals(number).name
+    if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+        # The data loader's workers may be signalled too, and torch's handler raises at any line.
+        _replace_handler(signal.SIGCHLD, lambda *_: None)
+    if logger.isEnabledFor(logging.WARNING):
+        # The signal may have come in the middle of a write to the console.
+        with suppress(OSError):
+            os.write(2, b"\nSaving and stopping. Interrupt again to stop at once.\n")
+    if _state.is_working:
+        raise _Interruption
+
+
+def _replace_handler(number: int, handler: Callable[..., None]) -> None:
+    # None is a handler that was not set from Python, and so could not be put back.
+    if signal.getsignal(number) is not None:
+        _replaced_handlers[number] = signal.signal(number, handler)
+
+
+def _restore_handlers() -> None:
+    while _replaced_handlers:
+        signal.signal(*_replaced_handlers.popitem())
+    _state.received, _state.is_working = None, False
+
+
+if hasattr(os, "register_at_fork"):
+    # A reward that forks a process must still be able to terminate it.
+    os.register_at_fork(after_in_child=_restore_handlers)
