@@ -1,9 +1,103 @@
-"""Looped models as a family."""
+"""Looped models as a family. Importing this registers Ouro with transformers' Auto classes."""
 
-from thinkrl.models.family import Family
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from thinkrl.models.family import Family, Feature
+from thinkrl.models.looped.architecture import OuroConfig
+from thinkrl.models.looped.ouro import OuroForCausalLM, OuroForSequenceClassification, OuroModel
+from thinkrl.models.looped.policy import ADAPTER_SETTINGS, LoopedPolicy
+from thinkrl.models.looped.settings import LoopedSettings
+from thinkrl.models.policy import Policy
+from thinkrl.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from thinkrl.models.loading import ModelSource
+
+AutoConfig.register(OuroConfig.model_type, OuroConfig, exist_ok=True)
+AutoModel.register(OuroConfig, OuroModel, exist_ok=True)
+AutoModelForCausalLM.register(OuroConfig, OuroForCausalLM, exist_ok=True)
+AutoModelForSequenceClassification.register(
+    OuroConfig, OuroForSequenceClassification, exist_ok=True
+)
+
+_TURN_START, _TURN_END = "<|im_start|>", "<|im_end|>"
+_THINKING_SWITCH = (
+    "{% if add_generation_prompt and enable_thinking is defined and enable_thinking %}"
+    "{{ '<think>\\n' }}{% endif %}"
+)
 
 
 class LoopedFamily(Family):
-    """Looped models."""
+    """Causal models whose layers run several times for each token."""
 
     name = "looped"
+    refuses: ClassVar[Mapping[Feature, str]] = {
+        **Family.refuses,
+        "vllm": "vLLM dropped Ouro after version 0.26. Set rollout.sampler=local.",
+    }
+
+    @classmethod
+    def accepts(cls, architecture: PreTrainedConfig) -> bool:
+        """See `Family.accepts`."""
+        return isinstance(architecture, OuroConfig)
+
+    def settle(self, source: "ModelSource") -> None:
+        """Apply `model.looped`, and repair the token ids and the template of public checkpoints."""
+        for settings in (_adapter_settings(source.adapter_dir), source.settings.looped):
+            if settings is not None:
+                source.architecture.follow(settings)
+        _correct_token_ids(source.architecture, source.tokenizer)
+        template = source.tokenizer.chat_template
+        if isinstance(template, str) and "enable_thinking" not in template:
+            # Jinja drops a newline only at the very end of a template.
+            source.tokenizer.chat_template = template.removesuffix("\n") + _THINKING_SWITCH
+
+    def make_policy(
+        self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any
+    ) -> LoopedPolicy:
+        """See `Family.make_policy`."""
+        return LoopedPolicy(model, **options)
+
+
+def require_loops(model: "ModelSource | Policy", algorithm: str, instead: str) -> int:
+    """Return a looped model's depth. For another model, suggest the algorithm `instead`."""
+    if isinstance(model, LoopedPolicy):
+        return model.depth
+    if not isinstance(model, Policy) and LoopedFamily.accepts(model.architecture):
+        return int(model.architecture.depth)
+    name = "this model" if isinstance(model, Policy) else model.settings.name
+    raise InputError(
+        f"algorithm.name={algorithm} trains each loop of a looped model such as Ouro, but {name} "
+        f"has no loops. Use {instead}."
+    )
+
+
+def _correct_token_ids(architecture: OuroConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+    """Public checkpoints give <|endoftext|> as BOS, EOS and pad alike, so that no turn ends."""
+    if {_TURN_START, _TURN_END} <= tokenizer.get_added_vocab().keys():
+        tokenizer.bos_token, tokenizer.eos_token = _TURN_START, _TURN_END
+        if "<|endoftext|>" in tokenizer.get_added_vocab():
+            tokenizer.pad_token = "<|endoftext|>"  # nosec B105
+        for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+            setattr(architecture, key, getattr(tokenizer, key))
+
+
+def _adapter_settings(adapter_dir: Path | None) -> LoopedSettings | None:
+    if adapter_dir is None or not (file := adapter_dir / ADAPTER_SETTINGS).is_file():
+        return None
+    try:
+        return LoopedSettings.model_validate_json(file.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{file} is damaged. Remove it, and set model.looped.") from error

@@ -1,0 +1,186 @@
+"""Ouro (arXiv 2510.25741): a Llama-like stack of layers that runs several times over."""
+
+import inspect
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, GenerationMixin, LlamaForCausalLM, PreTrainedModel
+from transformers.masking_utils import create_causal_mask
+from transformers.modeling_layers import (
+    GenericForSequenceClassification,
+    GradientCheckpointingLayer,
+)
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.models.llama.modeling_llama import (
+    LlamaAttention,
+    LlamaMLP,
+    LlamaRMSNorm,
+    LlamaRotaryEmbedding,
+)
+
+from thinkrl.models.head import at_least_float32
+from thinkrl.models.looped.architecture import OuroConfig
+from thinkrl.models.looped.cache import LoopCache, split_by_loop
+from thinkrl.models.transformer import apply_scalar_head
+
+# transformers renamed this argument within the versions that we support.
+_HAS_NEW_NAME = "cache" in inspect.signature(LlamaForCausalLM.forward).parameters
+_CACHE = "cache" if _HAS_NEW_NAME else "past_key_values"
+
+
+def exit_distribution(gate_logits: Tensor) -> Tensor:
+    """Return p `[..., loops]`, the chance of exiting at each loop, in float32 or wider.
+
+    With lam the sigmoid of the gate, p_t = lam_t prod_{j<t} (1 - lam_j). The last loop takes what
+    is left, so its own gate is unused.
+    """
+    logits = at_least_float32(gate_logits)[..., :-1]
+    log_reached = nn.functional.pad(nn.functional.logsigmoid(-logits).cumsum(-1), (1, 0))
+    return (log_reached + nn.functional.pad(nn.functional.logsigmoid(logits), (0, 1))).exp()
+
+
+class OuroDecoderLayer(GradientCheckpointingLayer):  # type: ignore[misc]
+    """Llama's layer, with a second norm on what the attention and the MLP put out."""
+
+    def __init__(self, config: OuroConfig, index: int) -> None:
+        super().__init__()
+        size, eps = config.hidden_size, config.rms_norm_eps
+        self.self_attn = LlamaAttention(config, index)
+        self.mlp = LlamaMLP(config)
+        self.input_layernorm = LlamaRMSNorm(size, eps)
+        self.input_layernorm_2 = LlamaRMSNorm(size, eps)
+        self.post_attention_layernorm = LlamaRMSNorm(size, eps)
+        self.post_attention_layernorm_2 = LlamaRMSNorm(size, eps)
+
+    def forward(
+        self, hidden: Tensor, rotation: Any, mask: Any, cache: LoopCache | None, **options: Any
+    ) -> Tensor:
+        """Return the next `[B, T, hidden]`. `rotation` is the rotary embedding's output."""
+        attended, _ = self.self_attn(self.input_layernorm(hidden), rotation, mask, cache, **options)
+        hidden = hidden + self.input_layernorm_2(attended)
+        added: Tensor = self.post_attention_layernorm_2(
+            self.mlp(self.post_attention_layernorm(hidden))
+        )
+        return hidden + added
+
+
+class OuroPreTrainedModel(PreTrainedModel):  # type: ignore[misc]
+    """What Ouro's classes share."""
+
+    config_class = OuroConfig
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules: ClassVar[list[str]] = ["OuroDecoderLayer"]
+    _keep_in_fp32_modules: ClassVar[list[str]] = ["early_exit_gate"]  # It is not quantised either.
+    _supports_sdpa = _supports_flash_attn = _supports_attention_backend = True
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **options: Any) -> Any:
+        """Load a checkpoint. Only the head may be swapped for that of another class.
+
+        Raises:
+            ValueError: A tensor is missing or unexpected. transformers would only warn.
+        """
+        model, report = super().from_pretrained(*args, output_loading_info=True, **options)
+        heads = set() if model.can_generate() else {"lm_head.weight", "score.weight"}
+        for kind in ("missing", "unexpected"):
+            if names := set(report[f"{kind}_keys"]) - heads:
+                raise ValueError(
+                    f"the tensor {min(names)} is {kind} ({len(names)} in all). "
+                    "Check that config.json belongs to these weights."
+                )
+        return (model, report) if output_loading_info else model
+
+
+class OuroModel(OuroPreTrainedModel):
+    """The trunk: h_t = norm(layers(h_{t-1})), with the same positions and mask in every loop."""
+
+    def __init__(self, config: OuroConfig) -> None:
+        super().__init__(config)
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.ModuleList(
+            OuroDecoderLayer(config, index) for index in range(config.num_hidden_layers)
+        )
+        self.norm = LlamaRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.early_exit_gate = nn.Linear(config.hidden_size, 1)
+        self.rotary_emb = LlamaRotaryEmbedding(config)
+        self.gradient_checkpointing = False
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        **options: Any,
+    ) -> BaseModelOutputWithPast:
+        """Run the loops. The arguments, the cache among them, are those of transformers' Llama.
+
+        Returns:
+            As `last_hidden_state`, what the exit rule picks. As `hidden_states`, if they are
+            asked for, the embeddings and then the state after each loop.
+        """
+        config, cache = self.config, options.pop(_CACHE, None)
+        if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            cache = None  # The backward pass would write to it again.
+        elif cache is None and (config.use_cache if use_cache is None else use_cache):
+            cache = DynamicCache(config=config)
+        hidden = self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        if position_ids is None:
+            start = 0 if cache is None else cache.get_seq_length()
+            position_ids = torch.arange(hidden.shape[1], device=hidden.device)[None] + start
+        mask = create_causal_mask(config, hidden, attention_mask, cache, position_ids)
+        rotation = self.rotary_emb(hidden, position_ids)
+        caches = [] if cache is None else split_by_loop(cache, len(self.layers), config.depth)
+        states = [hidden]
+        for loop in range(config.depth):
+            own = caches[loop] if caches else None
+            for layer in self.layers:
+                hidden = layer(hidden, rotation, mask, own, position_ids=position_ids, **options)
+            hidden = self.norm(hidden)
+            states.append(hidden)
+        if config.exit_rule != "last":
+            hidden = self._exit_early(torch.stack(states[1:], dim=-2))
+        return BaseModelOutputWithPast(
+            last_hidden_state=hidden,
+            hidden_states=tuple(states) if output_hidden_states else None,
+            **{_CACHE: cache},
+        )
+
+    def exit_probs(self, states: Tensor) -> Tensor:
+        """Return the exit distribution `[..., loops]` of states `[..., loops, hidden]`."""
+        logits = apply_scalar_head(self.early_exit_gate, states.flatten(0, -2))
+        return exit_distribution(logits.view(states.shape[:-1]))
+
+    def _exit_early(self, states: Tensor) -> Tensor:
+        """The output head is linear, so a mean of states gives the same mean of logits."""
+        weights, rule = self.exit_probs(states).to(states.device), self.config.exit_rule
+        if rule != "weighted":
+            first = (weights.cumsum(-1)[..., :-1] < rule).sum(-1)
+            weights = nn.functional.one_hot(first, states.shape[-2])
+        return (states * weights[..., None]).sum(-2).to(states.dtype)
+
+
+class OuroForCausalLM(OuroPreTrainedModel, GenerationMixin):  # type: ignore[misc]
+    """The language model. Its logits, and its loss on `labels`, follow the exit rule."""
+
+    _tied_weights_keys: ClassVar[dict[str, str]] = {"lm_head.weight": "model.embed_tokens.weight"}
+
+    def __init__(self, config: OuroConfig) -> None:
+        super().__init__(config)
+        self.model = OuroModel(config)
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    forward = LlamaForCausalLM.forward
+
+
+class OuroForSequenceClassification(
+    GenericForSequenceClassification,  # type: ignore[misc]
+    OuroPreTrainedModel,
+):
+    """A looped critic or reward model."""

@@ -1,0 +1,95 @@
+"""A looped model as a policy."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from thinkrl.data.batch import Batch
+from thinkrl.models.causal import CausalPolicy, temperature_of
+from thinkrl.models.head import at_least_float32, chunked_logprobs
+from thinkrl.models.looped.settings import LoopedSettings
+from thinkrl.models.packing import PrefixTree
+from thinkrl.models.policy import Quantity, Scores
+from thinkrl.models.transformer import at_trained_tokens, before_trained_tokens
+
+# An adapter has no config.json of its own to hold the depth and the exit rule it was trained with.
+ADAPTER_SETTINGS = "looped.json"
+
+
+class LoopedPolicy(CausalPolicy):
+    """A `CausalPolicy` that also gives `loop_logprobs` and `exit_probs`.
+
+    Its other quantities are those of the distribution that it samples from, under its exit rule.
+    The arguments are those of `TransformerPolicy`.
+    """
+
+    def __init__(self, model: PreTrainedModel, **options: Any) -> None:
+        super().__init__(model, **options)
+        self._loop_states: list[Tensor] = []
+
+    @property
+    def depth(self) -> int:
+        """How many times the layers run."""
+        return int(self.model.config.depth)
+
+    @property
+    def features_per_token(self) -> int:
+        """See `Policy.features_per_token`. Every loop keeps activations of its own."""
+        return super().features_per_token * self.depth
+
+    def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
+        """See `Policy.score`."""
+        # The final norm ends every loop, on either path.
+        norm, states = self.transformer.base_model.norm, self._loop_states
+        try:
+            with norm.register_forward_hook(lambda _, __, output: states.append(output)):
+                return super().score(batch, want)
+        finally:
+            states.clear()
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """See `Policy.save_pretrained`."""
+        super().save_pretrained(folder)
+        if self.is_adapted:
+            settings = LoopedSettings(depth=self.depth, exit=self.model.config.exit_rule)
+            Path(folder, ADAPTER_SETTINGS).write_text(settings.model_dump_json(), encoding="utf-8")
+
+    def _score_packed(
+        self, batch: Batch, tree: PrefixTree, hidden: Tensor, want: Sequence[Quantity]
+    ) -> dict[Quantity, Tensor]:
+        scores = super()._score_packed(batch, tree, hidden, want)
+        if "loop_logprobs" not in want and "exit_probs" not in want:
+            return scores
+        parents = before_trained_tokens(tree.nodes, batch)
+        states = torch.stack([state[0].index_select(0, parents) for state in self._loop_states], 1)
+        if "loop_logprobs" in want:
+            logprobs, _ = chunked_logprobs(
+                states.flatten(0, 1).to(self.compute_dtype or states.dtype),
+                self.head,
+                at_trained_tokens(batch["input_ids"], batch).repeat_interleave(self.depth),
+                temperature_of(batch),
+            )
+            scores["loop_logprobs"] = logprobs.view(states.shape[:2])
+        return scores | self._exit_scores(states, want)
+
+    def _score_plain(self, batch: Batch, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
+        scores = super()._score_plain(batch, want)
+        if "loop_logprobs" not in want and "exit_probs" not in want:
+            return scores
+        input_ids = batch["input_ids"]
+        # An adapter's virtual tokens may come first.
+        states = torch.stack(self._loop_states, 2)[:, -input_ids.shape[1] :]
+        states = before_trained_tokens(states, batch)
+        if "loop_logprobs" in want:
+            logits = at_least_float32(self.head(states)) / temperature_of(batch)
+            targets = at_trained_tokens(input_ids, batch)[:, None, None].expand(-1, self.depth, 1)
+            scores["loop_logprobs"] = logits.log_softmax(-1).gather(2, targets)[..., 0]
+        return scores | self._exit_scores(states, want)
+
+    def _exit_scores(self, states: Tensor, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
+        trunk = self.transformer.base_model
+        return {"exit_probs": trunk.exit_probs(states)} if "exit_probs" in want else {}
