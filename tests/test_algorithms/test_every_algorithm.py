@@ -9,11 +9,13 @@ from transformers import AutoModelForSequenceClassification
 
 import thinkrl
 from tests import tiny
+from tests.test_looped import ouro
 from thinkrl.registry import ALGORITHM_REGISTRY
 
 NAMES = list(ALGORITHM_REGISTRY)
 ONLINE = [name for name in NAMES if ALGORITHM_REGISTRY[name].data_kind == "prompts"]
 OFFLINE = [name for name in NAMES if name not in ONLINE]
+LOOPED = ("rltt", "looped_sft")
 VARIANTS = [
     *((name, {}) for name in NAMES),
     ("ppo", {"share_trunk": True, "entropy_coef": 0.1}),
@@ -28,6 +30,8 @@ def make_algorithm(name, architecture="llama", **settings):
     is_scalar = ALGORITHM_REGISTRY[name].policy_class.head_kind == "scalar"
     model = tiny.make_model(architecture, **(classifier if is_scalar else {}))
     reference = tiny.make_model(architecture, seed=1)
+    if name in LOOPED:
+        model, reference = (ouro.make_model(seed=seed, total_ut_steps=2) for seed in (0, 1))
     algorithm = ALGORITHM_REGISTRY[name](model, reference, **settings)
     for weight in getattr(algorithm, "critic", torch.nn.Identity()).parameters():
         if not weight.any():
@@ -113,8 +117,15 @@ def test_a_loss_that_is_not_finite_changes_no_weight(name):
     assert torch.equal(trained_weights(algorithm), before)
 
 
+def give_loops_if_needed(name, config, folder):
+    if name in LOOPED:
+        sizes = {"initializer_range": 0.05, "num_hidden_layers": 1, "total_ut_steps": 2}
+        config["model"]["name"] = ouro.save_model(folder / "looped", **sizes)
+
+
 @pytest.mark.parametrize("name", ONLINE)
-def test_reward_rises(name, config):
+def test_reward_rises(name, config, tmp_path):
+    give_loops_if_needed(name, config, tmp_path)
     config["algorithm"] = {"name": name, "learning_rate": 3e-3}
     if name in ("ppo", "vapo"):
         config["algorithm"] |= {"critic_learning_rate": 3e-3, "critic_warmup_steps": 2, "epochs": 2}
@@ -154,13 +165,14 @@ def offline_config(config, tmp_path):
 
 
 @pytest.mark.parametrize("name", OFFLINE)
-def test_held_out_preference_accuracy_rises(name, offline_config):
+def test_held_out_preference_accuracy_rises(name, offline_config, tmp_path):
+    give_loops_if_needed(name, offline_config, tmp_path)
     overrides = {"algorithm.name": name, "train.steps": 15, "train.save_every": None}
 
     result = thinkrl.train(offline_config, overrides)
 
     assert result.eval_after["eval/loss"] < 0.8 * result.eval_before["eval/loss"]
-    if name != "sft":
+    if not name.endswith("sft"):
         assert result.eval_before["eval/accuracy"] < 0.75
         assert result.eval_after["eval/accuracy"] > 0.95
 

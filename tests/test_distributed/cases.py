@@ -1,9 +1,11 @@
 """Tiny runs of every algorithm and adapter."""
 
 import shutil
+from functools import cache
 
 import thinkrl
 from tests.test_distributed import jobs
+from tests.test_looped import ouro
 from thinkrl.registry import ALGORITHM_REGISTRY
 
 LORA = {"peft": {"method": "lora", "r": 2}}
@@ -32,6 +34,7 @@ CASES = {
         "grpo",
         {"rewards": [f"{jobs.WORKER}:only_one_group_varies"], "data.shuffle": False},
     ),
+    "rltt_learned": ("rltt", {"algorithm.loop_weights": "learned"}),
     "ppo_adaptive_kl": ("ppo", {"algorithm.kl_target": 0.01, "algorithm.kl_horizon": 20}),
     "ppo_lora": ("ppo", LORA),
     "vapo_warmup": ("vapo", {"algorithm.critic_warmup_steps": 2}),
@@ -58,9 +61,16 @@ def make_run(inputs, case, folder, resume=False, **changes):
         config["rollout"] = {"prompts_per_step": 3, "samples_per_prompt": 3, "max_new_tokens": 5}
     else:
         config["train"]["batch_size"] = 5
+    if name in ("rltt", "looped_sft"):
+        config["model"]["name"] = str(looped_model(inputs))
     if "ppo" in name or name == "vapo":
         config["algorithm"]["critic_learning_rate"] = 1e-3
     return {"config": config, "overrides": {**overrides, **changes}, "resume": resume}
+
+
+@cache
+def looped_model(inputs):
+    return ouro.save_model(inputs / "looped", initializer_range=0.1, total_ut_steps=2)
 
 
 def train_alone(run):
