@@ -38,6 +38,9 @@ def evaluate(
     baseline: Annotated[
         Path | None, typer.Option(help="An earlier evaluation's folder, to compare with.")
     ] = None,
+    depths: Annotated[
+        str | None, typer.Option(help="Evaluate a looped model at each depth: all, or like 1,2,4.")
+    ] = None,
 ) -> None:
     """Measure a model or a chat server: accuracy, pass@k and majority vote, with intervals."""
     file = config / "config.yaml" if config.is_dir() else config
@@ -47,18 +50,27 @@ def evaluate(
         model = str(file.parent)
     flags = {"model.name": model, "data.eval": data}
     values = read_config(values, {key: value for key, value in flags.items() if value})
+    if model:
+        values["model"].pop("from_scratch", None)  # It describes where training started.
     values = read_config(values, overrides or ())
     if named_model and values.get("server") is not None:
         raise InputError(
             "The config names a server, which --model cannot replace. Add server=null."
         )
     out = (out or Path("runs", time.strftime("eval-%Y%m%d-%H%M%S"))).expanduser()
-    from thinkrl.training import evaluating
+    baseline = baseline and baseline.expanduser()
+    from thinkrl.training import evaluating, evaluating_depths
 
-    summary = evaluating.evaluate(values, out, baseline and baseline.expanduser())
-    print(printable(f"{_report(summary)}\n\nThe answers and the summary are in {out}"))
-    if "reward" not in summary["figures"]:
-        raise ThinkRLError(f"No answer got a score. The reasons are in {out / 'rows.jsonl'}.")
+    if depths is None:
+        summaries = [evaluating.evaluate(values, out, baseline)]
+        report, rows = _report(summaries[0]), out / "rows.jsonl"
+    else:
+        by_depth = evaluating_depths.evaluate_depths(values, depths, out, baseline)
+        summaries = list(by_depth.values())
+        report, rows = _report_depths(by_depth), out / "depth-*" / "rows.jsonl"
+    print(printable(f"{report}\n\nThe answers and the summary are in {out}"))
+    if not any("reward" in summary["figures"] for summary in summaries):
+        raise ThinkRLError(f"No answer got a score. The reasons are in {rows}.")
 
 
 def score(
@@ -93,26 +105,50 @@ def score(
 
 
 def _report(summary: Mapping[str, Any]) -> str:
-    settings, num_rows = summary["settings"], summary["rows"]
-    name = settings["server"]["model"] if settings["server"] else settings["model"]["name"]
-    rollout = settings["rollout"]
-    lines = [
-        f"{name}: {num_rows} rows x {rollout['samples_per_prompt']} at temperature "
-        f"{rollout['temperature']:g}, up to {rollout['max_new_tokens']} tokens, with 95% intervals",
-        *_table(summary["figures"], num_rows),
-    ]
+    lines = [_heading(summary), *_table(summary["figures"], summary["rows"])]
     if comparison := summary.get("comparison"):
         lines += ["", f"Difference from {comparison['baseline']}, paired by row"]
-        lines += _table(comparison["differences"], num_rows, sign="+")
+        lines += _table(comparison["differences"], summary["rows"], sign="+")
     return "\n".join(lines)
 
 
+def _report_depths(summaries: Mapping[int, Mapping[str, Any]]) -> str:
+    """A line for each depth: its accuracy, or its mean reward if a depth has no accuracy."""
+    first = next(iter(summaries.values()))
+    name = "accuracy" if all("accuracy" in s["figures"] for s in summaries.values()) else "reward"
+
+    def table(by_depth: Mapping[int, Mapping[str, Any]], sign: str = "") -> list[str]:
+        return [
+            _line(f"depth {depth}", name, figures[name], first["rows"], sign)
+            for depth, figures in by_depth.items()
+            if name in figures
+        ]
+
+    lines = [_heading(first), "", _LABELS.get(name, name).capitalize()]
+    lines += table({depth: summary["figures"] for depth, summary in summaries.items()})
+    if "comparison" in first:
+        lines += ["", "Difference from the baseline, paired by row"]
+        lines += table({d: s["comparison"]["differences"] for d, s in summaries.items()}, "+")
+    return "\n".join(lines)
+
+
+def _heading(summary: Mapping[str, Any]) -> str:
+    settings = summary["settings"]
+    name = settings["server"]["model"] if settings["server"] else settings["model"]["name"]
+    rollout = settings["rollout"]
+    return (
+        f"{name}: {summary['rows']} rows x {rollout['samples_per_prompt']} at temperature "
+        f"{rollout['temperature']:g}, up to {rollout['max_new_tokens']} tokens, with 95% intervals"
+    )
+
+
 def _table(figures: Mapping[str, Mapping[str, Any]], num_rows: int, sign: str = "") -> list[str]:
-    lines = []
-    for name, figure in figures.items():
-        form = sign + _NUMBER_FORMATS.get(name, ".1%")
-        line = f"  {_LABELS.get(name, name):<18}{format(figure['mean'], form):>8}"
-        if figure["low"] is not None:
-            line += f"  [{figure['low']:{form}}, {figure['high']:{form}}]"
-        lines.append(line if figure["rows"] == num_rows else f"{line}  on {figure['rows']} rows")
-    return lines
+    return [_line(_LABELS.get(n, n), n, figure, num_rows, sign) for n, figure in figures.items()]
+
+
+def _line(label: str, name: str, figure: Mapping[str, Any], num_rows: int, sign: str) -> str:
+    form = sign + _NUMBER_FORMATS.get(name, ".1%")
+    line = f"  {label:<18}{format(figure['mean'], form):>8}"
+    if figure["low"] is not None:
+        line += f"  [{figure['low']:{form}}, {figure['high']:{form}}]"
+    return line if figure["rows"] == num_rows else f"{line}  on {figure['rows']} rows"

@@ -1,0 +1,75 @@
+"""`thinkrl eval --depths`: one evaluation for each number of loops of a looped model."""
+
+import json
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from thinkrl.evaluation.folder import SUMMARY, EvalFolder
+from thinkrl.models.loading import ModelSource
+from thinkrl.models.looped.family import LoopedFamily
+from thinkrl.training.config_files import read_config
+from thinkrl.training.evaluating import evaluate
+from thinkrl.training.evaluating_config import EvalConfig
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.files import write_atomically
+
+
+def evaluate_depths(
+    values: Mapping[str, Any], depths: str, out: Path, baseline: Path | None = None
+) -> dict[int, dict[str, Any]]:
+    """Evaluate into `out/depth-N` for each depth N, and return the summaries by depth.
+
+    Args:
+        values: A config as a plain dict.
+        depths: Numbers between commas, or `all` for 1 up to the model's own depth.
+        out: A new or empty folder.
+        baseline: An earlier evaluation. If it was one by depth, equal depths are compared.
+
+    Raises:
+        InputError: A fault in the input. Where possible, it is found before the model loads.
+    """
+    chosen = _parse(depths, _own_depth(EvalConfig.from_mapping(values)))
+    baselines = {depth: baseline and _baseline_at(baseline, depth) for depth in chosen}
+    with closing(EvalFolder(out)):
+        summaries = {
+            depth: evaluate(
+                read_config(values, {"model.looped.depth": depth}),
+                _folder_of(out, depth),
+                baselines[depth],
+            )
+            for depth in chosen
+        }
+    write_atomically(out / SUMMARY, json.dumps({"depths": summaries}, indent=2) + "\n")
+    return summaries
+
+
+def _own_depth(config: EvalConfig) -> int:
+    if config.model is None:
+        raise InputError("--depths cannot set the depth of a chat server's model. Use --model.")
+    architecture = ModelSource.open(config.model).architecture
+    if not LoopedFamily.accepts(architecture):
+        raise InputError(f"--depths needs a looped model, and {config.model.name} is not one.")
+    return int(architecture.depth)
+
+
+def _parse(depths: str, own_depth: int) -> list[int]:
+    if depths == "all":
+        return list(range(1, own_depth + 1))
+    parts = [part.strip() for part in depths.split(",")]
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise InputError(f"--depths is '{depths}'. Give all, or numbers from 1 up, such as 1,2,4.")
+    return sorted(set(map(int, parts)))
+
+
+def _baseline_at(baseline: Path, depth: int) -> Path:
+    if not any(baseline.glob("depth-*")):
+        return baseline
+    if not (_folder_of(baseline, depth) / SUMMARY).is_file():
+        raise InputError(f"--baseline: {baseline} lacks depth {depth}. Leave it out of --depths.")
+    return _folder_of(baseline, depth)
+
+
+def _folder_of(evaluation: Path, depth: int) -> Path:
+    return evaluation / f"depth-{depth}"
