@@ -103,7 +103,9 @@ def read_images(columns: Mapping[str, Any], folder: Path | None) -> dict[str, An
     for name, value in columns.items():
         if name in _COLUMNS and (listed := _listed(value)):
             images = [Image.read(item, folder) for item in listed]
-            read[name] = images if isinstance(value, list | tuple) else images[0]
+            # A renamed column is still there under its own name, and would be logged as bytes.
+            names = [other for other, same in columns.items() if same is value]
+            read |= dict.fromkeys(names, images if isinstance(value, list | tuple) else images[0])
         elif any(_parts(value)):
             read[name] = [_read_message(message, folder) for message in value]
     return read
@@ -205,6 +207,8 @@ def _read_message(message: Any, folder: Path | None) -> Any:
     def read(part: dict[str, Any]) -> dict[str, Any]:
         # A table gives each part the keys of all the others, and some templates look only at keys.
         part = {key: value for key, value in part.items() if value is not None}
+        if part.get("type") in ("video", "audio"):
+            raise InputError(f"a message has {part['type']}, and only images are read. Remove it.")
         if part.get("type") in _IMAGE_PARTS and part.keys() & _SOURCE_KEYS:
             return {"type": "image", "image": Image.read(part, folder)}
         return part

@@ -1,17 +1,19 @@
 """A vision-language model's processor: the tokens and the pixels that stand for an image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 
 from thinkrl.data.images import Image
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.tokenizer import decode, render_chat
 
-_PROBE_SIZES = ((56, 56), (112, 56))
+# The first is also run through the tower. A wide picture is split into the fewest tiles.
+_PROBE_SIZES = ((224, 56), (56, 56))
 
 
 class Processor:
@@ -24,11 +26,15 @@ class Processor:
     Args:
         processor: What `AutoProcessor` loads.
         image_token_id: The placeholder, from the model's config.
+        options: Settings of the image processor, for each call.
     """
 
-    def __init__(self, processor: Any, image_token_id: int) -> None:
+    def __init__(
+        self, processor: Any, image_token_id: int, options: Mapping[str, Any] | None = None
+    ) -> None:
         self.image_token_id = image_token_id
         self._processor = processor
+        self._options = {"add_special_tokens": False, "return_tensors": "pt", **(options or {})}
         self._tokenizer = processor.tokenizer
         self._marker = str(processor.image_token)
         self._placeholder = self._tokenizer.convert_ids_to_tokens(image_token_id)
@@ -117,15 +123,11 @@ class Processor:
     def _process(self, texts: list[str], rows: Sequence[Sequence[Image]]) -> dict[str, Tensor]:
         pictures = [[image.open() for image in images] for images in rows]
         try:
-            return dict(
-                self._processor(
-                    text=texts, images=pictures, add_special_tokens=False, return_tensors="pt"
-                )
-            )
-        except (ValueError, TypeError, KeyError) as error:
+            return dict(self._processor(text=texts, images=pictures, **self._options))
+        except (ValueError, TypeError, KeyError, StrictDataclassError) as error:
             raise InputError(
-                f"the model's processor refused the image {rows[0][0]} ({first_line(error)}). "
-                "Check the image, and model.vision.image_options."
+                f"the model's processor refused an image ({first_line(error)}). "
+                "Check the image's size, and model.vision.image_options."
             ) from error
 
 

@@ -1,14 +1,16 @@
 """Turning a run's model into a folder that plain transformers loads."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from thinkrl.data.processor import Processor, blank_image
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading import ModelSource, read_adapter_config
 from thinkrl.peft.adapters import (
     adapter_method,
     attach_saved_adapter,
@@ -61,18 +63,19 @@ def export(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCh
             f"A {method} adapter cannot be merged: it adds virtual tokens, and changes no weights. "
             f"Use {source.adapter_dir} as it is, with thinkrl generate or peft.PeftModel."
         )
-    trained = _probe(load_for_inference(source, head))
+    probe = partial(_probe, processor=source.processor if _adapts_tower(source) else None)
+    trained = probe(load_for_inference(source, head))
     model, base = load_base(source, head, method, trainable=True), None
     if source.adapter_dir is not None:
         # QLoRA's adapter was trained on the rounded weights, so those are what it is merged into.
         model = model.dequantize() if method == "qlora" else model
-        base = _probe(model)
+        base = probe(model)
         model = attach_saved_adapter(model, source.adapter_dir, trainable=False).merge_and_unload()
     with atomic_folder(out.resolve()) as folder:
         model.save_pretrained(folder)
         source.save_preprocessors(folder)
         del model
-        exported = _probe(open_folder(folder).load(head, trainable=False))
+        exported = probe(open_folder(folder).load(head, trainable=False))
         gap = float((exported - trained).abs().max())
         if not gap <= _TOLERANCE * float(trained.abs().max()):
             raise ThinkRLError(
@@ -88,8 +91,18 @@ def check_destination(out: Path) -> None:
         raise InputError(f"--out: {out} exists and is not an empty folder. Name a new one.")
 
 
+def _adapts_tower(source: ModelSource) -> bool:
+    """Text alone would not show whether such an adapter was merged."""
+    if source.processor is None or source.adapter_dir is None:
+        return False
+    return not read_adapter_config(source.adapter_dir).get("exclude_modules")
+
+
 @torch.no_grad()
-def _probe(model: PreTrainedModel) -> Tensor:
+def _probe(model: PreTrainedModel, processor: Processor | None) -> Tensor:
     vocab_size = model.config.get_text_config().vocab_size
     rows = torch.randint(vocab_size // 2, (3, 1, 16), generator=torch.Generator().manual_seed(0))
-    return torch.cat([model(input_ids=row, use_cache=False).logits for row in rows])
+    inputs = [{"input_ids": row} for row in rows]
+    if processor is not None:
+        inputs.append(processor.inputs([[blank_image()]]))
+    return torch.cat([model(**row, use_cache=False).logits[0, -16:] for row in inputs])

@@ -16,6 +16,7 @@ from thinkrl.sampling.sampler import Sampler
 from thinkrl.training.config import Config, RolloutConfig, TrainConfig
 from thinkrl.training.pairings import asked_by_rollout, check_pairing
 from thinkrl.training.rollouts import make_rollout
+from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.settings import Settings
 
@@ -32,7 +33,10 @@ class GenerationConfig(Settings):
 
 
 def generate(
-    values: Mapping[str, Any], prompts: Sequence[str], samples_per_prompt: int
+    values: Mapping[str, Any],
+    prompts: Sequence[str],
+    samples_per_prompt: int,
+    images: Sequence[str] = (),
 ) -> Iterator[Episode]:
     """Yield unscored answers to each prompt, in order. All are checked before the model loads.
 
@@ -40,13 +44,17 @@ def generate(
         values: A config as a plain dict. The sections that only training reads are passed over.
         prompts: The texts to answer. If there are none, the rows of `data.eval` are answered.
         samples_per_prompt: Answers to each.
+        images: Files that a vision-language model sees with each of `prompts`.
     """
     training_only = Config.model_fields.keys() - GenerationConfig.model_fields.keys()
     config = GenerationConfig.parse(
         {k: v for k, v in values.items() if k not in training_only and v is not None}
     )
     data = config.data
-    rows = [Row({"prompt": text}, "--prompt") for text in prompts]
+    if images and not prompts:
+        raise InputError("--image goes with --prompt. A data set names its images in a column.")
+    shown = {"images": list(images)} if images else {}
+    rows = [Row({"prompt": text, **shown}, "--prompt") for text in prompts]
     if prompts:
         data = data.for_bare_prompts()
     elif data.eval is not None:

@@ -55,7 +55,8 @@ def open_processor(
             f"{settings.name} is not supported: it is not a decoder whose images take the place "
             "of placeholder tokens. Name a model such as SmolVLM or LLaVA."
         )
-    _set_options(processor.image_processor, (settings.vision or VisionSettings()).image_options)
+    options = (settings.vision or VisionSettings()).image_options
+    _set_options(processor.image_processor, options)
     if settings.chat_template is None and processor.chat_template:
         tokenizer.chat_template = processor.chat_template
     # Some processors add tokens as they load.
@@ -63,7 +64,7 @@ def open_processor(
     added = processor.tokenizer.added_tokens_decoder.values()
     tokenizer.add_tokens([token for token in added if token.content not in vocabulary])
     processor.tokenizer, processor.chat_template = tokenizer, tokenizer.chat_template
-    return Processor(processor, token_id)
+    return Processor(processor, token_id, options)
 
 
 def _load(location: str, settings: ModelConfig) -> Any:
@@ -75,7 +76,7 @@ def _load(location: str, settings: ModelConfig) -> Any:
             location, revision=settings.revision, trust_remote_code=settings.trust_remote_code
         )
     except (OSError, ValueError, TypeError, ImportError) as error:
-        reason = " ".join(str(error).split())[:200] or first_line(error)
+        reason = " ".join(str(error).split())[:200]
         raise InputError(
             f"Could not load a processor from '{location}': {reason} Install what it needs, or "
             "save one there with save_pretrained."
@@ -87,12 +88,14 @@ def _load(location: str, settings: ModelConfig) -> Any:
 
 def _set_options(image_processor: Any, options: dict[str, Any]) -> None:
     """Options become the image processor's own, so that they are saved with the model."""
-    known = set(image_processor.valid_kwargs.__annotations__) | set(image_processor.to_dict())
-    for name in options.keys() - known:
+    known = image_processor.valid_kwargs.__annotations__.keys() - {"return_tensors"}
+    for name in sorted(options.keys() - known):
         raise InputError(
             f"model.vision.image_options: {type(image_processor).__name__} has no '{name}'. "
             f"{suggest(name, known)}"
         )
+    if not options:
+        return
     try:
         changed = type(image_processor).from_dict({**image_processor.to_dict(), **options})
     except (ValueError, TypeError) as error:
