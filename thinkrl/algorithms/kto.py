@@ -62,16 +62,19 @@ class KTO(OfflineAlgorithm[KTOConfig]):
             self.policy.context_length,
         )
         prompts = [tuple(row[:start]) for row, start in zip(sequences, starts, strict=True)]
-        traces = []
+        traces, images = [], batch.images
         for row, prompt in enumerate(prompts):
             others = ((row + offset) % len(prompts) for offset in range(1, len(prompts)))
-            other = next((other for other in others if prompts[other] != prompt), None)
+            other = next(
+                (o for o in others if (prompts[o], images[o]) != (prompt, images[row])), None
+            )
             if other is not None:
                 answer = slice(starts[other], len(sequences[other]))
                 token_ids = (*prompt, *sequences[other][answer])
                 mask = (False,) * len(prompt) + tuple(masks[other][answer])
-                traces.append(Trace(token_ids[:limit], mask[:limit]))
+                traces.append(Trace(token_ids[:limit], mask[:limit], images=images[row]))
         mismatched = Batch.from_traces(traces).to(self.policy.device)
+        mismatched = self.policy.prepare(mismatched, self.num_updates)
         log_ratios = self.logprobs(mismatched) - self.reference_logprobs(mismatched)
         return sum_over_answers(log_ratios, mismatched)
 

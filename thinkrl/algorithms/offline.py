@@ -30,10 +30,13 @@ class OfflineAlgorithm(Algorithm[ConfigT]):
         """Return the reference's log-prob of each answer, `[B]`."""
         if "ref_logprobs" in batch:
             return sum_over_answers(batch["ref_logprobs"], batch)
+        if "noise_seeds" in batch:
+            # Scores under one draw of the noise say nothing about the next.
+            return sum_over_answers(self.reference_logprobs(batch), batch)
+        digests = [[image.digest for image in images] for images in batch.images]
         trained = [row.nonzero()[:, 0].tolist() for row in batch["loss_mask"].cpu()]
-        keys = [
-            derive_seed(json.dumps(row)) for row in zip(batch.sequences(), trained, strict=True)
-        ]
+        identities = zip(batch.sequences(), trained, digests, strict=True)
+        keys = [derive_seed(json.dumps(identity, default=str)) for identity in identities]
         new = {key: row for row, key in enumerate(keys) if key not in self._reference_sums}
         if new:
             rows = batch.select(list(new.values()))

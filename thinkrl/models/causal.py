@@ -33,6 +33,11 @@ class CausalPolicy(TransformerPolicy):
     head_kind = "language"
 
     def __init__(self, model: PreTrainedModel, **options: Any) -> None:
+        if not getattr(model.config, "is_causal", True):
+            raise InputError(
+                f"{type(model).__name__} also attends to later tokens, but a causal model is "
+                "needed here. Name one."
+            )
         super().__init__(model, **options)
         self.value_head: nn.Module | None = None
 
@@ -56,7 +61,7 @@ class CausalPolicy(TransformerPolicy):
                 hidden.to(self.compute_dtype or hidden.dtype),
                 self.head,
                 tree.token_ids[nodes],
-                _temperature(batch),
+                temperature_of(batch),
                 with_entropy="entropy" in want,
             )
             if entropy is not None:
@@ -70,7 +75,7 @@ class CausalPolicy(TransformerPolicy):
         with self.head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0])):
             logits = self._plain_outputs(input_ids, batch["attention_mask"])
         logits = at_least_float32(before_trained_tokens(logits, batch))
-        logprobs = (logits / _temperature(batch)).log_softmax(-1)
+        logprobs = (logits / temperature_of(batch)).log_softmax(-1)
         targets = at_trained_tokens(input_ids, batch)
         scores: dict[Quantity, Tensor] = {"logprobs": logprobs.gather(1, targets[:, None])[:, 0]}
         if "entropy" in want:
@@ -97,7 +102,8 @@ class CausalPolicy(TransformerPolicy):
         return nn.functional.linear(hidden, self.head.weight, self.head.bias)
 
 
-def _temperature(batch: Batch) -> float:
+def temperature_of(batch: Batch) -> float:
+    """Return the temperature at which a batch is scored."""
     if "temperature" not in batch:
         return 1.0
     values = batch["temperature"].unique().tolist()

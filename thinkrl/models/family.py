@@ -27,6 +27,8 @@ Feature = Literal[
     "virtual_tokens",
     "sharding",
     "denoising",
+    "rank_head",
+    "written_answers",
 ]
 """Something that a config can ask for, and that not every family can do."""
 
@@ -54,6 +56,10 @@ class Family:
     def accepts(cls, architecture: PreTrainedConfig) -> bool:
         """Whether a model with this config belongs to the family."""
         return False
+
+    def why_not(self, feature: Feature, source: "ModelSource") -> str | None:
+        """Return why a feature cannot work with this model, if it cannot."""
+        return self.refuses.get(feature)
 
     def settle(self, source: "ModelSource") -> None:
         """Correct a freshly read config and tokenizer in place, and check the settings."""

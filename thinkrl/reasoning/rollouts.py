@@ -165,5 +165,7 @@ def _as_if_unhinted(episode: Episode, task: Task) -> Episode:
         token_ids=task.prompt_ids + trace.token_ids[start:],
         loss_mask=(False,) * len(task.prompt_ids) + trace.loss_mask[start:],
         sampler_logprobs=None,
+        commit_steps=trace.commit_steps
+        and (0,) * len(task.prompt_ids) + trace.commit_steps[start:],
     )
     return Episode(task, (*task.messages, *episode.turns), (trace,), notes={"hinted": True})

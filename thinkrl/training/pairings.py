@@ -14,7 +14,7 @@ Asked = Mapping[Feature, str | None]
 def check_pairing(model: ModelSource, asked: Asked) -> None:
     """Raise an `InputError` for the first feature that is asked for and cannot work."""
     for feature, setting in asked.items():
-        if setting and (reason := model.family.refuses.get(feature)):
+        if setting and (reason := model.family.why_not(feature, model)):
             raise InputError(
                 f"{setting} does not work with {model.settings.name}, which is a "
                 f"{model.family.name} model: {reason}"
@@ -23,12 +23,14 @@ def check_pairing(model: ModelSource, asked: Asked) -> None:
 
 def asked_by_rollout(rollout: RolloutConfig) -> Asked:
     """Return what a `rollout` section needs of a model."""
+    guide = rollout.denoising and rollout.denoising.guide
     return {
         "vllm": _if(rollout.sampler == "vllm", "rollout.sampler=vllm"),
         "environment": _if(rollout.environment, "rollout.environment"),
         "tree_search": _if(rollout.tree_width, "rollout.tree_width"),
         "thinking_budget": _if(rollout.thinking_budget, "rollout.thinking_budget"),
         "denoising": _if(rollout.denoising, "rollout.denoising"),
+        "rank_head": _if(guide == "rank_head", "rollout.denoising.guide=rank_head"),
     }
 
 
@@ -38,7 +40,7 @@ def asked_by_run(config: Config) -> Asked:
     named = f"algorithm.name={algorithm.name}"
     is_scalar = find_algorithm(algorithm.name).policy_class.head_kind != "language"
     is_corrected = getattr(algorithm, "mismatch_correction", None)
-    return {
+    asked: dict[Feature, str | None] = {
         "critic": _if(getattr(algorithm, "has_critic", False), named),
         "scalar_head": _if(is_scalar, named),
         **asked_by_rollout(config.rollout),
@@ -46,7 +48,12 @@ def asked_by_run(config: Config) -> Asked:
         "step_scorer": _if(config.step_scorer, "step_scorer"),
         "virtual_tokens": _if(peft and peft.prefix_length, f"peft.method={peft and peft.method}"),
         "sharding": _if(strategy in ("fsdp", "deepspeed"), f"train.distributed={strategy}"),
+        "written_answers": _if(not config.is_online, named),
     }
+    if peft and getattr(getattr(algorithm, "masking", None), "rank_head", None):
+        # An adapter cannot hold a new head, so the model must have one already.
+        asked["rank_head"] = "algorithm.masking.rank_head with peft"
+    return asked
 
 
 def _if(is_asked: object, setting: str) -> str | None:
