@@ -58,6 +58,14 @@ def test_a_folder_from_save_to_disk(tmp_path):
     assert read(tmp_path) == ROWS
 
 
+def test_the_images_of_a_data_set_are_not_decoded(tmp_path):
+    image = {"bytes": b"any file", "path": None}
+    rows = [{"image": image, "images": [image]}]
+    features = datasets.Features(image=datasets.Image(), images=datasets.List(datasets.Image()))
+    datasets.Dataset.from_list(rows, features).save_to_disk(tmp_path)
+    assert read(tmp_path) == rows
+
+
 def test_a_hub_id_goes_to_datasets_with_its_subset(monkeypatch):
     calls = []
 
@@ -76,12 +84,10 @@ def test_a_hub_id_goes_to_datasets_with_its_subset(monkeypatch):
         ("a.jsonl", b'{"q": 1}\n\n{"q": \n', "a.jsonl, line 3: not valid JSON"),
         ("a.jsonl", b'{"q": 1}\n[1]\n', "a.jsonl, line 2: expected an object"),
         ("a.jsonl", b"\n", "has no rows"),
-        ("a.jsonl", b'{"q": "\xe9"}', "UTF-8"),
         ("a.json", b'[{"q": 1},\n{q}]', "a.json, line 2: not valid JSON"),
         ("a.csv", b'q,a\n"x\ny",1\n1,200,3\n', "a.csv, line 4: 3 values under 2"),
         ("a.csv", b'q,a\n"open,1\n', "a.csv, line 2: not valid CSV"),
         ("a.csv", b"q,q\n1,2\n", "two columns are named 'q'"),
-        ("a.csv", b"q;a\n1;2\n", "separate columns with ','"),
         ("a.parquet", b"nonsense", "not a readable Parquet"),
         ("a.xlsx", b"", "unknown file type"),
     ],

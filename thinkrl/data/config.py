@@ -1,5 +1,6 @@
 """The `data` section of a config."""
 
+import codecs
 import re
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -9,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from thinkrl.utils.settings import Settings
 
 BUILTIN_PREFIX = "builtin:"
+TEXT_OPTIONS = ("encoding", "delimiter", "header_line")
 # Braces after a command, as in \boxed{answer}, are LaTeX's: they match without a group.
 TEMPLATE_PLACE = re.compile(r"\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([A-Za-z_]\w*)\}")
 
@@ -26,6 +28,30 @@ class DataSource(Settings):
     """Read only this many rows."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The settings of a built-in task."""
+    encoding: str | None = None
+    """The encoding of a text file that is not Unicode, such as `cp1251` or `gbk`."""
+    delimiter: str | None = None
+    """The character between a table's columns, or `tab`. By default it is found."""
+    header_line: PositiveInt | None = None
+    """The line that holds a table's column names. By default it is found."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, name: str | None) -> str | None:
+        try:
+            # Python also has codecs that do not give text, such as base64.
+            "".encode(name or "utf-8")
+        except (LookupError, UnicodeError):
+            raise ValueError(f"'{name}' is no encoding. Use one like cp1252 or gbk.") from None
+        return codecs.lookup(name).name if name else None
+
+    @field_validator("delimiter")
+    @classmethod
+    def _is_one_character(cls, delimiter: str | None) -> str | None:
+        delimiter = "\t" if delimiter in ("tab", r"\t") else delimiter
+        if delimiter is not None and (len(delimiter) != 1 or delimiter in '" \r\n'):
+            raise ValueError(f"{delimiter!r} cannot divide columns. Use one like ';', or tab.")
+        return delimiter
 
     @model_validator(mode="before")
     @classmethod
@@ -38,9 +64,14 @@ class DataSource(Settings):
 
     @model_validator(mode="after")
     def _reject_idle_keys(self) -> Self:
+        is_keyword = self.path.lower() in ("auto", "none", "null") and self.path != "auto"
+        if is_keyword and not Path(self.path).exists():
+            raise ValueError(f"there is no source '{self.path}'. Did you mean auto, or null?")
         if self.path == "auto":
             reason = "unless a path is given (data.eval_rows limits the held-out rows)"
-            self.reject_unused(reason, "subset", "split", "limit")
+            self.reject_unused(reason, "subset", "split", "limit", *TEXT_OPTIONS)
+        if self.path.startswith(BUILTIN_PREFIX):
+            self.reject_unused("on a built-in task", *TEXT_OPTIONS)
         if self.options and not self.path.startswith(BUILTIN_PREFIX):
             raise ValueError("only a built-in task takes 'options'. Remove them.")
         return self
@@ -63,8 +94,9 @@ class DataConfig(Settings):
     tenth of the training prompts. Null turns evaluation off."""
     eval_rows: PositiveInt = 256
     """Evaluate on at most this many rows."""
-    columns: dict[str, str] = Field(default_factory=dict)
-    """Your column for each expected one, such as `{prompt: question, answer: label}`."""
+    columns: dict[str, str | None] = Field(default_factory=dict)
+    """Your column for each expected one, such as `{prompt: question, answer: label}`. Null
+    leaves a column out."""
     prompt_template: str | None = None
     """Builds the prompt from a row: each `{column}` in it is replaced with that column."""
     examples: tuple[Shot, ...] = ()
@@ -78,6 +110,9 @@ class DataConfig(Settings):
     overlong: Literal["error", "drop", "truncate"] = "error"
     """What to do with a row that is too long. Dropped rows are counted. Only offline
     algorithms can truncate, which cuts the end off."""
+    check_rows: PositiveInt | None = 20_000
+    """Tokenise and check this many training rows before the model loads: the first that the run
+    will use, and besides them the longest and the unusual ones. Null checks every row."""
     shuffle: bool = True
     """Visit the rows in a new order in each epoch."""
     streaming: bool = False
@@ -94,6 +129,12 @@ class DataConfig(Settings):
         places = set(TEMPLATE_PLACE.findall(self.prompt_template or "")) - {""}
         template = self.prompt_template if places == {"prompt"} else None
         return self.model_copy(update={"columns": {}, "prompt_template": template})
+
+    @model_validator(mode="after")
+    def _reject_idle_keys(self) -> Self:
+        if self.streaming:
+            self.reject_unused("when streaming, which checks 10 x eval_rows rows", "check_rows")
+        return self
 
     @field_validator("prompt_template")
     @classmethod

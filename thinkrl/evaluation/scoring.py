@@ -8,6 +8,7 @@ from typing import Any
 
 from thinkrl.data.config import DataConfig
 from thinkrl.data.readers import read_rows
+from thinkrl.data.reading.layouts import standardised
 from thinkrl.data.records import Episode, Message, Row, Trace
 from thinkrl.data.rendering import PROMPT_COLUMNS, check_text_or_messages
 from thinkrl.evaluation.prompts import MessageRenderer
@@ -36,7 +37,7 @@ def score_file(values: Mapping[str, Any], out: Path) -> list[dict[str, Any]]:
     config = ScoreConfig.parse(values)
     if config.data.eval is None:
         raise InputError("There are no rows to score. Name them with --data.")
-    rows = list(read_rows(config.data.eval, "eval"))
+    rows = list(read_rows(config.data.eval, "eval", as_saved=True))
     # There are real answers to try it on, and each failure is written down with its row.
     reward = config.rewards[0].model_copy(update={"rehearse": False})
     with closing(WeightedRewards([reward], max_failure_rate=1)) as rewards:
@@ -59,6 +60,8 @@ def score_file(values: Mapping[str, Any], out: Path) -> list[dict[str, Any]]:
 
 
 class _CompletionRenderer(MessageRenderer):
+    ignores_images = True
+
     def find_prompt(self, columns: Mapping[str, Any]) -> str | list[Message]:
         """Many rewards read no prompt, so a row need not have one."""
         has_prompt = self.config.prompt_template or columns.keys() & set(PROMPT_COLUMNS)
@@ -68,7 +71,7 @@ class _CompletionRenderer(MessageRenderer):
 def _episode(row: Row, renderer: MessageRenderer, rewards: WeightedRewards) -> Episode | str:
     """Return the row as an episode, or the reason why it cannot be scored."""
     try:
-        task = renderer(row)
+        task = renderer(standardised(row))
         answer = _answer(task.row)
         rewards.check(task)
     except InputError as error:

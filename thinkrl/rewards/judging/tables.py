@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from thinkrl.data.reading.layouts import without_aliases
 from thinkrl.data.records import Row
 from thinkrl.data.rendering import PROMPT_COLUMNS, check_text_or_messages
 from thinkrl.rewards.judging.base import Text, read_column
@@ -69,6 +70,7 @@ def check_output(path: Path, rows: Sequence[Row] = ()) -> None:
 
 def write_output(path: Path, records: Sequence[Record]) -> None:
     """Write a new file, whole or not at all, in the format that its name ends in."""
+    records = [without_aliases(record) for record in records]
     if path.suffix.lower() == ".parquet":
         content = _as_parquet(records)
     else:
