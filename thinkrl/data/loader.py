@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from thinkrl.data.config import DataConfig
@@ -128,9 +129,8 @@ class _RenderedStream(IterableDataset[T | InputError]):
     def __iter__(self) -> Iterator[T | InputError]:
         worker = get_worker_info()
         offset, stride = (worker.id, worker.num_workers) if worker else (0, 1)
-        rows = itertools.chain.from_iterable(map(self._epoch, itertools.count()))
         try:
-            for row in itertools.islice(rows, self.start + offset, None, stride):
+            for row in self._rows_from(self.start + offset, stride):
                 try:
                     yield self._render(row)
                 except InputError as error:
@@ -138,13 +138,30 @@ class _RenderedStream(IterableDataset[T | InputError]):
         except InputError as error:
             yield error
 
-    def _epoch(self, epoch: int) -> Iterable[Row]:
+    def _rows_from(self, start: int, stride: int) -> Iterator[Row]:
+        rows, config = self._rows, self._config
+        if not isinstance(rows, Sequence):
+            epochs = itertools.chain.from_iterable(map(self._streamed_epoch, itertools.count()))
+            return itertools.islice(epochs, start, None, stride)
+        first, skipped = divmod(start, len(rows))
+        orders = (epoch_order(len(rows), config, self._seed, n) for n in itertools.count(first))
+        positions = itertools.chain.from_iterable(orders)
+        return (rows[int(at)] for at in itertools.islice(positions, skipped, None, stride))
+
+    def _streamed_epoch(self, epoch: int) -> Iterable[Row]:
         if not self._config.shuffle:
             return self._rows
-        rng = np.random.default_rng(derive_seed(self._seed, "epoch", epoch))
-        if isinstance(self._rows, Sequence):
-            return map(self._rows.__getitem__, rng.permutation(len(self._rows)).tolist())
+        rng = _generator(self._seed, epoch)
         return _shuffle_through_buffer(self._rows, self._config.shuffle_buffer, rng)
+
+
+def epoch_order(num_rows: int, config: DataConfig, seed: int, epoch: int) -> NDArray[np.int64]:
+    """Return `[N]`, the positions of rows that are held in memory, in the order of their use."""
+    return _generator(seed, epoch).permutation(num_rows) if config.shuffle else np.arange(num_rows)
+
+
+def _generator(seed: int, epoch: int) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(seed, "epoch", epoch))
 
 
 def _shuffle_through_buffer(

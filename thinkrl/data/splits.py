@@ -1,16 +1,21 @@
 """Opening a run's training and held-out rows, and checking them before any model loads."""
 
-from collections import Counter
+import hashlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from thinkrl.data.config import BUILTIN_PREFIX, DataConfig, DataSource
-from thinkrl.data.loader import RowLoader
+from thinkrl.data.loader import RowLoader, epoch_order
 from thinkrl.data.readers import read_rows
 from thinkrl.data.records import Row
 from thinkrl.data.rendering import DroppedRowError, Renderer
+from thinkrl.data.survey import Survey
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.seeding import derive_seed
@@ -18,6 +23,7 @@ from thinkrl.utils.seeding import derive_seed
 T = TypeVar("T")
 
 _HOLD_OUT_ONE_IN = 10
+_LONGEST_ONE_IN = 20
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,9 @@ def open_splits(
 ) -> Splits[T]:
     """Read and check the data.
 
-    Every row is checked now. When streaming, only the first rows are, and the rest as they come.
+    Every row is read, and its prompt is found. Tokenising costs many times more, so beyond
+    `data.check_rows` only some rows are rendered now, and the rest as they come. When streaming,
+    only the first rows are read.
 
     Args:
         config: The `data` section.
@@ -44,42 +52,45 @@ def open_splits(
         seed: The run's seed. It orders the training rows, but does not choose the held-out ones.
         check: Raises an `InputError` for an item that the run could not use.
     """
-    rows = read_rows(config.train, "train", streaming=config.streaming)
-    num_checked = _HOLD_OUT_ONE_IN * config.eval_rows if config.streaming else None
-    train_rows = [row for row, _ in usable_rows(islice(rows, num_checked), renderer, check)]
+    survey, is_checked = _survey(config, renderer, check)
+    is_held_out = _choose_held_out(survey.keys, config)
+    kept = np.flatnonzero(~is_held_out)
+    train_rows, train_keys = survey.rows[kept], survey.keys[kept]
+    if config.check_rows is not None and not is_checked:
+        first = kept[epoch_order(len(kept), config, seed, 0)[: config.check_rows]]
+        chosen = survey.unusual(config.check_rows // _LONGEST_ONE_IN + 1).union(first.tolist())
+        deque(usable_rows(survey.rows[np.array(sorted(chosen))], renderer, check), maxlen=0)
+        logger.info(
+            f"Read {len(survey.rows):,} rows of data.train, and checked {len(chosen):,} in full: "
+            "the first to be used, the longest and the unusual. data.check_rows=null checks all."
+        )
 
-    held_out: set[str] = set()
-    eval_source = _eval_source(config)
-    eval_rows: Iterable[Row] = []
-    if eval_source is not None:
+    eval_rows: Iterable[Row] = survey.rows[is_held_out]
+    if (eval_source := eval_source_of(config)) is not None:
         eval_rows = read_rows(eval_source, "eval", streaming=config.streaming)
-    elif config.eval is not None:
-        held_out = _choose_held_out([renderer.identity(row) for row in train_rows], config)
-        eval_rows = [row for row in train_rows if renderer.identity(row) in held_out]
-        train_rows = [row for row in train_rows if renderer.identity(row) not in held_out]
     eval_items = list(islice(usable_rows(eval_rows, renderer, check), config.eval_rows))
-
-    trained_on = dict.fromkeys(renderer.identity(row) for row in train_rows)
-    if num_shared := sum(renderer.identity(row) in trained_on for row, _ in eval_items):
+    eval_keys = np.array([_key(row, renderer) for row, _ in eval_items], dtype=np.int64)
+    if num_shared := int(np.isin(eval_keys, train_keys).sum()):
         logger.warning(
             f"{num_shared} of {len(eval_items)} rows of data.eval have a prompt that is also "
             "in data.train, so the held-out figures will flatter the model."
         )
+
+    held_out = frozenset(survey.keys[is_held_out].tolist())
     source = _Stream(config.train, renderer, held_out) if config.streaming else train_rows
-    loader = RowLoader(source, renderer, config, seed, fingerprint=derive_seed(*trained_on))
+    fingerprint = derive_seed(hashlib.blake2b(train_keys.tobytes()).hexdigest())
+    loader = RowLoader(source, renderer, config, seed, fingerprint)
     return Splits(loader, [item for _, item in eval_items])
 
 
 def held_in_rows(config: DataConfig, renderer: Renderer[Any]) -> list[Row]:
     """Return the rows of `data.train` in order, without any that a run would hold out of it."""
-    rows = [row for row, _ in usable_rows(read_rows(config.train, "train"), renderer)]
-    if config.eval is None or _eval_source(config) is not None:
-        return rows
-    held_out = _choose_held_out([renderer.identity(row) for row in rows], config)
-    return [row for row in rows if renderer.identity(row) not in held_out]
+    survey, _ = _survey(config.model_copy(update={"streaming": False}), renderer, lambda item: None)
+    return list(survey.rows[~_choose_held_out(survey.keys, config)])
 
 
-def _eval_source(config: DataConfig) -> DataSource | None:
+def eval_source_of(config: DataConfig) -> DataSource | None:
+    """Return where the held-out rows come from, unless they are taken from the training rows."""
     if config.eval is None or config.eval.path != "auto":
         return config.eval
     is_builtin = config.train.path.startswith(BUILTIN_PREFIX)
@@ -90,40 +101,91 @@ def usable_rows(
     rows: Iterable[Row], renderer: Renderer[T], check: Callable[[T], None] = lambda item: None
 ) -> Iterator[tuple[Row, T]]:
     """Yield each row with its item, and report the rows that the renderer drops."""
-    first_dropped, num_dropped, num_kept = "", 0, 0
+    dropped, num_kept = _Dropped(), 0
     try:
         for row in rows:
-            try:
-                item = renderer(row)
-            except DroppedRowError as error:
-                first_dropped, num_dropped = first_dropped or str(error), num_dropped + 1
-                continue
-            check(item)
-            num_kept += 1
-            yield row, item
+            if (item := dropped.render(row, renderer)) is not None:
+                check(item)
+                num_kept += 1
+                yield row, item
     finally:
-        if num_dropped and num_kept:
-            logger.warning(f"Dropped {num_dropped} rows. The first is {first_dropped}")
-    if num_dropped and not num_kept:
-        raise InputError(f"All {num_dropped} rows were dropped. The first is {first_dropped}")
+        dropped.warn(num_kept)
+    dropped.check(num_kept)
 
 
-def _choose_held_out(identities: list[str], config: DataConfig) -> set[str]:
+def _survey(
+    config: DataConfig, renderer: Renderer[T], check: Callable[[T], None]
+) -> tuple[Survey, bool]:
+    """Read the training rows. If they are few enough, also check them all, and say so."""
+    rows = read_rows(config.train, "train", streaming=config.streaming)
+    if config.streaming:
+        rows = islice(rows, _HOLD_OUT_ONE_IN * config.eval_rows)
+    elif config.check_rows is not None:
+        start = deque(islice(rows, config.check_rows + 1))
+        # They are let go of as they are packed, for they may hold images.
+        rows = chain((start.popleft() for _ in range(len(start))), rows)
+        if len(start) > config.check_rows:
+            return _survey_unchecked(rows, renderer), False
+    return Survey((row for row, _ in usable_rows(rows, renderer, check)), renderer.identity), True
+
+
+def _survey_unchecked(rows: Iterable[Row], renderer: Renderer[Any]) -> Survey:
+    dropped = _Dropped()
+
+    def identify(row: Row) -> str | None:
+        try:
+            return renderer.identity(row)
+        except InputError:
+            # Only rendering tells a fault from a row to leave out.
+            if dropped.render(row, renderer) is None:
+                return None
+            raise
+
+    survey = Survey(rows, identify)
+    dropped.warn(len(survey.rows))
+    dropped.check(len(survey.rows))
+    return survey
+
+
+@dataclass
+class _Dropped:
+    """Counts the rows that a renderer leaves out."""
+
+    count: int = 0
+    first: str = ""
+
+    def render(self, row: Row, renderer: Renderer[T]) -> T | None:
+        try:
+            return renderer(row)
+        except DroppedRowError as error:
+            self.count, self.first = self.count + 1, self.first or str(error)
+            return None
+
+    def warn(self, num_kept: int) -> None:
+        if self.count and num_kept:
+            logger.warning(f"Dropped {self.count} rows. The first is {self.first}")
+
+    def check(self, num_kept: int) -> None:
+        if self.count and not num_kept:
+            raise InputError(f"All {self.count} rows were dropped. The first is {self.first}")
+
+
+def _key(row: Row, renderer: Renderer[Any]) -> int:
+    return derive_seed(renderer.identity(row))
+
+
+def _choose_held_out(keys: NDArray[np.int64], config: DataConfig) -> NDArray[np.bool_]:
     """Choose whole prompts, so that no held-out row shares its prompt with a training row."""
-    counts = Counter(identities)
-    wanted = min(config.eval_rows, len(identities) // _HOLD_OUT_ONE_IN)
-    chosen: set[str] = set()
-    num_rows = 0
-    for identity in sorted(counts, key=derive_seed)[:-1]:
-        if num_rows >= wanted:
-            break
-        chosen.add(identity)
-        num_rows += counts[identity]
-    if chosen:
+    if config.eval is None or eval_source_of(config) is not None:
+        return np.zeros(len(keys), dtype=bool)
+    wanted = min(config.eval_rows, len(keys) // _HOLD_OUT_ONE_IN)
+    ranked = np.sort(keys)
+    is_held_out: NDArray[np.bool_] = np.isin(keys, ranked[:wanted]) & (keys < ranked[-1])
+    if num_rows := int(is_held_out.sum()):
         logger.info(f"Holding out {num_rows} rows of data.train; set data.eval to choose your own.")
     else:
         logger.warning("data.train is too small to hold rows out. Set data.eval to evaluate.")
-    return chosen
+    return is_held_out
 
 
 @dataclass(frozen=True)
@@ -132,9 +194,16 @@ class _Stream:
 
     source: DataSource
     renderer: Renderer[Any]
-    held_out: set[str]
+    held_out: frozenset[int]
 
     def __iter__(self) -> Iterator[Row]:
         for row in read_rows(self.source, "train", streaming=True):
-            if not self.held_out or self.renderer.identity(row) not in self.held_out:
+            if not self._is_held_out(row):
                 yield row
+
+    def _is_held_out(self, row: Row) -> bool:
+        try:
+            return bool(self.held_out) and _key(row, self.renderer) in self.held_out
+        except InputError:
+            # When its turn comes, rendering will report it, or drop and count it.
+            return False
