@@ -6,9 +6,10 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
+from thinkrl.training.config_yaml import parse_yaml
+from thinkrl.utils import limits
 from thinkrl.utils.errors import InputError, suggest
+from thinkrl.utils.text_files import open_text
 
 if TYPE_CHECKING:
     from thinkrl.training.config import Config
@@ -47,6 +48,8 @@ def read_config(source: Any, overrides: Overrides = ()) -> dict[str, Any]:
         raise InputError(f"A config is a path, a dict or a Config, not {type(source).__name__}.")
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     for key, value in pairs:
+        if key.count(".") >= limits.MAX_NESTING:
+            raise InputError(f"{key:.40}... is past the limit of {limits.MAX_NESTING} levels.")
         values = _with_value(values, key.split("."), value, key)
     return values
 
@@ -77,35 +80,6 @@ def copy_shipped_config(name: str, folder: Path) -> Path:
     return target
 
 
-class _Loader(yaml.SafeLoader):
-    """Reads `1e-5` as a number, as YAML 1.2 does, and refuses a key that is given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key '{key.value}' is given twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
-
-
-def _parse_yaml(text: str | bytes, place: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)  # nosec B506
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{place}{line}: not valid YAML: {error.problem}.") from error
-    except yaml.YAMLError as error:
-        raise InputError(f"{place} is not UTF-8 text. Save it as UTF-8.") from error
-
-
 def _read_file(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     path = path.expanduser()
     if not path.is_file():
@@ -115,7 +89,14 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
         )
     if path.resolve() in children:
         raise InputError(f"{path} extends itself, by way of {children[-1]}. Remove one 'extends'.")
-    values = _parse_yaml(path.read_bytes(), str(path))
+    if len(children) >= limits.MAX_EXTENDS:
+        raise InputError(
+            f"{children[0]}: its chain of 'extends' is past the limit of {limits.MAX_EXTENDS} "
+            "files. Merge some of them."
+        )
+    with open_text(path) as file:
+        text = file.read(limits.MAX_CONFIG_SIZE + 1)
+    values = parse_yaml(text, str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold sections such as 'model:' and 'algorithm:'.")
     return _extend(values, path.parent, (*children, path.resolve()))
@@ -145,7 +126,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if not text.startswith(("[", "{", "'", '"')) and re.search(r"(^|\s)#|:(\s|$)", text):
         # A sentence, in which YAML would see a comment or a key.
         return key, text
-    return key, _parse_yaml(text, f"The override {override}")
+    return key, parse_yaml(text, f"The override {override:.80}")
 
 
 def _with_value(node: Any, path: Sequence[str], value: Any, key: str, parent: str = "") -> Any:
