@@ -1,10 +1,13 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
 
 from tests import tiny
+from thinkrl.data.batch import Batch
 from thinkrl.models.attention import TreeAttention
+from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.head import chunked_logprobs
 from thinkrl.models.packing import PrefixTree, split_as_rectangles, split_as_trees
 
@@ -26,6 +29,46 @@ def test_a_tree_has_one_node_per_prefix_and_spells_every_sequence(sequences):
     for row, nodes in zip(sequences, tree.nodes, strict=True):
         assert tree.token_ids[nodes[: len(row)]].tolist() == row
         assert tree.positions[nodes[: len(row)]].tolist() == list(range(len(row)))
+
+
+@given(sequence_lists)
+def test_a_subtree_holds_exactly_the_prefixes_that_go_on_from_its_root(sequences):
+    tree = PrefixTree.build(sequences, CPU)
+    prefix_at = {
+        node: tuple(row[: n + 1])
+        for row, nodes in zip(sequences, tree.nodes.tolist(), strict=True)
+        for n, node in enumerate(nodes[: len(row)])
+    }
+    for root, end in enumerate(tree.subtree_ends.tolist()):
+        start = prefix_at[root]
+        below = [node for node, prefix in prefix_at.items() if prefix[: len(start)] == start]
+        assert sorted(below) == list(range(root, end))
+
+
+@pytest.fixture(scope="module")
+def model():
+    return tiny.make_model(num_hidden_layers=1)
+
+
+@settings(max_examples=20)
+@given(sequence_lists, st.randoms(use_true_random=False))
+def test_packed_rows_score_as_they_do_alone_whatever_is_trained(model, sequences, rng):
+    # Two starts, so that rows have trained tokens and some share nothing.
+    sequences = [[rng.choice([5, 6]), *row] for row in sequences]
+    columns = {
+        "input_ids": sequences,
+        "attention_mask": [[1] * len(row) for row in sequences],
+        "loss_mask": [[0, *(rng.randint(0, 1) for _ in row[2:]), 1] for row in sequences],
+    }
+    rows = {
+        name: pad_sequence([*map(torch.tensor, lists)], batch_first=True)
+        for name, lists in columns.items()
+    }
+    policy = CausalPolicy(model)
+    assert policy.is_fast_for(15)
+    results = policy.score(Batch.from_mapping(rows)).logprobs, tiny.score_one_by_one(model, rows)[0]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+    tiny.assert_same_direction(*(tiny.gradient_of(result.sum(), model) for result in results))
 
 
 @given(sequence_lists, st.sampled_from([1, 3, 256]))
@@ -84,7 +127,12 @@ def test_splits_cover_every_unit_and_keep_the_budget(sequences, budget, unit_siz
         groups = split(units, budget)
         assert sorted(index for group in groups for index in group) == list(range(len(units)))
         for group in groups:
-            assert len(group) == 1 or cost([row for i in group for row in units[i]]) <= budget
+            first, rows = units[group[0]], [row for i in group for row in units[i]]
+            # Answers to a prompt that takes over half of the budget may add a quarter of it.
+            starts = [tuple(units[i][0][: budget // 2 + 1]) for i in group]
+            shares_most = split is split_as_trees and len(set(starts)) < len(starts)
+            allowance = budget // 4 if shares_most else 0
+            assert cost(rows) <= max(budget, cost(first) + allowance)
 
 
 def test_a_shared_prompt_counts_once_against_the_budget():
