@@ -10,7 +10,9 @@ from tests.test_gpu.helpers import on_each_device
 from tests.test_sampling.test_local import make_requests, make_sampler
 from thinkrl import ThinkRLError
 from thinkrl.data import Batch
-from thinkrl.sampling import Request, SamplingParams, shared_prefix
+from thinkrl.models import CausalPolicy
+from thinkrl.sampling import LocalSampler, Request, SamplingParams, shared_prefix
+from thinkrl.sampling.graphs import Graphs
 
 SETTINGS = [
     {},
@@ -141,7 +143,8 @@ def test_the_host_waits_for_the_device_only_between_runs(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_cuda_reports_no_synchronisation_within_a_run(dtype):
+def test_cuda_reports_no_synchronisation_within_a_run(dtype, set_interval):
+    set_interval(8)
     model, passes = tiny.make_model(initializer_range=0.05).to("cuda", dtype), []
     sampler = make_sampler(model, stop_tokens=[])
 
@@ -158,3 +161,74 @@ def test_cuda_reports_no_synchronisation_within_a_run(dtype):
 
     assert len(passes) == 17
     assert (batch["loss_mask"].sum(1) == 17).all()
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Sizes are rounded as for graphs on any device. Lists the shapes of each decoding pass."""
+    seen, make, run = [], Graphs.__init__, Graphs.run
+
+    def always_on(self, device):
+        make(self, device)
+        self.is_on = True
+
+    def logged(self, function, *inputs):
+        seen.append(tuple(tensor.shape for tensor in inputs))
+        return run(self, function, *inputs) if inputs[0].is_cuda else function(*inputs)
+
+    monkeypatch.setattr(Graphs, "__init__", always_on)
+    monkeypatch.setattr(Graphs, "run", logged)
+    monkeypatch.setattr(shared_prefix, "_ROWS_AT_A_TIME", 8)
+    return seen
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("architecture", "max_rows"), [("gpt2", 12), ("qwen3", 64), ("mixtral", 9)]
+)
+def test_idle_rows_and_replayed_passes_change_nothing(
+    architecture, max_rows, device, passes, set_interval
+):
+    set_interval(2)
+    model = tiny.make_model(architecture).to(device)
+    requests = [request for settings in SETTINGS for request in make_requests(1, **settings)]
+    expected = make_sampler(model, fast_path=False).sample(requests)
+
+    traces = make_sampler(model, max_rows=max_rows).sample(requests)
+
+    assert len(set(passes)) < len(passes)
+    for trace, plain in zip(traces, expected, strict=True):
+        assert trace.token_ids == plain.token_ids
+        assert trace.sampler_logprobs == pytest.approx(plain.sampler_logprobs, abs=2e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("waits", [False, True])
+def test_python_runs_only_until_a_pass_is_recorded_unless_it_waits_for_the_device(waits):
+    model, calls = tiny.make_model().to("cuda"), []
+    sampler = make_sampler(model, stop_tokens=[])
+    expected = make_sampler(model, fast_path=False, stop_tokens=[]).sample(endless_requests())
+    model.model.norm.register_forward_hook(
+        lambda _, inputs, output: calls.append(output.sum().item() if waits else None)
+    )
+
+    traces = sampler.sample(endless_requests())
+
+    # The prefill, a rehearsal and the recording; or the prefill and all 16 passes.
+    assert len(calls) == (17 if waits else 3)
+    assert [trace.token_ids for trace in traces] == [trace.token_ids for trace in expected]
+
+
+@pytest.mark.gpu
+def test_graphs_follow_the_weights_and_hold_no_more_memory_from_one_call_to_the_next():
+    model = tiny.make_model(max_position_embeddings=512, initializer_range=0.05).to("cuda")
+    policy = CausalPolicy(model, compute_dtype=torch.bfloat16)
+    sampler, reserved = LocalSampler(policy, tiny.make_tokenizer(), stop_tokens=[]), []
+    for _ in range(5):
+        batch = Batch.from_traces(sampler.sample(make_requests(max_new_tokens=300)))
+        with torch.no_grad():
+            logprobs = policy.score(batch).logprobs.cpu()
+            model.model.layers[0].mlp.down_proj.weight.neg_()
+        torch.testing.assert_close(batch["sampler_logprobs"], logprobs, atol=0.03, rtol=0)
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[4] == reserved[2]

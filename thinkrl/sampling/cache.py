@@ -4,16 +4,41 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from thinkrl.models.attention import Attention, additive_mask
+from thinkrl.models.head import at_least_float32
 
 Prompt = tuple[int, ...]
 KeysAndValues = tuple[Tensor, Tensor]
-_Seating = tuple[Tensor, Tensor, Tensor]
-"""The row in each seat `[P, seats]`, and each row's prompt `[R]` and seat `[R]`."""
+
+# A GPU's fused attention wants the rows of its mask to start at such multiples.
+ALIGNMENT = 16
+
+
+class Seating(NamedTuple):
+    """The rows of a pass, grouped by prompt.
+
+    Attributes:
+        grid: `[P, seats]`, the row in each seat. Empty seats hold row 0, and are not read.
+        prompt_of_row: `[R]`.
+        seat_of_row: `[R]`.
+        ends: `[P]`, the position of each prompt's last token.
+    """
+
+    grid: Tensor
+    prompt_of_row: Tensor
+    seat_of_row: Tensor
+    ends: Tensor
+
+
+def round_up(count: int, multiple: int) -> int:
+    """Return the least multiple that is no smaller than `count`."""
+    return count + -count % multiple
 
 
 class SharedPrefixCache:
@@ -30,7 +55,7 @@ class SharedPrefixCache:
     def __init__(self, max_rows: int, max_new_tokens: int) -> None:
         self.prompts: list[Prompt] = []
         self._max_rows = max_rows
-        self._max_new_tokens = max_new_tokens
+        self.slot_length = round_up(max_new_tokens, ALIGNMENT)
         self._shared: list[KeysAndValues] = []
         self._own: list[KeysAndValues] = []
 
@@ -38,20 +63,22 @@ class SharedPrefixCache:
         """Store prefilled prompts, with each layer's keys and values as `[P, Hkv, L, D]`."""
         if not self._own:
             self._own = [(self._allocate(keys), self._allocate(values)) for keys, values in layers]
-        if self.prompts:
-            layers = [
-                (_join(old[0], new[0]), _join(old[1], new[1]))
-                for old, new in zip(self._shared, layers, strict=True)
-            ]
-        self._shared = list(layers)
         self.prompts += prompts
+        length = round_up(max(map(len, self.prompts)), ALIGNMENT)
+        for number, (keys, values) in enumerate(layers):
+            keys, values = _lengthened(keys, length), _lengthened(values, length)
+            if number == len(self._shared):
+                self._shared.append((keys, values))
+            else:
+                old_keys, old_values = (_lengthened(s, length) for s in self._shared[number])
+                self._shared[number] = torch.cat([old_keys, keys]), torch.cat([old_values, values])
 
     def keep_prompts(self, needed: Collection[Prompt]) -> None:
         """Forget every other prompt."""
         kept = [index for index, prompt in enumerate(self.prompts) if prompt in needed]
         if len(kept) < len(self.prompts):
             self.prompts = [self.prompts[index] for index in kept]
-            longest = max(map(len, self.prompts), default=0)
+            longest = round_up(max(map(len, self.prompts), default=0), ALIGNMENT)
             self._shared = [(k[kept, :, :longest], v[kept, :, :longest]) for k, v in self._shared]
 
     def move_row(self, source: int, target: int, length: int) -> None:
@@ -65,32 +92,14 @@ class SharedPrefixCache:
         for states in itertools.chain.from_iterable(self._own):
             states.index_fill_(0, index, 0)
 
-    def decoding_attentions(
-        self, prompts: Sequence[Prompt], lengths: Sequence[int]
-    ) -> Iterator[Attention]:
-        """Yield the attention for each forward pass over the newest tokens of the same answers.
-
-        Only the first takes anything from the host.
+    def seat(self, prompts: Sequence[Prompt], num_rows: int, *, in_round_sizes: bool) -> Seating:
+        """Seat the slots in a grid by their prompts, for `attention`.
 
         Args:
-            prompts: The prompt of each slot.
-            lengths: The tokens of each slot at the first pass. They count the newest, whose
-                states that pass stores.
+            prompts: The prompt of each live slot.
+            num_rows: The rows of a pass. Those beyond the live ones are idle.
+            in_round_sizes: Leave seats empty, so that the shapes seldom change.
         """
-        sample = self._own[0][0]
-        rows = torch.arange(len(lengths), device=sample.device)
-        newest = rows.new_tensor(lengths) - 1
-        ends = [len(prompt) - 1 for prompt in self.prompts]
-        shared_mask = _mask_after(rows.new_tensor(ends), max(ends) + 1, sample.dtype)
-        seating = self._seat_rows(prompts, sample.device)
-        for longest in itertools.count(max(lengths)):
-            own_mask = _mask_after(newest, longest, sample.dtype)
-            layers = zip(self._shared, self._own, strict=True)
-            yield partial(_decode_layer, layers, (rows, newest), seating, own_mask, shared_mask)
-            newest = newest + 1
-
-    def _seat_rows(self, prompts: Sequence[Prompt], device: torch.device) -> _Seating:
-        """Seat the rows in a `[P, seats]` grid by prompt. Empty seats hold row 0, unread."""
         index = {prompt: number for number, prompt in enumerate(self.prompts)}
         prompt_of_row = [index[prompt] for prompt in prompts]
         taken: Counter[int] = Counter()
@@ -98,31 +107,42 @@ class SharedPrefixCache:
         for number in prompt_of_row:
             seat_of_row.append(taken[number])
             taken[number] += 1
-        grid = torch.zeros(len(index), max(taken.values()), dtype=torch.long, device=device)
-        grid[prompt_of_row, seat_of_row] = torch.arange(len(prompts), device=device)
-        return grid, grid.new_tensor(prompt_of_row), grid.new_tensor(seat_of_row)
+        num_seats = max(taken.values())
+        grid = np.zeros((len(index), round_up(num_seats, 16 if in_round_sizes else 1)), np.int64)
+        grid[prompt_of_row, seat_of_row] = np.arange(len(prompts))
+        idle = [0] * (num_rows - len(prompts))
+        ends = [len(prompt) - 1 for prompt in self.prompts]
+        parts = (grid, prompt_of_row + idle, seat_of_row + idle, ends)
+        return Seating(*(torch.as_tensor(part, device=self._own[0][0].device) for part in parts))
+
+    def attention(self, newest: Tensor, places: Tensor, seating: Seating) -> Attention:
+        """Return the attention for one forward pass. It takes nothing from the host.
+
+        Args:
+            newest: `[R]`, the place in its slot of each row's newest token, which the pass stores.
+            places: `0, 1, ...`, at least up to the largest of those.
+            seating: What `seat` returned.
+        """
+        dtype, device = self._own[0][0].dtype, newest.device
+        prompt_places = torch.arange(self._shared[0][0].shape[2], device=device)
+        own_mask = additive_mask(places <= newest[:, None, None, None], dtype)
+        shared_mask = additive_mask(prompt_places <= seating.ends[:, None, None, None], dtype)
+        rows = torch.arange(len(newest), device=device)
+        layers = zip(self._shared, self._own, strict=True)
+        return partial(_decode_layer, layers, (rows, newest), seating, own_mask, shared_mask)
 
     def _allocate(self, like: Tensor) -> Tensor:
-        return like.new_zeros(self._max_rows, like.shape[1], self._max_new_tokens, like.shape[3])
+        return like.new_zeros(self._max_rows, like.shape[1], self.slot_length, like.shape[3])
 
 
-def _join(first: Tensor, second: Tensor) -> Tensor:
-    length = max(first.shape[2], second.shape[2])
-    return torch.cat(
-        [nn.functional.pad(s, (0, 0, 0, length - s.shape[2])) for s in (first, second)]
-    )
-
-
-def _mask_after(ends: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-    """Return `[len(ends), 1, 1, width]`, which hides the positions after each end."""
-    visible = torch.arange(width, device=ends.device) <= ends[:, None]
-    return additive_mask(visible, torch.promote_types(dtype, torch.float32))[:, None, None]
+def _lengthened(states: Tensor, length: int) -> Tensor:
+    return nn.functional.pad(states, (0, 0, 0, length - states.shape[2]))
 
 
 def _decode_layer(
     layers: Iterator[tuple[KeysAndValues, KeysAndValues]],
     newest: tuple[Tensor, Tensor],
-    seating: _Seating,
+    seating: Seating,
     own_mask: Tensor,
     shared_mask: Tensor,
     query: Tensor,
@@ -132,32 +152,39 @@ def _decode_layer(
 ) -> Tensor:
     """Store the next layer's newest states, and attend. See `Attention` for the last four."""
     shared, own = next(layers)
-    (rows, positions), (grid, prompt_of_row, seat_of_row) = newest, seating
+    (rows, positions), (grid, prompt_of_row, seat_of_row, _) = newest, seating
     for states, new in zip(own, (key, value), strict=True):
         states[rows, :, positions] = new[0].transpose(0, 1)
     # [R, Hkv, H / Hkv, D]: the query heads that share a key head are rows of one product.
-    queries = (query[0].transpose(0, 1) * scale).unflatten(1, (key.shape[1], -1))
+    queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
     keys, values = (states[: len(rows), :, : own_mask.shape[-1]] for states in own)
-    output, log_mass = _attend(queries, keys, values, own_mask)
+    output, log_mass = _attend(queries, keys, values, own_mask, scale)
     # [P, Hkv, seats * H / Hkv, D]: so are all the answers to one prompt.
     grouped = queries[grid].transpose(1, 2).flatten(2, 3)
     shared_output, shared_log_mass = (
         part.unflatten(2, (grid.shape[1], -1))[prompt_of_row, :, seat_of_row]
-        for part in _attend(grouped, *shared, shared_mask)
+        for part in _attend(grouped, *shared, shared_mask, scale)
     )
     # A softmax over both sets of keys is the two softmaxes, mixed by their masses.
     share = (shared_log_mass - log_mass).sigmoid().to(output.dtype)
     return output.lerp(shared_output, share).flatten(1, 2)[None]
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
     """Return attention's output, and the log of its softmax's denominator."""
-    if keys.dtype == torch.float16:
-        # Scores can exceed float16's range. The trainer's fused kernels keep them in float32 too.
-        with torch.autocast(keys.device.type, enabled=False):
-            scores = queries.float() @ keys.float().mT + mask
-    else:
-        scores = queries @ keys.mT + mask
+    sizes_suit = keys.shape[3] % 8 == 0 and values.shape[3] % 8 == 0
+    if keys.is_cuda and sizes_suit and keys.dtype != torch.float64:
+        # The kernel behind scaled_dot_product_attention, which does not return the denominator.
+        bias = mask.expand(*queries.shape[:3], -1)
+        output, log_mass, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
+            queries, keys, values, bias, compute_log_sumexp=True, scale=scale
+        )
+        return output, log_mass[:, :, : queries.shape[2], None]
+    # Half precision is too coarse for scores. The trainer's fused kernels avoid it too.
+    with torch.autocast(keys.device.type, enabled=False):
+        scores = (at_least_float32(queries) * scale) @ at_least_float32(keys).mT + mask
     weights = scores.softmax(-1)
     log_mass = scores.amax(-1, keepdim=True) - weights.amax(-1, keepdim=True).log()
     return weights.to(values.dtype) @ values, log_mass

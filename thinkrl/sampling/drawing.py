@@ -12,6 +12,8 @@ from thinkrl.models.head import at_least_float32
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.utils.errors import ThinkRLError
 
+_BLOCK = 128
+
 
 class Draft:
     """An answer that is being written.
@@ -153,18 +155,34 @@ class _Group:
         if params.temperature == 0:
             tokens = drawn_from.argmax(-1, keepdim=True)
         else:
-            tokens = _invert_cumulative(drawn_from, next(self._uniforms).to(logits.dtype))
+            tokens = invert_cumulative(drawn_from, next(self._uniforms))
         if self._seen is not None:
             self._seen = torch.cat([self._seen, tokens], dim=1)
         return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 
 
-def _invert_cumulative(logprobs: Tensor, uniforms: Tensor) -> Tensor:
-    """Return tokens `[R, 1]`. This takes one random number per row, and no sorting."""
-    cumulative = logprobs.exp().cumsum_(-1)
-    total = cumulative[:, -1:]
-    points = torch.minimum(uniforms * total, total.nextafter(torch.zeros_like(total)))
-    return torch.searchsorted(cumulative, points, right=True).clamp_(max=logprobs.shape[1] - 1)
+def invert_cumulative(logprobs: Tensor, uniforms: Tensor) -> Tensor:
+    """Return tokens `[R, 1]`. This takes one random number per row, and no sorting.
+
+    A running sum over a whole vocabulary is slow, so a block is chosen first, then a token in it.
+    """
+    vocab_size, probs = logprobs.shape[1], logprobs.exp()
+    if vocab_size % _BLOCK:
+        probs = torch.nn.functional.pad(probs, (0, -vocab_size % _BLOCK))
+    blocks = probs.unflatten(1, (-1, _BLOCK))
+    masses = blocks.sum(2)
+    ends = masses.double().cumsum(1)
+    points = uniforms * ends[:, -1:]
+    block = _first_beyond(ends, points)
+    points = (points - ends.gather(1, block) + masses.gather(1, block)).clamp_(min=0)
+    inner = blocks.take_along_dim(block[:, :, None], 1)[:, 0].double().cumsum(1)
+    return (block * _BLOCK + _first_beyond(inner, points)).clamp_(max=vocab_size - 1)
+
+
+def _first_beyond(sums: Tensor, points: Tensor) -> Tensor:
+    """Return where each row's running sum passes its point; never at a term that is 0."""
+    points = torch.minimum(points, sums[:, -1:] * (1 - 1e-12))
+    return torch.searchsorted(sums, points, right=True).clamp_(max=sums.shape[1] - 1)
 
 
 def reshape_logits(logits: Tensor, seen: Tensor | None, params: SamplingParams) -> Tensor:
@@ -177,6 +195,8 @@ def reshape_logits(logits: Tensor, seen: Tensor | None, params: SamplingParams) 
     """
     if seen is not None:
         penalty = params.repetition_penalty
+        # An image's virtual ids fold back onto its placeholder token.
+        seen = seen % logits.shape[1]
         repeated = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, seen, True)
         penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
         logits = torch.where(repeated, penalised, logits)

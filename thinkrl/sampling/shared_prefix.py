@@ -1,5 +1,6 @@
 """The fast decoding path: each distinct prefix is computed once, and no row is padded."""
 
+import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -9,19 +10,29 @@ from torch import Tensor
 
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.packing import PrefixTree, split_as_trees
-from thinkrl.sampling.cache import KeysAndValues, Prompt, SharedPrefixCache
+from thinkrl.sampling.cache import (
+    ALIGNMENT,
+    KeysAndValues,
+    Prompt,
+    Seating,
+    SharedPrefixCache,
+    round_up,
+)
 from thinkrl.sampling.drawing import Draft, Drawer, extend_drafts
+from thinkrl.sampling.graphs import Graphs
 
 # Tokens drawn for each row before the host reads them. A read makes the host wait for a GPU, which
 # then idles until more work is queued. On a CPU it is free.
-_CPU_INTERVAL, _GPU_INTERVAL = 1, 8
+_CPU_INTERVAL, _GPU_INTERVAL = 1, 16
+_ROWS_AT_A_TIME = 64
 
 
 class SharedPrefixDecoder:
     """Writes drafts to their end. Finished rows leave the batch, and waiting ones take over.
 
     On a GPU, drawn tokens feed the next pass without leaving the device, and the host checks for
-    stops only every few tokens. What a row draws after its end is dropped.
+    stops only every few tokens. What a row draws after its end is dropped. Passes are replayed as
+    CUDA graphs.
 
     Args:
         policy: The model.
@@ -44,6 +55,7 @@ class SharedPrefixDecoder:
         self._live: list[Draft] = []
         longest = max(draft.request.params.max_new_tokens for draft in drafts)
         self._cache = SharedPrefixCache(self._max_rows, longest)
+        self._graphs = Graphs(self._device)
         self._last_hidden: dict[Prompt, Tensor] = {}
 
     def run(self) -> None:
@@ -82,17 +94,39 @@ class SharedPrefixDecoder:
 
         Each call is one position further on. It serves until a row joins or leaves.
         """
+        # A graph serves one set of shapes, so under graphs all sizes are rounded up.
+        num_live, is_rounded = len(self._live), self._graphs.is_on
+        num_rows = min(round_up(num_live, _ROWS_AT_A_TIME if is_rounded else 1), self._max_rows)
         prompts = [_prompt(draft) for draft in self._live]
+        seating = self._cache.seat(prompts, num_rows, in_round_sizes=is_rounded)
         lengths = [len(draft.tokens) for draft in self._live]
-        firsts = [len(p) + length - 1 for p, length in zip(prompts, lengths, strict=True)]
-        positions = torch.tensor(firsts, device=self._device)
-        passes = enumerate(self._cache.decoding_attentions(prompts, lengths))
+        idle = [(0, 0, 0)] * (num_rows - num_live)
+        live = [(n - 1, len(p) + n - 1, 1) for p, n in zip(prompts, lengths, strict=True)]
+        newest, positions, pace = torch.tensor(live + idle, device=self._device).T
+        steps = itertools.count()
 
         def decode(tokens: Tensor) -> Tensor:
-            step, attention = next(passes)
-            return self._policy.hidden_states(tokens, positions + step, attention)
+            step = next(steps)
+            width = round_up(max(lengths) + step, ALIGNMENT)
+            if is_rounded:
+                width = min(max(256, 1 << (width - 1).bit_length()), self._cache.slot_length)
+            hidden = self._graphs.run(
+                self._forward,
+                torch.nn.functional.pad(tokens, (0, len(idle))),
+                positions.add(pace, alpha=step),
+                newest.add(pace, alpha=step),
+                torch.arange(width, device=self._device),
+                *seating,
+            )
+            return hidden[:num_live]
 
         return decode
+
+    def _forward(
+        self, tokens: Tensor, positions: Tensor, newest: Tensor, places: Tensor, *seating: Tensor
+    ) -> Tensor:
+        attention = self._cache.attention(newest, places, Seating(*seating))
+        return self._policy.hidden_states(tokens, positions, attention)
 
     def _num_to_admit(self) -> int:
         count = min(self._max_rows - len(self._live), len(self._waiting))
@@ -104,6 +138,9 @@ class SharedPrefixDecoder:
         admitted = [self._waiting.popleft() for _ in range(count)]
         self._live += admitted
         new = [p for p in dict.fromkeys(map(_prompt, admitted)) if p not in self._last_hidden]
+        if new:
+            self._graphs.forget()
+            self._drop_unused_prompts()
         for part in split_as_trees([[prompt] for prompt in new], self._max_tokens):
             self._prefill([new[index] for index in part])
         return [self._last_hidden[_prompt(draft)] for draft in admitted]
@@ -136,12 +173,16 @@ class SharedPrefixDecoder:
             if slot < len(self._live):
                 self._cache.move_row(len(self._live), slot, len(last.tokens))
                 self._live[slot] = last
-        if finished:
-            needed = {_prompt(draft) for draft in self._live}
-            if self._waiting:
-                needed.add(_prompt(self._waiting[0]))
-            self._cache.keep_prompts(needed)
-            self._last_hidden = {p: self._last_hidden[p] for p in self._cache.prompts}
+        # Moving the other prompts would void the graphs, so with those it waits for an admission.
+        if finished and not self._graphs.is_on:
+            self._drop_unused_prompts()
+
+    def _drop_unused_prompts(self) -> None:
+        needed = {_prompt(draft) for draft in self._live}
+        if self._waiting:
+            needed.add(_prompt(self._waiting[0]))
+        self._cache.keep_prompts(needed)
+        self._last_hidden = {p: self._last_hidden[p] for p in self._cache.prompts}
 
 
 def _prompt(draft: Draft) -> Prompt:
