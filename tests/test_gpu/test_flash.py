@@ -121,7 +121,7 @@ def test_many_answers_to_a_long_prompt_take_memory_linear_in_the_pack():
     attention = flash.FlashTreeAttention(tree, kernel, torch.float32)
     assert sum(saved_elements(lambda: attention(*states, 1.0))) <= 3 * 150 * 4
     assert sum(gathered) == 50 * 101
-    assert max(gathered) <= 4 * 150
+    assert max(gathered) <= 8 * 150
 
 
 def _refuses(*states, **options):
@@ -164,7 +164,11 @@ def test_a_package_that_does_not_load_is_no_error(error, tmp_path, monkeypatch, 
 def test_half_precision_without_flash_attn_stays_near_float32(dtype, device, monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     model = tiny.make_model(initializer_range=0.05).to(device)
-    assert_scores_as_transformers(CausalPolicy(model, compute_dtype=dtype), 0.03, 0.03)
+    policy = CausalPolicy(model, compute_dtype=dtype)
+    attention = policy.tree_attention(PrefixTree.build([[1, 2]], policy.device))
+    has_flash = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    assert isinstance(attention, flash.FlashTreeAttention) == has_flash
+    assert_scores_as_transformers(policy, 0.03, 0.03)
 
 
 @on_each_device

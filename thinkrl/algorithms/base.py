@@ -15,6 +15,7 @@ from thinkrl.algorithms.engine import Engine, EngineFactory, OptimizerConfig, Tr
 from thinkrl.algorithms.sharing import share_of
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
+from thinkrl.models.budget import default_token_budget
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.family import find_family
 from thinkrl.models.loading import ModelSource
@@ -89,7 +90,8 @@ class Algorithm(ABC, Generic[ConfigT]):
     Args:
         model: A transformers model, or a `Policy`.
         ref_model: The reference, if the settings need one. By default, `model` as it is now.
-        max_tokens_per_microbatch: The most tokens in one forward pass. It only affects memory.
+        max_tokens_per_microbatch: The most tokens in one forward pass. It only affects memory and
+            speed. By default it suits the device.
         seed: Orders the mini-batches.
         make_engine: Makes what applies the gradients. The trainer passes one that shards them.
         **settings: The keys of `config_class`.
@@ -110,13 +112,12 @@ class Algorithm(ABC, Generic[ConfigT]):
         model: PreTrainedModel | Policy,
         ref_model: PreTrainedModel | Policy | None = None,
         *,
-        max_tokens_per_microbatch: int = 2048,
+        max_tokens_per_microbatch: int | None = None,
         seed: int = 0,
         make_engine: EngineFactory = Engine,
         **settings: Any,
     ) -> None:
         self.config = self.config_class.parse(settings)  # type: ignore[assignment]
-        self.max_tokens_per_microbatch = max_tokens_per_microbatch
         self.seed = seed
         self.num_updates = 0
         self.policy = self._as_policy(model)
@@ -128,6 +129,8 @@ class Algorithm(ABC, Generic[ConfigT]):
             self._reference = self._as_policy(ref_model) if given else self.policy.frozen_copy()
         self.setup()
         policies = dict.fromkeys(item for item in vars(self).values() if isinstance(item, Policy))
+        budget = max_tokens_per_microbatch or default_token_budget(list(policies))
+        self.max_tokens_per_microbatch = budget
         self.engine = make_engine(self.trainables(), self.config, list(policies))
 
     @classmethod

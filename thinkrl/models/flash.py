@@ -1,9 +1,10 @@
-"""Attention over a prefix tree with flash-attn's variable-length kernel, which needs no mask."""
+"""Attention over a prefix tree with a variable-length flash kernel, which needs no mask."""
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ HeadShapes = tuple[tuple[int, int], ...]
 """The number and the size of the heads of a layer's queries, keys and values."""
 
 # The most keys that one call of the kernel gathers, for each node of the tree.
-_KEYS_PER_NODE = 4
+_KEYS_PER_NODE = 8
 _PROBE_TOLERANCE = 3e-2
 
 
@@ -132,11 +133,28 @@ def _group(chains: Iterator[_Chain], max_keys: int) -> list[list[_Chain]]:
 def find_kernel(
     device: torch.device, dtype: torch.dtype, layers: Collection[HeadShapes]
 ) -> Kernel | None:
-    """Return flash-attn's kernel, if it loads and passes a probe for each shape in `layers`."""
-    kernel = _import_kernel() if layers and _is_supported(device, dtype) else None
-    if kernel and all(_passes_probe(kernel, device, dtype, shapes) for shapes in layers):
-        return kernel
+    """Return flash-attn's kernel or else torch's, if it passes a probe for each of `layers`."""
+    if not (layers and _is_supported(device, dtype)):
+        return None
+    # torch's own needs an Ampere GPU or a later one.
+    has_own = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    for kernel in (_import_kernel(), _torch_kernel if has_own else None):
+        if kernel and all(_passes_probe(kernel, device, dtype, shapes) for shapes in layers):
+            return kernel
     return None
+
+
+def _torch_kernel(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """The FlashAttention-2 that torch ships. Its public wrapper changes from release to release."""
+    names = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+    output: Tensor = torch.ops.aten._flash_attention_forward(
+        *(query.contiguous(), key, value, *(options[name] for name in names)),
+        dropout_p=0.0,
+        is_causal=options["causal"],
+        return_debug_mask=False,
+        scale=options["softmax_scale"],
+    )[0]
+    return output
 
 
 def _is_supported(device: torch.device, dtype: torch.dtype) -> bool:
@@ -170,12 +188,15 @@ def _passes_probe(
             pairs = zip(actual, expected, strict=True)
             gap = float(torch.stack([(a - e).norm() / e.norm() for a, e in pairs]).max())
         except Exception as error:
-            _explain(f"it does not run on this GPU and model ({first_line(error)})")
+            if kernel is not _torch_kernel:
+                _explain(f"it does not run on this GPU and model ({first_line(error)})")
             return False
-    if is_close := gap <= _PROBE_TOLERANCE:
-        logger.info("Attention runs on flash-attn.")
-    else:
-        _explain(f"its results are off by {gap:.1%} on a probe. Reinstall it for this torch")
+    is_close = gap <= _PROBE_TOLERANCE
+    if kernel is not _torch_kernel:
+        if is_close:
+            logger.info("Attention runs on flash-attn.")
+        else:
+            _explain(f"its results are off by {gap:.1%} on a probe. Reinstall it for this torch")
     return is_close
 
 

@@ -1,7 +1,7 @@
 """Temporary changes to how a model runs. Each is undone when its block ends."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -33,21 +33,31 @@ def checkpointable_layers(model: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def checkpointed_layers(model: PreTrainedModel) -> Iterator[None]:
+def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give modules other forward passes. No module is replaced, so no weight is renamed."""
+    originals = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, original in originals.items():
+            del vars(module)["forward"]
+            if original is not None:
+                vars(module)["forward"] = original
+
+
+def checkpointed_layers(model: PreTrainedModel) -> AbstractContextManager[None]:
     """Recompute each layer's activations in the backward pass instead of storing them.
 
     transformers' own switch works only in training mode, which would turn dropout on.
     """
-    originals = {layer: vars(layer).get("forward") for layer in checkpointable_layers(model)}
-    for layer in originals:
-        vars(layer)["forward"] = partial(_run_checkpointed, layer, layer.forward, model.config)
-    try:
-        yield
-    finally:
-        for layer, original in originals.items():
-            del vars(layer)["forward"]
-            if original is not None:
-                vars(layer)["forward"] = original
+    return forwards_replaced(
+        {
+            layer: partial(_run_checkpointed, layer, layer.forward, model.config)
+            for layer in checkpointable_layers(model)
+        }
+    )
 
 
 def _run_checkpointed(
@@ -59,10 +69,12 @@ def _run_checkpointed(
     **kwargs: Any,
 ) -> Any:
     attention, was_compiling = active_attention(), is_compiling()
+    inner = (module for module in layer.modules() if module is not layer)
+    replaced = {module: module.forward for module in inner if "forward" in vars(module)}
 
     def run(*inputs: Any) -> Any:
         # The second call comes in the backward pass, after the caller's blocks have ended.
-        compiling = compiled_blocks(layer) if was_compiling else nullcontext()
+        compiling = compiled_blocks(layer) if was_compiling else forwards_replaced(replaced)
         with dropout_off(layer), use_attention(config, attention), compiling:
             return forward(*inputs, **kwargs)
 

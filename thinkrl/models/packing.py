@@ -54,22 +54,25 @@ def split_as_trees(units: Sequence[Sequence[Sequence[int]]], max_tokens: int) ->
 
     Args:
         units: Each is a list of sequences that must stay together, such as a preference pair.
-        max_tokens: The budget. A unit that exceeds it alone gets a group to itself.
+        max_tokens: The budget. A unit that exceeds it starts a group of its own. Where a shared
+            prompt takes over half of it, a group may hold a quarter of it beyond its first unit:
+            otherwise that prompt would be computed again for each answer.
 
     Returns:
         The indices of the units in each group. Units that share a prefix are neighbours.
     """
     groups: list[list[int]] = []
-    size = 0
+    size = limit = 0
     for index, num_shared in _depth_first([unit[0] for unit in units]):
         unit = units[index]
         alone = sum(len(unit[row]) - shared for row, shared in _depth_first(unit))
-        if groups and size + alone - num_shared <= max_tokens:
+        is_mostly_shared = num_shared > max_tokens // 2
+        if groups and size + alone - num_shared <= (limit if is_mostly_shared else max_tokens):
             groups[-1].append(index)
             size += alone - num_shared
         else:
             groups.append([index])
-            size = alone
+            size, limit = alone, max(max_tokens, alone + max_tokens // 4)
     return groups
 
 

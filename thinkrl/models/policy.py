@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from thinkrl.data.batch import Batch
 
-Quantity = Literal["logprobs", "entropy", "values", "rewards", "loop_logprobs", "exit_probs"]
+Quantity = Literal[
+    "logprobs", "entropy", "values", "rewards", "loop_logprobs", "exit_probs", "ranks"
+]
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,11 @@ class Policy(nn.Module, ABC):
     def context_length(self) -> int | None:
         """The most tokens in one sequence, or None if there is no limit."""
         return None
+
+    @property
+    def features_per_token(self) -> int:
+        """About how many numbers enter or leave a matrix product for each token that is scored."""
+        return sum(sum(weight.shape) for weight in self.parameters() if weight.ndim > 1)
 
     def prepare(self, batch: Batch, seed: int) -> Batch:
         """Fix, as columns, whatever is random in scoring, such as a diffusion model's masks.

@@ -21,8 +21,14 @@ from thinkrl.models.attention import (
 from thinkrl.models.compiling import compilable_blocks, compiled_blocks
 from thinkrl.models.exactness import exact_length, find_obstacle
 from thinkrl.models.flash import FlashTreeAttention, HeadShapes, find_kernel
+from thinkrl.models.fusing import fused_norms
 from thinkrl.models.loading import Head, context_length
-from thinkrl.models.modes import checkpointable_layers, checkpointed_layers, dropout_off
+from thinkrl.models.modes import (
+    checkpointable_layers,
+    checkpointed_layers,
+    dropout_off,
+    forwards_replaced,
+)
 from thinkrl.models.packing import PrefixTree, split_as_rectangles, split_as_trees
 from thinkrl.models.placement import input_device, is_spread
 from thinkrl.models.policy import Policy, Quantity, Scores
@@ -116,6 +122,20 @@ class TransformerPolicy(Policy):
         length = context_length(self.model.config)
         return None if length is None else length - self.num_virtual_tokens
 
+    @property
+    def features_per_token(self) -> int:
+        """See `Policy.features_per_token`."""
+        text = self.model.config.get_text_config()
+        # Stacked experts are three-dimensional, and a token visits only a few of them.
+        visits = getattr(text, "num_experts_per_tok", None) or 1
+        total = sum(
+            sum(weight.shape[-2:]) * (visits if weight.ndim == 3 else 1)
+            for weight in self.parameters()
+            if weight.ndim > 1 and text.vocab_size not in weight.shape
+        )
+        # Only the plain path holds the logits, and it holds them several times in float32.
+        return total + (0 if self.obstacle is None else 4 * int(text.vocab_size))
+
     def is_fast_for(self, length: int) -> bool:
         """Whether sequences of this length take the fast path."""
         if self.obstacle is None and self._exact_length and length > self._exact_length:
@@ -132,12 +152,14 @@ class TransformerPolicy(Policy):
                 stack.enter_context(torch.autocast(self.device.type, self.compute_dtype))
             if self.compiles:
                 stack.enter_context(compiled_blocks(self.model))
+            elif self.fast_path and self.device.type == "cuda":
+                stack.enter_context(forwards_replaced(fused_norms(self.model)))
             if self.activation_checkpointing and torch.is_grad_enabled():
                 stack.enter_context(checkpointed_layers(self.model))
             yield
 
     def tree_attention(self, tree: PrefixTree) -> Attention:
-        """Return the attention over `tree`: on flash-attn where that works, else on torch."""
+        """Return the attention over `tree`: on a flash kernel where one works, else with masks."""
         if kernel := find_kernel(self.device, self.precision, self._head_shapes):
             return FlashTreeAttention(tree, kernel, self.precision)
         return TreeAttention(tree)

@@ -8,6 +8,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.records import Trace
+from thinkrl.models.budget import CPU_BUDGET, GPU_BUDGET
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.sampling.drawing import Draft
 from thinkrl.sampling.plain import decode_plain
@@ -25,7 +26,7 @@ class LocalSampler:
         tokenizer: Its tokenizer, for stop tokens and stop strings.
         stop_tokens: The ids that end an answer, in place of those that the model declares.
         max_rows: The most answers that are written at a time. By default it suits the device.
-        max_tokens: The most prompt tokens in one forward pass of the fast path.
+        max_tokens: The most prompt tokens in one forward pass of the fast path. Likewise.
     """
 
     def __init__(
@@ -35,7 +36,7 @@ class LocalSampler:
         *,
         stop_tokens: Collection[int] | None = None,
         max_rows: int | None = None,
-        max_tokens: int = 2048,
+        max_tokens: int | None = None,
     ) -> None:
         if stop_tokens is None:
             stop_tokens = find_stop_tokens(tokenizer, [policy.model.generation_config])
@@ -43,7 +44,7 @@ class LocalSampler:
         self._stop_tokens = stop_tokens
         self._decode = partial(decode, tokenizer)
         self._max_rows = max_rows or (64 if policy.device.type == "cpu" else 256)
-        self._max_tokens = max_tokens
+        self._max_tokens = max_tokens or (CPU_BUDGET if policy.device.type == "cpu" else GPU_BUDGET)
         self._version = 0
 
     def sync_weights(self, version: int) -> dict[str, float]:
