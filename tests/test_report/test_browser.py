@@ -161,7 +161,8 @@ def test_a_long_live_run_says_what_is_thinned_and_leads_to_its_diagnosis(page, s
     assert "mean of up to 2 steps" in page.inner_text("#thinned")
     assert "The samples are thinned" in page.inner_text("#sample-note")
     assert chart(page, "Loss").locator(".band, .finding").count() == 2
-    page.click("text=Read the samples of step 777")
+    assert texts(page, "#findings b") == ["Skipped updates, at step 777"]
+    page.click("text=Read its samples")
     assert texts(page, ".answer .text") == ["answer at 777"]
 
 

@@ -30,7 +30,7 @@ def held_out_gain(evaluations: Sequence[Line], log: Log) -> tuple[dict[str, Any]
     first, last = evaluations[0], evaluations[-1]
     metric = next(name for name in _HEADLINES if name in last)
     before, after = _finite(first.get(metric)), _finite(last[metric])
-    gain = {
+    gain: dict[str, Any] = {
         "metric": metric,
         "steps": [first["step"], last["step"]],
         "before": before,

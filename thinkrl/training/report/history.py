@@ -113,7 +113,7 @@ class History:
             stride = self._stride * factor
             groups = groupby(points, lambda point: -(-point.step // stride))
             points = [_Point.merge(list(group)) for _, group in groups]
-        curve = {
+        curve: dict[str, Any] = {
             "name": name,
             "missing": self._num_missing[name],
             "steps": [point.step for point in points],

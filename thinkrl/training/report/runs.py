@@ -31,7 +31,8 @@ def describe_runs(folders: Sequence[Path]) -> list[dict[str, Any]]:
     for folder in folders:
         _check_is_run(folder)
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
-    runs, baseline = [], None
+    runs: list[dict[str, Any]] = []
+    baseline: tuple[Any, Scores] | None = None
     for path, name in zip(paths, _names(paths), strict=True):
         run, rewards, scores = _describe(path, len(paths))
         if baseline is None:
@@ -59,7 +60,7 @@ def _describe(folder: Path, num_runs: int) -> tuple[dict[str, Any], Any, Scores]
     curves, stride = history.curves(_CURVES // num_runs)
     gain, scores = held_out_gain(history.evaluations, Log(eval_samples.path))
     settings = fit([[key, value] for key, value in _flatten(config)], _SETTINGS // num_runs)
-    run = {
+    run: dict[str, Any] = {
         "last_step": history.last_step,
         "gain": gain,
         "findings": [

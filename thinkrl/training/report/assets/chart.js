@@ -143,7 +143,7 @@ class Chart {
       const label = [isComparison && line.run.name, line.isHeldOut ? "held-out" : !isComparison && "training"];
       const details = [
         distance > 0 && `at ${stepName(line.steps[index])}`,
-        line.lows?.[index] !== line.highs?.[index] && `${figure(line.lows[index])} to ${figure(line.highs[index])}`,
+        line.lows?.[index] !== line.highs?.[index] && `range ${figure(line.lows[index])} to ${figure(line.highs[index])}`,
         line.trend?.[index] != null && `smoothed ${figure(line.trend[index])}`,
       ];
       return make("p", look, make("i", "swatch"), make("bdi", "", label.filter(Boolean).join(", ")),

@@ -77,7 +77,7 @@ function answerView(answer, lead, caption) {
   );
 }
 
-function groupView({ group, answers, first }, firstStep) {
+function groupView({ group, answers, first }, firstStep, step) {
   const rewards = group.answers.map((answer) => answer.reward).filter(Number.isFinite);
   const mean = sum(rewards) / rewards.length, isGroup = group.answers.length > 1;
   const isFlat = isGroup && !group.is_cut && new Set(rewards).size < 2;
@@ -87,10 +87,10 @@ function groupView({ group, answers, first }, firstStep) {
       make("div", "text", promptView(group.prompt)),
       make("div", "tags",
         isFlat && make("span", "tag warn", "flat"),
-        group.is_cut ? make("span", "tag", "first answers only") : isGroup && make("span", "tag", `mean ${figure(mean)}`)),
+        group.is_cut ? make("span", "tag", "first answers only") : isGroup && rewards.length > 0 && make("span", "tag", `mean ${figure(mean)}`)),
     ),
     first && answerView(first, 0, firstStep ? stepName(firstStep) : "before training"),
-    answers.map((answer) => answerView(answer, group.is_cut ? 0 : difference(answer, first ?? { reward: mean }))),
+    answers.map((answer) => answerView(answer, group.is_cut ? 0 : difference(answer, first ?? { reward: mean }), first && stepName(step))),
   );
 }
 
@@ -122,7 +122,7 @@ function showSamples() {
     hasFirst ? "Arrows compare a reward with the row's first." : !isHeldOutShown() && "Arrows compare a reward with its group's mean; in a flat group all are equal.",
     isThinned && `The samples are thinned: the page holds ${thinned.filter(Boolean).join(", and ")}. ${file} has them all.`,
   ].filter(Boolean).join(" "));
-  fill(byId("groups"), matches.slice(0, numGroupsShown).map((match) => groupView(match, log.steps[0].step)));
+  fill(byId("groups"), matches.slice(0, numGroupsShown).map((match) => groupView(match, log.steps[0].step, step.step)));
   byId("more-groups").hidden = matches.length <= numGroupsShown;
   fill(byId("more-groups"), `Show more (${figure(matches.length - numGroupsShown)} left)`);
 }

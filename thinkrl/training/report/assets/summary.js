@@ -104,24 +104,26 @@ function comparison() {
         make("small", "", HEADLINES[gain?.metric] ?? "No held-out result"),
         gain && [change && `${score(gain.before)} \u2192 `, score(gain.after)]),
       make("div", "change", estimate(change, unpaired)),
-      make("div", "plot", change && intervalPlot(change, alike.map((other) => other.gain.change), run.look)),
-      hasBaseline && make("div", "against", run === runs[0] ? make("small", "", "baseline") : estimate(run.against_first) || make("small", "", "other rows or rewards")),
+      make("div", "", change?.interval && intervalPlot(change, alike.map((other) => other.gain.change), run.look)),
+      hasBaseline && make("div", "against", run === runs[0] ? make("small", "", "baseline") : estimate(run.against_first) || make("small", "", "not comparable")),
     );
   });
   const heads = ["Run", "Before and after", "Change, 95% interval", "", hasBaseline && "End, against the first run"];
   return make("div", `card table ${hasBaseline ? "with-baseline" : ""}`,
     make("div", "row heads", heads.map((head) => head !== false && make("div", "", head))),
     rows,
-    make("p", "note", "The intervals are paired row by row. They cover chance in the choice of held-out rows, and not in the seed."),
+    make("p", "note", runs.some((run) => run.gain?.change?.interval)
+      ? "The intervals are paired row by row. They cover chance in the choice of held-out rows, and not in the seed."
+      : "There are no intervals, as the logs have no scores row by row to take them from."),
   );
 }
 
 function findingItem(run, finding) {
   const place = run.samples.steps.some((each) => each.step === finding.step)
-    ? button("link", `Read the samples of ${stepName(finding.step)}`, () => openSamples(run, finding.step))
+    ? button("link", "Read its samples", () => openSamples(run, finding.step))
     : null;
   return make("li", "warning",
-    make("p", "", make("b", "", capital(stepName(finding.step))), isComparison && runName(run), place),
+    make("p", "", make("b", "", `${capital(finding.name.replaceAll("_", " ")).replace(/^Kl/, "KL")}, at ${stepName(finding.step)}`), isComparison && runName(run), place),
     make("p", "prose", finding.message),
   );
 }
@@ -197,7 +199,7 @@ function showSettings() {
     const table = make("table", "",
       make("tr", "", make("th", "", "Setting"), runs.map((run) => make("th", "", runName(run)))),
       keys.map((key) => make("tr", differs(key) && !onlyDifferences ? "differs" : "",
-        make("th", "", key), runs.map((run) => value("td", run, key)))),
+        make("th", "", key.split(/(?<=[.])/).map((part) => [part, make("wbr", "")])), runs.map((run) => value("td", run, key)))),
     );
     return fill(byId("settings"), Object.assign(make("div", "card scrolling", table), { tabIndex: 0 }));
   }
