@@ -59,7 +59,10 @@ def prm_dir(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("options", "start"),
-    [({}, "u:{}<end>\na:"), ({"chat": False, "system_prompt": "s", "max_tokens": 1}, "s\n\n{}")],
+    [
+        ({}, "u:{}<end>\na:"),
+        ({"chat": False, "system_prompt": "s", "max_tokens_per_microbatch": 1}, "s\n\n{}"),
+    ],
 )
 def test_a_trained_prm_is_read_at_the_end_of_each_step(prm_dir, options, start):
     model = tiny.make_model(**CLASSIFIER).eval()

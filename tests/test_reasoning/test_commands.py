@@ -151,7 +151,7 @@ def test_labelling_goes_on_after_an_interruption_and_trains_a_prm(
     assert sorted(path.name for path in tmp_path.iterdir()) == ["broken.jsonl", "whole.jsonl"]
     rows = tiny.read_jsonl(tmp_path / "whole.jsonl")
     assert rows == tiny.read_jsonl(tmp_path / "broken.jsonl")
-    assert {row["labelled_by"] for row in rows} == {"model"}
+    assert {row["labelled_by"][:6] for row in rows} == {"model:"}
     for row in rows:
         for step, value in zip(row["steps"], row["labels"], strict=True):
             assert not value or eval(step.replace("=", "=="))

@@ -62,19 +62,19 @@ class ChatClient:
         messages: Sequence[Message],
         *,
         temperature: float = 0.0,
-        max_tokens: int = 1024,
+        max_new_tokens: int = 1024,
         top_p: float = 1.0,
         stop: Sequence[str] = (),
         seed: int | None = None,
         schema: Mapping[str, Any] | None = None,
         check: Callable[[Any], object] | None = None,
     ) -> Reply:
-        """Return the model's answer. Its text is empty only if `max_tokens` cut it off.
+        """Return the model's answer. Its text is empty only if `max_new_tokens` cut it off.
 
         Args:
             messages: The conversation.
             temperature: 0 is greedy.
-            max_tokens: The most tokens in the answer.
+            max_new_tokens: The most tokens in the answer.
             top_p: Draw from the fewest tokens whose probabilities reach this sum.
             stop: Strings that end the answer.
             seed: Tells apart the samples of one prompt, for the server and for the cache.
@@ -89,7 +89,7 @@ class ChatClient:
             "model": self._model,
             "messages": [dict(message) for message in messages],
             "temperature": float(temperature),
-            "max_tokens": max_tokens,
+            "max_tokens": max_new_tokens,
             "top_p": None if top_p == 1 else top_p,
             "stop": list(stop) or None,
             # Some servers take no more than a signed 32-bit number.

@@ -92,7 +92,7 @@ class ServerSolver:
             reply = self._client.complete(
                 task.messages,
                 temperature=params.temperature,
-                max_tokens=params.max_new_tokens,
+                max_new_tokens=params.max_new_tokens,
                 top_p=params.top_p,
                 stop=params.stop,
                 seed=seed,

@@ -125,8 +125,7 @@ def _append(
     tally: Tally,
 ) -> None:
     source = {
-        "labelled_by": "model",
-        "labeller": config.model.name,
+        "labelled_by": f"model:{config.model.name}",
         "method": config.labelling.name,
     }
     with path.open("ab") as file:

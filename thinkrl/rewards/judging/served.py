@@ -39,7 +39,7 @@ class ServedJudge:
         try:
             reply = self._client.complete(
                 [{"role": "user", "content": question}],
-                max_tokens=self._max_new_tokens,
+                max_new_tokens=self._max_new_tokens,
                 schema=form.object_schema,
                 check=form.read,
             )

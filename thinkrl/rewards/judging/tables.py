@@ -33,7 +33,7 @@ def read_prompt(columns: Mapping[str, Any], name: str | None) -> Text:
     name = name or next((n for n in (*PROMPT_COLUMNS, "text") if n in columns), None)
     if name is None:
         raise InputError(
-            f"no prompt column among: {', '.join(columns)}. Name yours with --text-column."
+            f"no prompt column among: {', '.join(columns)}. Name yours with --prompt-column."
         )
     prompt = check_text_or_messages(read_column(columns, name), name)
     if name == "instruction" and isinstance(prompt, str) and columns.get("input"):

@@ -33,7 +33,7 @@ class PRMStepScorer(StepScorer):
         chat_template_options: That run's `data.chat_template_options`.
         device: A torch device.
         device_map: Spreads a large model over several devices, as `model.device_map` does.
-        max_tokens: The most tokens in one forward pass.
+        max_tokens_per_microbatch: The most tokens in one forward pass.
     """
 
     @validate_call
@@ -47,7 +47,7 @@ class PRMStepScorer(StepScorer):
         chat_template_options: dict[str, Any] | None = None,
         device: str = "auto",
         device_map: DeviceMap | None = None,
-        max_tokens: PositiveInt = 4096,
+        max_tokens_per_microbatch: PositiveInt = 4096,
     ) -> None:
         if format is not None and (chat or chat_template_options):
             raise InputError(f"the {format} format is plain text. Remove the chat options.")
@@ -61,7 +61,7 @@ class PRMStepScorer(StepScorer):
         self._format = _choose_format(source, data, format)
         # The verdict that follows a tag takes a position too.
         self._max_length = (usable_length(source) or math.inf) - (format is not None)
-        self._max_tokens = max_tokens
+        self._max_tokens = max_tokens_per_microbatch
         self._lock = threading.Lock()
 
     def score(self, solutions: Sequence[Solution]) -> list[list[float] | Failure]:
