@@ -46,7 +46,7 @@ class LocalSolver:
         self._model = source = ModelSource.open(model)
         self.renderer: Renderer[Task]
         self.renderer, self._rollout = make_rollout(
-            source.tokenizer, config.data, config.rollout, usable_length(source)
+            source.tokenizer, config.data, config.rollout, usable_length(source), source.processor
         )
 
     def __call__(self, tasks: Sequence[Task], seeds: Sequence[Sequence[int]]) -> list[list[Sample]]:
