@@ -48,10 +48,10 @@ class Diagnosis:
     """
 
     def __init__(
-        self, config: Mapping[str, Any] | None = None, history: Iterable[Mapping[str, float]] = ()
+        self, config: Mapping[str, Any], history: Iterable[Mapping[str, float]] = ()
     ) -> None:
         self.findings: list[Finding] = []
-        self._trends = Trends(config or {})
+        self._trends = Trends(config)
         self._unseen = dict(SYMPTOMS)
         for line in history:
             self._examine(int(line["step"]), line)
@@ -63,10 +63,6 @@ class Diagnosis:
 
     def close(self) -> None:
         """See `Tracker.close`."""
-
-    def observe(self, metrics: Mapping[str, float]) -> None:
-        """Take in the next step's metrics."""
-        self.log(self._trends.step + 1, metrics)
 
     def _examine(self, step: int, metrics: Mapping[str, float]) -> list[Finding]:
         self._trends.add(step, metrics)

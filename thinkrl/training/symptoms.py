@@ -9,7 +9,7 @@ from collections.abc import Callable
 from thinkrl.training.trends import Trends
 
 # A model that solves 3% of its problems goes this long without a success once in 2,400 tries.
-_FLAT_ANSWERS = 256
+FLAT_ANSWERS = 256
 _FLAT_GROUPS = 64
 # Rounding in bfloat16 stays below the first, and the second is what stops a run on vLLM.
 _NOTABLE_GAP = 0.05
@@ -30,7 +30,7 @@ def cut_off(run: Trends) -> str | None:
 def flat_rewards(run: Trends) -> str | None:
     """No reward differs from its baseline, for long or for the whole of a short run."""
     num_groups = run.num_flat_groups
-    is_long = num_groups >= _FLAT_GROUPS and num_groups * run.group_size >= _FLAT_ANSWERS
+    is_long = num_groups >= _FLAT_GROUPS and num_groups * run.group_size >= FLAT_ANSWERS
     is_whole_run = run.num_flat_steps == run.step == run.setting("train.steps")
     if run.num_flat_steps < 3 or not (is_long or is_whole_run) or run.setting("step_scorer"):
         return None
@@ -48,7 +48,7 @@ def entropy_collapse(run: Trends) -> str | None:
     # A sampler without log-probs, such as a diffusion model's, leaves only the answers to go by.
     has_logprobs = "rollout/entropy" in run.line
     entropy = run["rollout/entropy" if has_logprobs else "rollout/answer_entropy"]
-    if not entropy.now < min(0.05, entropy.start / 10):
+    if not entropy.now < min(0.1, entropy.start / 10):
         return None
     bonus = ", or raise algorithm.entropy_coef" * (
         has_logprobs and run.setting("algorithm.entropy_coef") is not None
