@@ -7,17 +7,30 @@ from thinkrl.utils.errors import InputError, ThinkRLError
 
 if TYPE_CHECKING:
     from thinkrl.training.api import train
+    from thinkrl.training.checking.api import check
+    from thinkrl.training.checking.result import CheckResult
     from thinkrl.training.config import Config
     from thinkrl.training.config_files import load_config
     from thinkrl.training.result import TrainResult
 
 __version__ = "0.1.0"
-__all__ = ["Config", "InputError", "ThinkRLError", "TrainResult", "load_config", "train"]
+__all__ = [
+    "CheckResult",
+    "Config",
+    "InputError",
+    "ThinkRLError",
+    "TrainResult",
+    "check",
+    "load_config",
+    "train",
+]
 
 # Imported on first use, so that the command line answers --help without loading torch.
 _LAZY = {
+    "CheckResult": "thinkrl.training.checking.result",
     "Config": "thinkrl.training.config",
     "TrainResult": "thinkrl.training.result",
+    "check": "thinkrl.training.checking.api",
     "load_config": "thinkrl.training.config_files",
     "train": "thinkrl.training.api",
 }

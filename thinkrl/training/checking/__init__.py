@@ -1,0 +1,1 @@
+"""Rehearsing a run, to find its faults before they cost anything."""

@@ -1,0 +1,118 @@
+"""Sampling answers to real prompts, and judging whether a run could learn from them."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from thinkrl.data.batch import Batch
+from thinkrl.data.records import Episode
+from thinkrl.training.checking.result import Item, Status
+from thinkrl.training.config import Config
+from thinkrl.training.sources import BatchSource
+from thinkrl.training.symptoms import FLAT_ANSWERS
+
+Groups = Sequence[Sequence[Episode]]
+
+_MIN_GROUPS = 8
+_CUT_OFF_ANSWERS = 64
+
+
+class Sampled(NamedTuple):
+    """The last step's batch and metrics, and the groups of all the steps."""
+
+    batch: Batch
+    metrics: dict[str, float]
+    groups: Groups
+
+
+def sample(source: BatchSource, config: Config) -> Sampled:
+    """Take a few groups from the starting model, and more while bad luck could explain them."""
+    groups: list[Sequence[Episode]] = []
+    step = 0
+    while True:
+        step += 1
+        batch, seen = source.next_batch(step)
+        groups += seen.groups
+        episodes = [episode for group in groups for episode in group]
+        is_scored = any(episode.reward is not None for episode in episodes)
+        if is_scored and not _num_varied(groups, config):
+            needed = FLAT_ANSWERS
+        else:
+            needed = _CUT_OFF_ANSWERS * all(episode.truncated for episode in episodes)
+        if len(groups) >= _MIN_GROUPS and len(episodes) >= needed:
+            return Sampled(batch, seen.metrics, groups)
+
+
+def judge_answers(groups: Groups, config: Config) -> Iterator[Item]:
+    """Yield the share cut off, the failures of rewards, and the flat groups."""
+    episodes = [episode for group in groups for episode in group]
+    yield _cut_off(episodes, config, is_flat=not _num_varied(groups, config))
+    yield _failures(episodes, config)
+    if any(episode.reward is not None for episode in episodes):
+        yield _variance(groups, config)
+
+
+def _cut_off(episodes: Sequence[Episode], config: Config, *, is_flat: bool) -> Item:
+    share = statistics.fmean(episode.truncated for episode in episodes)
+    length = statistics.fmean(len(episode.completion_ids) for episode in episodes)
+    text = (
+        f"{share:.0%} of {len(episodes)} answers are cut off. They have {length:.0f} tokens on "
+        f"average, and rollout.max_new_tokens is {config.rollout.max_new_tokens}."
+    )
+    if share < 0.9:
+        return Item("cut off", "ok", text)
+    advice = "Raise it, or set rollout.stop if the model never ends its turn."
+    # Some tasks want no more than a token or two, and learn although no answer ever ends.
+    is_hopeless = share == 1 and (is_flat or getattr(config.algorithm, "mask_truncated", False))
+    return Item("cut off", "fault" if is_hopeless else "warning", f"{text}\n{advice}")
+
+
+def _failures(episodes: Sequence[Episode], config: Config) -> Item:
+    counts = Counter(label for episode in episodes for label in episode.failures)
+    num_scored = sum(episode.reward is not None for episode in episodes)
+    lines = [f"{num_scored} of {len(episodes)} answers have a score."]
+    for label, count in counts.items():
+        first = next(episode for episode in episodes if label in episode.failures)
+        reason = first.failures[label]
+        lines.append(f"'{label}' failed on {count}, first on {first.task.row.place}: {reason}.")
+    status: Status = "warning" if counts else "ok"
+    if max(counts.values(), default=0) > config.train.max_reward_failure_rate * len(episodes):
+        status = "fault"
+        lines.append("That is above train.max_reward_failure_rate. Fix it.")
+    elif not num_scored:
+        status = "fault"
+        lines.append("Check that the function in rewards returns a number, and not None.")
+    return Item("rewards", status, "\n".join(lines))
+
+
+def _variance(groups: Groups, config: Config) -> Item:
+    rewards = [e.reward for group in groups for e in group if e.reward is not None]
+    text = f"The rewards run from {min(rewards):.3g} to {max(rewards):.3g}, with a mean of "
+    text += f"{statistics.fmean(rewards):.3g}."
+    num_varied = _num_varied(groups, config)
+    if _compares_groups(config):
+        text = f"{len(groups) - num_varied} of {len(groups)} groups are flat. {text}"
+    if num_varied:
+        return Item("flat groups", "ok", text)
+    first = next(e for group in groups for e in group if e.reward is not None)
+    advice = (
+        "No answer is better than another, so there is nothing to learn from. If the reward "
+        "misreads the answers, fix rewards. If the task is too hard or too easy, change data.train."
+    )
+    shown = f"For {first.task.row.place}, {first.completion[-200:]!r} got {first.reward:.3g}."
+    # Step rewards and second tries give such a run something to learn from all the same.
+    has_other_signal = config.step_scorer or config.algorithm.second_try_hint
+    status: Status = "warning" if has_other_signal else "fault"
+    return Item("flat groups", status, f"{text}\n{advice}\n{shown}")
+
+
+def _compares_groups(config: Config) -> bool:
+    return config.algorithm.min_group_size > 1
+
+
+def _num_varied(groups: Groups, config: Config) -> int:
+    """Count the groups whose rewards differ. Without a group baseline, all answers are one."""
+    if not _compares_groups(config):
+        groups = [[episode for group in groups for episode in group]]
+    return sum(len({episode.reward for episode in group} - {None}) > 1 for group in groups)

@@ -1,0 +1,66 @@
+"""`thinkrl.check`: from a config to the faults that its run would have."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from os import PathLike
+from typing import Any
+
+from thinkrl.models.loading import ModelSource
+from thinkrl.training.checking.data import DataAudit
+from thinkrl.training.checking.rehearsal import Rehearsal
+from thinkrl.training.checking.result import CheckResult, Item, without_warnings
+from thinkrl.training.config import Config
+from thinkrl.training.config_files import Overrides, load_config
+from thinkrl.training.distributed.job import Job
+from thinkrl.training.pairings import asked_by_run, check_pairing
+from thinkrl.utils.errors import ThinkRLError
+from thinkrl.utils.imports import require_extra
+from thinkrl.utils.logging import logger
+from thinkrl.utils.ranks import ALONE
+
+
+def check(
+    config: str | PathLike[str] | Mapping[str, Any] | Config, overrides: Overrides = ()
+) -> CheckResult:
+    """Rehearse a run: read all its data, test its model, and take one small step.
+
+    Nothing is written, and no server is sent weights. Rewards are called as in a run.
+
+    Args:
+        config: As for `train`.
+        overrides: As for `train`.
+
+    Raises:
+        InputError: The config itself is not valid. Every other fault is in the result.
+    """
+    return CheckResult(tuple(rehearse(load_config(config, overrides))))
+
+
+def rehearse(config: Config) -> Iterator[Item]:
+    """Yield each item as soon as it is known. A fault that would stop a run is the last."""
+    try:
+        for name in config.train.trackers:
+            require_extra(name, extra=name)
+        is_launched = "WORLD_SIZE" in os.environ
+        job = Job.join(config) if is_launched else Job(ALONE, "single")
+        if not is_launched and config.train.distributed != "auto":
+            text = (
+                "One process is rehearsed. To rehearse them all, launch check as you would train."
+            )
+            yield Item("processes", "skipped", text)
+        if not job.ranks.is_main:
+            logger.setLevel(logging.ERROR)
+        with job.leaving_cleanly(), ExitStack() as cleanup:
+            model = ModelSource.open(config.model)
+            check_pairing(model, asked_by_run(config))
+            with without_warnings():
+                audit = DataAudit(config, model)
+            yield from audit.items()
+            if audit.stops_the_run:
+                yield Item("model", "skipped", "It is not loaded until the data can be used.")
+                return
+            yield from Rehearsal(config, model, job, audit, cleanup).items()
+    except ThinkRLError as error:
+        yield Item("run", "fault", str(error))

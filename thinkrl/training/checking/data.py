@@ -1,0 +1,209 @@
+"""Reading every row as a run would, and counting what is wrong instead of stopping at it."""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from itertools import islice
+from typing import Any
+
+from thinkrl.data.readers import Role, read_rows
+from thinkrl.data.records import Episode, Example, Row, Task, Trace
+from thinkrl.data.rendering import DroppedRowError, Renderer
+from thinkrl.data.splits import eval_source_of
+from thinkrl.models.loading import ModelSource
+from thinkrl.rewards.base import Failure
+from thinkrl.rewards.golds import GoldReward
+from thinkrl.rewards.weighted import WeightedRewards
+from thinkrl.training.building import example_renderer, prompt_renderer
+from thinkrl.training.checking.result import Item, Status
+from thinkrl.training.config import Config
+from thinkrl.training.rollouts import Rollouts
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.seeding import derive_seed
+
+_NUM_SHOWN = 3
+_MEANINGS = {
+    "bad rows": "cannot be used",
+    "overlong": "too long",
+    "dropped": "left out",
+    "no gold": "without a readable gold answer, so their answers get no score",
+    "unknown token": "with text that the tokenizer lacks, which the model never sees",
+    "duplicates": "the same as an earlier row, and so trained on more often",
+    "shared": "held out but also trained on, which flatters the held-out figures",
+}
+
+
+class DataAudit:
+    """The rows of a run, counted by what is wrong with them.
+
+    Attributes:
+        num_rows: The usable rows of `train`, and those of any separate `eval`.
+        longest: The most tokens in a prompt, or in a sequence of an offline row.
+    """
+
+    def __init__(self, config: Config, model: ModelSource) -> None:
+        self.num_rows: Counter[Role] = Counter()
+        self.longest = 0
+        self._config = config
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, list[str]] = defaultdict(list)
+        self._trained_on: set[int] = set()
+        self._contents: set[int] = set()
+        tokenizer = model.tokenizer
+        # Some tokenizers name an ordinary special token as the unknown one.
+        has_own = tokenizer.unk_token_id not in (tokenizer.bos_token_id, tokenizer.eos_token_id)
+        self._unknown_token = tokenizer.unk_token_id if has_own else None
+        with ExitStack() as cleanup:
+            if config.is_online:
+                self._read_prompts(model, cleanup)
+            else:
+                self._read(example_renderer(config, model), lambda example: None)
+
+    @property
+    def num_held_out(self) -> int:
+        """The rows of one evaluation."""
+        data = self._config.data
+        if data.eval is None or eval_source_of(data) is not None:
+            return self.num_rows["eval"]
+        return min(data.eval_rows, self.num_rows["train"] // 10)
+
+    @property
+    def stops_the_run(self) -> bool:
+        """Whether a run would refuse the data."""
+        return any(self._status(kind) == "fault" for kind in self._counts if kind != "shared")
+
+    def items(self) -> Iterator[Item]:
+        """Yield a summary, and each kind of trouble with its count and its first places."""
+        part = " in the part of the stream that the run reaches" * self._config.data.streaming
+        text = (
+            f"{self.num_rows['train']:,} usable rows in data.train{part}, and "
+            f"{self.num_held_out:,} to evaluate on. The longest has {self.longest:,} tokens."
+        )
+        if not self._counts:
+            text += "\nNone is bad, overlong, a duplicate or shared with the held-out rows."
+        yield Item("data", "ok" if self.num_rows["train"] else "fault", text)
+        for kind, meaning in _MEANINGS.items():
+            if count := self._counts[kind]:
+                if kind == "overlong" and self._config.data.overlong != "error":
+                    meaning += f", under data.overlong={self._config.data.overlong}"
+                more = [f"and {count - _NUM_SHOWN:,} more"] * (count > _NUM_SHOWN)
+                lines = [f"{count:,} row{'s' * (count > 1)} {meaning}:", *self._first[kind], *more]
+                yield Item(kind, self._status(kind), "\n".join(lines))
+
+    def _status(self, kind: str) -> Status:
+        is_fault = {
+            "bad rows": True,
+            "overlong": self._config.data.overlong == "error",
+            "shared": 2 * self._counts[kind] > self.num_rows["eval"],
+        }
+        return "fault" if is_fault.get(kind) else "warning"
+
+    def _note(self, kind: str, text: object) -> None:
+        self._counts[kind] += 1
+        if len(self._first[kind]) < _NUM_SHOWN:
+            self._first[kind].append(str(text))
+
+    def _read_prompts(self, model: ModelSource, cleanup: ExitStack) -> None:
+        config = self._config
+        # One by one, so that each can be asked about its gold answer.
+        rewards = [
+            cleanup.enter_context(closing(WeightedRewards([entry], num_steps=config.train.steps)))
+            for entry in config.rewards
+        ]
+        renderer, plain = prompt_renderer(config, model)
+        rollouts = cleanup.enter_context(closing(Rollouts.of_run(config, renderer, plain)))
+
+        def check(task: Task) -> None:
+            for reward in rewards:
+                reward.check(task)
+            rollouts.check(task)
+            if failure := _gold_failure(rewards, task):
+                self._note("no gold", f"{task.row.place}: {failure.reason}.")
+
+        self._read(renderer, check)
+
+    def _read(self, renderer: Renderer[Any], check: Callable[[Any], None]) -> None:
+        data = self._config.data
+        rows = islice(self._rows("train"), self._stream_length() if data.streaming else None)
+        for row, item in self._usable(rows, renderer, check):
+            identity = derive_seed(renderer.identity(row))
+            self._trained_on.add(identity)
+            content = hash((identity, *_sequences(item)))
+            if content in self._contents:
+                self._note("duplicates", row.place)
+            self._contents.add(content)
+            self.num_rows["train"] += 1
+        for row, _ in islice(self._usable(self._rows("eval"), renderer, check), data.eval_rows):
+            if derive_seed(renderer.identity(row)) in self._trained_on:
+                self._note("shared", row.place)
+            self.num_rows["eval"] += 1
+
+    def _rows(self, role: Role) -> Iterator[Row]:
+        data = self._config.data
+        source = data.train if role == "train" else eval_source_of(data)
+        if source is None:
+            return iter(())
+        return read_rows(
+            source, role, streaming=data.streaming, on_broken=lambda e: self._note("bad rows", e)
+        )
+
+    def _stream_length(self) -> int:
+        """A stream may be endless. Dynamic sampling can take more than this."""
+        config = self._config
+        per_step = config.rollout.prompts_per_step if config.is_online else config.train.batch_size
+        return config.train.steps * per_step + config.data.shuffle_buffer + config.data.eval_rows
+
+    def _usable(
+        self, rows: Iterable[Row], renderer: Renderer[Any], check: Callable[[Any], None]
+    ) -> Iterator[tuple[Row, Task | Example]]:
+        strict, lenient = _with_overlong(renderer, "error"), _with_overlong(renderer, "drop")
+        for row in rows:
+            item = _attempt(strict, row)
+            if isinstance(item, InputError) and not isinstance(item, DroppedRowError):
+                # A row is overlong if that setting alone decides between an error and a drop.
+                dropped = _attempt(lenient, row)
+                if isinstance(dropped, DroppedRowError):
+                    self._note("overlong", item if renderer.config.overlong == "error" else dropped)
+                    if renderer.config.overlong != "truncate":
+                        continue
+                    item = _attempt(renderer, row)
+            problem = item if isinstance(item, InputError) else _attempt(check, item)
+            if problem is not None:
+                self._note(
+                    "dropped" if isinstance(problem, DroppedRowError) else "bad rows", problem
+                )
+                continue
+            sequences = _sequences(item)
+            self.longest = max(self.longest, *map(len, sequences))
+            if any(self._unknown_token in sequence for sequence in sequences):
+                self._note("unknown token", row.place)
+            yield row, item
+
+
+def _attempt(work: Callable[[Any], Any], argument: Any) -> Any:
+    """Return the result, or the `InputError`."""
+    try:
+        return work(argument)
+    except InputError as error:
+        return error
+
+
+def _with_overlong(renderer: Renderer[Any], overlong: str) -> Renderer[Any]:
+    other = copy.copy(renderer)
+    other.config = renderer.config.model_copy(update={"overlong": overlong})
+    return other
+
+
+def _sequences(item: Task | Example) -> list[tuple[int, ...]]:
+    return [item.prompt_ids] if isinstance(item, Task) else [t.token_ids for t in item.traces]
+
+
+def _gold_failure(rewards: Iterable[WeightedRewards], task: Task) -> Failure | None:
+    """An empty answer costs nothing to grade, and fails only if the gold one is unreadable."""
+    applying = (reward.first_for(task)[1] for reward in rewards)
+    from_gold = [reward for reward in applying if isinstance(reward, GoldReward)]
+    trace = Trace((), (), finish_reason="stop_token")
+    empty = Episode(task, (*task.messages, {"role": "assistant", "content": ""}), (trace,))
+    scores = (score for reward in from_gold for score in reward.score([empty]))
+    return next((score for score in scores if isinstance(score, Failure)), None)
