@@ -120,7 +120,7 @@ def test_a_loss_that_is_not_finite_changes_no_weight(name):
 def give_loops_if_needed(name, config, folder):
     if name in LOOPED:
         sizes = {"initializer_range": 0.05, "num_hidden_layers": 1, "total_ut_steps": 2}
-        config["model"]["name"] = ouro.save_model(folder / "looped", **sizes)
+        config["model"]["name"] = tiny.save_model(folder / "looped", "ouro", **ouro.SIZES, **sizes)
 
 
 @pytest.mark.parametrize("name", ONLINE)

@@ -86,12 +86,12 @@ def require_loops(model: "ModelSource | Policy", algorithm: str, instead: str) -
 
 def _correct_token_ids(architecture: OuroConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     """Public checkpoints give <|endoftext|> as BOS, EOS and pad alike, so that no turn ends."""
-    if {_TURN_START, _TURN_END} <= tokenizer.get_added_vocab().keys():
+    if not {_TURN_START, _TURN_END} <= tokenizer.get_vocab().keys():
+        return
+    if tokenizer.bos_token == tokenizer.eos_token:
         tokenizer.bos_token, tokenizer.eos_token = _TURN_START, _TURN_END
-        if "<|endoftext|>" in tokenizer.get_added_vocab():
-            tokenizer.pad_token = "<|endoftext|>"  # nosec B105
-        for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
-            setattr(architecture, key, getattr(tokenizer, key))
+    for key in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        setattr(architecture, key, getattr(tokenizer, key))
 
 
 def _adapter_settings(adapter_dir: Path | None) -> LoopedSettings | None:
