@@ -253,6 +253,19 @@ def test_sharegpt_and_alpaca_rows_give_the_tokens_of_a_plain_chat(tmp_path, kind
     assert tokenizer.decode(example.traces[0].token_ids) == expected
 
 
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Who spoke?", "conversation": [turn("Ann", "Hi")]},
+        {"text": "a", "conversation": ["Hi"]},
+        {"text": "a", "conversation": []},
+        {"question": "a", "instruction": "b", "system": "c"},
+    ],
+)
+def test_rows_that_only_resemble_a_layout_are_left_alone(tmp_path, row):
+    assert read(tmp_path / "a.jsonl", json.dumps(row)) == [row]
+
+
 def test_verl_parquet_is_scored_against_its_ground_truth(cli, tmp_path):
     rows = [
         {
@@ -279,6 +292,13 @@ def test_outputs_keep_the_names_that_the_user_gave(cli, tmp_path):
     ]
     write_output(tmp_path / "judged.jsonl", rows)
     assert tiny.read_jsonl(tmp_path / "judged.jsonl") == [own]
+
+
+def test_the_judging_commands_take_the_setting_that_their_message_offers(cli, tmp_path):
+    (tmp_path / "a.csv").write_bytes("Prompt;Completion\n1: Сколько будет?;4\n".encode("cp1251"))
+    command = ("pairs", "--model", "none", "--data", "a.csv", "--out", "out.jsonl")
+    assert "--encoding=NAME" in cli(*command)[2]
+    assert "No prompt has two different answers" in cli(*command, "--encoding=cp1251")[2]
 
 
 def test_a_spreadsheet_trains_to_the_same_metrics_as_a_clean_file(config, tmp_path):

@@ -33,6 +33,9 @@ Out = Annotated[Path | None, typer.Option(help="A new .parquet, .json or .jsonl 
 Split = Annotated[str | None, typer.Option(help="Of a folder or hub data set.")]
 Subset = Annotated[str | None, typer.Option(help="Of a hub data set.")]
 Limit = Annotated[int | None, typer.Option(min=1, help="Read only this many rows.")]
+Encoding = Annotated[str | None, typer.Option(help="Of a file that is not Unicode, such as gbk.")]
+Delimiter = Annotated[str | None, typer.Option(help="Of a table, if the wrong one is found.")]
+HeaderLine = Annotated[int | None, typer.Option(min=1, help="The line of a table's column names.")]
 PromptColumn = Annotated[str | None, typer.Option(help="The prompt, if its name is unusual.")]
 CompletionColumn = Annotated[str, typer.Option(help="The answer that is judged.")]
 
@@ -62,6 +65,9 @@ def rubrics(
     split: Split = None,
     subset: Subset = None,
     limit: Limit = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    header_line: HeaderLine = None,
     test_connection: Annotated[
         bool, typer.Option("--test-connection", help="Ask the judge one question, and stop.")
     ] = False,
@@ -76,7 +82,8 @@ def rubrics(
         with _asking(GraderConfig.parse({**_values(flags, options), "cache": None}).open()):
             _show(f"{model} answered, and its reply was readable.")
         return
-    rows, out = _read(data, out, split=split, subset=subset, limit=limit)
+    form = {"encoding": encoding, "delimiter": delimiter, "header_line": header_line}
+    rows, out = _read(data, out, split=split, subset=subset, limit=limit, **form)
     grader = Grader(GraderConfig.parse({"cache": _cache_of(out), **_values(flags, options)}))
     methods = {Method.BOTH: ("explicit", "implicit"), Method.NONE: ()}.get(method, (method,))
     answers = completion_column if methods else None
@@ -104,13 +111,17 @@ def pairs(
     split: Split = None,
     subset: Subset = None,
     limit: Limit = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    header_line: HeaderLine = None,
 ) -> None:
     """Turn several samples per prompt into preference pairs for DPO, judged in both orders."""
     from thinkrl.rewards.base import Failure
     from thinkrl.rewards.judging import pairing, prompts, tables
     from thinkrl.rewards.judging.config import JudgeConfig
 
-    rows, out = _read(data, out, split=split, subset=subset, limit=limit)
+    form = {"encoding": encoding, "delimiter": delimiter, "header_line": header_line}
+    rows, out = _read(data, out, split=split, subset=subset, limit=limit, **form)
     matches = pairing.find_matches(rows, prompt_column, completion_column)
     if not matches:
         raise InputError("No prompt has two different answers. Use 'thinkrl generate -n 4 --out'.")
@@ -155,17 +166,17 @@ def _read(data: str | None, out: Path | None, **keys: Any) -> tuple[list["Row"],
         raise InputError("Name the rows with --data, and a new file with --out.")
     check_output(out)
     try:
-        rows = list(read_rows(DataSource(path=data, **keys), "train"))
+        rows = list(read_rows(DataSource.parse({"path": data, **keys}, "data.train"), "train"))
     except InputError as error:
         # The readers word their advice for a config.
-        message = re.sub(r"data\.train\b(?:\.(split|subset))?", _as_flag, str(error))
+        message = re.sub(r"data\.train\b(?:\.(\w+))?", _as_flag, str(error))
         raise InputError(message) from error
     check_output(out, rows)
     return rows, out
 
 
 def _as_flag(key: re.Match[str]) -> str:
-    return f"--{key[1] or 'data'}"
+    return f"--{(key[1] or 'data').replace('_', '-')}"
 
 
 @contextmanager

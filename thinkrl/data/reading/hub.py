@@ -53,7 +53,7 @@ def _text_files(folder: Path, source: DataSource) -> dict[str, list[Path]] | Non
     """Return each split's files if they are JSON or CSV, in which `datasets` would retype text."""
     import datasets
 
-    builder = datasets.load_dataset_builder(str(folder), source.subset)  # nosec B615
+    builder = datasets.load_dataset_builder(str(folder), source.subset)
     # With `field`, the folder's card says that the rows are inside an object.
     if builder.name not in ("csv", "json") or getattr(builder.config, "field", None):
         return None

@@ -8,7 +8,9 @@ from typing import Any
 from thinkrl.data.records import Message, Row
 from thinkrl.utils.errors import InputError
 
-_OWN_PROMPT = ("prompt", "messages", "question", "problem", "instruction", "query")
+# A prompt is taken from these before `instruction`.
+_BEFORE_INSTRUCTION = ("prompt", "messages", "question", "problem")
+_OWN_PROMPT = (*_BEFORE_INSTRUCTION, "instruction", "query")
 USUAL_COLUMNS = frozenset(
     {*_OWN_PROMPT, "input", "text", "completion", "response", "output", "chosen", "rejected"}
     | {"label", "answer", "ground_truth", "final_answer", "solution", "target"}
@@ -71,17 +73,18 @@ def _aliases(names: tuple[Any, ...]) -> dict[str, str]:
 
 def _add_sharegpt_messages(columns: dict[str, Any]) -> None:
     turns = columns.get("conversations") or columns.get("conversation")
-    if not isinstance(turns, list) or any(name in columns for name in _OWN_PROMPT):
+    if not (turns and isinstance(turns, list)) or any(name in columns for name in _OWN_PROMPT):
         return
     messages = _as_messages(turns)
-    has_system = isinstance(messages[0], dict) and messages[0].get("role") == "system"
-    columns["messages"] = messages if has_system else [*_system_of(columns), *messages]
+    if isinstance(messages[0], dict) and "role" in messages[0]:
+        has_system = messages[0]["role"] == "system"
+        columns["messages"] = messages if has_system else [*_system_of(columns), *messages]
 
 
 def _add_alpaca_prompt(columns: dict[str, Any]) -> None:
     """Plain Alpaca rows need nothing. LLaMA-Factory's may add `system` and `history`."""
     instruction = columns.get("instruction")
-    if not isinstance(instruction, str) or "prompt" in columns or "messages" in columns:
+    if not isinstance(instruction, str) or any(name in columns for name in _BEFORE_INSTRUCTION):
         return
     messages, history = _system_of(columns), columns.get("history")
     for pair in history if isinstance(history, list) else []:
