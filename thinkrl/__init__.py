@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from thinkrl.utils.errors import InputError, ThinkRLError
+from thinkrl.utils.errors import InputError, StoppedError, ThinkRLError
 
 if TYPE_CHECKING:
     from thinkrl.training.api import train
@@ -18,6 +18,7 @@ __all__ = [
     "CheckResult",
     "Config",
     "InputError",
+    "StoppedError",
     "ThinkRLError",
     "TrainResult",
     "check",

@@ -28,18 +28,21 @@ def test_three_ranks_on_two_nodes(inputs, alone, tmp_path):
     offload = {"stage": 2, "offload_optimizer": {"device": "cpu"}, "reduce_bucket_size": "auto"}
     own_json.write_text(json.dumps({"zero_optimization": offload, "bf16": {"enabled": "auto"}}))
     offloaded = {"train.distributed": "deepspeed", "train.deepspeed_config": own_json}
-    failing = {
-        "rewards": [{"name": f"{jobs.WORKER}:fails_on_the_last_rank", "label": "share_of_digits"}],
-        **jobs.STRATEGIES["fsdp"],
-        "train.save_every": 9,
+    faults = {
+        "fails_on_the_last_rank": ("must return a list", 9),
+        "signals_the_last_rank": ("Stopped by SIGTERM", 9),
+        "fills_the_last_ranks_disk": ("step-000002 (File too large)", 1),
     }
     resumed = cut_back_to_first_step(alone("ppo"), tmp_path / "resumed")
     runs = {
         "auto": make_run(inputs, "ppo", tmp_path / "auto"),
         "resumed": make_run(inputs, "ppo", resumed, resume=True, **zero3),
         "offloaded": make_run(inputs, "ppo", tmp_path / "offloaded", **offloaded),
-        "failing": make_run(inputs, "grpo", tmp_path / "failing", **failing),
     }
+    for name, (_, save_every) in faults.items():
+        changes = {"rewards": [{"name": f"{jobs.WORKER}:{name}", "label": "share_of_digits"}]}
+        changes |= {**jobs.STRATEGIES["fsdp"], "train.save_every": save_every}
+        runs[name] = make_run(inputs, "grpo", tmp_path / name, **changes)
     plan, port = jobs.write_plan(tmp_path, runs), jobs.free_port()
 
     nodes = [
@@ -65,11 +68,12 @@ def test_three_ranks_on_two_nodes(inputs, alone, tmp_path):
             3
         ] * 3
         jobs.assert_same_run(tmp_path / name, alone("ppo"))
-    for facts in ranks:
-        assert "must return a list" in facts["failing"]["error"]
-        assert "Step 1 is saved" in facts["failing"]["error"]
-    train_alone(make_run(inputs, "grpo", tmp_path / "failing", resume=True))
-    jobs.assert_same_run(tmp_path / "failing", alone("grpo"))
+    for name, (message, _) in faults.items():
+        for facts in ranks:
+            assert message in facts[name]["error"]
+            assert "Step 1 is saved" in facts[name]["error"]
+        train_alone(make_run(inputs, "grpo", tmp_path / name, resume=True))
+        jobs.assert_same_run(tmp_path / name, alone("grpo"))
 
 
 def test_accelerate_launch_chooses_the_strategy(inputs, alone, tmp_path):

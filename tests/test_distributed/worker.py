@@ -2,8 +2,10 @@
 
 import json
 import os
+import resource
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import torch.distributed as dist
@@ -12,6 +14,7 @@ import thinkrl
 from tests import tiny
 from thinkrl.training.trainer import Trainer
 
+FILE_LIMITS = resource.getrlimit(resource.RLIMIT_FSIZE)
 facts = {}
 scored = []
 
@@ -32,8 +35,24 @@ def only_one_group_varies(completion, prompt, **row):
 def kills_the_last_rank(completion, **row):
     scored.append(completion)
     if len(scored) > 10 and dist.get_rank() == dist.get_world_size() - 1:
+        for writer in (t for t in threading.enumerate() if t.name == "thinkrl-checkpoint"):
+            writer.join()
         os.kill(os.getpid(), signal.SIGKILL)
     return tiny.share_of_digits(completion)
+
+
+def signals_the_last_rank(completions, trainer_state, **columns):
+    if trainer_state.global_step == 1 and dist.get_rank() == dist.get_world_size() - 1:
+        signal.raise_signal(signal.SIGTERM)
+    return [tiny.share_of_digits(completion) for completion in completions]
+
+
+def fills_the_last_ranks_disk(completions, trainer_state, **columns):
+    if trainer_state.global_step == 1 and dist.get_rank() == dist.get_world_size() - 1:
+        for writer in (t for t in threading.enumerate() if t.name == "thinkrl-checkpoint"):
+            writer.join()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, FILE_LIMITS[1]))
+    return [tiny.share_of_digits(completion) for completion in completions]
 
 
 def fails_on_the_last_rank(completions, **columns):
@@ -64,8 +83,9 @@ def train(run):
     scored.clear()
     try:
         thinkrl.train(run["config"], run["overrides"], resume=run["resume"], progress=False)
-    except thinkrl.InputError as error:
+    except thinkrl.ThinkRLError as error:
         facts["error"] = str(error)
+    resource.setrlimit(resource.RLIMIT_FSIZE, FILE_LIMITS)
     return dict(facts)
 
 

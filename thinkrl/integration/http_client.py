@@ -34,6 +34,8 @@ _FIXES = {
     429: "Lower max_concurrent, or raise retries",
     503: "Wait until the server is ready, or raise retries",
 }
+# Not the global generator, which a run seeds for its rewards.
+_JITTER = random.SystemRandom()
 
 
 class HttpError(ThinkRLError):
@@ -100,7 +102,7 @@ class HttpClient:
                         error.is_general |= self._num_unanswered >= _MOST_UNANSWERED
                         raise
                     wait = min(_FIRST_WAIT_SECONDS * 2 ** (tries - 1), _LONGEST_WAIT_SECONDS)
-                    self._closed.wait(max(asked, wait * random.uniform(0.5, 1)))  # nosec B311
+                    self._closed.wait(max(asked, wait * _JITTER.uniform(0.5, 1)))
         raise HttpError(f"the connection to {url} has been closed", is_general=True)
 
     def close(self) -> None:

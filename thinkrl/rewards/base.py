@@ -1,8 +1,9 @@
 """What a reward takes and gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from thinkrl.data.records import Episode, Task
 
@@ -47,6 +48,13 @@ class Reward(ABC):
 
     def check(self, task: Task) -> None:  # noqa: B027
         """Raise an `InputError` if the task could not be scored. Runs before the model loads."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return, as JSON values, anything that earlier scoring has changed, for a checkpoint."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Restore what `state_dict` returned."""
 
     def close(self) -> None:  # noqa: B027
         """Release processes or connections."""

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
 from transformers import TrainerState
 
 from thinkrl.data.records import Episode, Task
@@ -107,6 +108,16 @@ class FunctionReward(Reward):
             return [scores] * len(episodes)
         listed: Sequence[Score] = log.attach_to(scores)
         return listed
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state of a callable object that has one. A module's is only its weights."""
+        save = getattr(self._function, "state_dict", None)
+        return {} if save is None or isinstance(self._function, nn.Module) else dict(save())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """See `Reward.load_state_dict`."""
+        if load := getattr(self._function, "load_state_dict", None):
+            load(state)
 
     def _arguments(self, episode: Episode) -> dict[str, Any]:
         extras: dict[str, Any] = {

@@ -1,7 +1,8 @@
 """The weighted sum that the `rewards` section of a config describes."""
 
+import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -105,10 +106,33 @@ class WeightedRewards:
         label = next((k for k, config in self._configs.items() if config.applies_to(task)), "")
         return label, self._rewards.get(label)
 
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy of each reward's state on each rank. Every rank must call it."""
+        return {"ranks": self._ranks.on_each(self._own_states, "saving the rewards")}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore what `state_dict` returned. If there are more ranks now, they share states."""
+        own = state["ranks"][self._ranks.index % len(state["ranks"])]
+        for label, reward in self._rewards.items():
+            if own.get(label):
+                reward.load_state_dict(own[label])
+
     def close(self) -> None:
         """Close every reward."""
         for reward in self._rewards.values():
             reward.close()
+
+    def _own_states(self) -> dict[str, Any]:
+        states = {}
+        for label, reward in self._rewards.items():
+            try:
+                states[label] = json.loads(json.dumps(reward.state_dict()))
+            except Exception as error:
+                raise InputError(
+                    f"Reward '{label}': its state_dict failed with {describe_exception(error)}. "
+                    "It must return a dict of numbers, text, lists and dicts."
+                ) from error
+        return states
 
     def _rehearse(self, label: str, task: Task) -> None:
         """Stop only for a failure that is the same whatever the answer, and so is the code's."""

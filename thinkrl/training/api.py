@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -72,8 +72,9 @@ def train(
             except WriteError:
                 # The model is a third of a checkpoint, so it may still fit.
                 if trainer.step == config.train.steps:
-                    save_outputs(algorithm, run, config, model)
-                    logger.warning(f"The model was saved all the same, in {run.model_dir}.")
+                    with suppress(WriteError):
+                        save_outputs(algorithm, run, config, model)
+                        logger.warning(f"The model was saved all the same, in {run.model_dir}.")
                 raise
             save_outputs(algorithm, run, config, model)
         if (best := run.checkpoints.best) and best.step != trainer.step:
@@ -88,7 +89,7 @@ def _open_trackers(
     if not run.ranks.is_main:
         return []
     openers = [partial(TRACKERS[name], run, step) for name in config.train.trackers]
-    trackers: list[Tracker] = [Diagnosis(run.settings, list(run.read(METRICS)))]
+    trackers: list[Tracker] = [Diagnosis(run.settings, run.read(METRICS))]
     trackers += [cleanup.enter_context(closing(opener())) for opener in openers]
     if progress:
         trackers.append(cleanup.enter_context(closing(ProgressTracker(step, config.train.steps))))

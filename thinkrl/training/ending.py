@@ -11,9 +11,9 @@ from thinkrl.training.config import Config
 from thinkrl.training.outputs import save_output
 from thinkrl.training.report import REPORT, write_report
 from thinkrl.training.run_folder import RunFolder
-from thinkrl.utils.errors import InputError, ThinkRLError, describe_exception
+from thinkrl.utils.errors import InputError, StoppedError, ThinkRLError, describe_exception
 from thinkrl.utils.logging import logger
-from thinkrl.utils.stopping import ForcedStop, StoppedError
+from thinkrl.utils.stopping import ForcedStop
 
 
 def save_outputs(

@@ -84,6 +84,7 @@ class RunFolder:
                 "step": step,
                 "group": group_id,
                 "prompt": episode.task.row.columns["prompt"],
+                **({"images": [*map(str, episode.task.images)]} if episode.task.images else {}),
                 "completion": episode.completion,
                 "reward": episode.reward,
                 "status": episode.status,

@@ -160,12 +160,14 @@ class RolloutSource:
         ahead = [*(started.state_dict() for started in self._ahead), *self._restored]
         return {
             "loader": self._tasks.train.state_dict(),
+            "rewards": self._rewards.state_dict(),
             "ahead": {str(index): state for index, state in enumerate(ahead)},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """See `BatchSource.load_state_dict`."""
         self._tasks.train.load_state_dict(state["loader"])
+        self._rewards.load_state_dict(state["rewards"])
         self._restored = list(state["ahead"].values())
 
     def _next(self, step: int) -> Groups:

@@ -13,6 +13,10 @@ class InputError(ThinkRLError, ValueError):
     """A fault in the user's input. The message names the cause, the place and the fix."""
 
 
+class StoppedError(ThinkRLError):
+    """A run was asked to stop, by SIGINT or SIGTERM."""
+
+
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     """Return the choice that `word` is most likely a misspelling of, if any."""
     matches = difflib.get_close_matches(word.lower(), list(choices))

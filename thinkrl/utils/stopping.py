@@ -13,17 +13,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from thinkrl.utils.errors import ThinkRLError
+from thinkrl.utils.errors import StoppedError
 from thinkrl.utils.logging import logger
 
 Result = TypeVar("Result")
 
 # A scheduler signals every process, and a launcher then passes its own signal on. That is one stop.
 _ECHO_SECONDS = 0.5
-
-
-class StoppedError(ThinkRLError):
-    """A run was asked to stop, by SIGINT or SIGTERM."""
 
 
 class ForcedStop(KeyboardInterrupt):
