@@ -90,14 +90,16 @@ def render_chat(
 
 def _needs_parts(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Some templates for images read only lists of parts, and drop plain text without a word."""
-    if "image" not in str(tokenizer.chat_template):
-        return False
-    marker = "PLAIN TEXT"
-    try:
-        text = tokenizer.apply_chat_template([{"role": "user", "content": marker}], tokenize=False)
-    except (TemplateError, TypeError):
-        return True
-    return marker not in text
+    plain = {"role": "user", "content": "PLAIN TEXT"}
+
+    def shows(message: Mapping[str, Any]) -> bool:
+        try:
+            return plain["content"] in tokenizer.apply_chat_template([message], tokenize=False)
+        except (TemplateError, TypeError, ValueError):
+            return False
+
+    is_for_images = "image" in str(tokenizer.chat_template)
+    return is_for_images and not shows(plain) and shows(_with_parts(plain))
 
 
 def _with_parts(message: Mapping[str, Any]) -> Mapping[str, Any]:
