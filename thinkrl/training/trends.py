@@ -1,9 +1,9 @@
 """What a diagnosis remembers of a run: how each metric began, and how it has been of late."""
 
 import math
-import statistics
 from collections import defaultdict, deque
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 _MIN_STEPS = 3
@@ -16,34 +16,28 @@ _FOLLOWED = {
 
 
 class Series:
-    """One metric's first and latest window. What is unknown is NaN, which passes no comparison."""
+    """One metric's first and latest window. What is unknown is NaN, which passes no comparison.
+
+    Attributes:
+        start: The mean of the first window.
+        now: The mean of the latest window.
+        lasting: The level that each of the last few values has reached, so a spike is ignored.
+    """
 
     def __init__(self, window: int) -> None:
-        self._first: list[float] = []
         self._latest: deque[float] = deque(maxlen=window)
-        self._window = window
+        self.start = self.now = self.lasting = math.nan
 
     def add(self, value: float) -> None:
         """Take in the next value."""
-        if len(self._first) < self._window:
-            self._first.append(value)
-        self._latest.append(value)
-
-    @property
-    def start(self) -> float:
-        """The mean of the first window."""
-        return statistics.fmean(self._first) if len(self._first) == self._window else math.nan
-
-    @property
-    def now(self) -> float:
-        """The mean of the latest window."""
-        return statistics.fmean(self._latest) if len(self._latest) == self._window else math.nan
-
-    @property
-    def lasting(self) -> float:
-        """The level that each of the last few values has reached, so that a spike is ignored."""
-        recent = list(self._latest)[-_MIN_STEPS:]
-        return min(recent) if len(recent) == _MIN_STEPS else math.nan
+        latest = self._latest
+        latest.append(value)
+        if len(latest) >= _MIN_STEPS:
+            self.lasting = min(islice(reversed(latest), _MIN_STEPS))
+        if len(latest) == latest.maxlen:
+            self.now = sum(latest) / len(latest)
+            if math.isnan(self.start):
+                self.start = self.now
 
 
 class Evaluation(NamedTuple):
