@@ -182,7 +182,11 @@ def test_a_reference_that_is_not_the_starting_policy_is_found(config, monkeypatc
     "overrides",
     [
         {"algorithm__name": "vapo", "rollout__samples_per_prompt": 1},
-        {"algorithm__name": "star", "algorithm__correct_above": 0.1},
+        {
+            "algorithm__name": "star",
+            "algorithm__correct_above": 0.1,
+            "rollout__prompts_per_step": 4,
+        },
         {"peft": {"method": "lora", "r": 2}, "model__dtype": "bfloat16", "data__streaming": True},
     ],
 )

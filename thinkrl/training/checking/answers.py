@@ -33,7 +33,11 @@ def sample(source: BatchSource, config: Config) -> Sampled:
     while True:
         step += 1
         batch, seen = source.next_batch(step)
-        groups += seen.groups
+        # Second tries, which had a hint, come after the groups that the model wrote unaided.
+        num_retried = round(
+            seen.metrics.get("rollout/second_tries", 0) * config.rollout.prompts_per_step
+        )
+        groups += seen.groups[: len(seen.groups) - num_retried]
         episodes = [episode for group in groups for episode in group]
         is_scored = any(episode.reward is not None for episode in episodes)
         if is_scored and not _num_varied(groups, config):
