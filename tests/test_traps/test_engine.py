@@ -42,6 +42,14 @@ def test_the_engine_gets_ids_with_one_bos(config, server, tmp_path, monkeypatch,
     assert [prompt for prompt in prompts if len(prompt) < 50] == [expected] * 4
 
 
+def test_the_first_rollout_of_a_run_or_a_resume_is_never_the_servers_own(config, server, tmp_path):
+    config["model"]["name"] = str(tiny.save_model(tmp_path / "other", seed=1))
+    thinkrl.train(config, {"train.steps": 1}, progress=False)
+    server.restart()
+    result = thinkrl.train(config, {"train.steps": 2}, resume=True, progress=False)
+    assert [line["mismatch_gap"] < 1e-4 for line in result.metrics] == [True, True]
+
+
 def test_an_engine_that_wakes_with_the_weights_on_disk_stops_the_run(config, server, monkeypatch):
     resume = stand_in.Engine.post_resume
 
