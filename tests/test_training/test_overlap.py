@@ -7,7 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
+import thinkrl
 from tests import tiny
+from tests.test_integration.stand_in import StandIn
 from thinkrl.data.config import DataConfig
 from thinkrl.data.loader import RowLoader
 from thinkrl.data.records import Episode, Row, Task, Trace
@@ -137,6 +139,25 @@ def test_answers_that_are_unfinished_or_of_other_settings_are_sampled_again(
     assert [prompt_of(resumed.next_batch(step)[0]) for step in range(2, 6)] == [2, 3, 4, 5]
     assert all(event.is_set() for event in sampler.asked[2:6])
     assert sampler.synced[0] == 1
+
+
+@pytest.mark.integration
+def test_a_whole_run_stores_what_a_server_sampled_ahead(config, model_dir, tmp_path):
+    def fails_in_step_three(completions, **_):
+        log = tmp_path / "run/metrics.jsonl"
+        return [] if log.exists() and len(tiny.read_jsonl(log)) == 2 else [0.0] * len(completions)
+
+    config["data"]["eval"], config["train"]["steps"] = None, 3
+    config["rollout"] = {"prompts_per_step": 1, "samples_per_prompt": 2, "max_new_tokens": 2}
+    with StandIn(model_dir) as server:
+        vllm = {"url": server.url, "bridge_port": 0}
+        config["rollout"] |= {"sampler": "vllm", "vllm": vllm, "max_staleness": 1}
+        with pytest.raises(thinkrl.InputError, match="Step 2 is saved"):
+            thinkrl.train({**config, "rewards": [fails_in_step_three]})
+        resumed = thinkrl.train(config, resume=True)
+
+    # Sampled again, the answers of step 3 would be those of the newest weights.
+    assert [line["rollout/staleness"] for line in resumed.metrics] == [0, 1, 1]
 
 
 def test_a_stored_episode_comes_back_whole_with_its_tasks_images():

@@ -11,7 +11,7 @@ from thinkrl.training.config import Config
 from thinkrl.training.outputs import save_output
 from thinkrl.training.report import REPORT, write_report
 from thinkrl.training.run_folder import RunFolder
-from thinkrl.utils.errors import InputError, StoppedError, ThinkRLError, describe_exception
+from thinkrl.utils.errors import StoppedError, ThinkRLError, describe_exception
 from thinkrl.utils.logging import logger
 from thinkrl.utils.stopping import ForcedStop
 
@@ -42,9 +42,9 @@ def winding_up(run: RunFolder) -> Iterator[None]:
             # A launcher ends all ranks when the first exits. After other errors, some may be gone.
             _report(run, together=isinstance(error, StoppedError))
             step = run.checkpoints.newest_step
-            if step is None or not isinstance(error, ThinkRLError):
-                raise
-            raise _with_advice(error, step) from error
+            if step is not None and isinstance(error, ThinkRLError):
+                error.args = (f"{error}\nStep {step} is saved: add --resume to go on from there.",)
+            raise
         _report(run, together=True)
     except ForcedStop:
         run.checkpoints.abandon()
@@ -57,11 +57,6 @@ def _finish_checkpoint(run: RunFolder, cause: BaseException) -> None:
     except Exception as error:
         if str(error) != str(cause):
             logger.warning(f"The last checkpoint was not saved. {error}")
-
-
-def _with_advice(error: ThinkRLError, step: int) -> ThinkRLError:
-    text = f"{error}\nStep {step} is saved: add --resume to go on from there."
-    return InputError(text) if isinstance(error, InputError) else type(error)(text)
 
 
 def _report(run: RunFolder, *, together: bool) -> None:
