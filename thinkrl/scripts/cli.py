@@ -13,7 +13,7 @@ import typer
 
 from thinkrl import __version__
 from thinkrl import registry as registries
-from thinkrl.scripts import evaluating, judging, reasoning
+from thinkrl.scripts import checking, evaluating, judging, reasoning, reporting
 from thinkrl.scripts.summary import summarise_run
 from thinkrl.training.config_files import copy_shipped_config, read_config, shipped_configs
 from thinkrl.utils.errors import InputError, ThinkRLError
@@ -99,6 +99,9 @@ def generate(
     prompt: Annotated[
         list[str] | None, typer.Option("--prompt", "-p", help="A prompt. May be repeated.")
     ] = None,
+    image: Annotated[
+        list[str] | None, typer.Option(help="An image file for --prompt. May be repeated.")
+    ] = None,
     data: Annotated[
         str | None, typer.Option(help="A data set of prompts. It sets data.eval.")
     ] = None,
@@ -115,9 +118,10 @@ def generate(
         raise InputError("Give either prompts with --prompt, or a data set with --data.")
     if out is not None and (out.exists() or not out.parent.is_dir()):
         raise InputError(f"--out: {out} must be a new file, in a folder that exists.")
+    from thinkrl.data.reading.layouts import without_aliases
     from thinkrl.training import generation
 
-    episodes = generation.generate(values, prompt or (), samples)
+    episodes = generation.generate(values, prompt or (), samples, image or ())
     if out is None:
         for episode in episodes:
             if len(prompt or ()) * samples != 1:
@@ -131,7 +135,7 @@ def generate(
             # With several turns, the completion is their messages, as for TRL.
             answer: dict[str, Any] = {"completion": e.turns if len(e.turns) > 1 else e.completion}
             answer |= {"completion_ids": e.completion_ids, "status": e.status}
-            line = {**e.task.row.columns, **answer}
+            line = without_aliases(e.task.row.columns) | answer
             print(json.dumps(line, default=str), file=file, flush=True)
     _show(f"Wrote the answers to {out}")
 
@@ -155,6 +159,8 @@ def export(
         )
 
 
+app.command()(checking.check)
+app.command()(reporting.report)
 app.command("eval")(evaluating.evaluate)
 app.command()(evaluating.score)
 app.command()(reasoning.reason)
@@ -167,7 +173,7 @@ app.command()(judging.pairs)
 def list_components() -> None:
     """Show all that a config can name, and the shipped configs."""
     for registry in (getattr(registries, name) for name in registries.__all__ if name.isupper()):
-        _show(f"{registry.kind.replace('_', ' ').capitalize()}s")
+        _show(registry.plural.replace("_", " ").capitalize())
         for name in registry:
             try:
                 _show(f"  {name:<24}{_summary(registry[name])}")
