@@ -10,11 +10,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.records import Trace
+from thinkrl.models.budget import CPU_BUDGET, GPU_BUDGET
 from thinkrl.models.diffusion.policy import DiffusionPolicy
 from thinkrl.models.head import at_least_float32
 from thinkrl.models.packing import split_as_rectangles
 from thinkrl.sampling.denoising_canvas import Canvas
-from thinkrl.sampling.drawing import _invert_cumulative, reshape_logits
+from thinkrl.sampling.drawing import invert_cumulative, reshape_logits
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.tokenizer import find_stop_tokens
@@ -33,7 +34,7 @@ class DenoisingSampler:
         tokenizer: Its tokenizer.
         stop_tokens: The ids that end an answer, in place of those that the model declares.
         max_rows: The most answers that are written at a time. By default it suits the device.
-        max_tokens: The most tokens in one forward pass.
+        max_tokens: The most tokens in one forward pass. Likewise.
     """
 
     def __init__(
@@ -43,13 +44,13 @@ class DenoisingSampler:
         *,
         stop_tokens: Collection[int] | None = None,
         max_rows: int | None = None,
-        max_tokens: int = 2048,
+        max_tokens: int | None = None,
     ) -> None:
         if stop_tokens is None:
             stop_tokens = find_stop_tokens(tokenizer, []) | set(policy.end_tokens)
         self._policy, self._tokenizer, self._stop_tokens = policy, tokenizer, stop_tokens
         self._max_rows = max_rows or (64 if policy.device.type == "cpu" else 256)
-        self._max_tokens = max_tokens
+        self._max_tokens = max_tokens or (CPU_BUDGET if policy.device.type == "cpu" else GPU_BUDGET)
         self._version = 0
 
     def sync_weights(self, version: int) -> dict[str, float]:
@@ -139,7 +140,7 @@ class DenoisingSampler:
         if params.temperature == 0:
             tokens = logprobs.argmax(-1, keepdim=True)
         else:
-            tokens = _invert_cumulative(logprobs, uniforms[:, None].to(logprobs.device))
+            tokens = invert_cumulative(logprobs, uniforms[:, None].to(logprobs.device))
         scores = probs = logprobs.gather(1, tokens)[:, 0].exp()
         if order == "margin":
             best, second = logprobs.topk(2).values.exp().unbind(1)

@@ -1,0 +1,27 @@
+# Coupled-GRPO on Dream, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+
+model:
+  name: Dream-org/Dream-v0-Instruct-7B  # or apple/DiffuCoder-7B-Instruct
+  diffusion: {estimator: coupled}
+
+algorithm:
+  name: grpo
+  learning_rate: 3.0e-6
+  kl_coef: 0.0
+
+peft: {method: lora, r: 64}
+
+data:
+  train: {path: openai/gsm8k, subset: main}
+
+rewards: [math]
+
+rollout:
+  max_new_tokens: 256  # the canvas
+  denoising: {steps: 128, order: entropy}
+
+train:
+  steps: 500
+  max_tokens_per_microbatch: 8192
+  activation_checkpointing: true
+  output_dir: runs/dream
