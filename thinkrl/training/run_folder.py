@@ -11,13 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 from thinkrl import __version__
 from thinkrl.data.records import Episode
 from thinkrl.training.checkpoints import Checkpoints
 from thinkrl.training.config import Config
+from thinkrl.training.config_yaml import dump_yaml
 from thinkrl.training.resuming import CONFIG, check_changes
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.files import explaining_writes, write_atomically
@@ -64,7 +64,7 @@ class RunFolder:
 
     def write_config(self) -> None:
         """Store the resolved config, which can be passed to `--config` as it is."""
-        text = yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True)
+        text = dump_yaml(self.settings)
         self.write(lambda: write_atomically(self.path / CONFIG, text), CONFIG)
 
     def write(self, work: Callable[[], object], name: str = "") -> None:
