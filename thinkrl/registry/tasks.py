@@ -10,7 +10,7 @@ TASK_REGISTRY = Registry(
         "game24": "thinkrl.data.game24:game24",
         "labelled_steps": "thinkrl.data.arithmetic:labelled_steps",
         "running_sums": "thinkrl.data.arithmetic:running_sums",
-        "pick_a_word": "thinkrl.data.choices:pick_a_word",
+        "either_number": "thinkrl.data.choices:either_number",
         "shapes": "thinkrl.data.shapes:shapes",
         "sorting": "thinkrl.data.sorting:sorting",
         "reasoning_gym": "thinkrl.data.gym:reasoning_gym",
