@@ -6,6 +6,8 @@ from tempfile import TemporaryDirectory
 import torch
 
 from thinkrl.algorithms.base import Saveable
+from thinkrl.models.diffusion.policy import DiffusionPolicy
+from thinkrl.models.diffusion.ranking import set_up_rank_head
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import QUANTIZED_MARK, adapter_method
 from thinkrl.peft.export import ExportCheck, check_destination, export
@@ -65,11 +67,14 @@ def _save_policy_of(checkpoint: Path, folder: Path, trust_remote_code: bool) -> 
         raise InputError(f"{checkpoint} is damaged ({first_line(error)}). Name another.") from error
     model = ModelSource.open(config.model)
     policy = load_policy(config, model)
-    with torch.no_grad():
-        for name, weight in policy.named_parameters(prefix="policy"):
-            if not weight.requires_grad:
-                continue
-            if name not in saved or saved[name].shape != weight.shape:
-                raise InputError(f"{checkpoint} does not fit {config.model.name}: {name} differs.")
-            weight.copy_(saved[name])
+    masking = getattr(config.algorithm, "masking", None)
+    if isinstance(policy, DiffusionPolicy) and masking is not None and masking.rank_head:
+        set_up_rank_head(policy, masking)
+    weights = {name: w for name, w in policy.named_parameters(prefix="policy") if w.requires_grad}
+    # Weights that an algorithm has added to its policy must not be left out unnoticed.
+    for name in sorted({*weights, *(name for name in saved if name.startswith("policy."))}):
+        if name not in saved or name not in weights or saved[name].shape != weights[name].shape:
+            raise InputError(f"{checkpoint} does not fit {config.model.name}: {name} differs.")
+        with torch.no_grad():
+            weights[name].copy_(saved[name])
     save_output(policy, folder, config, model)
