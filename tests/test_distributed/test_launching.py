@@ -30,6 +30,7 @@ def test_three_ranks_on_two_nodes(inputs, alone, tmp_path):
     offloaded = {"train.distributed": "deepspeed", "train.deepspeed_config": own_json}
     faults = {
         "fails_on_the_last_rank": ("must return a list", 9),
+        "breaks_the_last_ranks_data": ("The stream has broken", 9),
         "signals_the_last_rank": ("Stopped by SIGTERM", 9),
         "fills_the_last_ranks_disk": ("step-000002 (File too large)", 1),
     }

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import thinkrl
 from tests import tiny
+from thinkrl.data.loader import RowLoader
 from thinkrl.training.trainer import Trainer
 
 FILE_LIMITS = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -61,6 +62,17 @@ def fails_on_the_last_rank(completions, **columns):
     return [] if is_late else [tiny.share_of_digits(completion) for completion in completions]
 
 
+def breaks_the_last_ranks_data(completion, **row):
+    facts["data_breaks"] = dist.get_rank() == dist.get_world_size() - 1
+    return tiny.share_of_digits(completion)
+
+
+def take_unless_broken(loader, count, take=RowLoader.take):
+    if facts.get("data_breaks") and loader.state_dict()["position"]:
+        raise thinkrl.InputError("The stream has broken.")
+    return take(loader, count)
+
+
 def local_size(tensor):
     tensor = getattr(tensor, "ds_tensor", tensor)
     return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).numel()
@@ -91,7 +103,7 @@ def train(run):
 
 if __name__ == "__main__":
     sys.modules["tests.test_distributed.worker"] = sys.modules["__main__"]
-    Trainer.fit = fit_and_measure
+    Trainer.fit, RowLoader.take = fit_and_measure, take_unless_broken
     plan = Path(sys.argv[1])
     results = {}
     for name, run in json.loads(plan.read_text()).items():

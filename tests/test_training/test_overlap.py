@@ -69,7 +69,7 @@ def make_source(max_staleness, steps=5, **changes):
         Rollouts(plain, plain),
         runner,
         rewards,
-        SimpleNamespace(keeps=bool),
+        SimpleNamespace(keeps=bool, engine=SimpleNamespace(ranks=ALONE)),
         rollout,
         TrainConfig(steps=steps),
     )

@@ -4,10 +4,11 @@ import json
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.batch import Batch
+from thinkrl.data.loader import RowLoader
 from thinkrl.data.records import Episode, Example, Task
 from thinkrl.data.splits import Splits
 from thinkrl.environments.rollout import Rollout, episode_seeds
@@ -19,8 +20,11 @@ from thinkrl.training.runners import Groups, Order, Pending, Runner
 from thinkrl.training.stored_episodes import restore_groups, store_groups
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
+from thinkrl.utils.ranks import Ranks
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.timing import Stopwatch
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -188,7 +192,7 @@ class RolloutSource:
         if saved:
             position = saved["loader"]
             loader.load_state_dict(position)
-        tasks = loader.take(config.prompts_per_step)
+        tasks = _take(loader, config.prompts_per_step, self._algorithm.engine.ranks)
         if saved:
             loader.load_state_dict(latest)
         seed = derive_seed(self._train.seed, "rollout", step, refill)
@@ -224,6 +228,13 @@ class RolloutSource:
         self._warn("refills", f"{message} Such steps train on the groups that they have.")
 
 
+def _take(loader: RowLoader[Item], count: int, ranks: Ranks) -> list[Item]:
+    """Each rank reads for itself, so a stream may break on one alone. All must then stop."""
+    items: list[Item] = []
+    ranks.on_each(lambda: items.extend(loader.take(count)), "reading the data")
+    return items
+
+
 def _kind(value: object) -> str:
     """Stand for an option that is an object. Its `repr` might differ between the ranks."""
     return type(value).__name__
@@ -248,7 +259,7 @@ class ExampleSource:
     def next_batch(self, step: int) -> tuple[Batch, Observations]:
         """See `BatchSource.next_batch`."""
         loader = self._examples.train
-        batch = Batch.from_examples(loader.take(self._batch_size))
+        batch = Batch.from_examples(_take(loader, self._batch_size, self._algorithm.engine.ranks))
         return batch, Observations({"data/dropped": loader.num_dropped})
 
     def evaluate(self, step: int) -> Observations:
