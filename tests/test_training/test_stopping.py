@@ -18,6 +18,7 @@ import yaml
 import thinkrl
 from tests import tiny
 from thinkrl.algorithms.engine import Engine
+from thinkrl.data.loader import RowLoader
 from thinkrl.sampling.drawing import Draft
 from thinkrl.training import checkpoint_files, ending
 from thinkrl.utils import stopping
@@ -115,6 +116,7 @@ def echoed_by_a_launcher():
     ("logged", "owner", "method", "action", "saved"),
     [
         (1, Draft, "append", in_a_long_rollout, 1),
+        (1, RowLoader, "take", in_a_long_rollout, 1),
         (2, tiny, "share_of_digits", swallowed_by_a_reward, 2),
         (1, Engine, "step", echoed_by_a_launcher, 2),
         (3, Engine, "step", echoed_by_a_launcher, 4),  # The last evaluation is left to the resume.
@@ -262,6 +264,38 @@ def test_the_best_step_is_saved_and_outlives_a_resume(config, run):
 
     assert saved_steps(run) == [1, 3]
     assert json.loads((run / "checkpoints/best.json").read_text())["checkpoint"] == "step-000001"
+
+
+@pytest.mark.usefixtures("own_handlers")
+def test_a_run_that_is_extended_and_stopped_does_not_pass_for_finished(
+    config, run, unbroken, after_step, cli
+):
+    train(config)
+    after_step(4, Engine, "step", lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(thinkrl.StoppedError, match="Step 5 is saved"):
+        train(config, {"train.steps": 6}, resume=True)
+
+    assert not (run / "model").exists()
+    assert (run / "model-step-000004/model.safetensors").read_bytes() == unbroken[1][0]
+    assert "step-000005 is exported" in cli("export", run, "--out", "exported")[2]
+    status, _, errors = cli("eval", "--config", run)
+    assert (status, "has not finished" in errors) == (2, True)
+
+
+@pytest.mark.usefixtures("own_handlers")
+def test_a_finished_run_does_not_go_back_to_the_checkpoint_of_an_early_stop(
+    config, run, unbroken, after_step
+):
+    config["train"]["save_every"] = None
+    after_step(1, Draft, "append", in_a_long_rollout)
+    with pytest.raises(thinkrl.StoppedError):
+        train(config)
+    result = train(config, resume=True)
+
+    with pytest.raises(thinkrl.InputError, match="has finished, and has no checkpoint of its last"):
+        train(config, {"train.steps": 6}, resume=True)
+
+    assert (saved_steps(run), outcome(result)) == ([1], unbroken)
 
 
 def test_a_longer_run_does_not_warm_its_critic_up_again(config, caplog):

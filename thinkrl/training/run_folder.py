@@ -20,7 +20,7 @@ from thinkrl.training.config import Config
 from thinkrl.training.config_yaml import dump_yaml
 from thinkrl.training.resuming import CONFIG, check_changes
 from thinkrl.utils.errors import InputError, first_line
-from thinkrl.utils.files import explaining_writes, write_atomically
+from thinkrl.utils.files import explaining_writes, remove_atomically, write_atomically
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import ALONE, Ranks
 
@@ -133,13 +133,36 @@ class RunFolder:
 
     def start_again(self) -> None:
         """Empty the logs of a run that has no checkpoint, unless it has finished."""
-        if self.model_dir.exists():
-            raise InputError(
-                f"{self.path} has finished, and has no checkpoint to go on from. Start a "
-                f"new run with model.name={self.model_dir} and another train.output_dir."
-            )
+        self.refuse_to_repeat(after=0)
         logger.warning("The run stopped before its first checkpoint, so it starts again.")
         self.rewind_logs({})
+
+    def refuse_to_repeat(self, after: int) -> None:
+        """Raise an `InputError` if the run has finished, and later than this checkpoint's step."""
+
+        def is_later() -> bool:
+            return self.model_dir.exists() and (not after or self._last_step() > after)
+
+        if self.ranks.on_main(is_later, "reading the logs"):
+            raise InputError(
+                f"{self.path} has finished, and has no checkpoint of its last step. Start a "
+                f"new run with model.name={self.model_dir} and another train.output_dir."
+            )
+
+    def set_aside(self, outputs: Iterable[str]) -> None:
+        """Name the outputs of an earlier end by their step, as `model/` means a finished run."""
+
+        def rename() -> None:
+            for path in filter(Path.exists, (self.path / name for name in outputs)):
+                aside = path.with_name(f"{path.name}-step-{self._last_step():06d}")
+                if aside.exists():
+                    remove_atomically(aside)
+                logger.info(f"The {path.name} that the run ended with is now {path.rename(aside)}.")
+
+        self.write(rename)
+
+    def _last_step(self) -> int:
+        return max((int(line["step"]) for line in self.read(METRICS)), default=0)
 
     @contextmanager
     def _locked(self, resume: bool) -> Iterator[None]:

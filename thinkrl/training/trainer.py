@@ -54,12 +54,17 @@ class Trainer:
                 f"train.steps is {self._config.steps}, but the run is at step {state['step']} "
                 "already. Raise it."
             )
+        if self._config.save_every is None:
+            # The checkpoint is that of an earlier stop, and the run may since have gone far beyond.
+            self._run.refuse_to_repeat(after=state["step"])
         self._algorithm.load_state_dict(state["algorithm"])
         self._source.load_state_dict(state["source"])
         self.step = self._saved_step = state["step"]
         self._unlogged = state["unlogged"]
         best = Best(*state["best"]) if state["best"] and self._config.keep_best else None
         self._run.checkpoints.go_on_from(self.step, best)
+        if self.step < self._config.steps:
+            self._run.set_aside(self._algorithm.outputs())
         self._run.rewind_logs(state["log_sizes"])
         logger.info(f"Resuming after step {self.step}.")
 
