@@ -224,7 +224,9 @@ def test_the_recipes_run_by_commands_alone(cli):
         status, _, errors = cli("train", "--config", shipped_configs()[f"recipes/{name}"], *small)
         assert status == 0, errors
 
-    status, output, errors = cli("eval", "--config", "runs/looped_cpu_sft", "--out", "figures")
+    status, output, errors = cli(
+        "eval", "--config", "runs/looped_cpu_sft", "rollout.max_new_tokens=8"
+    )
 
     assert status == 0, errors
     assert output.startswith("runs/looped_cpu_sft/model: 2 rows")

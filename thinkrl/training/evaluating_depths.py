@@ -30,7 +30,10 @@ def evaluate_depths(
     Raises:
         InputError: A fault in the input. Where possible, it is found before the model loads.
     """
-    chosen = _parse(depths, _own_depth(EvalConfig.from_mapping(values)))
+    config = EvalConfig.from_mapping(values)
+    chosen = _parse(depths, _own_depth(config))
+    # Greedy decoding lowers this, and would otherwise say so again at each depth.
+    values = read_config(values, {"rollout.samples_per_prompt": config.rollout.samples_per_prompt})
     baselines = {depth: baseline and _baseline_at(baseline, depth) for depth in chosen}
     with closing(EvalFolder(out)):
         summaries = {
