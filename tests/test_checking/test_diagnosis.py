@@ -3,6 +3,7 @@
 import math
 import pickle
 import random
+import re
 import statistics
 from pathlib import Path
 
@@ -23,6 +24,10 @@ STOPS = {"rollout.stop": list("abcdefghijklm")}
 
 def sevens(completion):
     return completion.count("7")
+
+
+def variety(completion):
+    return len(set(re.sub(r"<\w+>", "", completion))) / 6
 
 
 def fails_on_some(completion):
@@ -95,6 +100,19 @@ def test_a_reward_that_rises_only_on_the_training_rows(config, tmp_path):
     overrides = {**WIDE, "rewards": [digits_unless_held_out], "algorithm.learning_rate": 1e-2}
     finding = findings_of(config, {**overrides, "train.steps": 8})["held_out_falls"]
     assert "data.train" in finding.message
+
+
+def test_a_run_that_wrecks_its_model_is_told_so(config, caplog):
+    overrides = {**WIDE, "rewards": [variety]}
+    overrides |= {"data.eval": None, "algorithm.kl_coef": 0, "train.save_every": 9}
+    thinkrl.train(config, {**overrides, "train.steps": 3}, progress=False)
+    assert "getting worse" not in caplog.text
+
+    # So large a step leaves the model repeating a token or two.
+    overrides |= {"algorithm.learning_rate": 1, "train.steps": 8}
+    thinkrl.train(config, overrides, resume=True, progress=False)
+
+    assert caplog.text.count("getting worse: the training reward has fallen") == 1
 
 
 def test_stale_rollouts_drift_from_the_trainer(config, tmp_path):
@@ -177,6 +195,36 @@ def test_longer_answers_are_healthy_if_they_fit_and_pay(last_reward, expected):
     start = {"rollout/length": 100, "rollout/truncated": 0, "reward/mean": 0.2, "reward/std": 0.4}
     later = {**start, "rollout/length": 500, "reward/mean": last_reward}
     assert names([start] * 8 + [later] * 8) == expected
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out", "expected"),
+    [
+        (0.3, 0.2, ["reward_falls"]),
+        (0.3, 0.35, []),
+        (0.7, 0.2, ["held_out_falls"]),
+        (0.7, 0.7, []),
+    ],
+)
+def test_a_fall_in_held_out_reward_is_told_by_what_training_did(training, held_out, expected):
+    def steps(mean):
+        return [{"reward/mean": mean, "reward/std": 0.5}] * 8
+
+    first, last = ({"eval/reward": r, "eval/reward_stderr": 0.03} for r in (0.4, held_out))
+    assert names([first, *steps(0.4), *steps(training), last]) == expected
+
+
+def test_one_prompt_a_step_is_noisy_and_no_fall():
+    rng, config = random.Random(0), {"rollout": {"prompts_per_step": 1}}
+    means = rng.choices([0, 0.25, 1], [4, 1, 4], k=2000)
+    lines = [{"reward/mean": mean, "reward/std": 0.43 * (0 < mean < 1)} for mean in means]
+    assert names(lines, config) == []
+
+
+def test_training_reward_may_fall_if_the_rows_are_in_order():
+    lines = [{"reward/mean": mean, "reward/std": 0.4} for mean in [0.8] * 8 + [0.2] * 8]
+    assert names(lines) == ["reward_falls"]
+    assert names(lines, {**GRPO, "data": {"shuffle": False}}) == []
 
 
 def test_without_a_group_baseline_flat_groups_are_harmless():

@@ -6,7 +6,7 @@ The thresholds lean towards silence: a warning that healthy runs get too is soon
 import math
 from collections.abc import Callable
 
-from thinkrl.training.trends import Trends
+from thinkrl.training.trends import Evaluation, Trends
 
 # A model that solves 3% of its problems goes this long without a success once in 2,400 tries.
 FLAT_ANSWERS = 256
@@ -93,22 +93,62 @@ def sampler_drift(run: Trends) -> str | None:
 
 def held_out_falls(run: Trends) -> str | None:
     """Since the best evaluation, training reward rose and held-out reward fell, beyond noise."""
-    now, best, reward = run.evaluation, run.best_evaluation, run["reward/mean"]
-    if now is None or best is None:
+    if (fall := _held_out_fall(run)) is None:
         return None
-    before = reward.start if math.isnan(best.training_reward) else best.training_reward
-    noise = run["reward/std"].now * math.sqrt(2 / (run.window * run.prompts_per_step))
-    # Three errors, not two: the best of many evaluations was a lucky one.
-    has_fallen = best.reward - now.reward > 3 * math.hypot(best.error, now.error)
-    if not (has_fallen and now.training_reward - before > noise):
+    best, now = fall
+    if not now.training_reward - best.training_reward > _noise(run):
         return None
     return (
-        f"Since step {best.step}, the training reward has risen from {before:.3g} to "
+        f"Since step {best.step}, the training reward has risen from {best.training_reward:.3g} to "
         f"{now.training_reward:.3g}, but the held-out reward has fallen from {best.reward:.3g} to "
         f"{now.reward:.3g}. The model is learning its training prompts, or a flaw in the reward: "
         "compare samples.jsonl with eval_samples.jsonl. Add rows to data.train, or lower "
         "train.steps."
     )
+
+
+def reward_falls(run: Trends) -> str | None:
+    """Held-out reward fell and training reward did not rise, or that is far below its start."""
+    fall, reward = _held_out_fall(run), run["reward/mean"]
+    # Unshuffled rows may be meant to get harder.
+    is_comparable = run.setting("data.shuffle") is not False and not run.setting("data.streaming")
+    if fall is not None and fall[1].training_reward <= fall[0].training_reward:
+        best, now = fall
+        seen = (
+            f"since step {best.step}, the held-out reward has fallen from {best.reward:.3g} to "
+            f"{now.reward:.3g}, and the training reward has gone from {best.training_reward:.3g} "
+            f"to {now.training_reward:.3g}"
+        )
+    elif is_comparable and reward.start - reward.now > 4 * _noise(run):
+        seen = f"the training reward has fallen from {reward.start:.3g} to {reward.now:.3g}"
+    else:
+        return None
+    anchor = ", or raise algorithm.kl_coef" * (run.setting("algorithm.kl_coef") is not None)
+    return (
+        f"The model is getting worse: {seen}. Lower algorithm.learning_rate, or raise "
+        f"rollout.prompts_per_step{anchor}."
+    )
+
+
+def _held_out_fall(run: Trends) -> tuple[Evaluation, Evaluation] | None:
+    """Return the best evaluation and this step's, if that is worse beyond noise."""
+    now, best = run.evaluation, run.best_evaluation
+    if now is None or best is None:
+        return None
+    # Three errors, not two: the best of many evaluations was a lucky one.
+    if best.reward - now.reward <= 3 * math.hypot(best.error, now.error):
+        return None
+    if math.isnan(best.training_reward):
+        best = best._replace(training_reward=run["reward/mean"].start)
+    return best, now
+
+
+def _noise(run: Trends) -> float:
+    """Return the standard error of a change in training reward, at most: a group counts once."""
+    within = run["reward/std"]
+    # With few prompts in a step, most of the rewards' spread lies between the steps.
+    spread = math.hypot(max(within.start, within.now), run["reward/mean"].scatter)
+    return spread * math.sqrt(2 / (run.window * run.prompts_per_step))
 
 
 def runaway_length(run: Trends) -> str | None:
@@ -172,6 +212,7 @@ SYMPTOMS: dict[str, Callable[[Trends], str | None]] = {
         kl_blow_up,
         sampler_drift,
         held_out_falls,
+        reward_falls,
         runaway_length,
         failing_rewards,
         no_scores,

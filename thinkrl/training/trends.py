@@ -26,7 +26,7 @@ class Series:
 
     def __init__(self, window: int) -> None:
         self._latest: deque[float] = deque(maxlen=window)
-        self.start = self.now = self.lasting = math.nan
+        self.start = self.now = self.lasting = self._first_scatter = math.nan
 
     def add(self, value: float) -> None:
         """Take in the next value."""
@@ -37,7 +37,16 @@ class Series:
         if len(latest) == latest.maxlen:
             self.now = sum(latest) / len(latest)
             if math.isnan(self.start):
-                self.start = self.now
+                self.start, self._first_scatter = self.now, self._scatter()
+
+    @property
+    def scatter(self) -> float:
+        """The standard deviation of the values in the first or the latest window: the larger."""
+        return max(self._first_scatter, self._scatter())
+
+    def _scatter(self) -> float:
+        deviations = (value - self.now for value in self._latest)
+        return math.hypot(*deviations) / math.sqrt(max(len(self._latest), 1))
 
 
 class Evaluation(NamedTuple):
