@@ -6,6 +6,7 @@ from shutil import disk_usage
 import pytest
 import torch
 import yaml
+from transformers import AutoModelForSequenceClassification
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import thinkrl
@@ -13,9 +14,16 @@ from tests import tiny
 from tests.test_integration.servers import settings
 from tests.test_integration.stand_in import StandIn
 from tests.test_vision import models as vision
+from thinkrl.data.batch import Batch
+from thinkrl.environments.calculator import calculator
 from thinkrl.models import causal
+from thinkrl.models.loading import ModelSource
+from thinkrl.models.scalar import ScalarPolicy
 from thinkrl.models.transformer import TransformerPolicy
+from thinkrl.registry import ALGORITHM_REGISTRY
 from thinkrl.sampling import drawing
+from thinkrl.training.checking.data import DataAudit
+from thinkrl.training.checking.model import SelfTests
 
 LUCK = itertools.cycle([0, 1])
 
@@ -134,6 +142,49 @@ def test_a_limit_that_cuts_every_answer_off_is_found(config, reward, status):
     assert (item.status, item.text[:4]) == (status, "100%")
     assert max(map(len, item.format(80).splitlines())) <= 80
     assert item.format(80).split() == str(item).split()
+
+
+def test_a_reward_that_fails_on_all_of_its_own_few_rows_is_a_fault(config, tmp_path):
+    rows = [{"prompt": f"{n}+1=", "kind": "rare" if n == 0 else "usual"} for n in range(8)]
+    tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    config["rewards"].append({"name": fails_on_real_answers, "only": {"kind": "rare"}})
+    assert named(check(config, data__eval=None), "fault") == {"rewards"}
+    with pytest.raises(thinkrl.InputError, match="failed on 2 of 2"):
+        thinkrl.train(config, {"data.eval": None}, progress=False)
+
+
+def test_unreadable_golds_are_no_fault_as_they_do_not_stop_a_run(config, tmp_path):
+    rows = [{"prompt": f"{n}+1=", "answer": "1" * (n < 2)} for n in range(8)]
+    tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    config["rewards"] += ["exact_match", lambda completion: next(LUCK)]
+    items = check(config, data__eval=None)
+    assert (named(items, "fault"), named(items, "warning")) == (set(), {"no gold", "rewards"})
+
+
+def test_an_update_without_a_gradient_does_not_pass_as_ok(config):
+    config["algorithm"] = {"name": "star", "correct_above": 5, "hint": None}
+    item = check(config)["update"]
+    assert (item.status, "no gradient" in item.text) == ("warning", True)
+
+
+def test_a_reward_model_with_large_scores_is_not_faulted_for_its_rounding():
+    model = tiny.make_model(auto_class=AutoModelForSequenceClassification, num_labels=1)
+    model.score.weight.data *= 600
+    policy = ScalarPolicy(model, compute_dtype=torch.bfloat16)
+    algorithm = ALGORITHM_REGISTRY["reward_model"](policy)
+    item = SelfTests(algorithm, Batch.from_mapping(tiny.grouped_rows()), torch.bfloat16).fast_path()
+    assert item.status == "ok"
+    assert float(re.search(r"differ by (\S+)", item.text)[1]) > 0.15
+
+
+def test_a_prompt_that_an_environment_completes_may_be_shared(config):
+    config["rollout"]["environment"] = {"name": "tools", "tools": [calculator]}
+    config["model"] = {"name": "builtin:characters", "device": "cpu"}
+    config["model"]["from_scratch"] = {"model_type": "llama", "max_position_embeddings": 4096}
+    config["data"] = {"train": {"path": config["data"]["train"], "limit": 2}}
+    settings = thinkrl.load_config(config, {"data.eval": config["data"]["train"]})
+    items = DataAudit(settings, ModelSource.open(settings.model)).items()
+    assert [item.status for item in items if item.name == "shared"] == ["warning"]
 
 
 def test_evaluating_on_the_training_rows_is_found(config):

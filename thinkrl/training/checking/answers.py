@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from thinkrl.data.batch import Batch
@@ -48,11 +48,11 @@ def sample(source: BatchSource, config: Config) -> Sampled:
             return Sampled(batch, seen.metrics, groups)
 
 
-def judge_answers(groups: Groups, config: Config) -> Iterator[Item]:
+def judge_answers(groups: Groups, config: Config, without_gold: Container[str]) -> Iterator[Item]:
     """Yield the share cut off, the failures of rewards, and the flat groups."""
     episodes = [episode for group in groups for episode in group]
     yield _cut_off(episodes, config, is_flat=not _num_varied(groups, config))
-    yield _failures(episodes, config)
+    yield _failures(episodes, config, without_gold)
     if any(episode.reward is not None for episode in episodes):
         yield _variance(groups, config)
 
@@ -72,7 +72,7 @@ def _cut_off(episodes: Sequence[Episode], config: Config, *, is_flat: bool) -> I
     return Item("cut off", "fault" if is_hopeless else "warning", f"{text}\n{advice}")
 
 
-def _failures(episodes: Sequence[Episode], config: Config) -> Item:
+def _failures(episodes: Sequence[Episode], config: Config, without_gold: Container[str]) -> Item:
     counts = Counter(label for episode in episodes for label in episode.failures)
     num_scored = sum(episode.reward is not None for episode in episodes)
     lines = [f"{num_scored} of {len(episodes)} answers have a score."]
@@ -80,8 +80,17 @@ def _failures(episodes: Sequence[Episode], config: Config) -> Item:
         first = next(episode for episode in episodes if label in episode.failures)
         reason = first.failures[label]
         lines.append(f"'{label}' failed on {count}, first on {first.task.row.place}: {reason}.")
+    # As in a run: a share of the answers that a reward was asked about, and a row that is known
+    # to lack its gold answer is not the reward's failure.
+    gradable = [episode for episode in episodes if episode.task.row.place not in without_gold]
+    blamed = Counter(label for episode in gradable for label in episode.failures)
+    num_asked = {
+        label: sum(entry.applies_to(episode.task) for episode in episodes)
+        for label, entry in zip(episodes[0].rewards, config.rewards, strict=True)
+    }
+    rates = [count / num_asked.get(label, len(episodes)) for label, count in blamed.items()]
     status: Status = "warning" if counts else "ok"
-    if max(counts.values(), default=0) > config.train.max_reward_failure_rate * len(episodes):
+    if max(rates, default=0) > config.train.max_reward_failure_rate:
         status = "fault"
         lines.append("That is above train.max_reward_failure_rate. Fix it.")
     elif not num_scored:

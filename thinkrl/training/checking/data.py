@@ -40,11 +40,13 @@ class DataAudit:
     Attributes:
         num_rows: The usable rows of `train`, and those of any separate `eval`.
         longest: The most tokens in a prompt, or in a sequence of an offline row.
+        without_gold: The places of the rows whose gold answer cannot be read.
     """
 
     def __init__(self, config: Config, model: ModelSource) -> None:
         self.num_rows: Counter[Role] = Counter()
         self.longest = 0
+        self.without_gold: set[str] = set()
         self._config = config
         self._counts: Counter[str] = Counter()
         self._first: dict[str, list[str]] = defaultdict(list)
@@ -92,10 +94,12 @@ class DataAudit:
                 yield Item(kind, self._status(kind), "\n".join(lines))
 
     def _status(self, kind: str) -> Status:
+        # An environment may make another problem of the same prompt, from the other columns.
+        is_prompt_all = self._config.rollout.environment is None
         is_fault = {
             "bad rows": True,
             "overlong": self._config.data.overlong == "error",
-            "shared": 2 * self._counts[kind] > self.num_rows["eval"],
+            "shared": is_prompt_all and 2 * self._counts[kind] > self.num_rows["eval"],
         }
         return "fault" if is_fault.get(kind) else "warning"
 
@@ -120,6 +124,7 @@ class DataAudit:
             rollouts.check(task)
             if failure := _gold_failure(rewards, task):
                 self._note("no gold", f"{task.row.place}: {failure.reason}.")
+                self.without_gold.add(task.row.place)
 
         self._read(renderer, check)
 

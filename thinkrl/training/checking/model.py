@@ -20,6 +20,8 @@ from thinkrl.training.memory import OutOfMemoryError, explaining_memory
 # loss scale, float16's gradient says nothing.
 _GRADIENT_LIMITS = {torch.float32: 0.01, torch.bfloat16: 0.5}
 _GRADIENT_ROWS = 2
+# About the size of the logits whose rounding the limits on log-probs allow for.
+_LOGIT_SIZE = 10
 
 
 class SelfTests:
@@ -36,10 +38,14 @@ class SelfTests:
         self._algorithm = algorithm
         self._rows = policy.prepare(rows.to(policy.device), seed=0)
         self._precision = precision
-        self._limit = explained_gap([precision], is_quantized=False)
         is_language = algorithm.policy_class.head_kind == "language"
         self._quantity: Quantity = "logprobs" if is_language else "rewards"
         self._scores = self._score()
+        self._limit = explained_gap([precision], is_quantized=False)
+        if not is_language:
+            # A head's scores have no natural unit, and their rounding grows with their size.
+            size = float(self._scores[self._rows["loss_mask"]].abs().mean())
+            self._limit *= max(1.0, size / _LOGIT_SIZE)
 
     def sampler(self) -> Item:
         """Compare the log-probs that the sampler reported with the trainer's."""
@@ -109,7 +115,7 @@ class SelfTests:
             advice = "Its weights may be damaged. If it overflows, set model.dtype=float32."
             return Item(name, "fault", f"The model's scores are not finite. {advice}")
         gap = self._gap(other)
-        text = f"{subject} differ by {gap:.1e} per token; up to {self._limit:g} is rounding."
+        text = f"{subject} differ by {gap:.1e} per token; up to {self._limit:.2g} is rounding."
         if gap <= self._limit:
             return Item(name, "ok", text)
         return Item(name, "fault", f"{text}\n{fix}")

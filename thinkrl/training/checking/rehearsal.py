@@ -51,7 +51,7 @@ class Rehearsal:
         yield show_tokens(
             rows.select([int(rows["truncated"].int().argmin())]), self._model.tokenizer
         )
-        yield from answers.judge_answers(groups, config)
+        yield from answers.judge_answers(groups, config, self._audit.without_gold)
         tests = SelfTests(self._algorithm, rows, self._model.compute_dtype)
         yield from self._run(tests)
         num_answers = metrics["rollout/groups"] * rollout.samples_per_prompt

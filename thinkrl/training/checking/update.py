@@ -50,6 +50,9 @@ def try_update(
     if metrics["skipped_updates"] or (config.is_online and not movement <= _WILD_MOVE):
         text += f"\nThat is likely to wreck the model. Lower {rate}"
         return Updated(Item("update", "warning", text), seconds)
-    if not movement and first["grad_norm"]:
+    if not first["grad_norm"]:
+        text += "\nThese rows give no gradient, so nothing shows that the model can learn."
+        return Updated(Item("update", "warning", text), seconds)
+    if not movement:
         return Updated(Item("update", "fault", f"{text}\nRaise {rate}"), seconds)
     return Updated(Item("update", "ok", text), seconds)
