@@ -223,6 +223,19 @@ def test_the_text_files_of_a_folder_are_not_retyped(tmp_path, monkeypatch):
     assert read(folder) == ROWS
 
 
+@pytest.mark.parametrize("key", ["split", "subset"])
+def test_a_part_that_a_saved_data_set_lacks_is_not_taken_for_the_whole(tmp_path, key):
+    datasets.Dataset.from_list(ROWS).save_to_disk(tmp_path / "saved")
+    with pytest.raises(InputError, match=rf"data\.train\.{key} has no effect"):
+        read(tmp_path / "saved", **{key: "test"})
+
+
+@pytest.mark.parametrize("key", ["shuffle_buffer", "prefetch"])
+def test_a_loader_setting_without_effect_is_refused(key):
+    with pytest.raises(InputError, match=f"'{key}' has no effect"):
+        DataConfig.parse({key: 3})
+
+
 def turn(speaker, value):
     return {"from": speaker, "value": value}
 

@@ -45,7 +45,10 @@ def test_each_epoch_is_a_new_order_of_all_the_rows(open_rows, settings):
 @pytest.mark.parametrize("streaming", [False, True])
 def test_a_restored_loader_goes_on_in_the_same_order(open_rows, streaming, num_workers):
     prompts = [*NUMBERS[:9], "x" * 50, *NUMBERS[9:]]
-    settings = {"streaming": streaming, "shuffle_buffer": 7, "overlong": "drop"}
+    settings = {
+        "overlong": "drop",
+        **({"streaming": True, "shuffle_buffer": 7} if streaming else {}),
+    }
     expected = prompts_of(open_rows(prompts, **settings).train.take(70))
     first, second = (open_rows(prompts, num_workers=num_workers, **settings).train for _ in "12")
 

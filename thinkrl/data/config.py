@@ -134,6 +134,10 @@ class DataConfig(Settings):
     def _reject_idle_keys(self) -> Self:
         if self.streaming:
             self.reject_unused("when streaming, which checks 10 x eval_rows rows", "check_rows")
+        else:
+            self.reject_unused("unless data.streaming is true", "shuffle_buffer")
+        if not self.num_workers:
+            self.reject_unused("while data.num_workers is 0", "prefetch")
         return self
 
     @field_validator("prompt_template")

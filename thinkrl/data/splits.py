@@ -184,7 +184,10 @@ def _choose_held_out(keys: NDArray[np.int64], config: DataConfig) -> NDArray[np.
     if num_rows := int(is_held_out.sum()):
         logger.info(f"Holding out {num_rows} rows of data.train; set data.eval to choose your own.")
     else:
-        logger.warning("data.train is too small to hold rows out. Set data.eval to evaluate.")
+        logger.warning(
+            "data.train is too small to hold rows out, or they all have one prompt. "
+            "Set data.eval to evaluate."
+        )
     return is_held_out
 
 

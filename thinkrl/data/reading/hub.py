@@ -25,6 +25,8 @@ def read_dataset(source: DataSource, role: str, streaming: bool) -> Iterator[Row
         paths = files[_choose_split(files, source, role)]
         return (row for path in paths for row in read_file(path, source, key))
     refuse_options(source, key, f"'{source.path}', which datasets reads", *TEXT_OPTIONS)
+    if is_saved:
+        refuse_options(source, key, f"'{source.path}', which save_to_disk wrote", "subset")
     location = str(folder) if folder.is_dir() else source.path
     with _loading(source, key):
         if is_saved:
@@ -35,6 +37,8 @@ def read_dataset(source: DataSource, role: str, streaming: bool) -> Iterator[Row
     if isinstance(loaded, dict):
         split = _choose_split(loaded, source, role)
         loaded, name = loaded[split], f"{source.path} ({split})"
+    else:
+        refuse_options(source, key, f"'{source.path}', which was saved without splits", "split")
     return numbered(_rows_of(_with_image_files(loaded), name), name)
 
 
