@@ -43,6 +43,23 @@ def test_only_what_is_plainly_a_number_becomes_one(read):
         load_config({"model": "m", "algorithm": "grpo"}, ["train.output_dir=2026"])
 
 
+def test_a_section_in_its_short_form_can_be_extended(read, tmp_path):
+    (tmp_path / "base.yaml").write_text("model: m\nalgorithm: grpo\ndata: {train: a.csv}\n")
+    changes = "model: {dtype: float32}\nalgorithm: dapo\ndata: {train: {limit: 5}}\n"
+    assert read(f"extends: base.yaml\n{changes}") == {
+        "model": {"name": "m", "dtype": "float32"},
+        "algorithm": "dapo",
+        "data": {"train": {"path": "a.csv", "limit": 5}},
+    }
+
+
+def test_text_in_an_override_keeps_its_lines_or_is_told_how_to_be_quoted():
+    assert read_config({}, ["a=one\ntwo", "b=\n\n"]) == {"a": "one\ntwo", "b": "\n\n"}
+    for text in ("{question}", "{question} Be brief."):
+        with pytest.raises(InputError, match="quote"):
+            load_config({"model": "m", "algorithm": "grpo"}, [f"data.prompt_template={text}"])
+
+
 def test_anchors_and_merges_work(read):
     text = "a: {b: &b {<<: {x: 1, y: 1}, x: 2}}\nc: {<<: *b, y: 3}\n"
     assert read(text) == {"a": {"b": {"x": 2, "y": 1}}, "c": {"x": 2, "y": 3}}

@@ -16,6 +16,12 @@ if TYPE_CHECKING:
 
 Overrides = Sequence[str] | Mapping[str, Any]
 
+# The key that a section's plain text stands for.
+_SHORT_FORMS = {
+    **dict.fromkeys(("model", "algorithm", "step_scorer", "rollout.environment"), "name"),
+    **dict.fromkeys(("data.train", "data.eval"), "path"),
+}
+
 
 def load_config(
     source: "str | PathLike[str] | Mapping[str, Any] | Config", overrides: Overrides = ()
@@ -113,20 +119,25 @@ def _extend(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) ->
     return merged
 
 
-def _merge(base: Any, changes: Any) -> Any:
+def _merge(base: Any, changes: Any, path: tuple[Any, ...] = ()) -> Any:
+    if isinstance(base, str) and (short := _SHORT_FORMS.get(".".join(map(str, path)))):
+        base = {short: base}
     if not (isinstance(base, Mapping) and isinstance(changes, Mapping)):
         return changes
-    return {**base, **{key: _merge(base.get(key), value) for key, value in changes.items()}}
+    return {**base, **{key: _merge(base.get(key), v, (*path, key)) for key, v in changes.items()}}
 
 
 def _parse_override(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals or not all(key.split(".")):
         raise InputError(f"'{override}' is not an override. Write it like train.steps=5.")
-    if not text.startswith(("[", "{", "'", '"')) and re.search(r"(^|\s)#|:(\s|$)", text):
-        # A sentence, in which YAML would see a comment or a key.
+    if not text.startswith(("[", "{", "'", '"')) and re.search(r"(^|\s)#|:(\s|$)|\n", text):
+        # A sentence, in which YAML would see a comment or a key, or fold a line break away.
         return key, text
-    return key, parse_yaml(text, f"The override {override:.80}")
+    try:
+        return key, parse_yaml(text, f"The override {override:.80}")
+    except InputError as error:
+        raise InputError(f"""{error} To give text, quote it twice: {key}="'TEXT'".""") from error
 
 
 def _with_value(node: Any, path: Sequence[str], value: Any, key: str, parent: str = "") -> Any:

@@ -74,7 +74,7 @@ def _describe(fault: ErrorDetails, section: str, find_key: Callable[[str], str |
             return f"'{place}' is required. Add it to the config."
         case "value_error":
             return f"{place}: {context['error']}" if place else str(context["error"])
-        case "string_type" | "path_type" if isinstance(fault["input"], int | float):
+        case "string_type" | "path_type" if isinstance(fault["input"], int | float | dict):
             return f"{place} should be text, but YAML read {fault['input']!r}. Put it in quotes."
         case "model_type":
             return f"{place} should hold keys and values, but is {fault['input']!r}."
