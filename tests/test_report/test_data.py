@@ -115,6 +115,12 @@ def test_a_key_in_the_config_is_not_passed_on(tmp_path):
     assert shown == {f"rewards.0.{key}": value for key, value in expected.items()}
 
 
+def test_a_key_in_a_header_a_list_or_a_number_is_hidden_too(tmp_path):
+    options = {"headers": {"X-API-Key": "sk-1"}, "api_keys": ["sk-2"], "token": "sk-3"}
+    (run,) = report_on(write_run(tmp_path / "run", rewards=[options | {"password": 1234}]))
+    assert [value for key, value in run["settings"] if "rewards" in key] == ["[hidden]"] * 4
+
+
 def test_thinned_curves_keep_their_means_and_their_spikes(tmp_path):
     metrics = [{"step": step, "loss": step, "grad_norm": 1.0} for step in range(1, 3001)]
     metrics[1233]["grad_norm"] = 100.0

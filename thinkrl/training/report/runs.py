@@ -21,7 +21,11 @@ MAX_RUNS = 24
 _CURVES, _SAMPLES, _EVAL_SAMPLES, _SETTINGS = 3_000_000, 3_500_000, 1_800_000, 600_000
 # `run_folder` has these names too, but imports torch.
 _CONFIG, _METRICS = "config.yaml", "metrics.jsonl"
-_SECRET = re.compile(r"(api_?key|secret|password|authorization|(access|auth|api|hf)_token)$", re.I)
+_SECRET = re.compile(
+    r"((api|access|secret|private)[_-]?keys?|secret|password|authorization"
+    r"|(\.|(access|auth|api|hf|bearer)[_-]?)token)$",
+    re.IGNORECASE,
+)
 
 
 def describe_runs(folders: Sequence[Path]) -> list[dict[str, Any]]:
@@ -107,12 +111,14 @@ def _names(paths: Sequence[Path]) -> list[str]:
 
 def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
     """Yield the settings by their dotted keys. A report is passed around, so it holds no secret."""
+    if value is not None and _SECRET.search(key):
+        value = "[hidden]"
     if isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
         value = dict(enumerate(value))
     if isinstance(value, Mapping) and (value or not key):
         for name, item in value.items():
             yield from _flatten(item, f"{key}.{name}" if key else str(name))
     elif isinstance(value, str):
-        yield key, "[hidden]" if _SECRET.search(key) else value
+        yield key, value
     else:
         yield key, json.dumps(value, ensure_ascii=False, default=str)
