@@ -76,3 +76,16 @@ def test_a_bfloat16_base_is_bit_identical_after_many_syncs():
     name = "model.layers.0.self_attn.q_proj"
     base = before[f"base_model.model.{name}.base_layer.weight"]
     assert not torch.equal(sent[f"{name}.weight"].bfloat16(), base)
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_an_engine_with_a_head_of_its_own_follows_a_change_of_the_embeddings(is_tied):
+    model = tiny.make_model(tie_word_embeddings=is_tied).eval()
+    engine = tiny.make_model(seed=1, tie_word_embeddings=False).eval()
+    engine.load_state_dict(dict(merged_tensors(model)), strict=True)
+    model.get_input_embeddings().weight.data *= 2
+
+    engine.load_state_dict(dict(merged_tensors(model)), strict=True)
+
+    tokens = torch.arange(9)[None]
+    torch.testing.assert_close(engine(tokens).logits, model(tokens).logits)

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 import thinkrl
 from tests import tiny
 from thinkrl.algorithms.advantages import group_advantages
+from thinkrl.models.causal import CausalPolicy
 from thinkrl.registry import ALGORITHM_REGISTRY
 
 
@@ -104,3 +105,17 @@ def test_an_update_never_holds_the_logits_of_the_batch():
     assert metrics["grad_norm"] > 0
     # The embeddings' gradient shows that the backward pass was watched too.
     assert 32 * vocab_size <= largest.size < 8 * 48 * vocab_size / 4
+
+
+def test_a_short_row_that_is_padded_on_the_left_scores_as_it_does_alone():
+    """GPT-2 learns its positions, so a shifted row would show. A rotary model hides it."""
+    model, short, long = tiny.make_model("gpt2").eval(), [5, 6, 7, 8, 9], list(range(4, 36))
+    rows = {
+        "input_ids": [[0] * 27 + short, long],
+        "attention_mask": [[0] * 27 + [1] * 5, [1] * 32],
+        "loss_mask": [[0] * 30 + [1] * 2] * 2,
+    }
+    alone = model(torch.tensor([short])).logits[0, 2:4].log_softmax(-1)[[0, 1], short[3:]]
+    for fast_path in (True, False):
+        logprobs = CausalPolicy(model, fast_path=fast_path).score(rows).logprobs
+        torch.testing.assert_close(logprobs[0, 3:5], alone, atol=1e-4, rtol=0)
