@@ -1,4 +1,4 @@
-"""Time GRPO steps on ThinkRL and on TRL, one after the other. Run nothing else meanwhile."""
+"""Time training steps on ThinkRL and on TRL, one after the other. Run nothing else meanwhile."""
 
 import argparse
 import json
@@ -9,11 +9,15 @@ import subprocess
 import sys
 import tempfile
 import venv
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from workloads import NEW_TOKENS, make_job
+import torch
+from gpu_workloads import GPU_WORKLOADS, gpu_job
+from torch.utils.benchmark import Timer
+from workloads import GRPO_WORKLOADS, Job, dpo_job, grpo_job
 
 from thinkrl import InputError
 from thinkrl.data.config import DataSource
@@ -21,6 +25,7 @@ from thinkrl.data.readers import read_rows
 
 HERE = Path(__file__).parent
 HUB_GSM8K = "openai/gsm8k"
+_ROW = "{:<11}{:<16}{:>9}{:>10}{:>10}{:>8}{:>9}{:>9}"
 
 
 def install_trl(folder: Path, requirement: str) -> Path:
@@ -34,62 +39,125 @@ def install_trl(folder: Path, requirement: str) -> Path:
     return python
 
 
-def run_worker(python: Path | str, script: str, job: Path) -> dict[str, Any]:
+def run_worker(python: Path | str, script: str, job: Path) -> dict[str, Any] | None:
     """Run one side in a fresh process, so that its peak memory is its own."""
     result = job.with_name("result.json")
     environment = {**os.environ, "HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1"}
     command = [python, HERE / script, job, result]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"{script} failed with status {done.returncode}:\n{done.stderr[-3000:]}")
+        print(f"{script} failed with status {done.returncode}:\n{done.stderr[-1500:]}", flush=True)
+        return None
     return json.loads(result.read_text())
 
 
-def step_seconds(result: dict[str, Any]) -> float:
-    """Return the median step, leaving out the first, which warms up."""
-    return statistics.median(result["seconds"][1:])
+def summarise(job: Job, result: dict[str, Any], key: str) -> float:
+    """Return DPO's whole pass, or else the median step after the first, which warms up."""
+    values = [step[key] for step in result["steps"]]
+    return sum(values) if job.algorithm == "dpo" else statistics.median(values[1:])
 
 
-def print_row(workload: str, result: dict[str, Any]) -> None:
-    """Print one side's figures."""
-    length = statistics.fmean(result["lengths"][1:])
+def matmul_rate(device: str) -> float:
+    """Return the machine's FLOP/s on large matrix products, in the jobs' precision."""
+    size, dtype = (2048, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
+    matrix = torch.randn(size, size, dtype=dtype, device=device)
+    timer = Timer("m @ m", globals={"m": matrix}, num_threads=torch.get_num_threads())
+    return 2 * size**3 / timer.blocked_autorange(min_run_time=1).median
+
+
+def print_row(workload: str, job: Job, result: dict[str, Any], rate: float) -> None:
+    """Print one side's figures. The share of the machine's rate is known for ThinkRL alone."""
+    seconds, sampling, length = (
+        summarise(job, result, k) for k in ("seconds", "sampling", "length")
+    )
+    flops = summarise(job, result, "flops") if "flops" in result["steps"][0] else None
+    share = "" if flops is None else f"{flops / seconds / rate:.0%}"
     print(
-        f"{workload:<11}{result['version']:<16}{step_seconds(result):>8.1f}"
-        f"{result['peak'] / 1e9:>10.1f}{length:>16.1f}",
+        _ROW.format(
+            workload,
+            result["version"],
+            *(f"{value:.2f}" for value in (seconds, sampling, seconds - sampling)),
+            *(f"{value:.1f}" for value in (length, result["peak"] / 1e9)),
+            share,
+        ),
         flush=True,
     )
 
 
-def main() -> None:
-    """Run the workloads and print their figures."""
+def make_job(workload: str, options: argparse.Namespace, folder: Path) -> Job:
+    """Build a workload from the data that the options name."""
+    if workload in GPU_WORKLOADS:
+        return gpu_job(workload, folder, options.steps)
+    if workload == "dpo":
+        if options.pairs is None:
+            raise InputError("dpo needs --pairs: a file with prompt, chosen and rejected.")
+        pairs = read_rows(DataSource(path=options.pairs), "train")
+        return dpo_job([row.columns for row in pairs], options.model)
+    source = DataSource(path=options.data, subset="main" if options.data == HUB_GSM8K else None)
+    gsm8k = [row.columns for row in read_rows(source, "train")]
+    return grpo_job(workload, gsm8k, options.model, options.steps)
+
+
+def parse_options() -> argparse.Namespace:
+    """Read the command line."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default=HUB_GSM8K, help="GSM8K's train split: a file or hub id")
+    parser.add_argument("--pairs", help="PandaLM's pairs, for dpo")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--workloads", nargs="+", choices=NEW_TOKENS, default=list(NEW_TOKENS))
-    parser.add_argument("--steps", type=int, default=3, help="the first one is not counted")
+    parser.add_argument("--gpu", action="store_true", help="run the GPU workloads")
+    parser.add_argument("--workloads", nargs="+", choices=[*GRPO_WORKLOADS, "dpo", *GPU_WORKLOADS])
+    parser.add_argument("--steps", type=int, default=4, help="the first one is not counted")
+    parser.add_argument("--only", choices=["thinkrl", "trl"], help="run one side")
+    parser.add_argument("--set", nargs="+", default=[], help="overrides of ThinkRL's config")
+    parser.add_argument("--set-trl", type=json.loads, default={}, help="TRL's arguments, as JSON")
     parser.add_argument("--trl", default="trl==1.20.0", help="the requirement to install")
-    parser.add_argument("--trl-env", type=Path, default=HERE.parent / ".venv-trl")
+    parser.add_argument("--trl-python", help="a Python that has TRL, in place of installing it")
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps must be at least 2, as the first step is not counted")
-    source = DataSource(path=options.data, subset="main" if options.data == HUB_GSM8K else None)
-    try:
-        gsm8k = [row.columns for row in read_rows(source, "train")]
-    except InputError as error:
-        parser.error(f"--data: {error}")
-    trl_python = install_trl(options.trl_env, options.trl)
+    on_cpu = [*GRPO_WORKLOADS, *["dpo"] * bool(options.pairs)]
+    options.workloads = options.workloads or (list(GPU_WORKLOADS) if options.gpu else on_cpu)
+    options.gpu = any(workload in GPU_WORKLOADS for workload in options.workloads)
+    if options.gpu and not torch.cuda.is_available():
+        parser.error("these workloads need a CUDA device")
+    return options
 
-    print(f"{options.model}, {os.cpu_count()} {platform.machine()} cores, torch {version('torch')}")
-    print(f"{'workload':<11}{'framework':<16}{'s/step':>8}{'peak GB':>10}{'tokens/answer':>16}")
-    for workload in options.workloads:
-        with tempfile.TemporaryDirectory() as folder:
-            job = Path(folder, "job.json")
-            make_job(workload, gsm8k, options.model, options.steps).save(job)
-            print_row(workload, ours := run_worker(sys.executable, "train_thinkrl.py", job))
-            print_row(workload, theirs := run_worker(trl_python, "train_trl.py", job))
-        speed, memory = step_seconds(theirs) / step_seconds(ours), ours["peak"] / theirs["peak"]
-        print(f"{workload:<11}{speed:.2f} times TRL's speed, in {memory:.2f} of its memory")
+
+def main() -> None:
+    """Run the workloads and print their figures."""
+    options = parse_options()
+    pythons = {"thinkrl": sys.executable, "trl": options.trl_python}
+    sides = [options.only] if options.only else list(pythons)
+    if "trl" in sides and pythons["trl"] is None:
+        pythons["trl"] = install_trl(HERE.parent / ".venv-trl", options.trl)
+    rate = matmul_rate("cuda" if options.gpu else "cpu")
+    cores = f"{torch.get_num_threads()} {platform.machine()} threads"
+    machine = torch.cuda.get_device_name() if options.gpu else cores
+    print(f"{machine}, {rate / 1e9:,.0f} GFLOP/s, torch {version('torch')}")
+    print(_ROW.format("", "", "seconds", "sampling", "the rest", "tokens", "peak GB", "of rate"))
+    is_whole = True
+    with tempfile.TemporaryDirectory() as folder:
+        for workload in options.workloads:
+            job = make_job(workload, options, Path(folder))
+            job = replace(job, thinkrl=options.set, trl=job.trl | options.set_trl)
+            job.save(path := Path(folder, "job.json"))
+            results = []
+            for side in sides:
+                if result := run_worker(pythons[side], f"train_{side}.py", path):
+                    print_row(workload, job, result, rate)
+                    results.append(result)
+            if len(results) == 2:
+                ours, theirs = (summarise(job, result, "seconds") for result in results)
+                memory = results[0]["peak"] / results[1]["peak"]
+                print(
+                    f"{workload:<11}{theirs / ours:.2f} times as fast, in {memory:.2f} the memory"
+                )
+            is_whole = is_whole and len(results) == len(sides)
+    sys.exit(0 if is_whole else "A side failed: see above.")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except InputError as error:
+        sys.exit(str(error))

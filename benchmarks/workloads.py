@@ -4,25 +4,40 @@ import json
 import resource
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-NEW_TOKENS = {"short": 16, "reasoning": 128}
-WORKED_EXAMPLES = {"short": 3, "reasoning": 0}
+Rows = Sequence[Mapping[str, Any]]
+
+# Worked examples before each question, prompts a step, samples a prompt, and new tokens.
+GRPO_WORKLOADS = {"short": (3, 4, 8, 16), "reasoning": (0, 4, 8, 128), "long": (27, 2, 4, 64)}
+DPO_PAIRS, DPO_PAIRS_PER_STEP = 32, 8
 
 
 @dataclass(frozen=True)
 class Job:
-    """One GRPO run: float32, full fine-tuning, no KL term, one update per step."""
+    """One run: full fine-tuning with float32 weights, one update a step, and for GRPO no KL term.
+
+    Attributes:
+        rows: Chat rows, in the form that both frameworks read.
+        rows_per_step: Prompts, or for DPO pairs.
+        device: `cpu` computes in float32, and `cuda` in bfloat16.
+        thinkrl: Overrides of ThinkRL's defaults.
+        trl: Arguments of TRL's config. They hold the fastest settings that fit in memory.
+    """
 
     model: str
-    prompts: list[str]
+    rows: list[dict[str, Any]]
     steps: int
-    max_new_tokens: int
-    prompts_per_step: int = 4
-    samples_per_prompt: int = 8
+    rows_per_step: int
+    algorithm: str = "grpo"
+    samples_per_prompt: int = 1
+    max_new_tokens: int = 0
     learning_rate: float = 1e-6
+    device: str = "cpu"
+    thinkrl: list[str] = field(default_factory=list)
+    trl: dict[str, Any] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
         """Write the job for a worker process."""
@@ -33,21 +48,42 @@ class Job:
         """Read what `save` wrote."""
         return cls(**json.loads(Path(path).read_text()))
 
-    def rows(self) -> list[dict[str, Any]]:
-        """The prompts as chat rows, in the form that both frameworks read."""
-        return [{"prompt": [{"role": "user", "content": text}]} for text in self.prompts]
+
+def chat_rows(prompts: Sequence[str]) -> list[dict[str, Any]]:
+    """Make each text a user's turn."""
+    return [{"prompt": [{"role": "user", "content": text}]} for text in prompts]
 
 
-def make_job(workload: str, gsm8k: Sequence[Mapping[str, str]], model: str, steps: int) -> Job:
+def grpo_job(workload: str, gsm8k: Rows, model: str, steps: int) -> Job:
     """Build a workload from the first rows of GSM8K."""
-    num_examples = WORKED_EXAMPLES[workload]
-    examples = "".join(
-        f"Question: {row['question']}\nAnswer: {row['answer'].split('####')[-1].strip()}\n\n"
-        for row in gsm8k[:num_examples]
-    )
-    questions = [row["question"] for row in gsm8k[num_examples:][: steps * Job.prompts_per_step]]
-    prompts = [f"{examples}Question: {text}\nAnswer:" if examples else text for text in questions]
-    return Job(model, prompts, steps, NEW_TOKENS[workload])
+    num_examples, num_prompts, num_samples, new_tokens = GRPO_WORKLOADS[workload]
+    # In `long`, each prompt has examples of its own, so that the prompts share nothing.
+    stride = num_examples * (workload == "long")
+    first_question = num_examples + stride * steps * num_prompts
+    prompts = []
+    for number, row in enumerate(gsm8k[first_question:][: steps * num_prompts]):
+        examples = "".join(
+            f"Question: {e['question']}\nAnswer: {e['answer'].split('####')[-1].strip()}\n\n"
+            for e in gsm8k[number * stride :][:num_examples]
+        )
+        question = row["question"]
+        prompts.append(f"{examples}Question: {question}\nAnswer:" if examples else question)
+    trl = {"per_device_train_batch_size": 1 if workload == "long" else 8}
+    rows = chat_rows(prompts)
+    return Job(model, rows, steps, num_prompts, "grpo", num_samples, new_tokens, trl=trl)
+
+
+def dpo_job(pairs: Rows, model: str) -> Job:
+    """Build one pass over the first of PandaLM's pairs."""
+    rows = [
+        {
+            "prompt": [{"role": "user", "content": pair["prompt"]}],
+            **{k: [{"role": "assistant", "content": pair[k]}] for k in ("chosen", "rejected")},
+        }
+        for pair in pairs[:DPO_PAIRS]
+    ]
+    steps, trl = DPO_PAIRS // DPO_PAIRS_PER_STEP, {"per_device_train_batch_size": 2}
+    return Job(model, rows, steps, DPO_PAIRS_PER_STEP, "dpo", trl=trl)
 
 
 def length_reward(completions: Sequence[Any], **_: Any) -> list[float]:
@@ -55,9 +91,12 @@ def length_reward(completions: Sequence[Any], **_: Any) -> list[float]:
     return [float(len(messages[0]["content"]) % 7) for messages in completions]
 
 
-def write_result(path: str, version: str, seconds: list[float], lengths: list[float]) -> None:
-    """Store a worker's step times and mean completion lengths with its peak resident memory."""
+def write_result(path: str, job: Job, version: str, steps: Sequence[Mapping[str, float]]) -> None:
+    """Store each step's `seconds`, `sampling` seconds and answer `length`, and the peak memory."""
+    import torch
+
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak_bytes = peak if sys.platform == "darwin" else peak * 1024
-    result = {"version": version, "seconds": seconds, "lengths": lengths, "peak": peak_bytes}
-    Path(path).write_text(json.dumps(result))
+    peak *= 1 if sys.platform == "darwin" else 1024
+    if job.device == "cuda":
+        peak = torch.cuda.max_memory_allocated()
+    Path(path).write_text(json.dumps({"version": version, "steps": steps, "peak": peak}))
