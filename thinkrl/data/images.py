@@ -69,7 +69,7 @@ class Image:
         """Return an upright Pillow image in RGB, with any transparency on white."""
         require_extra("PIL", extra="vision")
         from PIL import Image as Pillow
-        from PIL import ImageOps
+        from PIL import ImageOps, UnidentifiedImageError
 
         source = io.BytesIO(self.source) if isinstance(self.source, bytes) else self.source
         try:
@@ -79,7 +79,7 @@ class Image:
                 with Pillow.open(source, formats=_FORMATS) as stored:
                     upright = ImageOps.exif_transpose(stored).convert("RGBA")
         except (OSError, ValueError, SyntaxError, Pillow.DecompressionBombError) as error:
-            is_unknown = isinstance(error, Pillow.UnidentifiedImageError)
+            is_unknown = isinstance(error, UnidentifiedImageError)
             reason = f"it is not {', '.join(_FORMATS)}" if is_unknown else first_line(error)
             raise InputError(
                 f"the image {self} cannot be read ({reason}). Replace it, or remove the row."

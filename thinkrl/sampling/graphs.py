@@ -89,11 +89,12 @@ class Graphs:
         # torch.cuda.graph would empty the allocator's cache each time, which the update refills.
         with self._in_studio() as studio:
             pool = None if studio.newest is None else studio.newest.pool()
-            graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
+                graph.capture_begin(pool, capture_error_mode="thread_local")
                 output = function(*places)
             finally:
-                graph.capture_end()
+                if torch.cuda.is_current_stream_capturing():
+                    graph.capture_end()
             studio.newest = graph
         return _Recording(graph, places, output)
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 
 
-def derive_seed(*address: int | str) -> int:
-    """Return a 63-bit seed that depends only on `address`, such as `(run_seed, step, index)`."""
+def derive_seed(*address: object) -> int:
+    """Return a 63-bit seed that depends only on `address`, JSON values like `(seed, step)`."""
     digest = hashlib.blake2b(json.dumps(address).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "big") >> 1

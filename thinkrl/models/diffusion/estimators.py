@@ -22,7 +22,7 @@ class Pass(NamedTuple):
     """One forward pass over a row: the tokens that it hides, and the weights of their log-probs."""
 
     masked: Flags
-    weights: NDArray[np.float64]
+    weights: NDArray[np.floating]
 
 
 def with_estimator_masks(batch: Batch, settings: DiffusionSettings) -> Batch:

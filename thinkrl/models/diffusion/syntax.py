@@ -123,7 +123,7 @@ def _character_depths(code: str, language: Language) -> NDArray[np.int64]:
         else:
             nodes += [(child, depth + 1) for child in node.children]
     # tree-sitter counts bytes. A character starts at each one that is not 10xxxxxx.
-    return depths[np.frombuffer(source, dtype=np.uint8) >> 6 != 0b10]
+    return np.compress(np.frombuffer(source, dtype=np.uint8) >> 6 != 0b10, depths)
 
 
 @cache

@@ -26,7 +26,7 @@ class VisionFamily(Family):
         "scalar_head": "a reward model would not see the images. Name a text model.",
         "vllm": "images are not sent to the server. Set rollout.sampler=local.",
         "environment": "an environment's turns carry no images. Remove the section.",
-        "tree_search": "a tree's branches carry no images. Remove the key.",
+        "tree_search": "a tree's branches carry no images. Sample whole answers.",
         "thinking_budget": "the answer would be written without the images. Remove the key.",
         "step_scorer": "a step scorer would not see the images. Remove the section.",
         "virtual_tokens": "such an adapter hides the image tokens from the model. Use lora.",

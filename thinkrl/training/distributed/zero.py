@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from thinkrl.algorithms.engine import OptimizerConfig, Trainable, norm_of
+from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.exactness import exact_length
 from thinkrl.models.policy import Policy
 from thinkrl.models.transformer import TransformerPolicy
@@ -90,6 +91,10 @@ class DeepSpeedEngine(ShardedEngine):
         try:
             if self._shards_weights:
                 self._partition(everything, config)
+                # The fast path reads a head without calling it. DeepSpeed may notice that too late.
+                for head in (p.head for p in policies if isinstance(p, CausalPolicy)):
+                    for weight in head.parameters():
+                        self._deepspeed.zero.register_external_parameter(everything, weight)
             root, *_ = self._deepspeed.initialize(
                 model=everything,
                 optimizer=self.optimizer,
