@@ -7,6 +7,7 @@ model:
 algorithm:
   name: grpo
   learning_rate: 3.0e-6
+  advantage: leave_one_out
   kl_coef: 0.0
 
 peft: {method: lora, r: 64}

@@ -9,8 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from tests import tiny
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Trace
-from thinkrl.models.diffusion.family import DiffusionPolicy
-from thinkrl.models.diffusion.settings import DiffusionSettings
+from thinkrl.models import DiffusionPolicy, DiffusionSettings
 from thinkrl.sampling import Request, SamplingParams
 from thinkrl.sampling.denoising import DenoisingSampler
 

@@ -7,10 +7,14 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoConfig, AutoModel
 
 from tests import tiny
-from tests.test_diffusion.helpers import KINDS, MASK, make_model
+from tests.test_diffusion.helpers import KINDS, MASK, byte_tokenizer, make_model
 from thinkrl import InputError
+from thinkrl.data.answers import encode_answer
+from thinkrl.models import DiffusionPolicy
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
+from thinkrl.peft.adapters import load_base
+from thinkrl.utils.tokenizer import find_stop_tokens
 
 WIDTH, HEADS, INNER, VOCAB, THETA = 16, 2, 24, tiny.VOCAB_SIZE, 500.0
 PUBLIC_CONFIGS = {
@@ -23,6 +27,9 @@ PUBLIC_CONFIGS = {
         "num_attention_heads": HEADS,
         "num_key_value_heads": HEADS,
         "rope_scaling": None,
+        "sliding_window": None,
+        "use_sliding_window": False,
+        "use_mrope": False,
     },
     "llada": {
         "architectures": ["LLaDAModelLM"],
@@ -36,6 +43,10 @@ PUBLIC_CONFIGS = {
         "max_sequence_length": 99,
         "weight_tying": False,
         "block_type": "llama",
+        "block_group_size": 1,
+        "init_device": "meta",
+        "multi_query_attention": None,
+        "precision": "amp_bf16",
     },
 }
 # The embedding, the last norm, the head, a block's prefix, and its tensors in the order of use.
@@ -68,6 +79,10 @@ def write_checkpoint(folder, kind, **changes):
     shared = {"vocab_size": VOCAB, "mask_token_id": MASK, "rope_theta": THETA, "rms_norm_eps": 1e-5}
     config = {"model_type": kind, **PUBLIC_CONFIGS[kind], **shared, **changes}
     (folder / "config.json").write_text(json.dumps(config))
+    if kind == "Dream":
+        # transformers loads a temperature of 0, but refuses to save it.
+        defaults = {"alg": "origin", "steps": 512, "temperature": 0.0, "mask_token_id": None}
+        (folder / "generation_config.json").write_text(json.dumps(defaults))
     tiny.make_tokenizer().save_pretrained(folder)
     return tensors
 
@@ -113,6 +128,7 @@ def test_a_public_checkpoint_gives_the_logits_of_a_slow_loop_and_is_saved_alike(
     saved = json.loads((tmp_path / "saved/config.json").read_text())
     public = {k: v for k, v in PUBLIC_CONFIGS[kind].items() if v is not None}
     assert saved.items() >= (public | {"rope_theta": THETA}).items()
+    assert ("hidden_size" in saved) == (kind == "Dream")
     eager = AutoModel.from_pretrained(tmp_path / "saved", attn_implementation="eager")
     torch.testing.assert_close(eager(tokens[None]).logits[0], expected, atol=1e-4, rtol=1e-4)
 
@@ -141,8 +157,8 @@ def test_the_public_sizes_give_the_parameters_of_qwen_7b_and_llada_8b():
 @pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [
-        ("Dream", {"num_hidden_layers": 1}, "12 unexpected tensors, such as model.layers.1"),
-        ("llada", {"n_layers": 3}, "9 missing tensors"),
+        ("Dream", {"num_hidden_layers": 1}, r"model.layers.1\S+ is unexpected \(12 in all"),
+        ("llada", {"n_layers": 3}, r"is missing \(9 in all"),
         ("llada", {"alibi": True}, "its alibi is True"),
         ("Dream", {"mask_token_id": None}, "needs a mask_token_id"),
     ],
@@ -172,6 +188,42 @@ def test_dreams_tokenizer_loads_without_its_code(tmp_path):
         # Qwen2's rules never join digits.
         assert tokenizer.encode("hi12<|mask|>") == [vocab["hi"], vocab["1"], vocab["2"], 259]
         tokenizer.save_pretrained(tmp_path)
+
+
+def test_an_answer_is_not_followed_by_the_turn_that_lladas_template_always_opens(tmp_path):
+    write_checkpoint(tmp_path, "llada")
+    byte_tokenizer().save_pretrained(tmp_path)
+    opening = "<|start_header_id|>assistant\n\n"
+    turns = "{% for m in messages %}<|start_header_id|>{{ m.role }}\n\n{{ m.content }}<|eot_id|>"
+    template = turns + "{% endfor %}{{ '" + opening + "' }}"
+    settings = ModelConfig(name=tmp_path, chat_template=template, special_tokens=["<|eot_id|>"])
+    tokenizer = ModelSource.open(settings).tokenizer
+
+    prompt = [{"role": "user", "content": "Hi"}]
+    (trace,) = encode_answer(tokenizer, prompt, "Yes", find_stop_tokens(tokenizer, []))
+
+    assert tokenizer.decode(trace.completion_ids) == "Yes<|eot_id|>"
+    assert tokenizer.decode(trace.token_ids).endswith(f"Hi<|eot_id|>{opening}Yes<|eot_id|>")
+
+
+def test_the_embedding_of_eos_learns_although_eos_is_the_pad_token(tmp_path):
+    write_checkpoint(tmp_path, "llada", pad_token_id=tiny.EOS, eos_token_id=tiny.EOS)
+    model = load(tmp_path)
+    model(torch.tensor([[5, MASK, tiny.EOS]])).logits[0, 1, 7].backward()
+    assert model.get_input_embeddings().weight.grad[tiny.EOS].abs().max() > 0
+
+
+@pytest.mark.parametrize("method", ["lora", "qlora"])
+def test_the_rank_head_is_never_rounded(method, tmp_path):
+    if method == "qlora":
+        pytest.importorskip("bitsandbytes")
+    saved, hidden = make_model(rank_margin=1e-4), torch.randn(5, 32)
+    torch.nn.init.normal_(saved.rank_head.weight)
+    saved.save_pretrained(tmp_path)
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    source = ModelSource.open(ModelConfig(name=tmp_path, device="cpu", dtype="bfloat16"))
+    policy = DiffusionPolicy(load_base(source, "language", method, trainable=False))
+    torch.testing.assert_close(policy.ranks(hidden), hidden @ saved.rank_head.weight[0])
 
 
 def test_a_causal_models_generation_and_loss_are_refused():

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-import thinkrl.models.looped.family  # noqa: F401
+import thinkrl.models  # noqa: F401
 from tests import tiny
 
 DEPTH = 3

@@ -76,6 +76,13 @@ def test_thinking_is_switched_on_whether_or_not_the_template_has_the_switch(tmp_
         assert tokenizer.decode(render(Row({"prompt": "Hi"}, "here")).prompt_ids) == expected
 
 
+def test_the_gate_stays_in_float32_in_a_bfloat16_model(looped_dir):
+    model = open_model(looped_dir, dtype="bfloat16").load(trainable=False)
+    assert model.dtype == torch.bfloat16
+    saved = ouro.load(looped_dir).model.early_exit_gate
+    assert torch.equal(model.model.early_exit_gate.weight, saved.weight)
+
+
 @torch.no_grad()
 def test_the_settings_replace_the_checkpoints_depth_and_exit_rule(tmp_path):
     ouro.save_model(tmp_path, early_exit_step=1)
@@ -151,6 +158,10 @@ def test_an_adapter_and_its_export_keep_the_depth_of_their_training(looped, loop
         (["algorithm={name: rltt, loop_weights: last}"], "is one of exit, uniform"),
         (["algorithm={name: rltt, progressive_power: 2}"], "no effect unless"),
         (["algorithm={name: rltt, epochs: 2}"], "one update a step"),
+        (
+            ["algorithm={name: looped_sft, masking: {copies: 2}}", "rollout=null", "rewards=null"],
+            "masking is for diffusion models",
+        ),
         (["model.looped.exit=1"], "between 0 and 1"),
         (["model.looped.depth=0"], "greater than 0"),
     ],

@@ -22,6 +22,7 @@ class LoopedSFTConfig(SFTConfig):
     def check_model(self, model: ModelSource) -> None:
         """See `AlgorithmConfig`."""
         require_loops(model, "looped_sft", instead="sft")
+        super().check_model(model)
 
 
 class LoopedSFT(SFT):
@@ -36,6 +37,7 @@ class LoopedSFT(SFT):
     def setup(self) -> None:
         """See `Algorithm.setup`."""
         require_loops(self.policy, "looped_sft", instead="sft")
+        super().setup()
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
         """See `Algorithm.loss`. The metrics are each loop's own loss and mean exit chance."""

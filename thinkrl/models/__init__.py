@@ -1,7 +1,38 @@
-"""Loading models, and scoring token sequences with them."""
+"""Loading models, and scoring token sequences with them.
+
+Importing this registers Ouro, Dream and LLaDA with transformers' Auto classes.
+"""
 
 from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.diffusion.architectures import (
+    DreamConfig,
+    DreamModel,
+    LLaDAConfig,
+    LLaDAModelLM,
+)
+from thinkrl.models.diffusion.policy import DiffusionPolicy
+from thinkrl.models.diffusion.settings import DiffusionSettings
+from thinkrl.models.looped.architecture import OuroConfig
+from thinkrl.models.looped.ouro import OuroForCausalLM
+from thinkrl.models.looped.policy import LoopedPolicy
 from thinkrl.models.policy import Policy, Scores
 from thinkrl.models.scalar import ScalarPolicy, ValueHead
+from thinkrl.models.vision.policy import VisionPolicy
 
-__all__ = ["CausalPolicy", "Policy", "ScalarPolicy", "Scores", "ValueHead"]
+__all__ = [
+    "CausalPolicy",
+    "DiffusionPolicy",
+    "DiffusionSettings",
+    "DreamConfig",
+    "DreamModel",
+    "LLaDAConfig",
+    "LLaDAModelLM",
+    "LoopedPolicy",
+    "OuroConfig",
+    "OuroForCausalLM",
+    "Policy",
+    "ScalarPolicy",
+    "Scores",
+    "ValueHead",
+    "VisionPolicy",
+]

@@ -80,7 +80,7 @@ class Family:
 
 
 def known_families() -> list[type[Family]]:
-    """Import every family, which registers its classes with transformers' Auto classes."""
+    """Import every family. One from a plug-in then registers its own Auto classes."""
     return list(FAMILY_REGISTRY.values())
 
 

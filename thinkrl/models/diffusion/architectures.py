@@ -10,7 +10,6 @@ from transformers import (
     AutoTokenizer,
     LlamaConfig,
     LlamaForCausalLM,
-    PreTrainedModel,
     Qwen2Config,
     Qwen2ForCausalLM,
     Qwen2Tokenizer,
@@ -18,6 +17,7 @@ from transformers import (
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
+from thinkrl.models.strict import StrictModel
 from thinkrl.utils.errors import InputError
 
 _LLADA_KEYS = {
@@ -98,8 +98,13 @@ class LLaDAConfig(LlamaConfig):  # type: ignore[misc]
         rope_theta = self.rope_parameters["rope_theta"]
         return {**super().to_dict(), **_LLADA_BLOCK, **public, "rope_theta": rope_theta}
 
+    def to_diff_dict(self) -> dict[str, Any]:
+        """Leave out of `config.json` what LLaDA's own config derives, and refuses to be given."""
+        derived = ("hidden_size", "num_hidden_layers", "num_attention_heads")
+        return {key: value for key, value in super().to_diff_dict().items() if key not in derived}
 
-class MaskedDiffusionModel(PreTrainedModel):  # type: ignore[misc]
+
+class MaskedDiffusionModel(StrictModel):
     """What turns a causal model, which comes after it among a class's bases, into a denoiser.
 
     Attributes:
@@ -109,9 +114,13 @@ class MaskedDiffusionModel(PreTrainedModel):  # type: ignore[misc]
     """
 
     shift: int
+    # The first keeps the head from being quantised, and the second from bfloat16.
+    _keep_in_fp32_modules = _keep_in_fp32_modules_strict = ("rank_head",)
 
     def __init__(self, config: DreamConfig | LLaDAConfig) -> None:
         super().__init__(config)
+        # The public pad token is EOS, which fills much of a canvas. Its embedding must learn too.
+        self.get_input_embeddings().padding_idx = None
         if config.rank_margin is not None:
             self.add_rank_head(config.rank_margin)
 
@@ -144,18 +153,6 @@ class MaskedDiffusionModel(PreTrainedModel):  # type: ignore[misc]
             "Use thinkrl generate, or thinkrl.sampling.denoising.DenoisingSampler."
         )
 
-    @classmethod
-    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        """Load a checkpoint that has exactly the model's tensors."""
-        model, report = super().from_pretrained(*args, output_loading_info=True, **kwargs)
-        for kind in ("missing", "unexpected"):
-            if names := report[f"{kind}_keys"]:
-                raise InputError(
-                    f"it has {len(names)} {kind} tensors, such as {min(names)}. Check that its "
-                    "config.json belongs to its weights."
-                )
-        return (model, report) if output_loading_info else model
-
 
 class DreamModel(MaskedDiffusionModel, Qwen2ForCausalLM):  # type: ignore[misc]
     """Dream, and DiffuCoder. They began as causal models, and kept those models' shift."""
@@ -176,10 +173,10 @@ class DreamTokenizer(Qwen2Tokenizer):  # type: ignore[misc]
 
 
 for _model in (DreamModel, LLaDAModelLM):
-    AutoConfig.register(_model.config_class.model_type, _model.config_class)
-    AutoModel.register(_model.config_class, _model)
-    AutoModelForCausalLM.register(_model.config_class, _model)
-AutoTokenizer.register(DreamConfig, DreamTokenizer)
+    AutoConfig.register(_model.config_class.model_type, _model.config_class, exist_ok=True)
+    AutoModel.register(_model.config_class, _model, exist_ok=True)
+    AutoModelForCausalLM.register(_model.config_class, _model, exist_ok=True)
+AutoTokenizer.register(DreamConfig, DreamTokenizer, exist_ok=True)
 register_checkpoint_conversion_mapping(
     LLaDAConfig.model_type,
     [

@@ -1,5 +1,6 @@
 """Masked diffusion models as a family."""
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from thinkrl.models.loading import ModelSource
 
 _NO_PREFIX = "it fills in a whole answer at once, in any order, so"
+_LAST_OPENING = re.compile(r"\{\{[^{}]*<\|start_header_id\|>assistant[^{}]*\}\}(?=\s*\Z)")
 
 
 class DiffusionFamily(Family):
@@ -55,13 +57,19 @@ class DiffusionFamily(Family):
         return self.refuses.get(feature)
 
     def settle(self, source: "ModelSource") -> None:
-        """Check that the model has a mask token."""
+        """Check that the model has a mask token, and repair LLaDA's chat template."""
         config = source.architecture
         if config.mask_token_id not in range(config.vocab_size):
             raise InputError(
                 f"{source.key}: a diffusion model needs a mask_token_id within its vocabulary, but "
                 f"that of {source.settings.name} is {config.mask_token_id}. Set it in config.json "
                 "or under model.from_scratch."
+            )
+        template = source.tokenizer.chat_template
+        if isinstance(template, str) and "add_generation_prompt" not in template:
+            # It opens a new turn even after an answer, and that would be trained on as part of it.
+            source.tokenizer.chat_template = _LAST_OPENING.sub(
+                r"{% if add_generation_prompt %}\g<0>{% endif %}", template
             )
 
     def make_policy(

@@ -1,22 +1,13 @@
-"""Looped models as a family. Importing this registers Ouro with transformers' Auto classes."""
+"""Looped models as a family."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from transformers import (
-    AutoConfig,
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    PreTrainedConfig,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from thinkrl.models.family import Family, Feature
 from thinkrl.models.looped.architecture import OuroConfig
-from thinkrl.models.looped.ouro import OuroForCausalLM, OuroForSequenceClassification, OuroModel
 from thinkrl.models.looped.policy import ADAPTER_SETTINGS, LoopedPolicy
 from thinkrl.models.looped.settings import LoopedSettings
 from thinkrl.models.policy import Policy
@@ -24,13 +15,6 @@ from thinkrl.utils.errors import InputError
 
 if TYPE_CHECKING:
     from thinkrl.models.loading import ModelSource
-
-AutoConfig.register(OuroConfig.model_type, OuroConfig, exist_ok=True)
-AutoModel.register(OuroConfig, OuroModel, exist_ok=True)
-AutoModelForCausalLM.register(OuroConfig, OuroForCausalLM, exist_ok=True)
-AutoModelForSequenceClassification.register(
-    OuroConfig, OuroForSequenceClassification, exist_ok=True
-)
 
 _TURN_START, _TURN_END = "<|im_start|>", "<|im_end|>"
 _THINKING_SWITCH = (

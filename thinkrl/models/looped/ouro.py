@@ -5,7 +5,15 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, GenerationMixin, LlamaForCausalLM, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    DynamicCache,
+    GenerationMixin,
+    LlamaForCausalLM,
+)
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_layers import (
     GenericForSequenceClassification,
@@ -22,6 +30,7 @@ from transformers.models.llama.modeling_llama import (
 from thinkrl.models.head import at_least_float32
 from thinkrl.models.looped.architecture import OuroConfig
 from thinkrl.models.looped.cache import LoopCache, split_by_loop
+from thinkrl.models.strict import StrictModel
 from thinkrl.models.transformer import apply_scalar_head
 
 # transformers renamed this argument within the versions that we support.
@@ -65,32 +74,16 @@ class OuroDecoderLayer(GradientCheckpointingLayer):  # type: ignore[misc]
         return hidden + added
 
 
-class OuroPreTrainedModel(PreTrainedModel):  # type: ignore[misc]
+class OuroPreTrainedModel(StrictModel):
     """What Ouro's classes share."""
 
     config_class = OuroConfig
     base_model_prefix = "model"
     supports_gradient_checkpointing = True
     _no_split_modules: ClassVar[list[str]] = ["OuroDecoderLayer"]
-    _keep_in_fp32_modules: ClassVar[list[str]] = ["early_exit_gate"]  # It is not quantised either.
+    # The first keeps the gate from being quantised, and the second from bfloat16.
+    _keep_in_fp32_modules = _keep_in_fp32_modules_strict = ("early_exit_gate",)
     _supports_sdpa = _supports_flash_attn = _supports_attention_backend = True
-
-    @classmethod
-    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **options: Any) -> Any:
-        """Load a checkpoint. Only the head may be swapped for that of another class.
-
-        Raises:
-            ValueError: A tensor is missing or unexpected. transformers would only warn.
-        """
-        model, report = super().from_pretrained(*args, output_loading_info=True, **options)
-        heads = set() if model.can_generate() else {"lm_head.weight", "score.weight"}
-        for kind in ("missing", "unexpected"):
-            if names := set(report[f"{kind}_keys"]) - heads:
-                raise ValueError(
-                    f"the tensor {min(names)} is {kind} ({len(names)} in all). "
-                    "Check that config.json belongs to these weights."
-                )
-        return (model, report) if output_loading_info else model
 
 
 class OuroModel(OuroPreTrainedModel):
@@ -184,3 +177,11 @@ class OuroForSequenceClassification(
     OuroPreTrainedModel,
 ):
     """A looped critic or reward model."""
+
+
+AutoConfig.register(OuroConfig.model_type, OuroConfig, exist_ok=True)
+AutoModel.register(OuroConfig, OuroModel, exist_ok=True)
+AutoModelForCausalLM.register(OuroConfig, OuroForCausalLM, exist_ok=True)
+AutoModelForSequenceClassification.register(
+    OuroConfig, OuroForSequenceClassification, exist_ok=True
+)
