@@ -1,6 +1,7 @@
 """Samplers: tokens in, tokens out."""
 
+from thinkrl.sampling.denoising import DenoisingSampler
 from thinkrl.sampling.local import LocalSampler
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 
-__all__ = ["LocalSampler", "Request", "Sampler", "SamplingParams"]
+__all__ = ["DenoisingSampler", "LocalSampler", "Request", "Sampler", "SamplingParams"]

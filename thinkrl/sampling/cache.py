@@ -174,14 +174,19 @@ def _attend(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Return attention's output, and the log of its softmax's denominator."""
+    # The kernels behind scaled_dot_product_attention, which itself returns no denominator.
     sizes_suit = keys.shape[3] % 8 == 0 and values.shape[3] % 8 == 0
     if keys.is_cuda and sizes_suit and keys.dtype != torch.float64:
-        # The kernel behind scaled_dot_product_attention, which does not return the denominator.
         bias = mask.expand(*queries.shape[:3], -1)
         output, log_mass, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
             queries, keys, values, bias, compute_log_sumexp=True, scale=scale
         )
         return output, log_mass[:, :, : queries.shape[2], None]
+    if keys.is_cpu and keys.dtype == torch.float32 and keys.shape == values.shape:
+        output, log_mass = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+            queries, keys, values, attn_mask=mask, scale=scale
+        )
+        return output, log_mass[..., None]
     # Half precision is too coarse for scores. The trainer's fused kernels avoid it too.
     with torch.autocast(keys.device.type, enabled=False):
         scores = (at_least_float32(queries) * scale) @ at_least_float32(keys).mT + mask

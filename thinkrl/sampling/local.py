@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from functools import cached_property, partial
 
 import torch
@@ -12,6 +13,7 @@ from thinkrl.models.budget import CPU_BUDGET, GPU_BUDGET
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.sampling.drawing import Draft
 from thinkrl.sampling.plain import decode_plain
+from thinkrl.sampling.prepacking import prepacked_linears
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.sampling.shared_prefix import SharedPrefixDecoder
 from thinkrl.utils.errors import InputError
@@ -62,11 +64,18 @@ class LocalSampler:
         longest = max(len(r.prompt_ids) + r.params.max_new_tokens for r in requests)
         with torch.no_grad(), self._policy.running():
             if self._policy.is_fast_for(longest):
-                SharedPrefixDecoder(self._policy, drafts, self._max_rows, self._max_tokens).run()
+                self._decode_fast(drafts)
             else:
                 for batch in self._plain_batches(drafts):
                     decode_plain(self._policy, batch)
         return [draft.to_trace(self._version) for draft in drafts]
+
+    def _decode_fast(self, drafts: Sequence[Draft]) -> None:
+        policy, num_passes = self._policy, max(d.request.params.max_new_tokens for d in drafts)
+        # Packing costs about as much as it saves in five passes, and cannot be compiled.
+        packs = num_passes >= 8 and not policy.compiles
+        with prepacked_linears(policy.model) if packs else nullcontext():
+            SharedPrefixDecoder(policy, drafts, self._max_rows, self._max_tokens).run()
 
     def _plain_batches(self, drafts: Sequence[Draft]) -> list[list[Draft]]:
         alike: dict[tuple[int, int], list[Draft]] = {}

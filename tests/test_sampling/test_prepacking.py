@@ -1,0 +1,44 @@
+"""Decoding with prepacked weights, and keeping freed memory."""
+
+import platform
+import resource
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.test_sampling.test_local import make_requests, make_sampler
+from thinkrl.data import Batch
+from thinkrl.sampling import prepacking
+from thinkrl.utils.allocator import keeping_freed_memory
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 packs")
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "phi"])
+def test_logprobs_are_those_of_transformers_also_after_the_weights_change(
+    architecture, monkeypatch
+):
+    monkeypatch.setattr(prepacking, "_LEAST_WEIGHTS", 0)
+    model = tiny.make_model(architecture)
+    sampler = make_sampler(model)
+    for _ in range(2):
+        with torch.profiler.profile() as profile:
+            batch = Batch.from_traces(sampler.sample(make_requests(max_new_tokens=9)))
+        assert any(event.name == "mkldnn::_linear_pointwise" for event in profile.events())
+        expected = tiny.score_one_by_one(model, batch)[0]
+        torch.testing.assert_close(batch["sampler_logprobs"], expected, atol=1e-4, rtol=0)
+        model.lm_head.weight.data.neg_()
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_freed_block_is_used_again_within_the_block_only():
+    def faults():
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        bytearray(80 << 20)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    with keeping_freed_memory():
+        faults()
+        within = faults()
+    assert within < faults()
