@@ -82,12 +82,12 @@ class TreeAttention:
         block_size: Queries per block. By default it suits the device.
     """
 
-    _MAX_STORED_KEYS_IN_BLOCKS = 8
+    _MAX_STORED_KEYS_IN_BLOCKS = 12
 
     def __init__(self, tree: PrefixTree, block_size: int | None = None) -> None:
         self._ends = tree.subtree_ends
         self._on_cpu = self._ends.device.type == "cpu"
-        self._block_size = block_size or (256 if self._on_cpu else 1024)
+        self._block_size = block_size or (192 if self._on_cpu else 1024)
         nodes = torch.arange(len(self._ends), device=self._ends.device)
         self._queries = nodes.split(self._block_size)
         self._keys = [

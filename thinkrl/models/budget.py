@@ -6,7 +6,7 @@ import torch
 
 from thinkrl.models.policy import Policy
 
-CPU_BUDGET, GPU_BUDGET = 2048, 16384
+CPU_BUDGET, GPU_BUDGET = 1280, 16384
 _LEAST_ON_A_GPU = 1024
 # A gradient and AdamW's two moments in float32, and the half-precision copy that autocast keeps.
 _BYTES_PER_TRAINED_WEIGHT = 14
@@ -16,7 +16,7 @@ _SHARE_OF_FREE_MEMORY = 0.75
 
 
 def default_token_budget(policies: Sequence[Policy]) -> int:
-    """Return a power of two that should fit. A GPU is only kept busy by large passes.
+    """Return what should fit. A CPU is kept busy by small passes, and a GPU only by large ones.
 
     Args:
         policies: All that an algorithm holds, with their weights loaded and nothing trained yet.

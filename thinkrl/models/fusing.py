@@ -1,43 +1,82 @@
-"""Running a model's RMS norms as torch's single kernel, where transformers launches seven."""
+"""Cheaper forward passes, with the same results, for the norms and MLPs of stock models.
+
+A block qualifies by what its class computes on a probe, and not by the model's name.
+"""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-_is_plain_by_class: dict[type, bool] = {}
+from thinkrl.models.compiling import compilable_blocks
+
+Forward = Callable[[Any, Tensor], Tensor]
+
+# Fewer activations than this are not worth the bookkeeping of computing them again.
+_LEAST_RECOMPUTED = 2**16
+_passes_by_class: dict[type, bool] = {}
 
 
-def fused_norms(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
-    """Return a forward pass for each norm that `torch.nn.functional.rms_norm` reproduces."""
-    return {norm: partial(_normalise, norm) for norm in model.modules() if _is_plain_norm(norm)}
+def cheaper_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
+    """Return another forward pass for each plain RMS norm and gated MLP."""
+    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+    for block in compilable_blocks(model):
+        forward = _normalise if type(block).__name__.endswith("Norm") else _gate
+        if _suits(forward, block):
+            forwards[block] = partial(forward, block)
+    return forwards
 
 
-def _normalise(norm: nn.Module, hidden: Tensor) -> Tensor:
-    weight: Tensor = norm.weight  # type: ignore[assignment]
+def _normalise(norm: Any, hidden: Tensor) -> Tensor:
+    """One kernel on a GPU, where transformers launches seven. It stores only its input."""
+    weight = norm.weight
     if hidden.dtype != weight.dtype:
         return type(norm).forward(norm, hidden)  # type: ignore[no-any-return]
-    return nn.functional.rms_norm(hidden, weight.shape, weight, vars(norm)["variance_epsilon"])
+    options = {"normalized_shape": weight.shape, "weight": weight, "eps": norm.variance_epsilon}
+    run = partial(nn.functional.rms_norm, **options)
+    return run(hidden) if hidden.is_cuda else _storing_nothing(run, hidden)
 
 
-def _is_plain_norm(module: nn.Module) -> bool:
-    kind = type(module)
-    if not kind.__name__.endswith("RMSNorm") or "forward" in vars(module):
-        return False
-    if kind not in _is_plain_by_class:
-        _is_plain_by_class[kind] = _computes_a_plain_norm(kind)
-    return _is_plain_by_class[kind]
+def _gate(mlp: Any, hidden: Tensor) -> Tensor:
+    """Store two of the four wide activations. The other two are element-wise, and so are cheap."""
+    gate, up = mlp.gate_proj(hidden), mlp.up_proj(hidden)
+    # Computing again stops once the last input is there, which is before the matrix product.
+    return _storing_nothing(lambda g, u: mlp.down_proj(mlp.act_fn(g) * u), gate, up)
+
+
+def _storing_nothing(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    if not torch.is_grad_enabled() or inputs[0].numel() < _LEAST_RECOMPUTED:
+        return function(*inputs)
+    output: Tensor = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return output
+
+
+def _suits(forward: Forward, block: nn.Module) -> bool:
+    if forward is _gate:
+        parts = dict(block.named_children())
+        is_plain = parts.keys() == {"gate_proj", "up_proj", "down_proj", "act_fn"}
+        # An adapter's dropout is off only while the policy runs, and not in the backward pass.
+        if not is_plain or type(parts["down_proj"]) is not nn.Linear:
+            return False
+    kind = type(block)
+    if kind not in _passes_by_class:
+        _passes_by_class[kind] = _reads_only_its_parts(kind, forward)
+    return _passes_by_class[kind]
 
 
 @torch.no_grad()
-def _computes_a_plain_norm(kind: type[nn.Module]) -> bool:
-    """Some classes of that name add 1 to the weight, or take a gate."""
-    hidden = torch.linspace(-1, 2, 24, device="cpu").view(3, 8)
+def _reads_only_its_parts(kind: Any, forward: Forward) -> bool:
+    """Run the class's code on a stand-in, which lacks any setting of its own, such as a clamp."""
+    hidden = torch.linspace(-40, 50, 24, device="cpu").view(1, 3, 8)
+    block = kind.__new__(kind)
+    nn.Module.__init__(block)
+    block.weight, block.variance_epsilon = hidden[0, 0], 100.0
+    block.gate_proj, block.up_proj, block.act_fn = torch.neg, torch.cos, torch.abs
+    block.down_proj = partial(torch.cumsum, dim=-1)
     try:
-        with torch.device("cpu"):
-            norm = kind(8, eps=0.1)
-        norm.get_parameter("weight").copy_(hidden[0])
-        return torch.allclose(norm(hidden), _normalise(norm, hidden), atol=1e-6)
-    except (TypeError, AttributeError, KeyError, RuntimeError):
+        return torch.allclose(block.forward(hidden), forward(block, hidden), atol=1e-5)
+    except (TypeError, AttributeError, RuntimeError):
         return False

@@ -21,7 +21,7 @@ from thinkrl.models.attention import (
 from thinkrl.models.compiling import compilable_blocks, compiled_blocks
 from thinkrl.models.exactness import exact_length, find_obstacle
 from thinkrl.models.flash import FlashTreeAttention, HeadShapes, find_kernel
-from thinkrl.models.fusing import fused_norms
+from thinkrl.models.fusing import cheaper_forwards
 from thinkrl.models.loading import Head, context_length
 from thinkrl.models.modes import (
     checkpointable_layers,
@@ -152,8 +152,8 @@ class TransformerPolicy(Policy):
                 stack.enter_context(torch.autocast(self.device.type, self.compute_dtype))
             if self.compiles:
                 stack.enter_context(compiled_blocks(self.model))
-            elif self.fast_path and self.device.type == "cuda":
-                stack.enter_context(forwards_replaced(fused_norms(self.model)))
+            elif self.fast_path:
+                stack.enter_context(forwards_replaced(cheaper_forwards(self.model)))
             if self.activation_checkpointing and torch.is_grad_enabled():
                 stack.enter_context(checkpointed_layers(self.model))
             yield

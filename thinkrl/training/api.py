@@ -19,6 +19,7 @@ from thinkrl.training.resuming import with_earlier_defaults
 from thinkrl.training.run_folder import METRICS, RunFolder
 from thinkrl.training.trackers import TRACKERS, ProgressTracker, Tracker
 from thinkrl.training.trainer import Trainer
+from thinkrl.utils.allocator import keeping_freed_memory
 from thinkrl.utils.files import WriteError
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
@@ -60,6 +61,8 @@ def train(
     with job.leaving_cleanly(), ExitStack() as cleanup:
         run = cleanup.enter_context(RunFolder.claim(config, job.ranks, resume=resume))
         model = ModelSource.open(config.model)
+        if model.device.type == "cpu":
+            cleanup.enter_context(keeping_freed_memory())
         algorithm, source = build(config, model, job, cleanup)
         trainer = Trainer(algorithm, source, run, config.train)
         if resume:

@@ -110,7 +110,7 @@ class TrainConfig(Settings):
     """The share of the peak that it falls towards."""
     max_tokens_per_microbatch: PositiveInt | None = None
     """The most tokens in one forward pass. It affects memory and speed, and not the result. By
-    default 2048 on a CPU, and on a GPU what should fit, up to 16384."""
+    default 1280 on a CPU, and on a GPU what should fit, up to 16384."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass: much less memory, for about a third more time."""
     max_reward_failure_rate: Share = 0.5
