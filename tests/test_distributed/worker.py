@@ -13,6 +13,8 @@ import torch.distributed as dist
 import thinkrl
 from tests import tiny
 from thinkrl.data.loader import RowLoader
+from thinkrl.models import fusing
+from thinkrl.sampling import prepacking
 from thinkrl.training.trainer import Trainer
 
 FILE_LIMITS = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -104,6 +106,8 @@ def train(run):
 if __name__ == "__main__":
     sys.modules["tests.test_distributed.worker"] = sys.modules["__main__"]
     Trainer.fit, RowLoader.take = fit_and_measure, take_unless_broken
+    # So that tiny models take the paths of large ones.
+    fusing._LEAST_RECOMPUTED = prepacking._LEAST_WEIGHTS = 0
     plan = Path(sys.argv[1])
     results = {}
     for name, run in json.loads(plan.read_text()).items():

@@ -35,8 +35,10 @@ def _normalise(norm: Any, hidden: Tensor) -> Tensor:
     weight = norm.weight
     if hidden.dtype != weight.dtype:
         return type(norm).forward(norm, hidden)  # type: ignore[no-any-return]
-    options = {"normalized_shape": weight.shape, "weight": weight, "eps": norm.variance_epsilon}
-    run = partial(nn.functional.rms_norm, **options)
+
+    def run(states: Tensor) -> Tensor:
+        return nn.functional.rms_norm(states, weight.shape, weight, norm.variance_epsilon)
+
     return run(hidden) if hidden.is_cuda else _storing_nothing(run, hidden)
 
 

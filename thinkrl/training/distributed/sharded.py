@@ -63,8 +63,10 @@ def _autocast_dtypes(module: nn.Module) -> dict[Tensor, torch.dtype]:
     dtype = getattr(module, "compute_dtype", None) or torch.float32
     linear: dict[Tensor, bool] = {}
     for layer in module.modules():
+        # A head with one output, such as an exit gate, runs outside autocast.
+        is_rounded = type(layer) is nn.Linear and layer.out_features > 1
         for weight in layer.parameters(recurse=False):
-            linear[weight] = linear.get(weight, True) and type(layer) is nn.Linear
+            linear[weight] = linear.get(weight, True) and is_rounded
     return {weight: dtype for weight, is_linear in linear.items() if is_linear}
 
 
