@@ -71,6 +71,19 @@ def test_a_healthy_run_passes_and_nothing_is_written(config, cli, tmp_path):
     assert "1,000 steps" in out
 
 
+def test_guesses_about_a_file_are_shown_by_every_check(config, tmp_path):
+    lines = ["Übungen März;", "Question ;Answer", *(f"{n}+1=;{n + 1}" for n in range(30))]
+    (tmp_path / "rows.csv").write_text("\n".join(lines), encoding="cp1252")
+
+    for _ in range(2):
+        result = thinkrl.check(config, {"data.train": str(tmp_path / "rows.csv")})
+
+        encoding, title = (item for item in result.items if item.name == "file")
+        assert (encoding.status, title.status) == ("warning", "warning")
+        assert "cp1252" in encoding.text
+        assert "left out as a title" in title.text
+
+
 def test_every_bad_row_is_counted_before_any_model_loads(config, cli, tmp_path, no_model_loading):
     rows = [{"prompt": f"{n}+1=", "answer": str(n + 1)} for n in range(30)]
     rows[1] = rows[2] = rows[0]
@@ -217,6 +230,7 @@ def test_a_fast_path_that_differs_is_found(config, monkeypatch, spoil, subject):
 
 
 def test_dropout_that_cannot_be_turned_off_is_found(config, monkeypatch):
+    monkeypatch.setattr("thinkrl.models.fusing._passes_by_class", {})  # The class is to change.
     forward = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda m, x: torch.dropout(forward(m, x), 0.5, True))
     assert "KL at start" in named(check(config, algorithm__kl_coef=0), "fault")

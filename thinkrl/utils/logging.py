@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich.console import Console
 
@@ -17,12 +19,24 @@ class WarnOnce:
 
     def __init__(self) -> None:
         self._topics: set[str] = set()
+        self._collected: dict[str, str] | None = None
 
     def __call__(self, topic: str, message: str) -> None:
         """Log `message`, unless `topic` has been warned about already."""
-        if topic not in self._topics:
-            self._topics.add(topic)
+        if self._collected is not None:
+            self._collected.setdefault(topic, message)
+        elif topic not in self._topics:
             logger.warning(message)
+        self._topics.add(topic)
+
+    @contextmanager
+    def collected(self) -> Iterator[dict[str, str]]:
+        """Gather a block's first message on each topic, old or new, instead of logging it."""
+        self._collected = {}
+        try:
+            yield self._collected
+        finally:
+            self._collected = None
 
 
 def printable(text: str) -> str:

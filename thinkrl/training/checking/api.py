@@ -19,6 +19,7 @@ from thinkrl.utils.errors import ThinkRLError
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import ALONE
+from thinkrl.utils.text_files import warn_once
 
 
 def check(
@@ -55,8 +56,9 @@ def rehearse(config: Config) -> Iterator[Item]:
         with job.leaving_cleanly(), ExitStack() as cleanup:
             model = ModelSource.open(config.model)
             check_pairing(model, asked_by_run(config))
-            with without_warnings():
+            with without_warnings(), warn_once.collected() as guesses:
                 audit = DataAudit(config, model)
+            yield from (Item("file", "warning", text) for text in guesses.values())
             yield from audit.items()
             if audit.stops_the_run:
                 yield Item("model", "skipped", "It is not loaded until the data can be used.")
