@@ -79,6 +79,19 @@ def test_generate_prints_or_writes_answers(cli, config_file, model_dir):
     assert "must be a new file" in cli("generate", *arguments)[2]
 
 
+def test_generate_takes_a_runs_trained_model_and_settings(cli, config_file):
+    changes = ["train.steps=2", "algorithm.learning_rate=0.1", "train.output_dir=run"]
+    assert cli("train", "--config", config_file, *changes)[0] == 0
+    asked = ["--prompt", "0+0=", "-n", 8]
+
+    trained = cli("generate", "--config", config_file, "--model", "run/model", *asked)[:2]
+
+    assert trained[0] == 0
+    assert cli("generate", "--config", "run", *asked)[:2] == trained
+    assert cli("generate", "--config", config_file, "--model", "run", *asked)[:2] == trained
+    assert cli("generate", "--config", config_file, *asked)[:2] != trained
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import json
+import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -43,6 +44,10 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+def _is_not_about_the_cpu(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("Setting accelerator to CPU")
+
+
 @app.callback()
 def _options(
     version: Annotated[
@@ -50,6 +55,8 @@ def _options(
     ] = False,
 ) -> None:
     log_to_console()
+    # Where DeepSpeed is installed, saving any model imports it, and on a CPU it warns of the CPU.
+    logging.getLogger("DeepSpeed").addFilter(_is_not_about_the_cpu)
     # Loading and saving weights would each draw a bar of their own through ours.
     if not console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -93,7 +100,7 @@ def serve(
 def generate(
     overrides: Overrides = None,
     config: Annotated[
-        Path | None, typer.Option("--config", "-c", help="Use this config's model and sampling.")
+        Path | None, typer.Option("--config", "-c", help="A YAML config or a run folder.")
     ] = None,
     model: Annotated[str | None, typer.Option("--model", "-m", help="A hub id or folder.")] = None,
     prompt: Annotated[
@@ -109,9 +116,7 @@ def generate(
     out: Annotated[Path | None, typer.Option(help="Write JSON Lines to this new file.")] = None,
 ) -> None:
     """Sample answers from a model. Set how with overrides, such as rollout.temperature=0."""
-    flags = {"model.name": model, "data.eval": data}
-    values = read_config(config or {}, {key: value for key, value in flags.items() if value})
-    values = read_config(values, overrides or ())
+    values = evaluating.read_config_or_run(config, model, data, overrides or ())
     if "model" not in values:
         raise InputError("Name a model with --model, or a config with --config.")
     if bool(prompt) == bool(data):

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +20,22 @@ _LABELS = {
     "truncated": "cut off",
 }
 _NUMBER_FORMATS = {"reward": ".3f", "tokens": ".1f"}
+
+
+def read_config_or_run(
+    config: Path | None, model: str | None, data: str | None, overrides: Sequence[str]
+) -> dict[str, Any]:
+    """Return the settings that `--config`, `--model`, `--data` and the overrides give."""
+    file = config / "config.yaml" if config and config.is_dir() else config
+    values = read_config(file or {})
+    # A run's config names the model that it started from, and not the one that it made.
+    if file and "library_versions" in values and (file.parent / "metrics.jsonl").is_file():
+        model = model or str(file.parent)
+    flags = {"model.name": model, "data.eval": data}
+    values = read_config(values, {key: value for key, value in flags.items() if value})
+    if model:
+        values["model"].pop("from_scratch", None)  # It describes where training started.
+    return read_config(values, overrides)
 
 
 def evaluate(
@@ -43,17 +59,8 @@ def evaluate(
     ] = None,
 ) -> None:
     """Measure a model or a chat server: accuracy, pass@k and majority vote, with intervals."""
-    file = config / "config.yaml" if config.is_dir() else config
-    values, named_model = read_config(file), model
-    # A run's config names the model that it started from, and not the one that it made.
-    if model is None and "library_versions" in values and (file.parent / "metrics.jsonl").is_file():
-        model = str(file.parent)
-    flags = {"model.name": model, "data.eval": data}
-    values = read_config(values, {key: value for key, value in flags.items() if value})
-    if model:
-        values["model"].pop("from_scratch", None)  # It describes where training started.
-    values = read_config(values, overrides or ())
-    if named_model and values.get("server") is not None:
+    values = read_config_or_run(config, model, data, overrides or ())
+    if model and values.get("server") is not None:
         raise InputError(
             "The config names a server, which --model cannot replace. Add server=null."
         )

@@ -39,7 +39,7 @@ class EvalConfig(Settings):
         config = cls.parse({k: v for k, v in values.items() if k not in unread and v is not None})
         changes: dict[str, Any] = {}
         if config.model is not None:
-            changes["model"] = config.model.model_copy(update={"name": _trained(config.model.name)})
+            changes["model"] = trained_model(config.model)
         if config.rollout.temperature == 0 and config.rollout.samples_per_prompt > 1:
             logger.info("At rollout.temperature=0 answers do not differ, so each row gets one.")
             changes["rollout"] = config.rollout.model_copy(update={"samples_per_prompt": 1})
@@ -68,13 +68,14 @@ class EvalConfig(Settings):
         return self
 
 
-def _trained(name: str) -> str:
-    run = Path(name).expanduser()
+def trained_model(model: ModelConfig) -> ModelConfig:
+    """Return the settings with a run folder replaced by the model that it trained."""
+    run = Path(model.name).expanduser()
     if not (run / "config.yaml").is_file() or (run / "config.json").is_file():
-        return name
+        return model
     if not (run / "model").is_dir():
         raise InputError(
             f"{run} has not finished. Write its newest checkpoint as a model with "
             f"`thinkrl export {run} --out DIR`, and name that with --model."
         )
-    return str(run / "model")
+    return model.model_copy(update={"name": str(run / "model")})

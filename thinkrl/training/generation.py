@@ -14,6 +14,7 @@ from thinkrl.peft.adapters import load_for_inference, usable_length
 from thinkrl.registry import SAMPLER_REGISTRY
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.training.config import Config, RolloutConfig, TrainConfig
+from thinkrl.training.evaluating_config import trained_model
 from thinkrl.training.pairings import asked_by_rollout, check_pairing
 from thinkrl.training.rollouts import make_rollout
 from thinkrl.utils.errors import InputError
@@ -59,7 +60,7 @@ def generate(
         data = data.for_bare_prompts()
     elif data.eval is not None:
         rows = list(read_rows(data.eval, "eval"))
-    model, rollout = ModelSource.open(config.model), config.rollout
+    model, rollout = ModelSource.open(trained_model(config.model)), config.rollout
     length = usable_length(model)
     render, play = make_rollout(model.tokenizer, data, rollout, length, model.processor)
     tasks = [task for _, task in usable_rows(rows, render)]
