@@ -230,7 +230,6 @@ def test_a_fast_path_that_differs_is_found(config, monkeypatch, spoil, subject):
 
 
 def test_dropout_that_cannot_be_turned_off_is_found(config, monkeypatch):
-    monkeypatch.setattr("thinkrl.models.fusing._passes_by_class", {})  # The class is to change.
     forward = LlamaMLP.forward
     monkeypatch.setattr(LlamaMLP, "forward", lambda m, x: torch.dropout(forward(m, x), 0.5, True))
     assert "KL at start" in named(check(config, algorithm__kl_coef=0), "fault")

@@ -4,7 +4,7 @@ A block qualifies by what its class computes on a probe, and not by the model's 
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -17,7 +17,6 @@ Forward = Callable[[Any, Tensor], Tensor]
 
 # Fewer activations than this are not worth the bookkeeping of computing them again.
 _LEAST_RECOMPUTED = 2**16
-_passes_by_class: dict[type, bool] = {}
 
 
 def cheaper_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
@@ -63,15 +62,13 @@ def _suits(forward: Forward, block: nn.Module) -> bool:
         # An adapter's dropout is off only while the policy runs, and not in the backward pass.
         if not is_plain or type(parts["down_proj"]) is not nn.Linear:
             return False
-    kind = type(block)
-    if kind not in _passes_by_class:
-        _passes_by_class[kind] = _reads_only_its_parts(kind, forward)
-    return _passes_by_class[kind]
+    return _agree(type(block), type(block).forward, forward)
 
 
+@cache
 @torch.no_grad()
-def _reads_only_its_parts(kind: Any, forward: Forward) -> bool:
-    """Run the class's code on a stand-in, which lacks any setting of its own, such as a clamp."""
+def _agree(kind: Any, own: Forward, other: Forward) -> bool:
+    """Run a class's own code on a stand-in, which lacks any setting of its own, such as a clamp."""
     hidden = torch.linspace(-40, 50, 24, device="cpu").view(1, 3, 8)
     block = kind.__new__(kind)
     nn.Module.__init__(block)
@@ -79,6 +76,6 @@ def _reads_only_its_parts(kind: Any, forward: Forward) -> bool:
     block.gate_proj, block.up_proj, block.act_fn = torch.neg, torch.cos, torch.abs
     block.down_proj = partial(torch.cumsum, dim=-1)
     try:
-        return torch.allclose(block.forward(hidden), forward(block, hidden), atol=1e-5)
+        return torch.allclose(own(block, hidden), other(block, hidden), atol=1e-5)
     except (TypeError, AttributeError, RuntimeError):
         return False
