@@ -142,6 +142,9 @@ def test_a_checkpoint_that_also_loads_for_text_takes_images_only_if_asked(run, s
     [
         ({"algorithm.name": "ppo"}, "critic would not see the images"),
         ({"rollout.sampler": "vllm"}, "images are not sent"),
+        ({"rollout.environment": "calculator"}, "turns carry no images"),
+        ({"rollout.tree_width": 2, "algorithm.advantage": "siblings"}, "branches carry no images"),
+        ({"rollout.thinking_budget": 2}, "written without the images"),
         ({"peft.method": "prefix_tuning"}, "Use lora"),
         ({"data.chat": False}, "need the chat template"),
         ({"model.chat_template": "{{ messages }}"}, "does not write <image>"),

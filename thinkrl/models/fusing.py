@@ -62,7 +62,8 @@ def _suits(forward: Forward, block: nn.Module) -> bool:
         # An adapter's dropout is off only while the policy runs, and not in the backward pass.
         if not is_plain or type(parts["down_proj"]) is not nn.Linear:
             return False
-    return _agree(type(block), type(block).forward, forward)
+    kind: Any = type(block)
+    return _agree(kind, kind.forward, forward)
 
 
 @cache
