@@ -58,11 +58,11 @@ def summarise(job: Job, result: dict[str, Any], key: str) -> float:
 
 
 def matmul_rate(device: str) -> float:
-    """Return the machine's FLOP/s on large matrix products, in the jobs' precision."""
+    """Return the machine's best FLOP/s on large matrix products, in the jobs' precision."""
     size, dtype = (2048, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
     matrix = torch.randn(size, size, dtype=dtype, device=device)
     timer = Timer("m @ m", globals={"m": matrix}, num_threads=torch.get_num_threads())
-    return 2 * size**3 / timer.blocked_autorange(min_run_time=1).median
+    return 2 * size**3 / min(timer.blocked_autorange(min_run_time=5).times)
 
 
 def print_row(workload: str, job: Job, result: dict[str, Any], rate: float) -> None:
