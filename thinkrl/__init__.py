@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from thinkrl.training.api import train
     from thinkrl.training.checking.api import check
     from thinkrl.training.checking.result import CheckResult
-    from thinkrl.training.config import Config
-    from thinkrl.training.config_files import load_config
+    from thinkrl.training.config.files import load_config
+    from thinkrl.training.config.schema import Config
     from thinkrl.training.result import TrainResult
 
 __version__ = "0.1.0"
@@ -29,10 +29,10 @@ __all__ = [
 # Imported on first use, so that the command line answers --help without loading torch.
 _LAZY = {
     "CheckResult": "thinkrl.training.checking.result",
-    "Config": "thinkrl.training.config",
+    "Config": "thinkrl.training.config.schema",
     "TrainResult": "thinkrl.training.result",
     "check": "thinkrl.training.checking.api",
-    "load_config": "thinkrl.training.config_files",
+    "load_config": "thinkrl.training.config.files",
     "train": "thinkrl.training.api",
 }
 

@@ -14,8 +14,8 @@ import thinkrl
 from tests import tiny
 from tests.test_integration.servers import settings
 from tests.test_integration.stand_in import StandIn
-from thinkrl.training.config_files import shipped_configs
-from thinkrl.training.diagnosis import Diagnosis, diagnose
+from thinkrl.training.config.files import shipped_configs
+from thinkrl.training.monitoring.diagnosis import Diagnosis, diagnose
 
 WIDE = {"rollout.prompts_per_step": 11, "rollout.samples_per_prompt": 4}
 # With these, a random model's answers end after a few tokens.

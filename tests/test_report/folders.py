@@ -5,7 +5,7 @@ import re
 
 import yaml
 
-from thinkrl.training.report import write_report
+from thinkrl.training.report.page import write_report
 
 MARKUP = '</script></title><!--<script><img src=x onerror="alert(1)">&amp; $script'
 HOSTILE = MARKUP + " \x00\x1b\u202e\ud800 \u00e9\U0001f600"

@@ -13,7 +13,7 @@ from tests.test_report.folders import (
     sample,
     write_run,
 )
-from thinkrl.training.report import write_report
+from thinkrl.training.report.page import write_report
 
 pytestmark = pytest.mark.integration
 

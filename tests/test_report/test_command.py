@@ -11,7 +11,7 @@ import yaml
 
 from tests import tiny
 from tests.test_report.folders import MARKUP, curve, data_of, evaluated_run, hostile_run, write_run
-from thinkrl.training.report import write_report
+from thinkrl.training.report.page import write_report
 
 
 def test_a_run_leaves_a_report_of_its_own_logs_and_names_it(cli, config, tmp_path):

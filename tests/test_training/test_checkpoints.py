@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from thinkrl import InputError, ThinkRLError
-from thinkrl.training import checkpoint_files
-from thinkrl.training.checkpoints import Best, Checkpoints
 from thinkrl.training.memory import has_room_for
+from thinkrl.training.saving import checkpoint_files
+from thinkrl.training.saving.checkpoints import Best, Checkpoints
 
 
 def names(folder):

@@ -1,10 +1,11 @@
 import pytest
 
 from thinkrl import InputError, load_config
-from thinkrl.training.config import Config, TrainConfig
-from thinkrl.training.config_files import read_config, shipped_configs
-from thinkrl.training.evaluating_config import EvalConfig
-from thinkrl.training.reasoning_config import ReasoningConfig
+from thinkrl.training.commands.eval_config import EvalConfig
+from thinkrl.training.commands.workshop import ReasoningConfig
+from thinkrl.training.config.files import read_config, shipped_configs
+from thinkrl.training.config.schema import Config
+from thinkrl.training.config.sections import TrainConfig
 from thinkrl.training.schedule import learning_rate_factor
 
 BASE = {"model": "some/model", "algorithm": "grpo"}

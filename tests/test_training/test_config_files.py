@@ -10,8 +10,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from thinkrl import InputError, load_config
-from thinkrl.training.config_files import read_config
-from thinkrl.training.config_yaml import dump_yaml, parse_yaml
+from thinkrl.training.config.files import read_config
+from thinkrl.training.config.yaml_text import dump_yaml, parse_yaml
 
 TEXT = "data:\n  system_prompt: |\n    Wie groß\n    ist der Käfig?\nrate: 1e-5\n"
 VALUES = {

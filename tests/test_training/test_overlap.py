@@ -16,12 +16,12 @@ from thinkrl.data.records import Episode, Row, Task, Trace
 from thinkrl.environments.rollout import SingleTurnRollout
 from thinkrl.integration.vllm_client import WeightsLostError
 from thinkrl.rewards.weighted import RewardConfig, WeightedRewards
-from thinkrl.training.checkpoints import Checkpoints
-from thinkrl.training.config import RolloutConfig, TrainConfig
+from thinkrl.training.config.sections import RolloutConfig, TrainConfig
 from thinkrl.training.rollouts import Rollouts
-from thinkrl.training.runners import ServerRunner
-from thinkrl.training.sources import RolloutSource
-from thinkrl.training.stored_episodes import restore_groups, store_groups
+from thinkrl.training.saving.checkpoints import Checkpoints
+from thinkrl.training.sources.online import RolloutSource
+from thinkrl.training.sources.runners import ServerRunner
+from thinkrl.training.sources.stored_episodes import restore_groups, store_groups
 from thinkrl.utils.ranks import ALONE
 
 

@@ -8,7 +8,7 @@ import thinkrl
 from tests import tiny
 from tests.test_diffusion.helpers import make_model
 from tests.test_looped import ouro
-from thinkrl.training import outputs
+from thinkrl.training.commands import export as outputs
 
 OFFLINE = {"rewards": None, "rollout": None}
 

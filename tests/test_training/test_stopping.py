@@ -20,7 +20,7 @@ from tests import tiny
 from thinkrl.algorithms.engine import Engine
 from thinkrl.data.loader import RowLoader
 from thinkrl.sampling.drawing import Draft
-from thinkrl.training import checkpoint_files, ending
+from thinkrl.training.saving import checkpoint_files, ending
 from thinkrl.utils import stopping
 from thinkrl.utils.files import WriteError
 

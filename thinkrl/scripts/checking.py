@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from thinkrl.training.config_files import load_config
+from thinkrl.training.config.files import load_config
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import printable
 

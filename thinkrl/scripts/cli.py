@@ -16,7 +16,7 @@ from thinkrl import __version__
 from thinkrl import registry as registries
 from thinkrl.scripts import checking, evaluating, judging, reasoning, reporting
 from thinkrl.scripts.summary import summarise_run
-from thinkrl.training.config_files import copy_shipped_config, read_config, shipped_configs
+from thinkrl.training.config.files import copy_shipped_config, read_config, shipped_configs
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import console, log_to_console, printable
 
@@ -124,7 +124,7 @@ def generate(
     if out is not None and (out.exists() or not out.parent.is_dir()):
         raise InputError(f"--out: {out} must be a new file, in a folder that exists.")
     from thinkrl.data.reading.layouts import without_aliases
-    from thinkrl.training import generation
+    from thinkrl.training.commands import generate as generation
 
     episodes = generation.generate(values, prompt or (), samples, image or ())
     if out is None:
@@ -154,7 +154,7 @@ def export(
     ] = False,
 ) -> None:
     """Write a model that plain transformers loads, with any adapter merged, and check it."""
-    from thinkrl.training.outputs import export_run
+    from thinkrl.training.commands.export import export_run
 
     check = export_run(run, out, trust_remote_code=trust_remote_code)
     _show(f"Wrote {out}. Its outputs are within {check.from_trained:.1e} of the trained model's.")

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from thinkrl.training.config_files import read_config
+from thinkrl.training.config.files import read_config
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import printable
 
@@ -66,7 +66,8 @@ def evaluate(
         )
     out = (out or Path("runs", time.strftime("eval-%Y%m%d-%H%M%S"))).expanduser()
     baseline = baseline and baseline.expanduser()
-    from thinkrl.training import evaluating, evaluating_depths
+    from thinkrl.training.commands import depths as evaluating_depths
+    from thinkrl.training.commands import evaluate as evaluating
 
     if depths is None:
         summaries = [evaluating.evaluate(values, out, baseline)]

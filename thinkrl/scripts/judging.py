@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 from rich.progress import track
 
-from thinkrl.training.config_files import read_config
+from thinkrl.training.config.files import read_config
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import console, logger, printable
 

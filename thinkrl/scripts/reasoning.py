@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from thinkrl.training.config_files import read_config
+from thinkrl.training.config.files import read_config
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import printable
 
@@ -37,7 +37,7 @@ def reason(
         values["data"].pop("eval_rows", None)
     values = read_config(values, overrides or ())
     out = (out or Path("runs", time.strftime("reason-%Y%m%d-%H%M%S"))).expanduser()
-    from thinkrl.training import reasoning
+    from thinkrl.training.commands import reason as reasoning
 
     summary = reasoning.reason(values, out, prompt or ())
     lines = []
@@ -58,7 +58,7 @@ def label_steps(
 ) -> None:
     """Label steps by how often the model gets from them to the gold. Run it again to go on."""
     values = read_config(read_config(config, {"data.train": data} if data else {}), overrides or ())
-    from thinkrl.training import labelling
+    from thinkrl.training.commands import label_steps as labelling
 
     tally = labelling.label_steps(values, out.expanduser())
     print(

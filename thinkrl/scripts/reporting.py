@@ -22,7 +22,8 @@ def report(
     ] = None,
 ) -> None:
     """Write one offline page that shows a run, finished or live, or several side by side."""
-    from thinkrl.training.report.page import REPORT, is_report, write_report
+    from thinkrl.training.report.page import is_report, write_report
+    from thinkrl.training.saving.layout import REPORT
 
     runs = [run.expanduser() for run in runs]
     if out is None:

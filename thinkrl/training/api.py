@@ -9,15 +9,16 @@ from typing import Any
 
 from thinkrl.models.loading import ModelSource
 from thinkrl.training.building import build
-from thinkrl.training.config import Config
-from thinkrl.training.config_files import Overrides, load_config
-from thinkrl.training.diagnosis import Diagnosis
+from thinkrl.training.config.files import Overrides, load_config
+from thinkrl.training.config.schema import Config
 from thinkrl.training.distributed.job import Job
-from thinkrl.training.ending import save_outputs, winding_up
+from thinkrl.training.monitoring.diagnosis import Diagnosis
+from thinkrl.training.monitoring.trackers import TRACKERS, ProgressTracker, Tracker
 from thinkrl.training.result import TrainResult
-from thinkrl.training.resuming import with_earlier_defaults
-from thinkrl.training.run_folder import METRICS, RunFolder
-from thinkrl.training.trackers import TRACKERS, ProgressTracker, Tracker
+from thinkrl.training.saving.ending import save_outputs, winding_up
+from thinkrl.training.saving.layout import METRICS
+from thinkrl.training.saving.resuming import with_earlier_defaults
+from thinkrl.training.saving.run_folder import RunFolder
 from thinkrl.training.trainer import Trainer
 from thinkrl.utils.allocator import keeping_freed_memory
 from thinkrl.utils.files import WriteError

@@ -22,13 +22,15 @@ from thinkrl.peft.adapters import check_trainable, load_for_training, usable_len
 from thinkrl.registry import SAMPLER_REGISTRY
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.sampling.vllm import VLLMSampler, check_server
-from thinkrl.training.config import Config, find_algorithm
+from thinkrl.training.config.schema import Config, find_algorithm
 from thinkrl.training.distributed.job import Job
 from thinkrl.training.memory import explaining_memory
 from thinkrl.training.pairings import asked_by_run, check_pairing
 from thinkrl.training.rollouts import Rollouts, make_rollout
-from thinkrl.training.runners import LocalRunner, Runner, ServerRunner
-from thinkrl.training.sources import BatchSource, ExampleSource, RolloutSource
+from thinkrl.training.sources.base import BatchSource
+from thinkrl.training.sources.offline import ExampleSource
+from thinkrl.training.sources.online import RolloutSource
+from thinkrl.training.sources.runners import LocalRunner, Runner, ServerRunner
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import Ranks

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from thinkrl.models.family import Feature
 from thinkrl.models.loading import ModelSource
-from thinkrl.training.config import Config, RolloutConfig, find_algorithm
+from thinkrl.training.config.schema import Config, find_algorithm
+from thinkrl.training.config.sections import RolloutConfig
 from thinkrl.utils.errors import InputError
 
 Asked = Mapping[Feature, str | None]

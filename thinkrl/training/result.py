@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from thinkrl.training.report import REPORT
-from thinkrl.training.run_folder import EVAL_SAMPLES, METRICS, RunFolder
+from thinkrl.training.saving.layout import EVAL_SAMPLES, METRICS, REPORT
+from thinkrl.training.saving.run_folder import RunFolder
 
 
 @dataclass(frozen=True)

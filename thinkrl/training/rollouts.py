@@ -16,7 +16,8 @@ from thinkrl.environments.rollout import Rollout, SingleTurnRollout
 from thinkrl.reasoning.rollouts import HintedRollout, StepScoredRollout, TreeRollout
 from thinkrl.reasoning.thinking import BudgetedRollout
 from thinkrl.rewards.steps.base import StepScorer
-from thinkrl.training.config import Config, RolloutConfig
+from thinkrl.training.config.schema import Config
+from thinkrl.training.config.sections import RolloutConfig
 from thinkrl.utils.errors import InputError
 
 

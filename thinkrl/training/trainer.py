@@ -6,15 +6,16 @@ from functools import partial
 from typing import Any
 
 from thinkrl.algorithms.base import Algorithm
-from thinkrl.training.checkpoints import Best
-from thinkrl.training.config import TrainConfig
+from thinkrl.training.config.sections import TrainConfig
 from thinkrl.training.memory import OutOfMemoryError, explaining_memory
-from thinkrl.training.profiling import profiling
+from thinkrl.training.monitoring.profiling import profiling
+from thinkrl.training.monitoring.trackers import Tracker, log_to_all
 from thinkrl.training.randomness import seeded
-from thinkrl.training.run_folder import EVAL_SAMPLES, SAMPLES, RunFolder
+from thinkrl.training.saving.checkpoints import Best
+from thinkrl.training.saving.layout import EVAL_SAMPLES, SAMPLES
+from thinkrl.training.saving.run_folder import RunFolder
 from thinkrl.training.schedule import learning_rate_factor
-from thinkrl.training.sources import BatchSource
-from thinkrl.training.trackers import Tracker, log_to_all
+from thinkrl.training.sources.base import BatchSource
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.files import WriteError
 from thinkrl.utils.logging import logger

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
 from thinkrl.training.checking.result import Item, Status
-from thinkrl.training.config import Config
-from thinkrl.training.sources import BatchSource
-from thinkrl.training.symptoms import FLAT_ANSWERS
+from thinkrl.training.config.schema import Config
+from thinkrl.training.monitoring.symptoms import FLAT_ANSWERS
+from thinkrl.training.sources.base import BatchSource
 
 Groups = Sequence[Sequence[Episode]]
 

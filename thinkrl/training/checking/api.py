@@ -11,8 +11,8 @@ from thinkrl.models.loading import ModelSource
 from thinkrl.training.checking.data import DataAudit
 from thinkrl.training.checking.rehearsal import Rehearsal
 from thinkrl.training.checking.result import CheckResult, Item, without_warnings
-from thinkrl.training.config import Config
-from thinkrl.training.config_files import Overrides, load_config
+from thinkrl.training.config.files import Overrides, load_config
+from thinkrl.training.config.schema import Config
 from thinkrl.training.distributed.job import Job
 from thinkrl.training.pairings import asked_by_run, check_pairing
 from thinkrl.utils.errors import ThinkRLError

@@ -13,8 +13,9 @@ import torch
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.training.checking.result import Item
-from thinkrl.training.config import Config
-from thinkrl.training.trackers import format_duration
+from thinkrl.training.config.schema import Config
+from thinkrl.training.monitoring.trackers import format_duration
+from thinkrl.training.saving.layout import CONFIG, METRICS, MODEL
 
 # A float32 weight and AdamW's two moments.
 _CHECKPOINT_BYTES = 12
@@ -99,7 +100,7 @@ def _disk_bytes(config: Config, algorithm: Algorithm[Any]) -> int:
 
 
 def _holds_a_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("config.yaml", "metrics.jsonl", "model"))
+    return any((folder / name).exists() for name in (CONFIG, METRICS, MODEL))
 
 
 def _size(num_bytes: float) -> str:

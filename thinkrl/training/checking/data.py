@@ -17,7 +17,7 @@ from thinkrl.rewards.golds import GoldReward
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.training.building import example_renderer, prompt_renderer
 from thinkrl.training.checking.result import Item, Status
-from thinkrl.training.config import Config
+from thinkrl.training.config.schema import Config
 from thinkrl.training.rollouts import Rollouts
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed

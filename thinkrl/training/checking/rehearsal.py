@@ -14,7 +14,7 @@ from thinkrl.training.checking.result import Item, without_warnings
 from thinkrl.training.checking.server import try_server
 from thinkrl.training.checking.tokens import show_tokens
 from thinkrl.training.checking.update import try_update
-from thinkrl.training.config import Config
+from thinkrl.training.config.schema import Config
 from thinkrl.training.distributed.job import Job
 from thinkrl.training.memory import explaining_memory
 

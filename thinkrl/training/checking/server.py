@@ -14,7 +14,7 @@ from thinkrl.models.loading import ModelSource
 from thinkrl.sampling.probe import explained_gap
 from thinkrl.sampling.vllm import check_server
 from thinkrl.training.checking.result import Item
-from thinkrl.training.config import RolloutConfig
+from thinkrl.training.config.sections import RolloutConfig
 from thinkrl.utils.errors import ThinkRLError
 from thinkrl.utils.tokenizer import find_stop_tokens
 

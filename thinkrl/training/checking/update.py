@@ -9,7 +9,7 @@ from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.batch import Batch
 from thinkrl.training.checking.model import SelfTests
 from thinkrl.training.checking.result import Item
-from thinkrl.training.config import Config
+from thinkrl.training.config.schema import Config
 from thinkrl.training.memory import explaining_memory
 
 # A ratio of e on every token, where PPO's clip allows 1.2.

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from thinkrl.algorithms.engine import Engine, EngineFactory
 from thinkrl.models.loading import ModelSource, choose_device
 from thinkrl.peft.adapters import adapter_method
-from thinkrl.training.config import Config
+from thinkrl.training.config.schema import Config
 from thinkrl.training.distributed.zero_config import deepspeed_settings
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.imports import require_extra

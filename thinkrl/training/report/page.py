@@ -13,7 +13,6 @@ from thinkrl.training.report.encoding import encode
 from thinkrl.training.report.runs import describe_runs
 from thinkrl.utils.files import write_atomically
 
-REPORT = "report.html"
 _SCRIPTS = ("text", "summary", "chart", "curves", "samples", "page")
 _SIGNATURE = b'<meta name="generator" content="thinkrl report">'
 

@@ -7,20 +7,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from thinkrl.training import diagnosis
-from thinkrl.training.config_files import read_config
+from thinkrl.training.config.files import read_config
+from thinkrl.training.monitoring import diagnosis
 from thinkrl.training.report.encoding import fit
 from thinkrl.training.report.gain import Scores, held_out_gain, paired_change
 from thinkrl.training.report.history import History
 from thinkrl.training.report.logs import Log
 from thinkrl.training.report.samples import choose_samples
+from thinkrl.training.saving.layout import CONFIG, LOGS, METRICS
 from thinkrl.utils.errors import InputError
 
 MAX_RUNS = 24
 # Bytes of the page, which the runs share.
 _CURVES, _SAMPLES, _EVAL_SAMPLES, _SETTINGS = 3_000_000, 3_500_000, 1_800_000, 600_000
-# `run_folder` has these names too, but imports torch.
-_CONFIG, _METRICS = "config.yaml", "metrics.jsonl"
 _SECRET = re.compile(
     r"((api|access|secret|private)[_-]?keys?|secret|password|authorization"
     r"|(\.|(access|auth|api|hf|bearer)[_-]?)token)$",
@@ -50,12 +49,12 @@ def describe_runs(folders: Sequence[Path]) -> list[dict[str, Any]]:
 def _describe(folder: Path, num_runs: int) -> tuple[dict[str, Any], Any, Scores]:
     notes = []
     try:
-        config = read_config(folder / _CONFIG)
+        config = read_config(folder / CONFIG)
     except InputError:
         config = {}
-        notes.append(f"{_CONFIG} is missing or cannot be read.")
+        notes.append(f"{CONFIG} is missing or cannot be read.")
     # The metrics are opened first: a live run logs a step's samples before them.
-    logs = [Log(folder / name) for name in (_METRICS, "samples.jsonl", "eval_samples.jsonl")]
+    logs = [Log(folder / name) for name in LOGS]
     metrics, samples, eval_samples = logs
     history = History(metrics)
     lines = history.read()
@@ -79,9 +78,9 @@ def _describe(folder: Path, num_runs: int) -> tuple[dict[str, Any], Any, Scores]
         "eval_samples": choose_samples(eval_samples, _EVAL_SAMPLES // num_runs),
     }
     if run["settings"] != settings:
-        notes.append(f"Some settings are left out for their size. They are in {_CONFIG}.")
+        notes.append(f"Some settings are left out for their size. They are in {CONFIG}.")
     if history.is_missing_metrics:
-        notes.append(f"Some metrics are left out for lack of room. They are in {_METRICS}.")
+        notes.append(f"Some metrics are left out for lack of room. They are in {METRICS}.")
     notes += [
         f"Damaged lines of {log.path.name} were skipped: {log.num_damaged:,}."
         for log in logs
@@ -91,12 +90,12 @@ def _describe(folder: Path, num_runs: int) -> tuple[dict[str, Any], Any, Scores]
 
 
 def _check_is_run(folder: Path) -> None:
-    if (folder / _METRICS).is_file():
+    if (folder / METRICS).is_file():
         return
-    if (folder / _CONFIG).is_file() and "library_versions" in read_config(folder / _CONFIG):
+    if (folder / CONFIG).is_file() and "library_versions" in read_config(folder / CONFIG):
         return
-    cause = f"it has no {_METRICS}" if folder.is_dir() else "there is no such folder"
-    near = [*sorted(folder.glob(f"*/{_METRICS}")), *folder.parent.glob(_METRICS)]
+    cause = f"it has no {METRICS}" if folder.is_dir() else "there is no such folder"
+    near = [*sorted(folder.glob(f"*/{METRICS}")), *folder.parent.glob(METRICS)]
     fix = f"Did you mean {near[0].parent}?" if near else "Name the train.output_dir of a run."
     raise InputError(f"{folder} is not a training run: {cause}. {fix}")
 

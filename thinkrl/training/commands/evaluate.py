@@ -19,8 +19,8 @@ from thinkrl.evaluation.figures import Sample, compare, measure, summarise
 from thinkrl.evaluation.folder import EvalFolder, read_baseline, row_id
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.sampling.sampler import SamplingParams
-from thinkrl.training.evaluating_config import EvalConfig
-from thinkrl.training.evaluating_solvers import LocalSolver, ServerSolver, Solver
+from thinkrl.training.commands.eval_config import EvalConfig
+from thinkrl.training.commands.solvers import LocalSolver, ServerSolver, Solver
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.seeding import derive_seed

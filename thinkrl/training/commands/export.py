@@ -1,32 +1,23 @@
-"""Writing a run's models: when it ends, or from one of its checkpoints."""
+"""`thinkrl.export`: from a run, or one of its checkpoints, to a plain transformers model."""
 
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
 
-from thinkrl.algorithms.base import Saveable
 from thinkrl.models.diffusion.policy import DiffusionPolicy
 from thinkrl.models.diffusion.ranking import set_up_rank_head
 from thinkrl.models.loading import ModelSource
-from thinkrl.peft.adapters import QUANTIZED_MARK, adapter_method
 from thinkrl.peft.export import ExportCheck, check_destination, export
 from thinkrl.training.building import load_policy
-from thinkrl.training.checkpoints import DAMAGE, STATE_FILE, Checkpoints, load_checkpoint
-from thinkrl.training.config import Config
-from thinkrl.training.config_files import read_config
+from thinkrl.training.config.files import read_config
+from thinkrl.training.config.schema import Config
+from thinkrl.training.saving.checkpoint_files import DAMAGE, STATE_FILE, load_checkpoint
+from thinkrl.training.saving.checkpoints import Checkpoints
+from thinkrl.training.saving.ending import save_output
+from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, MODEL
 from thinkrl.utils.errors import InputError, first_line
-from thinkrl.utils.files import atomic_folder
 from thinkrl.utils.logging import logger
-
-
-def save_output(output: Saveable, folder: Path, config: Config, model: ModelSource) -> None:
-    """Write one of an algorithm's outputs, with the tokenizer and any processor."""
-    with atomic_folder(folder) as staging:
-        output.save_pretrained(staging)
-        model.save_preprocessors(staging)
-        if getattr(output, "is_adapted", False) and adapter_method(model, config.peft) == "qlora":
-            (staging / QUANTIZED_MARK).touch()
 
 
 def export_run(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCheck:
@@ -38,8 +29,8 @@ def export_run(run: Path, out: Path, *, trust_remote_code: bool = False) -> Expo
         out: A new or empty folder.
         trust_remote_code: Run Python code that comes with the model.
     """
-    if (run / "config.yaml").is_file() and not (run / "model").is_dir():
-        latest = Checkpoints(run / "checkpoints", keep=1).find_latest()
+    if (run / CONFIG).is_file() and not (run / MODEL).is_dir():
+        latest = Checkpoints(run / CHECKPOINTS, keep=1).find_latest()
         if latest is None:
             raise InputError(f"{run} has no model yet. Finish it with: thinkrl train --resume")
         logger.info(f"{run} has not finished, so {latest.name} is exported.")
@@ -54,7 +45,7 @@ def export_run(run: Path, out: Path, *, trust_remote_code: bool = False) -> Expo
 
 
 def _save_policy_of(checkpoint: Path, folder: Path, trust_remote_code: bool) -> None:
-    stored = checkpoint.resolve().parents[1] / "config.yaml"
+    stored = checkpoint.resolve().parents[1] / CONFIG
     if not stored.is_file():
         raise InputError(f"A checkpoint needs its run's config, but there is no {stored}.")
     plain = {"device": "cpu", "dtype": "float32", "compile": False}

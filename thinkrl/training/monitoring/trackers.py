@@ -10,7 +10,7 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from thinkrl.training.run_folder import RunFolder
+from thinkrl.training.saving.run_folder import RunFolder
 from thinkrl.utils.logging import console
 from thinkrl.utils.stopping import is_stopping
 

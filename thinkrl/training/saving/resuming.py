@@ -4,12 +4,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from thinkrl.training.config import Config
-from thinkrl.training.config_files import read_config
+from thinkrl.training.config.files import read_config
+from thinkrl.training.config.schema import Config
+from thinkrl.training.saving.layout import CONFIG
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
-
-CONFIG = "config.yaml"
 
 # A resumed run may change anything else, and is told what it changed. These decide what the saved
 # weights, the reference and the position in the data mean.

@@ -19,8 +19,8 @@ from thinkrl.reasoning.search import VOTES, ChainOfThought, Search, choose_solut
 from thinkrl.reasoning.thinking import BudgetedSampler, check_budget, split_thought
 from thinkrl.reasoning.tree import Node
 from thinkrl.rewards.steps.base import StepScorer
+from thinkrl.training.commands.workshop import ReasoningConfig, Workshop
 from thinkrl.training.memory import explaining_memory
-from thinkrl.training.reasoning_config import ReasoningConfig, Workshop
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import write_atomically
 from thinkrl.utils.logging import WarnOnce, logger

@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from thinkrl.algorithms.base import Algorithm
+from thinkrl.algorithms.base import Algorithm, Saveable
 from thinkrl.models.loading import ModelSource
-from thinkrl.training.config import Config
-from thinkrl.training.outputs import save_output
-from thinkrl.training.report import REPORT, write_report
-from thinkrl.training.run_folder import RunFolder
+from thinkrl.peft.adapters import QUANTIZED_MARK, adapter_method
+from thinkrl.training.config.schema import Config
+from thinkrl.training.report.page import write_report
+from thinkrl.training.saving.layout import REPORT
+from thinkrl.training.saving.run_folder import RunFolder
 from thinkrl.utils.errors import StoppedError, ThinkRLError, describe_exception
+from thinkrl.utils.files import atomic_folder
 from thinkrl.utils.logging import logger
 from thinkrl.utils.stopping import ForcedStop
 
@@ -24,6 +27,15 @@ def save_outputs(
     for name in sorted(outputs, key=lambda name: name == run.model_dir.name):
         with algorithm.engine.unsharded(outputs[name], to_save=True) as whole:
             run.write(partial(save_output, whole, run.path / name, config, model), name)
+
+
+def save_output(output: Saveable, folder: Path, config: Config, model: ModelSource) -> None:
+    """Write one of an algorithm's outputs, with the tokenizer and any processor."""
+    with atomic_folder(folder) as staging:
+        output.save_pretrained(staging)
+        model.save_preprocessors(staging)
+        if getattr(output, "is_adapted", False) and adapter_method(model, config.peft) == "qlora":
+            (staging / QUANTIZED_MARK).touch()
 
 
 @contextmanager

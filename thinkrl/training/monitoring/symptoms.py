@@ -6,7 +6,7 @@ The thresholds lean towards silence: a warning that healthy runs get too is soon
 import math
 from collections.abc import Callable
 
-from thinkrl.training.trends import Evaluation, Trends
+from thinkrl.training.monitoring.trends import Evaluation, Trends
 
 # A model that solves 3% of its problems goes this long without a success once in 2,400 tries.
 FLAT_ANSWERS = 256

@@ -9,9 +9,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thinkrl.training.checkpoint_files import (
+from thinkrl.training.saving.checkpoint_files import (
     DAMAGE,
-    STATE_FILE,
     Snapshot,
     load_checkpoint,
     verify_checkpoint,
@@ -27,8 +26,6 @@ from thinkrl.utils.files import (
 )
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import ALONE, Ranks
-
-__all__ = ["DAMAGE", "STATE_FILE", "Best", "Checkpoints", "load_checkpoint"]
 
 _BEST_FILE = "best.json"
 # The first of these that a run has rates its checkpoints, by the value times the sign.

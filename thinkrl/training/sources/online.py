@@ -1,57 +1,26 @@
-"""Where the trainer's batches come from."""
+"""Batches of answers that the policy samples and the rewards score."""
 
 import json
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.batch import Batch
-from thinkrl.data.loader import RowLoader
-from thinkrl.data.records import Episode, Example, Task
+from thinkrl.data.records import Episode, Task
 from thinkrl.data.splits import Splits
 from thinkrl.environments.rollout import Rollout, episode_seeds
-from thinkrl.evaluation.summary import length_accuracy, summarise_evaluation, summarise_rollouts
+from thinkrl.evaluation.summary import summarise_evaluation, summarise_rollouts
 from thinkrl.rewards.weighted import WeightedRewards
-from thinkrl.training.config import RolloutConfig, TrainConfig
+from thinkrl.training.config.sections import RolloutConfig, TrainConfig
 from thinkrl.training.rollouts import Rollouts
-from thinkrl.training.runners import Groups, Order, Pending, Runner
-from thinkrl.training.stored_episodes import restore_groups, store_groups
+from thinkrl.training.sources.base import Observations, take_on_all_ranks
+from thinkrl.training.sources.runners import Groups, Order, Pending, Runner
+from thinkrl.training.sources.stored_episodes import restore_groups, store_groups
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
-from thinkrl.utils.ranks import Ranks
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.timing import Stopwatch
-
-Item = TypeVar("Item")
-
-
-@dataclass(frozen=True)
-class Observations:
-    """What a source saw: its metrics, and any groups of episodes to log as samples."""
-
-    metrics: dict[str, float]
-    groups: Sequence[Sequence[Episode]] = ()
-
-
-class BatchSource(Protocol):
-    """Gives the trainer a batch for each step, and measures the policy on held-out data."""
-
-    def next_batch(self, step: int) -> tuple[Batch, Observations]:
-        """Return the batch of `step`, counted from 1."""
-
-    def evaluate(self, step: int) -> Observations:
-        """Measure the policy after `step` steps. Without held-out data there are no metrics."""
-
-    def settle(self) -> None:
-        """Wait for any work in the background, so that a checkpoint can hold its results."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return the position in the data, for a `Snapshot`. It is cheap, and stays as it is."""
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore what `state_dict` returned."""
 
 
 class _Round(NamedTuple):
@@ -192,7 +161,7 @@ class RolloutSource:
         if saved:
             position = saved["loader"]
             loader.load_state_dict(position)
-        tasks = _take(loader, config.prompts_per_step, self._algorithm.engine.ranks)
+        tasks = take_on_all_ranks(loader, config.prompts_per_step, self._algorithm.engine.ranks)
         if saved:
             loader.load_state_dict(latest)
         seed = derive_seed(self._train.seed, "rollout", step, refill)
@@ -228,56 +197,6 @@ class RolloutSource:
         self._warn("refills", f"{message} Such steps train on the groups that they have.")
 
 
-def _take(loader: RowLoader[Item], count: int, ranks: Ranks) -> list[Item]:
-    """Each rank reads for itself, so a stream may break on one alone. All must then stop."""
-    items: list[Item] = []
-    ranks.on_each(lambda: items.extend(loader.take(count)), "reading the data")
-    return items
-
-
 def _kind(value: object) -> str:
     """Stand for an option that is an object. Its `repr` might differ between the ranks."""
     return type(value).__name__
-
-
-class ExampleSource:
-    """A `BatchSource` for rows that hold their own answers.
-
-    Args:
-        examples: The rows.
-        algorithm: Its loss, and the loss's parts, are what evaluation measures.
-        batch_size: Rows per step.
-    """
-
-    def __init__(
-        self, examples: Splits[Example], algorithm: Algorithm[Any], batch_size: int
-    ) -> None:
-        self._examples = examples
-        self._algorithm = algorithm
-        self._batch_size = batch_size
-
-    def next_batch(self, step: int) -> tuple[Batch, Observations]:
-        """See `BatchSource.next_batch`."""
-        loader = self._examples.train
-        batch = Batch.from_examples(_take(loader, self._batch_size, self._algorithm.engine.ranks))
-        return batch, Observations({"data/dropped": loader.num_dropped})
-
-    def evaluate(self, step: int) -> Observations:
-        """See `BatchSource.evaluate`."""
-        if not self._examples.eval:
-            return Observations({})
-        metrics = self._algorithm.evaluate(Batch.from_examples(self._examples.eval))
-        if self._algorithm.data_kind == "pairs":
-            metrics["length_accuracy"] = length_accuracy(self._examples.eval)
-        return Observations({f"eval/{name}": value for name, value in metrics.items()})
-
-    def settle(self) -> None:
-        """See `BatchSource.settle`. Nothing runs in the background."""
-
-    def state_dict(self) -> dict[str, Any]:
-        """See `BatchSource.state_dict`."""
-        return {"loader": self._examples.train.state_dict()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """See `BatchSource.load_state_dict`."""
-        self._examples.train.load_state_dict(state["loader"])

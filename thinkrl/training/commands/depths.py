@@ -9,9 +9,9 @@ from typing import Any
 from thinkrl.evaluation.folder import SUMMARY, EvalFolder
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.looped.family import LoopedFamily
-from thinkrl.training.config_files import read_config
-from thinkrl.training.evaluating import evaluate
-from thinkrl.training.evaluating_config import EvalConfig
+from thinkrl.training.commands.eval_config import EvalConfig
+from thinkrl.training.commands.evaluate import evaluate
+from thinkrl.training.config.files import read_config
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import write_atomically
 

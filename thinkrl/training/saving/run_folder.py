@@ -15,19 +15,19 @@ from filelock import FileLock, Timeout
 
 from thinkrl import __version__
 from thinkrl.data.records import Episode
-from thinkrl.training.checkpoints import Checkpoints
-from thinkrl.training.config import Config
-from thinkrl.training.config_yaml import dump_yaml
-from thinkrl.training.resuming import CONFIG, check_changes
+from thinkrl.training.config.schema import Config
+from thinkrl.training.config.yaml_text import dump_yaml
+from thinkrl.training.saving.checkpoints import Checkpoints
+from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, LOGS, METRICS, MODEL
+from thinkrl.training.saving.resuming import check_changes
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.files import explaining_writes, remove_atomically, write_atomically
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import ALONE, Ranks
 
-METRICS, SAMPLES, EVAL_SAMPLES = "metrics.jsonl", "samples.jsonl", "eval_samples.jsonl"
 _LOCK = ".lock"
-_RESULTS = ("checkpoints", "model", "critic")
-_RECORDS = (CONFIG, METRICS, SAMPLES, EVAL_SAMPLES)
+_RESULTS = (CHECKPOINTS, MODEL, "critic")
+_RECORDS = (CONFIG, *LOGS)
 
 
 class RunFolder:
@@ -36,9 +36,9 @@ class RunFolder:
     def __init__(self, config: Config, ranks: Ranks = ALONE) -> None:
         self.ranks = ranks
         self.path = config.train.output_dir.expanduser()
-        self.model_dir = self.path / "model"
+        self.model_dir = self.path / MODEL
         keep = config.train.keep_checkpoints
-        self.checkpoints = Checkpoints(self.path / "checkpoints", keep, ranks)
+        self.checkpoints = Checkpoints(self.path / CHECKPOINTS, keep, ranks)
         unread = None if config.is_online else {"rewards", "rollout", "step_scorer"}
         self.settings = config.model_dump(mode="json", exclude=unread, fallback=repr)
         libraries = {name: version(name) for name in ("torch", "transformers")}
@@ -112,7 +112,7 @@ class RunFolder:
 
     def logs(self) -> list[Path]:
         """Return the logs that there are so far. Ranks other than the main one have none."""
-        paths = (self.path / name for name in (METRICS, SAMPLES, EVAL_SAMPLES))
+        paths = (self.path / name for name in LOGS)
         return [path for path in paths if self.ranks.is_main and path.is_file()]
 
     def log_sizes(self) -> dict[str, int]:

@@ -10,7 +10,8 @@ from thinkrl.data.config import DataConfig
 from thinkrl.integration.chat_client import ChatConfig
 from thinkrl.models.config import ModelConfig
 from thinkrl.rewards.config import RewardConfig
-from thinkrl.training.config import Config, RolloutConfig, TrainConfig
+from thinkrl.training.config.schema import Config
+from thinkrl.training.config.sections import RolloutConfig, TrainConfig
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.settings import Settings

@@ -4,11 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from thinkrl.training.symptoms import SYMPTOMS
-from thinkrl.training.trends import Trends
+from thinkrl.training.monitoring.symptoms import SYMPTOMS
+from thinkrl.training.monitoring.trends import Trends
 from thinkrl.utils.logging import logger
-
-__all__ = ["Diagnosis", "Finding", "diagnose"]
 
 
 @dataclass(frozen=True)

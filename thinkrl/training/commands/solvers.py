@@ -14,8 +14,8 @@ from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import usable_length
 from thinkrl.sampling.sampler import Sampler
-from thinkrl.training.evaluating_config import EvalConfig
-from thinkrl.training.generation import load_sampler
+from thinkrl.training.commands.eval_config import EvalConfig
+from thinkrl.training.commands.generate import load_sampler
 from thinkrl.training.memory import explaining_memory
 from thinkrl.training.rollouts import make_rollout
 from thinkrl.utils.errors import InputError

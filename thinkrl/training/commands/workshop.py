@@ -1,0 +1,145 @@
+"""The config of `thinkrl reason` and `thinkrl label-steps`, and what both build from it."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import cached_property
+from typing import Any
+
+from pydantic import ConfigDict, SerializeAsAny, field_validator, model_validator
+
+from thinkrl.data.config import DataConfig
+from thinkrl.data.records import Row, Task
+from thinkrl.data.rendering import PromptRenderer
+from thinkrl.data.splits import usable_rows
+from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.config import ModelConfig
+from thinkrl.models.loading import ModelSource
+from thinkrl.peft.adapters import load_for_inference, usable_length
+from thinkrl.reasoning.environment import StepEnvironment
+from thinkrl.reasoning.explorer import Explorer, SearchContext
+from thinkrl.reasoning.labelling import Labeller, MonteCarloLabeller
+from thinkrl.reasoning.search import ChainOfThought, Search
+from thinkrl.registry.base import Registry
+from thinkrl.registry.reasoning import LABELLER_REGISTRY, SEARCH_REGISTRY, STEP_ENVIRONMENT_REGISTRY
+from thinkrl.rewards.steps.config import StepScorerConfig
+from thinkrl.sampling.sampler import Sampler
+from thinkrl.sampling.vllm import VLLMSampler, check_server
+from thinkrl.training.commands.generate import load_sampler
+from thinkrl.training.config.schema import Config
+from thinkrl.training.config.sections import RolloutConfig, TrainConfig
+from thinkrl.training.pairings import check_pairing
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.imports import construct
+from thinkrl.utils.logging import logger
+from thinkrl.utils.seeding import derive_seed
+from thinkrl.utils.settings import Settings
+
+
+class ProblemConfig(Settings):
+    """Names a step environment. Other keys go to its constructor."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = "math"
+    """`math`, `game24` or `FILE.py:CLASS`."""
+
+    def build(self) -> StepEnvironment:
+        """Import the environment, and give it its options."""
+        try:
+            found = _subclass(STEP_ENVIRONMENT_REGISTRY, self.name, StepEnvironment)
+            environment: StepEnvironment = construct(found, self.model_extra or {})
+        except InputError as error:
+            raise InputError(f"problem: {error}") from error
+        return environment
+
+
+class ReasoningConfig(Settings):
+    """The sections of a config that searching and labelling read. A training config will do."""
+
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    problem: ProblemConfig = ProblemConfig()
+    search: SerializeAsAny[Search] = ChainOfThought(name="cot")
+    labelling: SerializeAsAny[Labeller] = MonteCarloLabeller(name="monte_carlo")
+    step_scorer: StepScorerConfig | None = None
+    rollout: RolloutConfig = RolloutConfig()
+    train: TrainConfig = TrainConfig()
+    """Only `seed` and `max_tokens_per_microbatch` are read."""
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> "ReasoningConfig":
+        """Validate a plain dict, passing over the sections that only training reads."""
+        unread = Config.model_fields.keys() - cls.model_fields.keys()
+        return cls.parse({k: v for k, v in values.items() if k not in unread and v is not None})
+
+    @field_validator("problem", "search", "labelling", mode="before")
+    @classmethod
+    def _as_its_own_class(cls, value: Any, info: Any) -> Any:
+        value = {"name": value} if isinstance(value, str) else value
+        if info.field_name == "problem" or not isinstance(value, Mapping):
+            return value
+        kinds = {"search": (SEARCH_REGISTRY, Search), "labelling": (LABELLER_REGISTRY, Labeller)}
+        value = {"name": cls.model_fields[info.field_name].default.name, **value}
+        registry, base = kinds[info.field_name]
+        return _subclass(registry, str(value["name"]), base).model_validate(value)
+
+    @model_validator(mode="after")
+    def _check_sections(self) -> "ReasoningConfig":
+        if self.rollout.environment is not None:
+            raise ValueError("rollout.environment is for training. A search's rules are 'problem'.")
+        return self
+
+
+class Workshop:
+    """Checks a config and its rows, and loads the model only when it is first sampled from.
+
+    Args:
+        config: The config.
+        cleanup: Gets what must be closed.
+    """
+
+    def __init__(self, config: ReasoningConfig, cleanup: ExitStack) -> None:
+        self._config, self._cleanup = config, cleanup
+        self._model = ModelSource.open(config.model)
+        check_pairing(self._model, {"tree_search": "A search over steps"})
+        rollout, length = config.rollout, usable_length(self._model)
+        renderer = PromptRenderer(
+            self._model.tokenizer, config.data, length, rollout.max_new_tokens
+        )
+        environment = cleanup.enter_context(closing(config.problem.build()))
+        self.context = SearchContext(
+            environment, renderer, rollout.params(), rollout.step_separator, length
+        )
+
+    def tasks(self, rows: Sequence[Row]) -> list[Task]:
+        """Render and check the rows."""
+        checked = usable_rows(rows, self.context.renderer, self.context.environment.check)
+        return [task for _, task in checked]
+
+    def explorer(self, task: Task, index: int, budget: int | None = None) -> Explorer:
+        """Start the tree of the problem at `index`, whose samples depend on no other problem."""
+        seed = derive_seed(self._config.train.seed, "reason", index)
+        return Explorer(task, self.context, seed, budget)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        """The sampler. A server is sent the model's weights, so that it surely runs those."""
+        config, model = self._config, self._model
+        logger.info(f"Loading {config.model.name} on {model.device}.")
+        if config.rollout.sampler == "local":
+            return load_sampler(model, config.rollout, config.train)
+        check_server(config.rollout.vllm)
+        policy = CausalPolicy(load_for_inference(model), fast_path=config.model.fast_path)
+        server = VLLMSampler(
+            policy, model.tokenizer, config.rollout.vllm, max_rows=config.rollout.max_concurrent
+        )
+        self._cleanup.enter_context(closing(server)).sync_weights(0)
+        return server
+
+
+def _subclass(registry: Registry, name: str, base: type) -> Any:
+    found = registry[name]
+    if not (inspect.isclass(found) and issubclass(found, base)):
+        raise InputError(f"'{name}' is not a subclass of thinkrl.reasoning.{base.__name__}.")
+    return found

@@ -1,0 +1,138 @@
+"""The `rollout` and `train` sections of a config."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from thinkrl.environments.base import EnvironmentConfig
+from thinkrl.integration.vllm_client import VLLMConfig
+from thinkrl.sampling.sampler import SamplingParams
+from thinkrl.utils.settings import Settings, Share
+
+
+class RolloutConfig(SamplingParams):
+    """How many answers a step samples, and how."""
+
+    prompts_per_step: PositiveInt = 4
+    """Prompts in one step."""
+    samples_per_prompt: PositiveInt = 8
+    """Answers to each prompt: the size of a group."""
+    max_refills: NonNegativeInt = 10
+    """Under dynamic sampling, the most further rounds of prompts that one step may sample."""
+    environment: EnvironmentConfig | None = None
+    """What the model takes turns with. Without one, it answers once."""
+    max_turns: PositiveInt = 8
+    """With an environment, the most turns of the model. They share `max_new_tokens`."""
+    thinking_budget: PositiveInt | None = None
+    """After this many tokens, a thought is closed and the answer is asked for."""
+    step_separator: Annotated[str, Field(min_length=1)] = "\n\n"
+    """What ends a step of reasoning."""
+    tree_width: Annotated[int, Field(ge=2)] | None = None
+    """Sample a prompt's answers as a tree, with this many next steps at each fork."""
+    sampler: Literal["local", "vllm"] = "local"
+    """Where answers are generated: in the trainer's processes, or on a vLLM server."""
+    vllm: VLLMConfig = VLLMConfig()
+    """That server, and the bridge that carries weights to it."""
+    max_staleness: NonNegativeInt = 0
+    """With a server, sample up to this many steps ahead while training. 0 is synchronous."""
+    max_concurrent: PositiveInt | None = None
+    """The most answers that are written at a time. By default 64 on a CPU and 256 on a GPU."""
+
+    @model_validator(mode="after")
+    def _reject_idle_keys(self) -> Self:
+        if self.sampler == "local":
+            self.reject_unused("unless sampler is vllm", "vllm", "max_staleness")
+        if self.environment is None:
+            self.reject_unused("without an environment", "max_turns")
+        else:
+            self.reject_unused("with an environment", "tree_width")
+        if self.tree_width is not None:
+            self.reject_unused("with tree_width", "thinking_budget")
+        return self
+
+    def params(self, **changes: Any) -> SamplingParams:
+        """Return the settings that a sampler takes."""
+        own = {name: getattr(self, name) for name in SamplingParams.model_fields}
+        return SamplingParams.parse({**own, **changes}, "rollout")
+
+
+class TrainConfig(Settings):
+    """The length of the run, its schedule and its output."""
+
+    steps: PositiveInt = 100
+    """Batches to train on. A step is one batch, with all the updates made from it."""
+    batch_size: PositiveInt = 8
+    """For offline algorithms, the rows in one step."""
+    max_length: PositiveInt = 1024
+    """For offline algorithms, the most tokens in one sequence, if the model takes that many."""
+    seed: int = 0
+    """Decides the order of the data and every sample."""
+    output_dir: Path = Path("runs/default")
+    """The run folder. An earlier run there is never overwritten."""
+    save_every: PositiveInt | None = 50
+    """Steps between checkpoints. The last step is saved too. Null writes none."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints to keep."""
+    keep_best: bool = True
+    """Also keep the step with the best held-out reward, or else the lowest held-out loss."""
+    eval_every: PositiveInt | None = 50
+    """Steps between evaluations. There is always one before and one after training."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the learning rate rises to its peak."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    min_lr_ratio: Share = 0.0
+    """The share of the peak that it falls towards."""
+    max_tokens_per_microbatch: PositiveInt | None = None
+    """The most tokens in one forward pass. It affects memory and speed, and not the result. By
+    default 1280 on a CPU, and on a GPU what should fit, up to 16384."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass: much less memory, for about a third more time."""
+    max_reward_failure_rate: Share = 0.5
+    """Stop, with a checkpoint, if a reward fails on more than this share of a batch."""
+    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Where to send the metrics, besides `metrics.jsonl`."""
+    profile: tuple[PositiveInt, ...] = ()
+    """Steps to record with PyTorch's profiler. True is the second, as the first warms up."""
+    distributed: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
+    """How several processes divide the model. `auto` is what `accelerate launch` asks for, else
+    DDP, and also runs in one process. Any other value stops the run unless it is in force."""
+    zero_stage: Literal[2, 3] | None = None
+    """DeepSpeed's stage: 2 shards gradients and moments, and 3 the weights too. By default, 2."""
+    deepspeed_config: Path | dict[str, Any] | None = None
+    """Your own DeepSpeed JSON, as a file or in place."""
+    rank_timeout: PositiveFloat = 3600.0
+    """The most seconds that one process waits for another."""
+
+    @field_validator("trackers", mode="before")
+    @classmethod
+    def _from_one_name(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) else value
+
+    @field_validator("profile", mode="before")
+    @classmethod
+    def _from_one_step(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is None or isinstance(value, bool):
+            return (min(2, info.data.get("steps", 2)),) if value else ()
+        return (value,) if isinstance(value, int) else value
+
+    @model_validator(mode="after")
+    def _reject_idle_keys(self) -> Self:
+        if (last := max(self.profile, default=0)) > self.steps:
+            raise ValueError(f"'profile' names step {last} of {self.steps}. Name an earlier one.")
+        if self.save_every is None:
+            self.reject_unused("when save_every is null", "keep_best")
+        if self.lr_schedule == "constant":
+            self.reject_unused("when lr_schedule is constant", "min_lr_ratio")
+        if self.distributed != "deepspeed":
+            self.reject_unused("unless distributed is deepspeed", "zero_stage", "deepspeed_config")
+        return self

@@ -1,0 +1,1 @@
+"""Watching a run: progress, trackers, profiles, and the diagnosis of its metrics."""

@@ -1,0 +1,1 @@
+"""The run folder: its logs, checkpoints and models, and resuming from it."""

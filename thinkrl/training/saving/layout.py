@@ -1,0 +1,11 @@
+"""The names in a run folder. Reading one needs no torch, so this imports nothing."""
+
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+EVAL_SAMPLES = "eval_samples.jsonl"
+LOGS = (METRICS, SAMPLES, EVAL_SAMPLES)
+CHECKPOINTS = "checkpoints"
+MODEL = "model"
+"""It is there only while the run is finished."""
+REPORT = "report.html"
