@@ -5,7 +5,7 @@ from transformers import PreTrainedTokenizerFast
 
 from thinkrl.data.config import DataConfig
 from thinkrl.data.records import Row, Trace
-from thinkrl.training.config import RolloutConfig
+from thinkrl.training.config.sections import RolloutConfig
 from thinkrl.training.rollouts import make_rollout
 
 _TURNS = (

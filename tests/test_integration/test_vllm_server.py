@@ -10,12 +10,12 @@ import httpx
 import pytest
 
 from tests.test_integration.servers import KEY
-from thinkrl.integration import vllm_plugin
-from thinkrl.integration.vllm_plugin.thinkrl_guard import KeyGuard
-from thinkrl.integration.vllm_server import serve
+from thinkrl.integration.vllm import plugin
+from thinkrl.integration.vllm.plugin.thinkrl_guard import KeyGuard
+from thinkrl.integration.vllm.server import serve
 from thinkrl.utils.errors import InputError
 
-PLUGINS = Path(vllm_plugin.__file__).parent
+PLUGINS = Path(plugin.__file__).parent
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_faulty_options_are_refused(launch, options, message):
 
 @pytest.mark.integration
 def test_serving_does_not_import_torch():
-    code = "import sys, thinkrl.integration.vllm_server; sys.exit('torch' in sys.modules)"
+    code = "import sys, thinkrl.integration.vllm.server; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from tests.test_judging.stand_in import fault, said
-from thinkrl.integration.chat_client import ChatClient, ChatConfig, ChatError, Reply
-from thinkrl.integration.chat_replies import read_json
+from thinkrl.integration.chat.client import ChatClient, ChatConfig, ChatError, Reply
+from thinkrl.integration.chat.replies import read_json
 from thinkrl.utils.errors import InputError
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -92,7 +92,7 @@ def test_a_final_fault_is_neither_retried_nor_cached(server, reply, reason, is_g
 
 
 def test_waits_double_up_to_a_cap_and_then_it_gives_up(server, monkeypatch):
-    monkeypatch.setattr("thinkrl.integration.http_client._FIRST_WAIT_SECONDS", 1)
+    monkeypatch.setattr("thinkrl.integration.http.client._FIRST_WAIT_SECONDS", 1)
     server.respond = lambda body: (500, fault(500, "broken"))
     chat = client(server, retries=7)
     waits = recorded_waits(chat, monkeypatch)
@@ -206,7 +206,7 @@ def test_the_cache_tells_requests_apart_and_survives_damage(server):
 
 def test_processes_that_share_a_cache_agree_on_every_reply(tmp_path):
     program = (
-        "import os, pathlib, sys; from thinkrl.integration.chat_cache import ReplyCache\n"
+        "import os, pathlib, sys; from thinkrl.integration.chat.cache import ReplyCache\n"
         "cache = ReplyCache(pathlib.Path(sys.argv[1])); print(flush=True); input()\n"
         "print([cache.keep(n, os.getpid()) for n in range(40)])"
     )

@@ -9,7 +9,7 @@ import pytest
 import thinkrl
 from tests import tiny
 from tests.test_judging.stand_in import fault, items, lines_of
-from thinkrl.integration.http_client import HttpClient
+from thinkrl.integration.http.client import HttpClient
 
 READERS = {
     "out.parquet": lambda path: pyarrow.parquet.read_table(path).to_pylist(),

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 import thinkrl
 from tests import tiny
 from tests.test_judging.stand_in import episode, fault, items, lines_of, said
-from thinkrl.integration.http_scorer import HttpScorer, ScorerConfig
+from thinkrl.integration.http.scorer import HttpScorer, ScorerConfig
 from thinkrl.rewards import Failure
-from thinkrl.rewards.judge import JudgeReward
 from thinkrl.rewards.judging.base import Case
 from thinkrl.rewards.judging.items import parse_rubric
 from thinkrl.rewards.judging.prompts import ask_for_rating
+from thinkrl.rewards.judging.reward import JudgeReward
+from thinkrl.rewards.judging.rubric import RubricReward
 from thinkrl.rewards.remote import HttpReward
-from thinkrl.rewards.rubric import RubricReward
 from thinkrl.utils.errors import InputError
 
 PUBLISHED = [

@@ -15,7 +15,7 @@ from thinkrl.reasoning.rollouts import StepScoredRollout
 from thinkrl.reasoning.steps import split_steps
 from thinkrl.reasoning.thinking import BudgetedSampler
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
-from thinkrl.training.config import RolloutConfig
+from thinkrl.training.config.sections import RolloutConfig
 from thinkrl.training.rollouts import make_rollout
 
 

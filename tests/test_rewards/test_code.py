@@ -8,9 +8,9 @@ import pytest
 from tests.test_rewards.episodes import make_episode
 from tests.test_sandbox.marks import needs_bubblewrap
 from thinkrl import InputError
-from thinkrl.integration.sandbox import Sandbox, SandboxError
+from thinkrl.integration.sandbox.runner import Sandbox, SandboxError
 from thinkrl.rewards import Failure, Verdict
-from thinkrl.rewards.code import CodeReward
+from thinkrl.rewards.code.reward import CodeReward
 from thinkrl.rewards.weighted import RewardConfig
 
 pytestmark = needs_bubblewrap

@@ -8,7 +8,7 @@ from thinkrl import InputError
 from thinkrl.environments.base import EnvironmentConfig
 from thinkrl.environments.tools import ToolEnvironment
 from thinkrl.rewards.config import RewardConfig
-from thinkrl.rewards.math import MathReward
+from thinkrl.rewards.math.reward import MathReward
 from thinkrl.rewards.steps.config import StepScorerConfig
 
 SECTIONS = [RewardConfig, StepScorerConfig, EnvironmentConfig]
@@ -23,7 +23,7 @@ def anything(completion, steps, scale=1):
     [
         *[(section, "own.py:thing", "own.py:thing") for section in SECTIONS],
         (RewardConfig, anything, f"{__name__}:anything"),
-        (RewardConfig, MathReward(), "thinkrl.rewards.math:MathReward"),
+        (RewardConfig, MathReward(), "thinkrl.rewards.math.reward:MathReward"),
         (StepScorerConfig, partial(anything, scale=2), f"{__name__}:anything"),
         (EnvironmentConfig, ToolEnvironment, "thinkrl.environments.tools:ToolEnvironment"),
     ],

@@ -9,7 +9,7 @@ import pytest
 from tests.test_rewards.episodes import make_episode
 from thinkrl import InputError
 from thinkrl.rewards import Failure, Verdict
-from thinkrl.rewards.math import MathReward
+from thinkrl.rewards.math.reward import MathReward
 
 CORRECT, WRONG, NO_ANSWER = Verdict(1, "correct"), Verdict(0, "wrong"), Verdict(0, "no_answer")
 

@@ -5,9 +5,9 @@ import pytest
 from tests.test_rewards.episodes import make_episode
 from tests.test_sandbox.marks import needs_bubblewrap
 from thinkrl import InputError
-from thinkrl.integration.sandbox import Sandbox
+from thinkrl.integration.sandbox.runner import Sandbox
 from thinkrl.rewards import Verdict
-from thinkrl.rewards.speedup import SpeedupReward
+from thinkrl.rewards.code.speedup import SpeedupReward
 from thinkrl.rewards.weighted import RewardConfig
 
 pytestmark = needs_bubblewrap

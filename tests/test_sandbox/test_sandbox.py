@@ -15,7 +15,7 @@ import pytest
 
 from tests.test_sandbox.marks import needs_bubblewrap
 from thinkrl import InputError
-from thinkrl.integration.sandbox import Sandbox, SandboxConfig, SandboxError
+from thinkrl.integration.sandbox.runner import Sandbox, SandboxConfig, SandboxError
 
 either_way = pytest.mark.parametrize("isolate", [pytest.param(True, marks=needs_bubblewrap), False])
 
@@ -140,7 +140,7 @@ def test_a_program_does_not_outlive_a_killed_trainer():
     word = uuid.uuid4().hex
     arguments = ["python", "-c", "import time; time.sleep(60)", word]
     source = f"import subprocess, sys; subprocess.run({arguments}, executable=sys.executable)"
-    script = "from thinkrl.integration.sandbox import Sandbox; Sandbox().run(input())"
+    script = "from thinkrl.integration.sandbox.runner import Sandbox; Sandbox().run(input())"
     with subprocess.Popen([sys.executable, "-c", script], stdin=-1, text=True) as trainer:
         print(source, file=trainer.stdin, flush=True)
         while not running(word):

@@ -12,7 +12,7 @@ from thinkrl.data.records import Message
 from thinkrl.environments.base import Environment, Step
 from thinkrl.environments.calculator import calculator
 from thinkrl.environments.tool_calls import UNREADABLE
-from thinkrl.integration.sandbox import Sandbox, SandboxConfig
+from thinkrl.integration.sandbox.runner import Sandbox, SandboxConfig
 from thinkrl.utils.awaiting import result_of
 from thinkrl.utils.errors import InputError, ThinkRLError, describe_exception
 from thinkrl.utils.imports import import_object

@@ -6,10 +6,10 @@ from typing import Any, Literal, Self, TypeVar
 
 from torch import Tensor
 
-from thinkrl.integration.vllm_config import VLLMConfig
-from thinkrl.integration.vllm_http import Connection, ServerError
-from thinkrl.integration.vllm_info import ServerInfo
-from thinkrl.integration.vllm_updates import Updater, WeightsLostError
+from thinkrl.integration.vllm.config import VLLMConfig
+from thinkrl.integration.vllm.connection import Connection, ServerError
+from thinkrl.integration.vllm.info import ServerInfo
+from thinkrl.integration.vllm.updates import Updater, WeightsLostError
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 

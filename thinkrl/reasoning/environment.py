@@ -8,7 +8,7 @@ from thinkrl.data.records import Task
 from thinkrl.rewards.base import Verdict
 from thinkrl.rewards.final_answer import answer_tags, boxes, hash_lines
 from thinkrl.rewards.golds import GOLD_COLUMNS
-from thinkrl.rewards.math import MathReward
+from thinkrl.rewards.math.reward import MathReward
 
 Steps = Sequence[str]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from thinkrl.data.records import Episode, Task
-from thinkrl.integration.sandbox import Sandbox, SandboxConfig
+from thinkrl.integration.sandbox.runner import Sandbox, SandboxConfig
 from thinkrl.rewards.base import Failure, Reward, Score, Verdict
 from thinkrl.rewards.final_answer import answer_tags, boxes, reply_of
 from thinkrl.rewards.golds import Outcome

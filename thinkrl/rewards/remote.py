@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from thinkrl.data.records import Episode
-from thinkrl.integration.http_client import HttpError
-from thinkrl.integration.http_scorer import HttpScorer, ScorerConfig
+from thinkrl.integration.http.client import HttpError
+from thinkrl.integration.http.scorer import HttpScorer, ScorerConfig
 from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.rewards.judging.base import simplify
 

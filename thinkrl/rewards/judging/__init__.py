@@ -1,1 +1,1 @@
-"""The parts of LLM judges: prompts, rubrics, the two kinds of judge, and work on data sets."""
+"""LLM judges: the `judge` and `rubric` rewards, their prompts, and work on data sets."""

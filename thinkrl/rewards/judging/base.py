@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from thinkrl.data.records import Episode, Message
-from thinkrl.integration.chat_replies import Usage
+from thinkrl.integration.chat.replies import Usage
 from thinkrl.rewards.base import Failure
 from thinkrl.utils.errors import InputError, suggest
 

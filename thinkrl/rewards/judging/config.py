@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from thinkrl.integration.chat_client import ChatConfig
+from thinkrl.integration.chat.client import ChatConfig
 from thinkrl.rewards.judging.base import Judge
 from thinkrl.rewards.judging.served import ServedJudge
 from thinkrl.utils.settings import Settings

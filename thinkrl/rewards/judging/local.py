@@ -8,8 +8,8 @@ from typing import Any
 
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Trace
-from thinkrl.integration.chat_cache import ReplyCache
-from thinkrl.integration.chat_replies import Usage, read_json
+from thinkrl.integration.chat.cache import ReplyCache
+from thinkrl.integration.chat.replies import Usage, read_json
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource

@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from thinkrl.integration.chat_client import ChatClient, ChatConfig, ChatError
-from thinkrl.integration.http_client import map_in_threads
+from thinkrl.integration.chat.client import ChatClient, ChatConfig, ChatError
+from thinkrl.integration.http.client import map_in_threads
 from thinkrl.rewards.base import Failure
 from thinkrl.rewards.judging.base import Form
 

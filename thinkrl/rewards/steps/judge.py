@@ -6,12 +6,12 @@ from contextlib import nullcontext
 from typing import Any
 
 from thinkrl.data.records import Task
-from thinkrl.integration.chat_client import ChatError
+from thinkrl.integration.chat.client import ChatError
 from thinkrl.rewards.base import Failure
-from thinkrl.rewards.judge import JudgeRewardConfig
 from thinkrl.rewards.judging.base import Case, read_column, simplify
 from thinkrl.rewards.judging.items import rating_reward
 from thinkrl.rewards.judging.prompts import RATING_FORM, ask_for_rating
+from thinkrl.rewards.judging.reward import JudgeRewardConfig
 from thinkrl.rewards.steps.base import Solution
 from thinkrl.rewards.steps.prefixes import PrefixScorer
 from thinkrl.utils.logging import logger

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from thinkrl.integration.http_client import HttpError
-from thinkrl.integration.http_scorer import HttpScorer, ScorerConfig
+from thinkrl.integration.http.client import HttpError
+from thinkrl.integration.http.scorer import HttpScorer, ScorerConfig
 from thinkrl.rewards.base import Failure
 from thinkrl.rewards.steps.base import Solution, StepScorer
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from thinkrl.integration.vllm_bridge import Bridge, choose_bridge, listen
-from thinkrl.integration.vllm_http import Connection, ServerError
-from thinkrl.integration.vllm_info import ServerInfo
+from thinkrl.integration.vllm.bridge import Bridge, choose_bridge, listen
+from thinkrl.integration.vllm.connection import Connection, ServerError
+from thinkrl.integration.vllm.info import ServerInfo
 from thinkrl.utils.errors import InputError, ThinkRLError, first_line
 
 # The server's weight version from the start of an update to its end, for every client to see.

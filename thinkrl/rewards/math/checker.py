@@ -57,7 +57,7 @@ class MathChecker:
                     process.stdin.close()
 
     def _start(self) -> "subprocess.Popen[str]":
-        # -P keeps this folder off the path, where math.py would hide the standard library's.
+        # -P keeps this folder off the path, where its files could hide other modules.
         self._process = process = subprocess.Popen(  # nosec B603
             [sys.executable, "-P", __file__],
             stdin=subprocess.PIPE,

@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from thinkrl.integration.vllm_config import KEY_VARIABLE, VLLMConfig
+from thinkrl.integration.vllm.config import KEY_VARIABLE, VLLMConfig
 from thinkrl.utils.errors import InputError, ThinkRLError, first_line
 from thinkrl.utils.logging import logger
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from thinkrl.integration.vllm_http import Connection
+from thinkrl.integration.vllm.connection import Connection
 from thinkrl.utils.errors import InputError
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from thinkrl.data.records import Episode, Task
-from thinkrl.integration.chat_client import ChatError
+from thinkrl.integration.chat.client import ChatError
 from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.rewards.judging.base import Case, read_column
 from thinkrl.rewards.judging.grader import Grader, GraderConfig

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from thinkrl.rewards.code_program import find_starter, parse
+from thinkrl.rewards.code.program import find_starter, parse
 from thinkrl.utils.errors import InputError
 
 # The first group that a row has is used, with all of its columns.

@@ -17,7 +17,7 @@ from typing import IO
 
 from pydantic import PositiveFloat, PositiveInt
 
-from thinkrl.integration import sandbox_bubblewrap as bubblewrap
+from thinkrl.integration.sandbox import bubblewrap
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.settings import Settings
 
@@ -25,7 +25,7 @@ __all__ = ["Execution", "Sandbox", "SandboxConfig", "SandboxError"]
 
 MEGABYTE = 2**20
 
-_LAUNCHER = Path(__file__).with_name("sandbox_launcher.py").read_text(encoding="utf-8")
+_LAUNCHER = Path(__file__).with_name("launcher.py").read_text(encoding="utf-8")
 _ENVIRONMENT = {
     "PATH": f"{bubblewrap.PYTHON.parent}:/usr/bin:/bin",
     "LANG": "C.UTF-8",

@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import PositiveInt
 
 from thinkrl.data.records import Message
-from thinkrl.integration.http_client import HttpClient, HttpError, map_in_threads
-from thinkrl.integration.http_config import HttpConfig
+from thinkrl.integration.http.client import HttpClient, HttpError, map_in_threads
+from thinkrl.integration.http.config import HttpConfig
 
 Prompt = str | Sequence[Message]
 

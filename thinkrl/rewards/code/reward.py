@@ -7,9 +7,9 @@ from pydantic import PositiveInt, validate_call
 
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Reward, Verdict
-from thinkrl.rewards.code_program import Program
-from thinkrl.rewards.code_runner import CodeOutcome, Runner, program_for
-from thinkrl.rewards.code_tests import Tests
+from thinkrl.rewards.code.program import Program
+from thinkrl.rewards.code.runner import CodeOutcome, CodeRunner, program_for
+from thinkrl.rewards.code.tests import Tests
 
 __all__ = ["CodeOutcome", "CodeReward"]
 
@@ -38,7 +38,7 @@ class CodeReward(Reward):
         sandbox: Mapping[str, Any] | None = None,
     ) -> None:
         self._partial_credit = partial_credit
-        self._runner = Runner(column, max_concurrent, sandbox or {})
+        self._runner = CodeRunner(column, max_concurrent, sandbox or {})
 
     def check(self, task: Task) -> None:
         """Check that the row has usable tests."""

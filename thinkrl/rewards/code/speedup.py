@@ -9,9 +9,9 @@ from pydantic import FiniteFloat, PositiveInt, validate_call
 
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Reward, Verdict
-from thinkrl.rewards.code_program import Program, parse
-from thinkrl.rewards.code_runner import CodeOutcome, Runner, program_for
-from thinkrl.rewards.code_tests import Tests
+from thinkrl.rewards.code.program import Program, parse
+from thinkrl.rewards.code.runner import CodeOutcome, CodeRunner, program_for
+from thinkrl.rewards.code.tests import Tests
 from thinkrl.utils.errors import InputError
 
 __all__ = ["SpeedupReward"]
@@ -58,7 +58,7 @@ class SpeedupReward(Reward):
         self._repeats = repeats
         self._compile_bonus = compile_bonus
         self._correct_bonus = correct_bonus
-        self._runner = Runner(column, max_concurrent, {"processes": 1, **(sandbox or {})})
+        self._runner = CodeRunner(column, max_concurrent, {"processes": 1, **(sandbox or {})})
 
     def check(self, task: Task) -> None:
         """Check that the row has usable tests, and a baseline that compiles."""

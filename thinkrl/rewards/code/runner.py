@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from thinkrl.data.records import Episode, Task
-from thinkrl.integration.sandbox import MEGABYTE, Execution, Sandbox, SandboxConfig
+from thinkrl.integration.sandbox.runner import MEGABYTE, Execution, Sandbox, SandboxConfig
 from thinkrl.rewards.base import Failure, Verdict
-from thinkrl.rewards.code_program import Program, extract_program
-from thinkrl.rewards.code_tests import FunctionTests, StdioTests, Tests, read_tests
+from thinkrl.rewards.code.program import Program, extract_program
+from thinkrl.rewards.code.tests import FunctionTests, StdioTests, Tests, read_tests
 from thinkrl.utils.errors import InputError, ThinkRLError
 
-_HARNESS = Path(__file__).with_name("code_harness.py").read_text(encoding="utf-8")
+_HARNESS = Path(__file__).with_name("harness.py").read_text(encoding="utf-8")
 _Job = TypeVar("_Job", bound=Hashable)
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -42,7 +42,7 @@ class Grade:
     cpu_seconds: float = 0.0
 
 
-class Runner:
+class CodeRunner:
     """What the `code` and `speedup` rewards share.
 
     Args:

@@ -8,8 +8,8 @@ from thinkrl.data.records import Episode
 from thinkrl.rewards.base import Failure
 from thinkrl.rewards.final_answer import reply_of
 from thinkrl.rewards.golds import GoldReward, gold_text
-from thinkrl.rewards.math_checker import CheckError, MathChecker
-from thinkrl.rewards.math_reading import (
+from thinkrl.rewards.math.checker import CheckError, MathChecker
+from thinkrl.rewards.math.reading import (
     final_answers,
     is_no_single_number,
     plain_number,

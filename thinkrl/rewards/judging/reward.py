@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thinkrl.data.records import Episode, Task
-from thinkrl.integration.chat_client import ChatError
+from thinkrl.integration.chat.client import ChatError
 from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.rewards.judging.base import Case, read_column
 from thinkrl.rewards.judging.config import JudgeConfig

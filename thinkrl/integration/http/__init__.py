@@ -1,0 +1,1 @@
+"""JSON over HTTP, for chat servers and remote scorers."""

@@ -1,0 +1,1 @@
+"""The parts of `VLLMClient`, and starting the server that it talks to."""

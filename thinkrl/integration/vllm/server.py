@@ -1,0 +1,115 @@
+"""Starting vLLM, set up for weight updates. This module does not import torch."""
+
+import ipaddress
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from thinkrl.integration.vllm.config import KEY_VARIABLE
+from thinkrl.utils.errors import InputError, suggest
+
+__all__ = ["serve"]
+
+_TRANSPORTS = ("auto", "nccl", "gloo")
+_PLUGIN_FOLDER = Path(__file__).with_name("plugin")
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
+_MULTI_NODE_FLAGS = {"--nnodes", "--data-parallel-address", "--distributed-executor-backend"}
+
+
+def serve(
+    model: str,
+    *,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    executable: str = "vllm",
+    transport: str = "auto",
+    extra: Sequence[str] = (),
+) -> NoReturn:
+    """Replace this process with a vLLM server. If VLLM_API_KEY is set, every route needs it.
+
+    Args:
+        model: A hub id or a folder, with the architecture of the model to train.
+        host: The address to listen on. Any but loopback needs a key.
+        port: The port to listen on.
+        executable: vLLM's command, which may be in another environment.
+        transport: How weights arrive: nccl, gloo, or auto for NCCL where there is a GPU.
+        extra: More arguments for `vllm serve`, such as `--tensor-parallel-size 2`.
+    """
+    if transport not in _TRANSPORTS:
+        raise InputError(
+            f"--transport: '{transport}' is unknown. {suggest(transport, _TRANSPORTS)}"
+        )
+    if not 0 < port < 2**16:
+        raise InputError(f"--port: {port} is not a port. Choose one from 1 to 65535.")
+    if not _is_loopback(host) and not os.environ.get(KEY_VARIABLE):
+        raise InputError(
+            f"--host {host} would let anyone who reaches this machine replace the weights and "
+            f"call the workers. Set {KEY_VARIABLE} to a secret, here and for the trainer."
+        )
+    if transport == "auto":
+        transport = "nccl" if _has_gpu() else "gloo"
+    flags = {
+        "--host": host,
+        "--port": str(port),
+        "--generation-config": "vllm",
+        "--logprobs-mode": "processed_logprobs",
+        "--weight-transfer-config": json.dumps({"backend": transport}),
+    }
+    if transport == "gloo":
+        flags["--worker-extension-cls"] = "thinkrl_gloo.WorkerExtension"
+    given = {a.partition("=")[0].partition(".")[0].replace("_", "-") for a in extra}
+    _check_flags(given, reserved=[*flags, "--grpc"])
+    program = shutil.which(executable)
+    if program is None:
+        raise InputError(
+            f"--executable: '{executable}' was not found. Install vLLM, in this environment or in "
+            "one of its own, and name its vllm command."
+        )
+    command = [program, "serve", model, *extra, "--middleware", "thinkrl_guard.KeyGuard"]
+    command += [word for flag in flags.items() for word in flag]
+    is_local = _is_loopback(host) and not given & _MULTI_NODE_FLAGS
+    # No shell is involved, and the program is the one that the user named.
+    os.execve(program, command, _environment(is_local))  # nosec B606
+
+
+def _check_flags(given: set[str], reserved: Sequence[str]) -> None:
+    # vLLM accepts any unambiguous start of a flag.
+    for flag in (flag for flag in given if flag.startswith("--") and len(flag) > 3):
+        if "--api-key".startswith(flag):
+            raise InputError(
+                f"--api-key would show the key to everyone on this machine. Set {KEY_VARIABLE}."
+            )
+        if any(name.startswith(flag) for name in reserved):
+            raise InputError(f"{flag} is thinkrl serve's to set, as training needs it. Remove it.")
+
+
+def _environment(is_local: bool) -> dict[str, str]:
+    # vLLM's own sockets would otherwise listen on the address that faces the network.
+    defaults = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} if is_local else {}
+    paths = [str(_PLUGIN_FOLDER), os.environ.get("PYTHONPATH")]
+    return {
+        **defaults,
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "VLLM_SERVER_DEV_MODE": "1",
+        # The key guard is Python, so it needs the Python front end.
+        "VLLM_USE_RUST_FRONTEND": "0",
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _has_gpu() -> bool:
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not is_hidden and any(Path(device).exists() for device in _GPU_DEVICES)

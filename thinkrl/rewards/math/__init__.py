@@ -1,0 +1,1 @@
+"""The `math` reward: reading final answers, and comparing them symbolically."""
