@@ -3,11 +3,15 @@
 import importlib
 import importlib.util
 import inspect
+import json
+import shlex
 import sys
 from collections.abc import Iterable, Mapping
+from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
@@ -18,9 +22,11 @@ from thinkrl.utils.seeding import derive_seed
 def require_extra(module: str, extra: str) -> None:
     """Check that an optional dependency is installed, or say how to install it."""
     if importlib.util.find_spec(module) is None:
+        source = _installed_from(extra)
+        command = shlex.join([sys.executable, "-m", "pip", "install", *(source or [f".[{extra}]"])])
         raise InputError(
             f"This needs the '{module}' package, which is not installed. "
-            f'In the ThinkRL folder, run: pip install ".[{extra}]"'
+            f"{'Run' if source else 'In a clone of ThinkRL, run'}: {command}"
         )
 
 
@@ -56,6 +62,27 @@ def construct(component: type, options: Mapping[str, Any], other_keys: Iterable[
         raise
     except Exception as error:
         raise InputError(f"it could not be built: {describe_exception(error)}.") from error
+
+
+def _installed_from(extra: str) -> list[str]:
+    """Return pip's arguments for this copy with an extra, if its origin is known (PEP 610).
+
+    ThinkRL is not on PyPI, where its bare name could fetch a stranger's package.
+    """
+    from urllib.request import url2pathname  # It is slow to import.
+
+    try:
+        origin = json.loads(metadata.distribution("thinkrl").read_text("direct_url.json") or "")
+    except (metadata.PackageNotFoundError, ValueError):
+        return []
+    url = origin["url"]
+    if vcs := origin.get("vcs_info"):
+        return [f"thinkrl[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
+    if not url.startswith("file:"):
+        return [f"thinkrl[{extra}] @ {url}"]
+    path = Path(url2pathname(urlsplit(url).path))
+    editable = ["--editable"] if origin.get("dir_info", {}).get("editable") else []
+    return [*editable, f"{path}[{extra}]"] if path.exists() else []
 
 
 def _import_module(name: str) -> ModuleType:

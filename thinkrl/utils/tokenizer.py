@@ -9,8 +9,10 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from thinkrl.utils.errors import InputError, first_line
 
+__all__ = ["decode", "encode", "find_stop_tokens", "load_tokenizer", "render_chat"]
+
 # For base models, which have no template. An assistant turn ends with EOS, so that it can stop.
-PLAIN_CHAT_TEMPLATE = (
+_PLAIN_CHAT_TEMPLATE = (
     "{% for message in messages %}"
     "{{ message['role'] | capitalize }}: {{ message['content'] }}"
     "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}"
@@ -69,13 +71,23 @@ def render_chat(
     add_generation_prompt: bool,
     **template_options: Any,
 ) -> str:
-    """Write messages in the tokenizer's chat template, or in a plain one if it has none."""
+    """Write messages in the tokenizer's chat template, or in a plain one if it has none.
+
+    Args:
+        tokenizer: The model's tokenizer.
+        messages: The conversation.
+        add_generation_prompt: End with what opens the assistant's next turn.
+        **template_options: Variables for the template, such as `enable_thinking`.
+
+    Raises:
+        InputError: The template refused the messages.
+    """
     if _needs_parts(tokenizer):
         messages = [_with_parts(message) for message in messages]
     try:
         text: str = tokenizer.apply_chat_template(
             list(messages),
-            chat_template=None if tokenizer.chat_template else PLAIN_CHAT_TEMPLATE,
+            chat_template=None if tokenizer.chat_template else _PLAIN_CHAT_TEMPLATE,
             add_generation_prompt=add_generation_prompt,
             tokenize=False,
             **template_options,
@@ -133,7 +145,9 @@ def decode(tokenizer: PreTrainedTokenizerBase, token_ids: Sequence[int]) -> str:
     return text
 
 
-def find_stop_tokens(tokenizer: PreTrainedTokenizerBase, configs: Iterable[Any]) -> frozenset[int]:
+def find_stop_tokens(
+    tokenizer: PreTrainedTokenizerBase, configs: Iterable[Any] = ()
+) -> frozenset[int]:
     """Collect every token that ends an answer.
 
     These are the tokenizer's EOS, each `eos_token_id` in the model's `configs`, and the token
