@@ -7,8 +7,8 @@ import pytest
 from tests import tiny
 from thinkrl import InputError
 from thinkrl.data.config import DataConfig
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row
-from thinkrl.data.rendering import PromptRenderer
 from thinkrl.data.splits import held_in_rows, open_splits
 from thinkrl.data.steps import MATH_SHEPHERD_TAG, StepRenderer
 from thinkrl.data.survey import Survey

@@ -4,8 +4,8 @@ import pytest
 from tests import tiny
 from thinkrl import InputError
 from thinkrl.data.config import DataConfig
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row
-from thinkrl.data.rendering import PromptRenderer
 from thinkrl.data.splits import open_splits
 
 

@@ -16,10 +16,11 @@ from tests.test_vision.models import picture, png, prompt_inputs
 from thinkrl.data.config import DataConfig
 from thinkrl.data.examples import RENDERERS
 from thinkrl.data.images import Image
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row
-from thinkrl.data.rendering import DroppedRowError, PromptRenderer
-from thinkrl.data.shapes import shapes
+from thinkrl.data.rendering import DroppedRowError
 from thinkrl.data.splits import open_splits
+from thinkrl.data.tasks.shapes import shapes
 from thinkrl.utils.errors import InputError
 
 PLACE = {"type": "image"}
@@ -175,3 +176,10 @@ def test_the_shapes_task_counts_what_is_drawn():
         bright = np.array(Pillow.open(io.BytesIO(row["image"]))) > 127
         mask = (bright == channels[row["prompt"].split()[2]]).all(-1)
         assert mask.reshape(3, 64, 3, 64).any(axis=(1, 3)).sum() == int(row["answer"])
+
+
+def test_sixteen_bit_grey_keeps_its_shades():
+    file = io.BytesIO()
+    Pillow.fromarray(np.array([[0, 0x4000, 0x8000, 0xFFFF]], dtype=np.uint16)).save(file, "PNG")
+    shades = np.asarray(Image.read(file.getvalue()).open())[0]
+    assert shades.tolist() == [[shade] * 3 for shade in (0, 64, 128, 255)]

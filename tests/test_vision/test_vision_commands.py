@@ -17,9 +17,9 @@ from tests import tiny
 from tests.test_distributed import jobs
 from tests.test_gpu.helpers import on_each_device
 from tests.test_vision.models import answer_logprobs, picture, png
+from thinkrl import Config
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
-from thinkrl.training.config import Config
 from thinkrl.training.pairings import asked_by_run, check_pairing
 
 

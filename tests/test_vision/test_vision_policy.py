@@ -12,8 +12,8 @@ from tests.test_vision.models import answer_logprobs, picture, prompt_inputs
 from thinkrl.data import Batch
 from thinkrl.data.config import DataConfig
 from thinkrl.data.images import Image
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row, Trace
-from thinkrl.data.rendering import PromptRenderer
 from thinkrl.models.vision.policy import VisionPolicy
 from thinkrl.models.vision.tower import FeatureCache
 from thinkrl.peft.adapters import load_for_training

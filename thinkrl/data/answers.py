@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.data.images import images_in
+from thinkrl.data.image_places import images_in
+from thinkrl.data.images import Image
 from thinkrl.data.records import Message, Trace
 from thinkrl.utils.sequences import common_prefix_length
 from thinkrl.utils.tokenizer import decode, encode, render_chat
@@ -60,9 +61,10 @@ def encode_answer(
         before, whole = expand(before, history), expand(whole, history)
         return encode(tokenizer, before, templated=True), encode(tokenizer, whole, templated=True)
 
+    turns: list[tuple[list[int], list[int], tuple[Image, ...]]]
     if isinstance(prompt, str):
         text = expand(f"{prompt}{answer}", ())
-        turns = [(encode(tokenizer, prompt), encode(tokenizer, text), images_in(()))]
+        turns = [(encode(tokenizer, prompt), encode(tokenizer, text), ())]
     else:
         added = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
         chat = [*prompt, *added]

@@ -30,7 +30,9 @@ class Batch(Mapping[str, Tensor]):
     that are divided into steps add `step_ids`, `step_ends` and any `step_rewards`, each `[B, T]`.
     Denoised traces add `commit_steps` `[B, T]`.
 
-    Attributes:
+    Args:
+        columns: The tensors, taken as they are. `from_mapping` checks them first.
+        images: Each row's pictures, if any row has some.
         prepared: Whether an algorithm has added its own columns already.
     """
 
@@ -56,7 +58,7 @@ class Batch(Mapping[str, Tensor]):
 
     @property
     def num_rows(self) -> int:
-        """B."""
+        """The number of rows, B."""
         return len(self["input_ids"])
 
     @property
@@ -69,7 +71,10 @@ class Batch(Mapping[str, Tensor]):
         return Batch({**self, **columns}, images=self._images, prepared=self.prepared)
 
     def as_prepared(self) -> "Batch":
-        """Return the batch, marked as holding an algorithm's own columns."""
+        """Return the batch, marked as holding an algorithm's own columns.
+
+        :meta private:
+        """
         return Batch(self, images=self._images, prepared=True)
 
     def require(self, *names: str) -> None:
@@ -137,7 +142,10 @@ class Batch(Mapping[str, Tensor]):
 
     @classmethod
     def from_examples(cls, examples: Sequence[Example]) -> "Batch":
-        """Collate offline rows. The sequences of one row form a group."""
+        """Collate offline rows. The sequences of one row form a group.
+
+        :meta private:
+        """
         return cls.from_traces(
             [trace for example in examples for trace in example.traces],
             rewards=torch.tensor([reward for example in examples for reward in example.rewards]),

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.answers import Answer, encode_answer
 from thinkrl.data.config import DataConfig
-from thinkrl.data.images import has_images
+from thinkrl.data.image_places import has_images
 from thinkrl.data.processor import Processor
 from thinkrl.data.records import Example, Message, Row, Trace
 from thinkrl.data.rendering import PROMPT_COLUMNS, DroppedRowError, Renderer, check_text_or_messages
@@ -47,7 +47,7 @@ class ExampleRenderer(Renderer[Example]):
         super().__init__(tokenizer, config, processor)
         self._max_length = max_length
         self._keep_tail = keep_tail
-        self._stop_tokens = find_stop_tokens(tokenizer, [])
+        self._stop_tokens = find_stop_tokens(tokenizer)
 
     def find_prompt(self, columns: Mapping[str, Any]) -> Prompt:
         """Return the prompt, which in a pair may be the start that both answers share."""
@@ -135,13 +135,9 @@ class ExampleRenderer(Renderer[Example]):
 
     def _fit(self, trace: Trace) -> Trace:
         limit, length = self._max_length, len(trace.token_ids)
+        self.check_length(length, limit)
         if length <= limit:
             return trace
-        if self.config.overlong != "truncate":
-            raise self.overlong_error(
-                f"the row is too long: it has {length} tokens, and the limit is {limit}.",
-                fix="Raise train.max_length, or set data.overlong to drop or truncate.",
-            )
         images = trace.images
         if self.processor is not None and images:
             # Ending on a trained token, the sequence has all of an image's tokens or none.

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 from thinkrl.data.images import Image
 
 Message = Mapping[str, Any]
+"""One turn of a conversation: its `role`, its `content`, and any `tool_calls`."""
+
 Status = Literal["finished", "truncated", "failed"]
 FinishReason = Literal["stop_token", "stop_string", "length"]
 

@@ -65,12 +65,7 @@ class StepRenderer(Renderer[Example]):
         labels = _read_labels(columns, len(steps))
         prompt_ids = self.encode_prompt(self.find_prompt(columns))
         token_ids, ends = encode_steps(self.tokenizer, prompt_ids, steps)
-        if len(token_ids) > self._max_length and self.config.overlong != "truncate":
-            raise self.overlong_error(
-                f"the row is too long: it has {len(token_ids)} tokens, and the limit is "
-                f"{self._max_length}.",
-                fix="Raise train.max_length, or set data.overlong to drop or truncate.",
-            )
+        self.check_length(len(token_ids), self._max_length)
         ends = [end for end in ends if end < self._max_length]
         known = {end: label for end, label in zip(ends, labels, strict=False) if label is not None}
         if not known:

@@ -8,11 +8,11 @@ from typing import Any
 from thinkrl.data.records import Message, Row
 from thinkrl.utils.errors import InputError
 
-# A prompt is taken from these before `instruction`.
+# A prompt is taken from the first of these that a row has.
 _BEFORE_INSTRUCTION = ("prompt", "messages", "question", "problem")
-_OWN_PROMPT = (*_BEFORE_INSTRUCTION, "instruction", "query")
+OWN_PROMPT_COLUMNS = (*_BEFORE_INSTRUCTION, "instruction", "query")
 USUAL_COLUMNS = frozenset(
-    {*_OWN_PROMPT, "input", "text", "completion", "response", "output", "chosen", "rejected"}
+    {*OWN_PROMPT_COLUMNS, "input", "text", "completion", "response", "output", "chosen", "rejected"}
     | {"label", "answer", "ground_truth", "final_answer", "solution", "target"}
 )
 _CHAT_COLUMNS = ("prompt", "messages", "completion", "chosen", "rejected")
@@ -73,7 +73,7 @@ def _aliases(names: tuple[Any, ...]) -> dict[str, str]:
 
 def _add_sharegpt_messages(columns: dict[str, Any]) -> None:
     turns = columns.get("conversations") or columns.get("conversation")
-    if not (turns and isinstance(turns, list)) or any(name in columns for name in _OWN_PROMPT):
+    if not (turns and isinstance(turns, list)) or columns.keys() & OWN_PROMPT_COLUMNS:
         return
     messages = _as_messages(turns)
     if isinstance(messages[0], dict) and "role" in messages[0]:

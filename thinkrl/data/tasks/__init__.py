@@ -1,0 +1,1 @@
+"""The generated data sets behind `builtin:NAME`."""
