@@ -127,6 +127,8 @@ def test_a_public_checkpoint_gives_the_logits_of_a_slow_loop_and_is_saved_alike(
     torch.testing.assert_close(load_file(tmp_path / "saved/model.safetensors"), tensors)
     saved = json.loads((tmp_path / "saved/config.json").read_text())
     public = {k: v for k, v in PUBLIC_CONFIGS[kind].items() if v is not None}
+    # The code that it names is not saved with the model.
+    assert public.pop("auto_map") and "auto_map" not in saved
     assert saved.items() >= (public | {"rope_theta": THETA}).items()
     assert ("hidden_size" in saved) == (kind == "Dream")
     eager = AutoModel.from_pretrained(tmp_path / "saved", attn_implementation="eager")
@@ -188,6 +190,7 @@ def test_dreams_tokenizer_loads_without_its_code(tmp_path):
         # Qwen2's rules never join digits.
         assert tokenizer.encode("hi12<|mask|>") == [vocab["hi"], vocab["1"], vocab["2"], 259]
         tokenizer.save_pretrained(tmp_path)
+        assert "auto_map" not in json.loads((tmp_path / "tokenizer_config.json").read_text())
 
 
 def test_an_answer_is_not_followed_by_the_turn_that_lladas_template_always_opens(tmp_path):

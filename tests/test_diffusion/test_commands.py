@@ -7,8 +7,8 @@ import thinkrl
 from tests import tiny
 from tests.test_diffusion.helpers import KINDS, byte_tokenizer, make_model
 from tests.test_gpu.helpers import on_each_device
-from thinkrl.data.choices import either_number
-from thinkrl.training.config_files import shipped_configs
+from thinkrl.data.tasks.choices import either_number
+from thinkrl.training.config.files import shipped_configs
 
 
 @pytest.fixture(scope="module")

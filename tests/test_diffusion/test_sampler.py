@@ -3,10 +3,11 @@ import torch
 
 from tests import tiny
 from tests.test_diffusion.helpers import KINDS, MASK, logits_of, make_model, make_policy
+from thinkrl.data import Image
 from thinkrl.environments.rollout import answer_text
 from thinkrl.sampling import Request, SamplingParams
 from thinkrl.sampling.denoising import DenoisingSampler
-from thinkrl.utils.errors import ThinkRLError
+from thinkrl.utils.errors import InputError, ThinkRLError
 
 PROMPTS = [(1, 9), (1, 20, 21, 22, 23), (7,)]
 TOKENIZER = tiny.make_tokenizer()
@@ -120,3 +121,9 @@ def test_logits_that_are_not_finite_are_reported():
     model.lm_head.weight.data[7] = torch.nan
     with pytest.raises(ThinkRLError, match="not finite"):
         sample(model)
+
+
+def test_images_are_refused_and_not_ignored(model):
+    request = Request(PROMPTS[0], SamplingParams(max_new_tokens=2), images=(Image.read(b"x"),))
+    with pytest.raises(InputError, match="would not show to the model"):
+        DenoisingSampler(make_policy(model), TOKENIZER).sample([request])

@@ -12,14 +12,14 @@ from tests.test_gpu.helpers import on_each_device
 from tests.test_looped import ouro
 from thinkrl import InputError
 from thinkrl.data.config import DataConfig
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row
-from thinkrl.data.rendering import PromptRenderer
-from thinkrl.data.sorting import sorting
+from thinkrl.data.tasks.sorting import sorting
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.scratch import character_tokenizer
 from thinkrl.peft.adapters import load_for_inference
-from thinkrl.training.config_files import shipped_configs
+from thinkrl.training.config.files import shipped_configs
 
 IDS = torch.arange(5, 17)
 SWITCH = "{% if add_generation_prompt and enable_thinking %}{{ '<think>\\n' }}{% endif %}"

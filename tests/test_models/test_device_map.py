@@ -8,13 +8,12 @@ from transformers import AutoModelForSequenceClassification
 
 from tests import tiny
 from tests.test_rewards.episodes import make_episode
-from thinkrl import InputError, train
+from thinkrl import InputError, generate, train
 from thinkrl.data import Batch
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import load_for_inference
 from thinkrl.rewards.reward_model import RewardModelReward
-from thinkrl.training.generation import generate
 
 MODULES = ["model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm"]
 MAPS = [
@@ -41,7 +40,9 @@ def test_an_offloaded_model_answers_as_a_whole_one(architecture, places, tmp_pat
 
     def answer(**settings):
         model = {"name": folder, "dtype": "float32", **settings}
-        episodes = generate({"model": model, "rollout": {"max_new_tokens": 5}}, ["1+1=", "a"], 2)
+        episodes = generate(
+            {"model": model, "rollout": {"max_new_tokens": 5}}, prompts=["1+1=", "a"], samples=2
+        )
         return Batch.from_traces([episode.traces[0] for episode in episodes])
 
     actual, expected = answer(device_map=make_map(places)), answer(device="cpu")
@@ -52,7 +53,7 @@ def test_an_offloaded_model_answers_as_a_whole_one(architecture, places, tmp_pat
 
 def test_a_model_that_fits_on_one_device_keeps_the_fast_path(model_dir, caplog):
     model = {"name": str(model_dir), "device_map": "sequential"}
-    assert list(generate({"model": model, "rollout": {"max_new_tokens": 2}}, ["a"], 1))
+    assert generate({"model": model, "rollout": {"max_new_tokens": 2}}, prompts=["a"])
     assert "plain path" not in caplog.text
 
 

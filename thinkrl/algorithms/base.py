@@ -5,13 +5,14 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from thinkrl.algorithms.engine import Engine, EngineFactory, OptimizerConfig, Trainable
+from thinkrl.algorithms.config import AlgorithmConfig
+from thinkrl.algorithms.engine import Engine, EngineFactory, Trainable
 from thinkrl.algorithms.sharing import share_of
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
@@ -23,45 +24,6 @@ from thinkrl.models.policy import Policy, Quantity, Scores
 from thinkrl.models.transformer import TransformerPolicy
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
-
-
-class AlgorithmConfig(OptimizerConfig):
-    """The `algorithm` section of a config. Each algorithm adds its own keys in a subclass."""
-
-    name: str = ""
-    """A registered name, or `FILE.py:CLASS`."""
-
-    @property
-    def needs_reference(self) -> bool:
-        """Whether the loss compares the policy with a frozen one."""
-        return False
-
-    @property
-    def min_group_size(self) -> int:
-        """The fewest samples per prompt that the algorithm can learn from."""
-        return 1
-
-    @property
-    def updates_per_step(self) -> int:
-        """The optimiser updates that are made from one batch."""
-        return 1
-
-    @property
-    def num_frozen_steps(self) -> int:
-        """The steps at the start in which the policy is not updated."""
-        return 0
-
-    @property
-    def second_try_hint(self) -> str | None:
-        """What to add to a prompt for a second try, with `{column}` places; None for no tries."""
-        return None
-
-    def for_run_of(self, num_steps: int) -> Self:
-        """Return the settings with any defaults that depend on the run's length filled in."""
-        return self
-
-    def check_model(self, model: ModelSource) -> None:
-        """Raise an `InputError` if the settings do not suit the model. No weights are loaded."""
 
 
 class Saveable(Protocol):
@@ -97,6 +59,9 @@ class Algorithm(ABC, Generic[ConfigT]):
         **settings: The keys of `config_class`.
 
     Attributes:
+        config_class: Its settings, a subclass of `AlgorithmConfig`.
+        config: Their values.
+        policy: The `Policy` that is trained.
         data_kind: What it learns from: `prompts` to sample from, or rows that hold answers.
         policy_class: What a plain transformers model is wrapped in. `CausalPolicy` stands for the
             policy of the model's own family.
@@ -121,6 +86,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         self.seed = seed
         self.num_updates = 0
         self.policy = self._as_policy(model)
+        self.config.extend_policy(self.policy)
         self._reference: Policy | None = None
         if self.config.needs_reference:
             if ref_model is model:
@@ -137,13 +103,19 @@ class Algorithm(ABC, Generic[ConfigT]):
     def make_policy(
         cls, model: PreTrainedModel, source: ModelSource | None = None, **options: Any
     ) -> TransformerPolicy:
-        """Wrap a transformers model. The arguments are those of `Family.make_policy`."""
+        """Wrap a transformers model. The arguments are those of `Family.make_policy`.
+
+        :meta private:
+        """
         if cls.policy_class is CausalPolicy:
             return find_family(model.config).make_policy(model, source, **options)
         return cls.policy_class(model, **options)
 
     def setup(self) -> None:
-        """Make any state of the algorithm's own. The config and the policy are there by now."""
+        """Make any state of the algorithm's own. The config and the policy are there by now.
+
+        An override calls `super().setup()`.
+        """
 
     def trainables(self) -> dict[str, Trainable]:
         """Return what the optimiser updates. It is called once, after `setup`."""

@@ -3,7 +3,7 @@
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from thinkrl.algorithms.base import AlgorithmConfig
+from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.offline import PairAlgorithm, split_pairs, sum_over_answers
 from thinkrl.data.batch import Batch
 

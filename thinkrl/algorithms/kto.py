@@ -5,7 +5,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from thinkrl.algorithms.aggregation import weighted_sum
-from thinkrl.algorithms.base import AlgorithmConfig
+from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.offline import OfflineAlgorithm, sum_over_answers, wins
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Trace

@@ -2,21 +2,19 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from thinkrl.algorithms.aggregation import weighted_sum
-from thinkrl.algorithms.base import Algorithm, AlgorithmConfig
+from thinkrl.algorithms.base import Algorithm, ConfigT
 from thinkrl.data.batch import Batch
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
 
 # Before any update, a margin against the reference is rounding alone, and its sign means nothing.
 _ROUNDING = 1e-4
-
-ConfigT = TypeVar("ConfigT", bound=AlgorithmConfig)
 
 
 class OfflineAlgorithm(Algorithm[ConfigT]):
@@ -67,7 +65,8 @@ class PairAlgorithm(OfflineAlgorithm[ConfigT]):
     they tie. Otherwise the first half of the rows are chosen, and the second half rejected.
 
     After `annotate`, rows alternate between chosen and rejected, and a split keeps each pair
-    together, so its prompt is computed once. With a reference, `ref_sums` `[B]` is added.
+    together, so its prompt is computed once. With a reference, `ref_sums` `[B]` is added: its
+    log-prob of each answer. A subclass writes `loss`, and ends it with `pair_terms`.
     """
 
     data_kind = "pairs"
@@ -131,5 +130,5 @@ def wins(margins: Tensor) -> Tensor:
 
 
 def split_pairs(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the chosen rows' entries, and the rejected rows'."""
+    """Return the chosen rows' entries of `[B, ...]` in a batch of pairs, and the rejected rows'."""
     return values[::2], values[1::2]

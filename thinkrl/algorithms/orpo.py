@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
-from thinkrl.algorithms.base import AlgorithmConfig
+from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.offline import PairAlgorithm, split_pairs, sum_over_answers
 from thinkrl.data.batch import Batch
 

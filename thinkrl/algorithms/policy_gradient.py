@@ -30,6 +30,9 @@ ConfigT = TypeVar("ConfigT", bound=PolicyGradientConfig)
 class PolicyGradient(Algorithm[ConfigT]):
     """Raises the log-probs of tokens in proportion to their advantages.
 
+    Most variants need only a `config_class` with other defaults. For a new baseline, override
+    `add_advantages`, and for a new surrogate, `objective`. The arguments are those of `Algorithm`.
+
     Attributes:
         kl_coef: The current weight of the KL, which `kl_target` makes adaptive.
     """
@@ -85,7 +88,10 @@ class PolicyGradient(Algorithm[ConfigT]):
         return batch
 
     def needs_old_logprobs(self, batch: Batch) -> bool:
-        """Whether the old log-probs need a pass of their own."""
+        """Whether the old log-probs need a pass of their own.
+
+        :meta private:
+        """
         is_needed = self.config.updates_per_step > 1 or self._has_kl("reward")
         return is_needed and "old_logprobs" not in batch
 

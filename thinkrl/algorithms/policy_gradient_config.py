@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from thinkrl.algorithms.aggregation import Aggregation
-from thinkrl.algorithms.base import AlgorithmConfig
+from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.kl import KLEstimator
 from thinkrl.algorithms.objectives import Correction
 from thinkrl.algorithms.step_credit import StepCredit

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
-from thinkrl.algorithms.base import Algorithm, AlgorithmConfig
+from thinkrl.algorithms.base import Algorithm
+from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.data.batch import Batch
 from thinkrl.models.scalar import ScalarPolicy
 

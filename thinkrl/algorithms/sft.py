@@ -6,14 +6,14 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
-from thinkrl.algorithms.base import Algorithm, AlgorithmConfig, DataKind
+from thinkrl.algorithms.base import Algorithm, DataKind
+from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.data.batch import Batch
-from thinkrl.models.diffusion.masking import mask_answers
-from thinkrl.models.diffusion.policy import DiffusionPolicy
-from thinkrl.models.diffusion.ranking import rank_terms, set_up_rank_head, with_pair_counts
-from thinkrl.models.diffusion.settings import DiffusionSettings, Masking
+from thinkrl.models.diffusion.ranking import rank_terms
+from thinkrl.models.diffusion.settings import DiffusionSettings, MaskingSettings
 from thinkrl.models.diffusion.syntax import require_parsers
 from thinkrl.models.loading import ModelSource
+from thinkrl.models.policy import Policy
 from thinkrl.utils.errors import InputError
 
 
@@ -21,15 +21,15 @@ class SFTConfig(AlgorithmConfig):
     """The settings of `SFT`."""
 
     learning_rate: NonNegativeFloat = 2e-5
-    masking: Masking | None = None
+    masking: MaskingSettings | None = None
     """For a diffusion model, which tokens are hidden and how they are weighed."""
 
     def check_model(self, model: ModelSource) -> None:
         """See `AlgorithmConfig`."""
-        if self.masking is not None and model.family.name != "diffusion":
+        if self.masking is not None and (reason := model.family.why_not("masking", model)):
             raise InputError(
                 f"algorithm.masking is for diffusion models, but {model.settings.name} is a "
-                f"{model.family.name} model. Remove the section."
+                f"{model.family.name} model: {reason}"
             )
         if model.settings.diffusion not in (None, DiffusionSettings()):
             raise InputError(
@@ -38,6 +38,11 @@ class SFTConfig(AlgorithmConfig):
             )
         if self.masking is not None and self.masking.needs_depths:
             require_parsers()
+
+    def extend_policy(self, policy: Policy) -> None:
+        """Add any rank head."""
+        if self.masking is not None:
+            policy.set_up_masking(self.masking)
 
 
 class SFT(Algorithm[SFTConfig]):
@@ -50,32 +55,21 @@ class SFT(Algorithm[SFTConfig]):
     config_class = SFTConfig
     data_kind: ClassVar[DataKind] = "demonstrations"
 
-    def setup(self) -> None:
-        """Add any rank head, before the optimiser is made."""
-        self._masking = self.config.masking or Masking()
-        if not isinstance(self.policy, DiffusionPolicy):
-            if self.config.masking is not None:
-                raise InputError("masking is for diffusion models. Remove it.")
-        elif self._masking.rank_head:
-            self._rank_margin = set_up_rank_head(self.policy, self._masking)
-
     def weigh(self, batch: Batch) -> Batch:
-        """Add the `loss_weights` of a mean over tokens."""
+        """Add the `loss_weights` of a mean over tokens, or those of the policy's masked loss."""
         batch = batch.select(batch["loss_mask"].any(1).nonzero()[:, 0])
-        if isinstance(self.policy, DiffusionPolicy):
-            batch = mask_answers(batch, self._masking, self.policy)
-            return with_pair_counts(batch) if self._masking.rank_head else batch
-        weights = loss_weights(batch["loss_mask"], "token_mean")
-        return batch.with_columns(loss_weights=weights)
+        batch = batch.with_columns(loss_weights=loss_weights(batch["loss_mask"], "token_mean"))
+        return self.policy.mask_answers(batch, self.config.masking or MaskingSettings())
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
         """See `Algorithm.loss`."""
-        if not self._masking.rank_head:
+        masking = self.config.masking
+        if masking is None or not masking.rank_head:
             return {"loss": weighted_sum(-self.policy.score(part).logprobs, part["loss_weights"])}
-        is_joint = self._masking.rank_head == "joint"
+        is_joint = masking.rank_head == "joint"
         scores = self.policy.score(part, ("ranks", "logprobs") if is_joint else ("ranks",))
-        terms = rank_terms(scores.quantities["ranks"], part, self._rank_margin)
+        terms = rank_terms(scores.ranks, part)
         if not is_joint:
             return {"loss": terms["rank_loss"], **terms}
         nll = weighted_sum(-scores.logprobs, part["loss_weights"])
-        return {"loss": nll + self._masking.rank_coef * terms["rank_loss"], "nll": nll, **terms}
+        return {"loss": nll + masking.rank_coef * terms["rank_loss"], "nll": nll, **terms}

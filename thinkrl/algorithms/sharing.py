@@ -13,7 +13,7 @@ from thinkrl.data.batch import Batch
 from thinkrl.models.policy import Policy
 
 
-class Share(NamedTuple):
+class Passes(NamedTuple):
     """The passes of one rank, each as the rows that it covers.
 
     Attributes:
@@ -26,11 +26,11 @@ class Share(NamedTuple):
     idle_parts: list[list[int]]
 
 
-def share_of(batch: Batch, policy: Policy, max_tokens: int, engine: Engine) -> Share:
+def share_of(batch: Batch, policy: Policy, max_tokens: int, engine: Engine) -> Passes:
     """Give this rank a stretch of the rows, in parts of at most `max_tokens`."""
     ranks = engine.ranks
     if ranks.count == 1 or batch.num_rows == 0:
-        return Share(policy.split(batch, max_tokens), [])
+        return Passes(policy.split(batch, max_tokens), [])
     lengths = batch["attention_mask"].sum(1).cpu()
     unit_of_row = batch.get("unit_ids", torch.arange(batch.num_rows)).cpu()
     unit_of_row = unit_of_row.unique(return_inverse=True)[1]
@@ -41,7 +41,7 @@ def share_of(batch: Batch, policy: Policy, max_tokens: int, engine: Engine) -> S
     own_rows = (owners[unit_of_row] == ranks.index).nonzero()[:, 0]
     parts = [own_rows[part].tolist() for part in policy.split(batch.select(own_rows), max_tokens)]
     if not engine.in_lockstep:
-        return Share(parts, [])
+        return Passes(parts, [])
     most = max(ranks.on_each(lambda: len(parts), "dividing a batch"))
     cheapest = (unit_of_row == costs.argmin()).nonzero()[:, 0].tolist()
-    return Share(parts, [cheapest] * (most - len(parts)))
+    return Passes(parts, [cheapest] * (most - len(parts)))

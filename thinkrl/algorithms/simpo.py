@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from thinkrl.algorithms.base import AlgorithmConfig
+from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.offline import PairAlgorithm, split_pairs, sum_over_answers
 from thinkrl.data.batch import Batch
 

@@ -4,6 +4,7 @@ Importing this registers Ouro, Dream and LLaDA with transformers' Auto classes.
 """
 
 from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.config import ModelConfig
 from thinkrl.models.diffusion.architectures import (
     DreamConfig,
     DreamModel,
@@ -12,11 +13,14 @@ from thinkrl.models.diffusion.architectures import (
 )
 from thinkrl.models.diffusion.policy import DiffusionPolicy
 from thinkrl.models.diffusion.settings import DiffusionSettings
+from thinkrl.models.family import Family, Feature
+from thinkrl.models.loading import ModelSource
 from thinkrl.models.looped.architecture import OuroConfig
 from thinkrl.models.looped.ouro import OuroForCausalLM
 from thinkrl.models.looped.policy import LoopedPolicy
-from thinkrl.models.policy import Policy, Scores
+from thinkrl.models.policy import Policy, Quantity, Scores
 from thinkrl.models.scalar import ScalarPolicy, ValueHead
+from thinkrl.models.transformer import TransformerPolicy
 from thinkrl.models.vision.policy import VisionPolicy
 
 __all__ = [
@@ -25,14 +29,20 @@ __all__ = [
     "DiffusionSettings",
     "DreamConfig",
     "DreamModel",
+    "Family",
+    "Feature",
     "LLaDAConfig",
     "LLaDAModelLM",
     "LoopedPolicy",
+    "ModelConfig",
+    "ModelSource",
     "OuroConfig",
     "OuroForCausalLM",
     "Policy",
+    "Quantity",
     "ScalarPolicy",
     "Scores",
+    "TransformerPolicy",
     "ValueHead",
     "VisionPolicy",
 ]

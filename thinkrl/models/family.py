@@ -1,13 +1,9 @@
 """What differs between kinds of model, in one place. The trainer knows only this."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from transformers import (
-    AutoModelForCausalLM,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from thinkrl.registry import FAMILY_REGISTRY
 
@@ -27,6 +23,7 @@ Feature = Literal[
     "virtual_tokens",
     "sharding",
     "denoising",
+    "masking",
     "rank_head",
     "written_answers",
 ]
@@ -49,7 +46,8 @@ class Family:
     auto_class: ClassVar[Any] = AutoModelForCausalLM
     sampler: ClassVar[str] = "causal"
     refuses: ClassVar[Mapping[Feature, str]] = {
-        "denoising": "it writes its tokens from left to right. Remove the section."
+        "denoising": "it writes its tokens from left to right. Remove the section.",
+        "masking": "it never sees the later tokens, so none need hiding. Remove the section.",
     }
 
     @classmethod
@@ -63,6 +61,19 @@ class Family:
 
     def settle(self, source: "ModelSource") -> None:
         """Correct a freshly read config and tokenizer in place, and check the settings."""
+
+    def frozen_modules(self, model: PreTrainedModel, source: "ModelSource") -> Collection[str]:
+        """Return the names of the modules that a new adapter leaves out.
+
+        :meta private:
+        """
+        return ()
+
+    def freeze(self, model: PreTrainedModel, source: "ModelSource") -> None:
+        """Freeze what the settings keep from training, once any adapter is in the model.
+
+        :meta private:
+        """
 
     def make_policy(
         self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any

@@ -1,10 +1,7 @@
 """From a `model` section to a tokenizer and weights."""
 
 import copy
-import json
-import os
 import weakref
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +12,6 @@ from typing import Any, Literal
 import torch
 from safetensors import SafetensorError
 from transformers import (
-    AutoConfig,
     AutoModelForSequenceClassification,
     GenerationConfig,
     PreTrainedConfig,
@@ -24,18 +20,16 @@ from transformers import (
 )
 
 from thinkrl.data.processor import Processor
-from thinkrl.models import scratch
 from thinkrl.models.config import ModelConfig
+from thinkrl.models.devices import choose_device, choose_dtype, main_device
 from thinkrl.models.family import Family, find_family, known_families
+from thinkrl.models.opening import hub_options, open_model, read_adapter_config
 from thinkrl.models.placement import is_spread
 from thinkrl.models.vision.opening import open_processor
 from thinkrl.utils.errors import InputError, first_line
-from thinkrl.utils.tokenizer import encode, find_stop_tokens, load_tokenizer, render_chat
+from thinkrl.utils.tokenizer import encode, find_stop_tokens, render_chat
 
-ADAPTER_CONFIG = "adapter_config.json"
 _CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
 
 Head = Literal["language", "scalar", "classifier"]
 """What sits on the trunk: the language-model head, one score (new if the checkpoint has none),
@@ -46,11 +40,17 @@ or the checkpoint's own classification head."""
 class ModelSource:
     """All that is known of a model before its weights load: enough to check the data against.
 
+    Make one with `ModelSource.open`. `thinkrl.peft.load_for_inference` then loads its weights.
+
     Attributes:
         settings: The `model` section.
         key: The config key that named the model, for messages.
         location: The hub id or folder of the weights; for a saved adapter, those of its base.
         adapter_dir: The folder, if it holds a peft adapter.
+        architecture: The model's transformers config.
+        tokenizer: Its tokenizer, with any template and special tokens of the settings.
+        device: Where the model will run.
+        compute_dtype: The precision of its matrix products.
         processor: What turns images into tokens and pixels, for a model that takes them.
     """
 
@@ -66,14 +66,18 @@ class ModelSource:
 
     @classmethod
     def open(cls, settings: ModelConfig, key: str = "model.name") -> "ModelSource":
-        """Read the model's config and tokenizer, and choose its device and precision."""
+        """Read the model's config and tokenizer, and choose its device and precision.
+
+        Args:
+            settings: Which model, and how to run it.
+            key: The config key that named it, for messages.
+        """
         device = choose_device(settings.device)
         if isinstance(settings.device_map, dict):
-            device = _main_device(settings.device_map)
+            device = main_device(settings.device_map)
         dtype, families = choose_dtype(settings.dtype, device), known_families()
-        read = _read_saved if settings.from_scratch is None else _read_new
-        saved = read(settings, key)
-        source = cls(saved[0], key, *saved[1:], device, dtype, open_processor(*saved))
+        opened = open_model(settings, key)
+        source = cls(opened.settings, key, *opened[1:], device, dtype, open_processor(*opened))
         for name in {family.name for family in families} - {source.family.name}:
             if getattr(settings, name, None) is not None:
                 raise InputError(
@@ -154,7 +158,10 @@ class ModelSource:
         return (model.to(self.device) if self.settings.device_map is None else model).eval()
 
     def save_preprocessors(self, folder: Path) -> None:
-        """Write the tokenizer, and any processor."""
+        """Write the tokenizer, and any processor.
+
+        :meta private:
+        """
         self.tokenizer.save_pretrained(folder)
         if self.processor is not None:
             self.processor.save_pretrained(folder)
@@ -175,7 +182,7 @@ class ModelSource:
             config=architecture,
             use_safetensors=True,
             output_loading_info=True,
-            **_hub_options(self.settings),
+            **hub_options(self.settings),
             **options,
         )
         if self.settings.device_map is None:
@@ -188,52 +195,6 @@ class ModelSource:
             model, report = read(device_map=self.settings.device_map, offload_folder=folder)
             weakref.finalize(model, cleanup.pop_all().close)
         return model, report
-
-
-_Found = tuple[ModelConfig, str, Path | None, PreTrainedConfig, PreTrainedTokenizerBase]
-
-
-def _read_saved(settings: ModelConfig, key: str) -> _Found:
-    if settings.name == scratch.CHARACTERS:
-        raise InputError(f"{key}: {settings.name} is only a tokenizer. Set model.from_scratch.")
-    location = tokenizer_location = _locate(settings.name, key)
-    adapter_dir = Path(location) if Path(location, ADAPTER_CONFIG).is_file() else None
-    if adapter_dir is not None:
-        saved = read_adapter_config(adapter_dir)
-        base, revision = saved.get("base_model_name_or_path"), saved.get("revision")
-        settings = settings.model_copy(update={"revision": settings.revision or revision})
-        location = _locate(base or "./", f"{key}: the base of the adapter {adapter_dir}")
-        if not (adapter_dir / "tokenizer_config.json").is_file():
-            tokenizer_location = location
-    try:
-        architecture = AutoConfig.from_pretrained(location, **_hub_options(settings))  # nosec B615
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{key}: could not load '{location}' as a folder or a hub model: {first_line(error)}"
-        ) from error
-    return settings, location, adapter_dir, architecture, _tokenizer(tokenizer_location, settings)
-
-
-def _read_new(settings: ModelConfig, key: str) -> _Found:
-    location = os.path.expanduser(settings.name)
-    scratch.check_holds_no_weights(location)
-    if location == scratch.CHARACTERS:
-        with TemporaryDirectory() as folder:
-            scratch.character_tokenizer().save_pretrained(folder)
-            tokenizer = _tokenizer(folder, settings)
-    else:
-        tokenizer = _tokenizer(location, settings)
-    architecture = scratch.new_architecture(settings.from_scratch or {}, tokenizer)
-    return settings, location, None, architecture, tokenizer
-
-
-def _tokenizer(location: str, settings: ModelConfig) -> PreTrainedTokenizerBase:
-    return load_tokenizer(
-        location,
-        chat_template=settings.chat_template,
-        special_tokens=settings.special_tokens,
-        **_hub_options(settings),
-    )
 
 
 def _settle_generation_config(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -270,61 +231,3 @@ def context_length(architecture: PreTrainedConfig) -> int | None:
     text = architecture.get_text_config()
     lengths = (getattr(text, key, None) for key in _CONTEXT_LENGTH_KEYS)
     return next((length for length in lengths if length and length > 0), None)
-
-
-def read_adapter_config(folder: Path) -> dict[str, Any]:
-    """Return the config of a saved peft adapter."""
-    try:
-        return dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{folder / ADAPTER_CONFIG} is damaged: {error}") from error
-
-
-def _hub_options(settings: ModelConfig) -> dict[str, Any]:
-    return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
-
-
-def _locate(name: str, key: str) -> str:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
-            inner = folder / "model"
-            hint = f"Did you mean {inner}?" if inner.is_dir() else "Name a saved model's folder."
-            raise InputError(f"{key}: {folder} holds no config.json. {hint}")
-        # An adapter records this as its base, and may be loaded from another working folder.
-        return str(folder.resolve())
-    if name.startswith((".", "/", "~")) or len(folder.parts) > 2:
-        raise InputError(f"{key}: there is no folder {folder.absolute()}. Check the path.")
-    return name
-
-
-def choose_device(name: str) -> torch.device:
-    """Resolve `model.device`."""
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    return _open_device(name, "model.device", "Use auto or cpu.")
-
-
-def _main_device(device_map: Mapping[str, int | str]) -> torch.device:
-    """Check a map's devices, and return its first GPU, or else the CPU."""
-    fix = "Use a GPU's number, cpu or disk."
-    devices = [_open_device(n, "device_map", fix) for n in device_map.values() if n != "disk"]
-    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-
-
-def _open_device(name: int | str, key: str, fix: str) -> torch.device:
-    try:
-        # Statistics are taken in float64, which Apple's MPS lacks.
-        return torch.empty(0, dtype=torch.float64, device=name).device
-    except (RuntimeError, AssertionError, TypeError) as error:
-        raise InputError(f"{key}: '{name}' cannot be used ({first_line(error)}). {fix}") from error
-
-
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Resolve `model.dtype`. Most CPUs emulate bfloat16, at a tenth of float32's speed."""
-    if name != "auto":
-        return _DTYPES[name]
-    if device.type != "cuda":
-        return torch.float32
-    is_native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if is_native else torch.float16

@@ -10,10 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from thinkrl.data.batch import Batch
+from thinkrl.data.images import Image
+from thinkrl.models.diffusion.settings import MaskingSettings
+from thinkrl.utils.errors import InputError
 
 Quantity = Literal[
     "logprobs", "entropy", "values", "rewards", "loop_logprobs", "exit_probs", "ranks"
 ]
+"""What a policy can be asked for. `Scores` describes each."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,9 @@ class Scores:
     """Per-token quantities, each `[B, T, ...]` and 0 outside the loss mask.
 
     Position t describes token t. Reading a quantity that was not asked for is an error.
+
+    Attributes:
+        quantities: Those that were asked for, by name.
     """
 
     quantities: dict[Quantity, Tensor]
@@ -55,6 +62,11 @@ class Scores:
         """`[B, T, loops]`: the chance that a looped model's gate exits at each loop for token t."""
         return self.quantities["exit_probs"]
 
+    @property
+    def ranks(self) -> Tensor:
+        """`[B, T, passes]`: how deep a diffusion model's rank head takes token t to lie in code."""
+        return self.quantities["ranks"]
+
 
 class Policy(nn.Module, ABC):
     """A model that scores token sequences. Logits and packing never leave it."""
@@ -71,7 +83,10 @@ class Policy(nn.Module, ABC):
 
     @property
     def features_per_token(self) -> int:
-        """About how many numbers enter or leave a matrix product for each token that is scored."""
+        """About how many numbers enter or leave a matrix product for each token that is scored.
+
+        :meta private:
+        """
         return sum(sum(weight.shape) for weight in self.parameters() if weight.ndim > 1)
 
     def prepare(self, batch: Batch, seed: int) -> Batch:
@@ -101,6 +116,27 @@ class Policy(nn.Module, ABC):
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the weights for `from_pretrained`."""
 
+    def set_up_masking(self, masking: MaskingSettings) -> None:
+        """Add any weights that `algorithm.masking` trains.
+
+        :meta private:
+        """
+        raise InputError("masking is for diffusion models. Remove it.")
+
+    def mask_answers(self, batch: Batch, masking: MaskingSettings) -> Batch:
+        """Hide parts of written answers and fix the `loss_weights`, if that is how it learns them.
+
+        :meta private:
+        """
+        return batch
+
+    def image_inputs(self, input_ids: Tensor, images: Sequence[Image]) -> dict[str, Tensor]:
+        """Return what else the model's forward pass takes for rows `[B, T]` with these images.
+
+        :meta private:
+        """
+        raise InputError("A request has images, but the model takes only text.")
+
     def score_in_parts(
         self, batch: Batch, max_tokens: int, want: Sequence[Quantity] = ("logprobs",)
     ) -> Scores:
@@ -111,7 +147,10 @@ class Policy(nn.Module, ABC):
     def score_parts(
         self, batch: Batch, parts: Sequence[list[int]], want: Sequence[Quantity] = ("logprobs",)
     ) -> Scores:
-        """Score the rows of each part in one pass, without gradients. Other rows get 0."""
+        """Score the rows of each part in one pass, without gradients. Other rows get 0.
+
+        :meta private:
+        """
         shape, device = batch["input_ids"].shape, batch["input_ids"].device
         whole: dict[Quantity, Tensor] = {}
         for rows in parts:
@@ -120,3 +159,12 @@ class Policy(nn.Module, ABC):
                     whole[name] = part.new_zeros(shape + part.shape[2:], device=device)
                 whole[name][rows, : part.shape[1]] = part.to(device)
         return Scores({name: whole.get(name, torch.zeros(shape, device=device)) for name in want})
+
+
+def units_of(batch: Batch) -> list[list[int]]:
+    """Return the rows that a split must keep together: those of each value in `unit_ids`."""
+    unit_ids = batch["unit_ids"].tolist() if "unit_ids" in batch else range(batch.num_rows)
+    rows_by_unit: dict[int, list[int]] = {}
+    for row, unit_id in enumerate(unit_ids):
+        rows_by_unit.setdefault(unit_id, []).append(row)
+    return list(rows_by_unit.values())

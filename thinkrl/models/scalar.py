@@ -59,7 +59,10 @@ class ScalarPolicy(TransformerPolicy):
 
     @classmethod
     def like(cls, policy: TransformerPolicy, model: PreTrainedModel) -> "ScalarPolicy":
-        """Wrap `model` with the device and the settings of `policy`."""
+        """Wrap `model` with the device and the settings of `policy`.
+
+        :meta private:
+        """
         return cls(
             model.to(policy.device),
             fast_path=policy.fast_path,
@@ -105,7 +108,11 @@ def final_rewards(rewards: Tensor, loss_mask: Tensor) -> Tensor:
 
 
 class ValueHead(nn.Linear):
-    """A critic that is one linear layer on the policy's own trunk. It starts at 0."""
+    """A critic that is one linear layer on the policy's own trunk. It starts at 0.
+
+    Args:
+        hidden_size: The width of the trunk's states.
+    """
 
     FILE_NAME = "value_head.safetensors"
 

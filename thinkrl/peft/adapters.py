@@ -7,10 +7,9 @@ from typing import Any
 
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from thinkrl.models.loading import Head, ModelSource, read_adapter_config
+from thinkrl.models.loading import Head, ModelSource
+from thinkrl.models.opening import read_adapter_config
 from thinkrl.models.placement import is_offloaded
-from thinkrl.models.vision.settings import VisionSettings
-from thinkrl.models.vision.tower import tower_modules, tower_weights
 from thinkrl.peft.config import PeftConfig
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.imports import require_extra
@@ -101,19 +100,22 @@ def check_trainable(source: ModelSource, head: Head, config: PeftConfig | None =
 
 
 def load_for_training(
-    source: ModelSource, head: Head, config: PeftConfig | None = None, num_updates: int = 1
+    source: ModelSource,
+    head: Head = "language",
+    config: PeftConfig | None = None,
+    num_updates: int = 1,
 ) -> PreTrainedModel:
     """Load a model in which exactly the weights to train require a gradient.
 
     Args:
         source: The model. If it is a saved adapter, that adapter is trained further.
-        head: What sits on the trunk.
+        head: What sits on the trunk: the `language` head, or one `scalar`, which is new and gives
+            0 if the model has none.
         config: The adapter to add, or None to train every weight.
         num_updates: The length of the run, over which AdaLoRA prunes.
     """
     method = adapter_method(source, config)
     model = load_base(source, head, method, trainable=method is None)
-    tower = None if source.processor is None else (source.settings.vision or VisionSettings()).tower
     adapted = model
     if source.adapter_dir is not None:
         adapted = attach_saved_adapter(model, source.adapter_dir, trainable=True)
@@ -123,25 +125,23 @@ def load_for_training(
         task_type = "CAUSAL_LM" if head == "language" else "SEQ_CLS"
         try:
             settings = _peft_config(config, task_type, num_updates)
-            if tower == "frozen":
-                names = "|".join(map(re.escape, tower_modules(model)))
+            if names := "|".join(map(re.escape, source.family.frozen_modules(model, source))):
                 settings.exclude_modules = rf"({names})(\..*)?"
             adapted = peft.get_peft_model(model, settings, revision=source.settings.revision).eval()
         except ValueError as error:
             raise InputError(f"peft: {first_line(error)}") from error
-    if tower == "frozen":
-        for weight in tower_weights(model):
-            weight.requires_grad_(False)
-    elif tower == "trained" and not any(weight.requires_grad for weight in tower_weights(model)):
-        raise InputError(
-            "model.vision.tower is trained, but the adapter has no layer in the tower. Remove the "
-            "key, or use a new adapter with some of the tower's layers in peft.target_modules."
-        )
+    source.family.freeze(model, source)
     return adapted
 
 
 def load_for_inference(source: ModelSource, head: Head = "language") -> PreTrainedModel:
-    """Load a model in the precision of its computation, with its saved adapter if it is one."""
+    """Load a model in the precision of its computation, with its saved adapter if it is one.
+
+    Args:
+        source: The model, or a saved adapter.
+        head: What sits on the trunk: the `language` head, one `scalar`, or the checkpoint's own
+            `classifier`. `source.head_kind` is what it was saved with.
+    """
     model = load_base(source, head, adapter_method(source), trainable=False)
     if source.adapter_dir is None:
         return model.requires_grad_(False) if source.processor else model

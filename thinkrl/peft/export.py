@@ -10,7 +10,8 @@ from transformers import PreTrainedModel
 
 from thinkrl.data.processor import Processor, blank_image
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading import ModelSource, read_adapter_config
+from thinkrl.models.loading import ModelSource
+from thinkrl.models.opening import read_adapter_config
 from thinkrl.peft.adapters import (
     adapter_method,
     attach_saved_adapter,

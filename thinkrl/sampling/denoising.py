@@ -1,29 +1,28 @@
 """Sampling from a masked diffusion model, in the trainer's own process."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.records import Trace
-from thinkrl.models.budget import CPU_BUDGET, GPU_BUDGET
 from thinkrl.models.diffusion.policy import DiffusionPolicy
 from thinkrl.models.head import at_least_float32
 from thinkrl.models.packing import split_as_rectangles
 from thinkrl.sampling.denoising_canvas import Canvas
 from thinkrl.sampling.drawing import invert_cumulative, reshape_logits
-from thinkrl.sampling.sampler import Request, SamplingParams
-from thinkrl.utils.errors import InputError, ThinkRLError
-from thinkrl.utils.tokenizer import find_stop_tokens
+from thinkrl.sampling.in_process import InProcessSampler
+from thinkrl.sampling.sampler import Request, SamplingParams, refuse_images
+from thinkrl.utils.errors import ThinkRLError
 
 _LOGITS_AT_A_TIME = 2**25
 
 
-class DenoisingSampler:
+class DenoisingSampler(InProcessSampler[DiffusionPolicy]):
     """A `Sampler` that fills a canvas of masks, as each request's `denoising` settings say.
 
     A step is one forward pass. It draws a candidate for each open position, and keeps the best.
@@ -37,31 +36,10 @@ class DenoisingSampler:
         max_tokens: The most tokens in one forward pass. Likewise.
     """
 
-    def __init__(
-        self,
-        policy: DiffusionPolicy,
-        tokenizer: PreTrainedTokenizerBase,
-        *,
-        stop_tokens: Collection[int] | None = None,
-        max_rows: int | None = None,
-        max_tokens: int | None = None,
-    ) -> None:
-        if stop_tokens is None:
-            stop_tokens = find_stop_tokens(tokenizer, []) | set(policy.end_tokens)
-        self._policy, self._tokenizer, self._stop_tokens = policy, tokenizer, stop_tokens
-        self._max_rows = max_rows or (64 if policy.device.type == "cpu" else 256)
-        self._max_tokens = max_tokens or (CPU_BUDGET if policy.device.type == "cpu" else GPU_BUDGET)
-        self._version = 0
-
-    def sync_weights(self, version: int) -> dict[str, float]:
-        """Mark later traces with `version`. The weights are shared, so nothing is copied."""
-        self._version = version
-        return {}
-
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
         """See `Sampler.sample`. The traces have `commit_steps`, and no `sampler_logprobs`."""
-        if not all(request.prompt_ids for request in requests):
-            raise InputError("A prompt needs at least one token.")
+        self._check(requests)
+        refuse_images(requests)
         mask = self._policy.mask_token
         canvases = [Canvas(r, self._tokenizer, mask, self._stop_tokens) for r in requests]
         alike: dict[SamplingParams, list[Canvas]] = {}
@@ -72,6 +50,9 @@ class DenoisingSampler:
                 self._fill(group)
         filler = next(iter(self._policy.end_tokens), mask)
         return [canvas.to_trace(filler, self._version) for canvas in canvases]
+
+    def _configs_with_stop_tokens(self) -> list[Any]:
+        return [self._policy.model.config, *super()._configs_with_stop_tokens()]
 
     def _fill(self, canvases: Sequence[Canvas]) -> None:
         waiting, live = iter(canvases), list[Canvas]()

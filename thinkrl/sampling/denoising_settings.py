@@ -9,8 +9,8 @@ from thinkrl.models.diffusion.syntax import require_parsers
 from thinkrl.utils.settings import Settings
 
 
-class Denoising(Settings):
-    """In which order a diffusion model fills in its answer."""
+class DenoisingSettings(Settings):
+    """`rollout.denoising`: in which order a diffusion model fills in its answer."""
 
     steps: PositiveInt | None = None
     """The passes over the canvas. By default one for each token, or under `threshold` as few as

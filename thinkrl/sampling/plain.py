@@ -8,9 +8,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from thinkrl.models.causal import CausalPolicy
-from thinkrl.models.vision.policy import VisionPolicy
 from thinkrl.sampling.drawing import Draft, extend_drafts
-from thinkrl.utils.errors import InputError
 
 
 def decode_plain(policy: CausalPolicy, drafts: Sequence[Draft]) -> None:
@@ -31,8 +29,6 @@ def _image_inputs(policy: CausalPolicy, drafts: Sequence[Draft]) -> dict[str, Te
     request = drafts[0].request
     if not request.images:
         return {}
-    if not isinstance(policy, VisionPolicy):
-        raise InputError("A request has images, but the model takes only text.")
     input_ids = torch.tensor([request.prompt_ids] * len(drafts), device=policy.device)
     return policy.image_inputs(input_ids, request.images)
 

@@ -1,6 +1,6 @@
 """What every sampler takes and offers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Protocol
 
@@ -15,7 +15,8 @@ from pydantic import (
 
 from thinkrl.data.images import Image
 from thinkrl.data.records import Trace
-from thinkrl.sampling.denoising_settings import Denoising
+from thinkrl.sampling.denoising_settings import DenoisingSettings
+from thinkrl.utils.errors import InputError
 from thinkrl.utils.settings import Settings
 
 
@@ -34,7 +35,7 @@ class SamplingParams(Settings):
     """Above 1, discourages tokens that are in the prompt or the answer already."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Strings that end an answer. They stay in it."""
-    denoising: Denoising | None = None
+    denoising: DenoisingSettings | None = None
     """For a diffusion model, the order in which tokens are written."""
 
     @field_validator("stop", mode="before")
@@ -44,13 +45,23 @@ class SamplingParams(Settings):
 
     @property
     def reshapes_distribution(self) -> bool:
-        """Whether tokens are drawn from another distribution than the one that is reported."""
+        """Whether tokens are drawn from another distribution than the one that is reported.
+
+        :meta private:
+        """
         return self.top_p < 1 or self.top_k > 0 or self.repetition_penalty != 1
 
 
 @dataclass(frozen=True)
 class Request:
-    """One sequence to continue. Its tokens depend on its seed, and not on its neighbours."""
+    """One sequence to continue. Its tokens depend on its seed, and not on its neighbours.
+
+    Attributes:
+        prompt_ids: The tokens to continue.
+        params: How the answer's tokens are drawn.
+        seed: Decides the random numbers.
+        images: The pictures that the prompt's placeholder tokens stand for, in order.
+    """
 
     prompt_ids: tuple[int, ...]
     params: SamplingParams
@@ -66,3 +77,12 @@ class Sampler(Protocol):
 
     def sync_weights(self, version: int) -> dict[str, float]:
         """Take over the policy's weights, mark later traces with `version`, and return metrics."""
+
+
+def refuse_images(requests: Iterable[Request]) -> None:
+    """Raise an `InputError` for any pictures, in a sampler that would answer without them."""
+    if any(request.images for request in requests):
+        raise InputError(
+            "A request has images, which this sampler would not show to the model. "
+            "Use VisionSampler with a VisionPolicy."
+        )

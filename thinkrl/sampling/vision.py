@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.images import Image
 from thinkrl.data.records import Trace
@@ -17,22 +15,14 @@ from thinkrl.sampling.sampler import Request
 _PROMPTS_AT_A_TIME = 64
 
 
-class VisionSampler:
-    """A `Sampler` for a vision-language model. It takes the arguments of `LocalSampler`.
+class VisionSampler(LocalSampler):
+    """A `LocalSampler` for a `VisionPolicy`, whose requests may have images.
 
-    On the fast path, a `LocalSampler` continues the prompts under the policy's virtual ids. So a
-    group's image is encoded, prefilled and stored once.
+    On the fast path, it continues the prompts under the policy's virtual ids. So a group's image
+    is encoded, prefilled and stored once.
     """
 
-    def __init__(
-        self, policy: VisionPolicy, tokenizer: PreTrainedTokenizerBase, **options: Any
-    ) -> None:
-        self._policy = policy
-        self._local = LocalSampler(policy, tokenizer, **options)
-
-    def sync_weights(self, version: int) -> dict[str, float]:
-        """See `Sampler.sync_weights`."""
-        return self._local.sync_weights(version)
+    _policy: VisionPolicy
 
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
         """See `Sampler.sample`. Each trace has its request's images, and real token ids."""
@@ -48,14 +38,14 @@ class VisionSampler:
         rows = [request.images for request in requests]
         longest = max(len(r.prompt_ids) + r.params.max_new_tokens for r in requests)
         if not any(rows) or not self._policy.is_fast_for(longest):
-            return self._local.sample(requests)
+            return super().sample(requests)
         prompts = self._policy.virtual_ids((request.prompt_ids for request in requests), rows)
         virtual = [
             replace(request, prompt_ids=tuple(prompt), images=())
             for request, prompt in zip(requests, prompts, strict=True)
         ]
         with torch.no_grad(), self._policy.showing(rows):
-            return self._local.sample(virtual)
+            return super().sample(virtual)
 
 
 def _waves(requests: Sequence[Request]) -> Iterator[list[int]]:

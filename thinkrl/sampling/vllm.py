@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Trace
-from thinkrl.integration.vllm_bridge import choose_bridge
+from thinkrl.integration.vllm.bridge import choose_bridge
 from thinkrl.integration.vllm_client import (
     Completion,
     Prompt,
@@ -25,17 +25,14 @@ from thinkrl.models.causal import CausalPolicy
 from thinkrl.peft.merging import check_mergeable, identity, merged_tensors
 from thinkrl.sampling.drawing import Draft
 from thinkrl.sampling.probe import PROBE_PARAMS, compare, explained_gap, probe_requests
-from thinkrl.sampling.sampler import Request
+from thinkrl.sampling.sampler import Request, refuse_images
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import logger
-from thinkrl.utils.ranks import Ranks
+from thinkrl.utils.ranks import ALONE, Ranks
 from thinkrl.utils.tokenizer import decode, find_stop_tokens
-
-__all__ = ["VLLMSampler", "check_server"]
 
 # vLLM's limit. Further stop strings end an answer all the same, once it has come back.
 _MAX_STOP_STRINGS = 4
-_ALONE = Ranks()
 
 
 def check_server(config: VLLMConfig, max_length: int | None = None) -> None:
@@ -72,7 +69,7 @@ class VLLMSampler:
         policy: The model whose weights are sent.
         tokenizer: Its tokenizer, for stop tokens and stop strings.
         config: The server.
-        ranks: The processes of the job.
+        ranks: The processes of the job. Only the trainer passes this, and the next two.
         whole: Gives the full tensor of a parameter that may be sharded. All ranks call it together.
         logprobs: Gives the trainer's `[B, T]` log-probs of a batch. All ranks call it together.
         max_rows: The most answers that are asked for at a time.
@@ -84,7 +81,7 @@ class VLLMSampler:
         tokenizer: PreTrainedTokenizerBase,
         config: VLLMConfig,
         *,
-        ranks: Ranks = _ALONE,
+        ranks: Ranks = ALONE,
         whole: Callable[[Tensor], Tensor] = identity,
         logprobs: Callable[[Batch], Tensor] | None = None,
         max_rows: int | None = None,
@@ -106,6 +103,7 @@ class VLLMSampler:
         Raises:
             WeightsLostError: The server needs `sync_weights` first.
         """
+        refuse_images(requests)
         return self._sample(requests, self._stop_tokens, urgent=False)
 
     def sync_weights(self, version: int) -> dict[str, float]:

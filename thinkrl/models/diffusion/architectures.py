@@ -70,6 +70,10 @@ class DreamConfig(Qwen2Config):  # type: ignore[misc]
     mask_token_id: int | None = None
     rank_margin: float | None = None
 
+    def __post_init__(self, **others: Any) -> None:
+        others.pop("auto_map", None)  # It names code that is not saved with the model.
+        super().__post_init__(**others)
+
     def to_dict(self) -> dict[str, Any]:
         """Also write `rope_theta`, for which Dream's own code would silently take a default."""
         return {**super().to_dict(), "rope_theta": self.rope_parameters["rope_theta"]}
@@ -84,6 +88,7 @@ class LLaDAConfig(LlamaConfig):  # type: ignore[misc]
     rank_margin: float | None = None
 
     def __post_init__(self, **others: Any) -> None:
+        others.pop("auto_map", None)  # As for Dream.
         for key, value in _LLADA_BLOCK.items():
             if others.get(key, value) != value:
                 raise InputError(f"its {key} is {others[key]!r}, but LLaDA's is {value!r}.")
@@ -150,7 +155,7 @@ class MaskedDiffusionModel(StrictModel):
         """Refuse: decoding from left to right would give nonsense."""
         raise InputError(
             f"{type(self).__name__} is a diffusion model, which cannot write from left to right. "
-            "Use thinkrl generate, or thinkrl.sampling.denoising.DenoisingSampler."
+            "Use thinkrl generate, or thinkrl.sampling.DenoisingSampler."
         )
 
 
@@ -170,6 +175,11 @@ class LLaDAModelLM(MaskedDiffusionModel, LlamaForCausalLM):  # type: ignore[misc
 
 class DreamTokenizer(Qwen2Tokenizer):  # type: ignore[misc]
     """Qwen2's tokenizer, under the name that Dream's files ask for."""
+
+    def save_pretrained(self, *args: Any, **options: Any) -> Any:
+        """Write the tokenizer, without the name of the code that it came with."""
+        self.init_kwargs.pop("auto_map", None)
+        return super().save_pretrained(*args, **options)
 
 
 for _model in (DreamModel, LLaDAModelLM):

@@ -1,6 +1,6 @@
 """Masking written answers for SFT, and weighing what is masked."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -9,15 +9,17 @@ from torch import Tensor, nn
 
 from thinkrl.data.batch import Batch
 from thinkrl.models.diffusion.estimators import Flags, Pass, canvases, with_passes
-from thinkrl.models.diffusion.policy import DiffusionPolicy
-from thinkrl.models.diffusion.settings import Language, Masking
+from thinkrl.models.diffusion.settings import Language, MaskingSettings
 from thinkrl.models.diffusion.syntax import NOT_CODE, SourceText
 from thinkrl.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from thinkrl.models.diffusion.policy import DiffusionPolicy
 
 _MIN_TIME = 0.001
 
 
-def mask_answers(batch: Batch, settings: Masking, policy: DiffusionPolicy) -> Batch:
+def mask_answers(batch: Batch, settings: MaskingSettings, policy: "DiffusionPolicy") -> Batch:
     """Set up the masked loss of one update: the sum of `loss_weights` times -logprobs.
 
     With t the share that is masked, LLaDA's loss is the mean over rows of the masked tokens' summed
@@ -57,7 +59,7 @@ def mask_answers(batch: Batch, settings: Masking, policy: DiffusionPolicy) -> Ba
     return with_passes(batch, rows).with_columns(loss_weights=batch["loss_mask"] / divisors)
 
 
-def _with_tails(batch: Batch, answer_length: int | None, policy: DiffusionPolicy) -> Batch:
+def _with_tails(batch: Batch, answer_length: int | None, policy: "DiffusionPolicy") -> Batch:
     """A sampler's canvas is longer than most answers, so the model must learn to fill it."""
     if not policy.end_tokens:
         raise InputError("The model's config has no eos_token_id to end an answer with. Set it.")
@@ -84,7 +86,7 @@ def _with_tails(batch: Batch, answer_length: int | None, policy: DiffusionPolicy
     )
 
 
-def _depths(batch: Batch, language: Language, policy: DiffusionPolicy) -> Tensor:
+def _depths(batch: Batch, language: Language, policy: "DiffusionPolicy") -> Tensor:
     if policy.tokenizer is None:
         raise InputError("Code is parsed as text. Pass DiffusionPolicy(model, tokenizer=...).")
     input_ids = batch["input_ids"].cpu().numpy()
@@ -99,7 +101,7 @@ def _depths(batch: Batch, language: Language, policy: DiffusionPolicy) -> Tensor
     return torch.from_numpy(depths).to(batch["input_ids"].device)
 
 
-def _times(settings: Masking, rng: np.random.Generator) -> NDArray[np.float64]:
+def _times(settings: MaskingSettings, rng: np.random.Generator) -> NDArray[np.float64]:
     if settings.ratios is None:
         return rng.uniform(_MIN_TIME, 1, settings.copies)
     return np.resize(rng.permutation(settings.ratios), settings.copies)
@@ -109,7 +111,7 @@ def _choose(
     canvas: Flags,
     time: float,
     depths: NDArray[np.int64] | None,
-    settings: Masking,
+    settings: MaskingSettings,
     rng: np.random.Generator,
 ) -> Flags:
     """Mask each token by chance, or else exactly that share of the code and of the rest."""
@@ -126,7 +128,7 @@ def _choose(
     return masked
 
 
-def _weights(masked: Flags, time: float, settings: Masking) -> Any:
+def _weights(masked: Flags, time: float, settings: MaskingSettings) -> Any:
     """Return the weight of a masked token: one for the row, or one for each position."""
     if settings.weighting != "cart":
         return {"linear": 1 - time, "uniform": 1.0}.get(settings.weighting, 1 / time)

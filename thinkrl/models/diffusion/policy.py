@@ -9,10 +9,12 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from thinkrl.data.batch import Batch
 from thinkrl.models.causal import temperature_of
 from thinkrl.models.diffusion.estimators import with_estimator_masks
-from thinkrl.models.diffusion.settings import DiffusionSettings
+from thinkrl.models.diffusion.masking import mask_answers
+from thinkrl.models.diffusion.ranking import set_up_rank_head, with_rank_columns
+from thinkrl.models.diffusion.settings import DiffusionSettings, MaskingSettings
 from thinkrl.models.head import at_least_float32, chunked_logprobs
 from thinkrl.models.packing import split_as_rectangles
-from thinkrl.models.policy import Quantity, Scores
+from thinkrl.models.policy import Quantity, Scores, units_of
 from thinkrl.models.transformer import TransformerPolicy, apply_scalar_head, at_trained_tokens
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
@@ -26,7 +28,7 @@ class DiffusionPolicy(TransformerPolicy):
     passes run as one padded batch. The head runs only at scored tokens.
 
     Args:
-        model: A `MaskedDiffusionModel`, with or without a peft adapter.
+        model: Dream or LLaDA, with or without a peft adapter.
         settings: The estimator.
         tokenizer: Needed only to find the depths of code.
         fast_path: False computes the scored tokens' logits whole, and not in slices.
@@ -88,28 +90,45 @@ class DiffusionPolicy(TransformerPolicy):
     def split(self, batch: Batch, max_tokens: int) -> list[list[int]]:
         """See `Policy.split`. A row counts once for each of its passes."""
         num_passes = _scored(self._with_masks(batch)).any(1).sum(1).clamp(min=1).tolist()
-        unit_ids = batch["unit_ids"].tolist() if "unit_ids" in batch else range(batch.num_rows)
-        rows_by_unit: dict[int, list[int]] = {}
-        for row, unit_id in enumerate(unit_ids):
-            rows_by_unit.setdefault(unit_id, []).append(row)
-        units, sequences = list(rows_by_unit.values()), batch.sequences()
+        units, sequences = units_of(batch), batch.sequences()
         copies = [
             [sequences[row] for row in unit for _ in range(num_passes[row])] for unit in units
         ]
         parts = split_as_rectangles(copies, max_tokens)
         return [[row for index in part for row in units[index]] for part in parts]
 
+    def set_up_masking(self, masking: MaskingSettings) -> None:
+        """See `Policy.set_up_masking`.
+
+        :meta private:
+        """
+        if masking.rank_head:
+            set_up_rank_head(self, masking)
+
+    def mask_answers(self, batch: Batch, masking: MaskingSettings) -> Batch:
+        """See `Policy.mask_answers`.
+
+        :meta private:
+        """
+        batch, margin = mask_answers(batch, masking, self), self.model.config.rank_margin
+        return with_rank_columns(batch, margin) if masking.rank_head else batch
+
     def predicting_states(self, input_ids: Tensor, attention_mask: Tensor, at: Tensor) -> Tensor:
         """Return the states `[N, hidden]` that predict the tokens where `at` is true.
 
         All three arguments are `[B, T]`, and padded on the right. Dream's shift lives here alone.
+
+        :meta private:
         """
         rows, positions = at.nonzero(as_tuple=True)
         hidden = self._plain_outputs(input_ids, attention_mask)
         return hidden[rows, (positions - self.transformer.shift).clamp(min=0)]
 
     def ranks(self, hidden: Tensor) -> Tensor:
-        """Return the rank head's values `[N]` for `predicting_states`."""
+        """Return the rank head's values `[N]` for `predicting_states`.
+
+        :meta private:
+        """
         if not hasattr(self.transformer, "rank_head"):
             raise InputError("The model has no rank head. Train one: algorithm.masking.rank_head.")
         return apply_scalar_head(self.transformer.rank_head, hidden)

@@ -1,20 +1,24 @@
 """Teaching a linear head the order of depths, so that decoding needs no parser."""
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from thinkrl.data.batch import Batch
-from thinkrl.models.diffusion.policy import DiffusionPolicy
-from thinkrl.models.diffusion.settings import Masking
+from thinkrl.models.diffusion.settings import MaskingSettings
 from thinkrl.models.diffusion.syntax import NOT_CODE
 from thinkrl.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from thinkrl.models.diffusion.policy import DiffusionPolicy
 
 _DEFAULT_MARGIN = 1e-4
 _STRICTLY = 1e-6
 
 
-def set_up_rank_head(policy: DiffusionPolicy, settings: Masking) -> float:
-    """Add any missing head, freeze the rest if it is trained alone, and return its margin."""
+def set_up_rank_head(policy: "DiffusionPolicy", settings: MaskingSettings) -> None:
+    """Add any missing head, set its margin, and freeze the rest if it is trained alone."""
     model = policy.transformer
     margin = settings.rank_margin or model.config.rank_margin or _DEFAULT_MARGIN
     if policy.is_adapted and margin != model.config.rank_margin:
@@ -26,21 +30,24 @@ def set_up_rank_head(policy: DiffusionPolicy, settings: Masking) -> float:
     if settings.rank_head == "alone":
         for weight in set(model.parameters()) - set(model.rank_head.parameters()):
             weight.requires_grad_(False)
-    return float(margin)
 
 
-def with_pair_counts(batch: Batch) -> Batch:
-    """Add the update's `num_pairs` of masked code tokens, and `num_unequal` ones, each `[B]`."""
+def with_rank_columns(batch: Batch, margin: float) -> Batch:
+    """Add, each `[B]`: the update's `num_pairs` of masked code, `num_unequal`, `rank_margin`."""
     num_pairs = num_unequal = 0
     for row, _, flags in _masked_code(batch):
         tally = batch["depths"][row][flags].bincount()
         num_pairs += int(tally.sum() * (tally.sum() - 1))
         num_unequal += int(tally.sum() ** 2 - tally.square().sum())
     ones = torch.ones_like(batch["noise_seeds"])
-    return batch.with_columns(num_pairs=ones * num_pairs, num_unequal=ones * num_unequal)
+    return batch.with_columns(
+        num_pairs=ones * num_pairs,
+        num_unequal=ones * num_unequal,
+        rank_margin=ones.double() * margin,
+    )
 
 
-def rank_terms(ranks: Tensor, part: Batch, margin: float) -> dict[str, Tensor]:
+def rank_terms(ranks: Tensor, part: Batch) -> dict[str, Tensor]:
     """Return `rank_loss`, and `rank_accuracy`: the share of unequal pairs in the right order.
 
     The loss is a mean over the pairs of masked code tokens. With v the head's values, d the depths
@@ -49,9 +56,9 @@ def rank_terms(ranks: Tensor, part: Batch, margin: float) -> dict[str, Tensor]:
 
     Args:
         ranks: v, `[B, T, passes]`.
-        part: Rows with `depths`, after `with_pair_counts`.
-        margin: e.
+        part: Rows with `depths`, after `with_rank_columns`.
     """
+    margin = float(part["rank_margin"][0])
     loss, num_right = ranks.sum() * 0, ranks.new_zeros(())
     for row, index, flags in _masked_code(part):
         values, depths = ranks[row, :, index][flags], part["depths"][row][flags]

@@ -34,7 +34,7 @@ class DiffusionSettings(Settings):
         return self
 
 
-class Masking(Settings):
+class MaskingSettings(Settings):
     """`algorithm.masking`: which tokens SFT hides from a diffusion model, and their weights."""
 
     weighting: Literal["elbo", "inverse_time", "linear", "uniform", "cart"] = "elbo"

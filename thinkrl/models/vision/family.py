@@ -1,6 +1,6 @@
 """Vision-language models as a family."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
@@ -9,6 +9,8 @@ from thinkrl.models.family import Family, Feature
 from thinkrl.models.vision.opening import takes_images
 from thinkrl.models.vision.policy import VisionPolicy
 from thinkrl.models.vision.settings import VisionSettings
+from thinkrl.models.vision.tower import tower_modules, tower_weights
+from thinkrl.utils.errors import InputError
 
 if TYPE_CHECKING:
     from thinkrl.models.loading import ModelSource
@@ -39,11 +41,32 @@ class VisionFamily(Family):
         """See `Family.accepts`."""
         return takes_images(architecture)
 
+    def frozen_modules(self, model: PreTrainedModel, source: "ModelSource") -> Collection[str]:
+        """See `Family.frozen_modules`."""
+        return tower_modules(model).keys() if _settings(source).tower == "frozen" else ()
+
+    def freeze(self, model: PreTrainedModel, source: "ModelSource") -> None:
+        """Freeze the tower, or check that some of it will learn."""
+        weights = tower_weights(model)
+        if _settings(source).tower == "frozen":
+            for weight in weights:
+                weight.requires_grad_(False)
+        elif not any(weight.requires_grad for weight in weights):
+            raise InputError(
+                "model.vision.tower is trained, but the adapter has no layer in the tower. Remove "
+                "the key, or use a new adapter with some of the tower's layers in "
+                "peft.target_modules."
+            )
+
     def make_policy(
         self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any
     ) -> VisionPolicy:
         """See `Family.make_policy`."""
         if source is None:
             return VisionPolicy(model, **options)
-        megabytes = (source.settings.vision or VisionSettings()).cache_megabytes
+        megabytes = _settings(source).cache_megabytes
         return VisionPolicy(model, source.processor, cache_megabytes=megabytes, **options)
+
+
+def _settings(source: "ModelSource") -> VisionSettings:
+    return source.settings.vision or VisionSettings()

@@ -63,7 +63,10 @@ class VisionPolicy(CausalPolicy):
 
     @property
     def processor(self) -> Processor:
-        """What turns images into tokens and pixels."""
+        """What turns images into tokens and pixels.
+
+        :meta private:
+        """
         if self._processor is None:
             raise InputError("Images need the model's processor: VisionPolicy(model, processor).")
         return self._processor
@@ -87,7 +90,10 @@ class VisionPolicy(CausalPolicy):
         return super().split(virtual, max_tokens)
 
     def virtual_ids(self, sequences: Iterable[Sequence[int]], rows: Rows) -> list[list[int]]:
-        """Return the sequences with each placeholder pointing into the table of `showing(rows)`."""
+        """Return the sequences with each placeholder pointing into the table of `showing(rows)`.
+
+        :meta private:
+        """
         features, size = {}, 1
         for image in _distinct(rows):
             features[image] = range(size, size := size + self.processor.num_features(image))
@@ -100,7 +106,10 @@ class VisionPolicy(CausalPolicy):
 
     @contextmanager
     def showing(self, rows: Rows) -> Iterator[None]:
-        """Encode the rows' images, so that `hidden_states` takes their virtual ids in the block."""
+        """Encode the rows' images, so that `hidden_states` takes their virtual ids in the block.
+
+        :meta private:
+        """
         with self.running():
             features = [self._features(image) for image in _distinct(rows)]
         self._table = torch.cat([torch.zeros_like(features[0][:1]), *features])
@@ -110,7 +119,10 @@ class VisionPolicy(CausalPolicy):
             self._table = None
 
     def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """See `TransformerPolicy.hidden_states`. It never waits for the device."""
+        """See `TransformerPolicy.hidden_states`. It never waits for the device.
+
+        :meta private:
+        """
         if self._table is None:
             return super().hidden_states(token_ids, positions, attention)
         rows, real_ids = token_ids // self.head.out_features, token_ids % self.head.out_features
@@ -126,7 +138,10 @@ class VisionPolicy(CausalPolicy):
         return hidden
 
     def image_inputs(self, input_ids: Tensor, images: Sequence[Image]) -> dict[str, Tensor]:
-        """Return what else the model's forward pass takes for rows `[B, T]` with these images."""
+        """See `Policy.image_inputs`.
+
+        :meta private:
+        """
         self.processor.placeholders(input_ids[0].tolist(), images)
         inputs = self._on_device(self.processor.inputs([images] * len(input_ids)))
         run = inputs.pop("input_ids")[0]
