@@ -8,11 +8,16 @@ from fractions import Fraction
 import pytest
 
 from tests.test_reasoning.scripted import END, ScriptedSampler, explorer_of, scorer_of
-from thinkrl.data.game24 import can_reach_target, game24
-from thinkrl.reasoning import Node, choose_solution, run_together
+from thinkrl import InputError
+from thinkrl.data.tasks.game24 import can_reach_target, game24
+from thinkrl.reasoning import Node
+from thinkrl.reasoning.batching import run_together
+from thinkrl.reasoning.environment import MathSteps
 from thinkrl.reasoning.equations import equations
 from thinkrl.reasoning.game24 import Game24
+from thinkrl.reasoning.search import choose_solution
 from thinkrl.registry import SEARCH_REGISTRY
+from thinkrl.utils.imports import construct
 
 WORTH = {"a": 0.6, "b": 0.5, "ba": 0.7, "bac": 1.0, "aa": 0.3, "aaa": 0.4}
 BEST = "213"
@@ -128,6 +133,17 @@ def test_puct_follows_the_formula():
     assert mcts.priority(child, 9) == pytest.approx(0.3 + weight * 0.75 * 3)
     child.visits, child.total_value = 2, 1.6
     assert mcts.priority(child, 9) == pytest.approx(0.8 + weight * 0.75 * 3 / 3)
+
+
+def test_the_gold_of_a_merged_table_is_the_column_that_is_filled():
+    task, rules = explorer_of(answer=None, solution="7").task, MathSteps()
+    assert rules.gold(task) == "7"
+    assert [rules.is_correct(task, [f"So it is {n}."]) for n in (7, 8)] == [True, False]
+
+
+def test_a_key_of_the_math_reward_that_a_search_would_ignore_is_refused():
+    with pytest.raises(InputError, match="no option 'require_finished'"):
+        construct(MathSteps, {"require_finished": True})
 
 
 def moves(numbers):

@@ -8,8 +8,7 @@ import pytest
 
 from tests.test_rewards.episodes import make_episode
 from thinkrl import InputError
-from thinkrl.rewards import Failure, Verdict
-from thinkrl.rewards.math.reward import MathReward
+from thinkrl.rewards import Failure, MathReward, Verdict
 
 CORRECT, WRONG, NO_ANSWER = Verdict(1, "correct"), Verdict(0, "wrong"), Verdict(0, "no_answer")
 
@@ -147,6 +146,21 @@ def test_an_unreadable_gold_is_reported_and_never_scored(gold, caplog):
     reward.check(episode.task)
     assert "rows.jsonl, line 3: the gold answer" in caplog.text
     assert isinstance(reward.score([episode])[0], Failure)
+
+
+@pytest.mark.parametrize(
+    ("gold", "number"), [("(3)", "3"), ("( 2.50 )", "2.50"), ("($1,200)", "1,200"), ("$ (7)", "7")]
+)
+def test_a_number_in_brackets_may_be_negative_so_it_is_reported(gold, number, caplog):
+    reward, episode = MathReward(), make_episode(f"-{number}", answer=gold)
+    reward.check(episode.task)
+    assert f"write -{number} or {number}" in caplog.text
+    assert isinstance(reward.score([episode])[0], Failure)
+
+
+@pytest.mark.parametrize("gold", ["(1,200)", "(0, 1)", "(0,100.5)", "(-3)", "(3)(4)"])
+def test_other_brackets_are_mathematics(reward, gold):
+    assert reward.grade(f"\\boxed{{{gold}}}", gold) == CORRECT
 
 
 def test_a_column_of_prose_stops_the_run():

@@ -4,10 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from pydantic import PositiveFloat, validate_call
+
 from thinkrl.data.records import Task
 from thinkrl.rewards.base import Verdict
 from thinkrl.rewards.final_answer import answer_tags, boxes, hash_lines
-from thinkrl.rewards.golds import GOLD_COLUMNS
+from thinkrl.rewards.golds import gold_column
 from thinkrl.rewards.math.reward import MathReward
 
 Steps = Sequence[str]
@@ -85,13 +87,13 @@ class MathSteps(StepEnvironment):
 
     Args:
         column: The gold answer's column. By default, one of the usual ones; a row may lack it.
-        **options: Those of the `math` reward.
+        timeout: Seconds for one symbolic comparison.
     """
 
-    def __init__(self, *, column: str | None = None, **options: Any) -> None:
-        self._columns = GOLD_COLUMNS if column is None else (column,)
-        self._needs_gold = column is not None
-        self._math = MathReward(column=column, **options)
+    @validate_call
+    def __init__(self, *, column: str | None = None, timeout: PositiveFloat = 10.0) -> None:
+        self._column = column
+        self._math = MathReward(column=column, timeout=timeout)
 
     def answer(self, task: Task, steps: Steps) -> str | None:
         """See `StepEnvironment.answer`."""
@@ -122,7 +124,7 @@ class MathSteps(StepEnvironment):
 
     def check(self, task: Task) -> None:
         """Report a gold answer that cannot be read."""
-        if self._needs_gold or self._gold(task) is not None:
+        if self._column is not None or self._gold(task) is not None:
             self._math.check(task)
 
     def close(self) -> None:
@@ -130,5 +132,5 @@ class MathSteps(StepEnvironment):
         self._math.close()
 
     def _gold(self, task: Task) -> Any:
-        columns = task.row.columns
-        return next((columns[name] for name in self._columns if name in columns), None)
+        name = gold_column(task.row.columns, self._column)
+        return None if name is None else task.row.columns[name]

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from enum import StrEnum
 from typing import Any
@@ -12,8 +12,7 @@ from thinkrl.rewards.base import Failure, Reward, Score, Verdict
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 
-GOLD_COLUMNS = ("answer", "ground_truth", "final_answer", "solution", "target")
-
+_GOLD_COLUMNS = ("answer", "ground_truth", "final_answer", "solution", "target")
 _WARN_AT = (1, 2, 3, 10, 100, 1000, 10_000, 100_000)
 _HOPELESS_AFTER = 20
 
@@ -30,11 +29,11 @@ class GoldReward(Reward):
     """Gives 1 if a text's final answer matches a gold one in the row, and otherwise 0.
 
     Args:
-        column: The gold answer's column. By default, the first of `GOLD_COLUMNS` in the row.
+        column: The gold answer's column. By default, the first of the usual ones in the row.
     """
 
     def __init__(self, column: str | None) -> None:
-        self._columns = GOLD_COLUMNS if column is None else (column,)
+        self._column = column
         self._unreadable: set[str] = set()
         self._has_read_one = False
 
@@ -58,11 +57,12 @@ class GoldReward(Reward):
             if count >= _HOPELESS_AFTER and not self._has_read_one:
                 raise InputError(
                     f"none of the first {count} values of '{name}' can be read as an answer, such "
-                    f"as {gold!r:.60}. Name the right column with the reward's option 'column'."
+                    f"as {gold!r:.60}{self._why_unreadable(gold)}. If they are not the answers, "
+                    "name the right column with the reward's option 'column'."
                 )
             if count in _WARN_AT:
                 logger.warning(
-                    f"{task.row.place}: {_unreadable(gold)} ({count} so far). Answers to such "
+                    f"{task.row.place}: {self._complaint(gold)} ({count} so far). Answers to such "
                     "rows get no score. Repair or remove them."
                 )
 
@@ -81,10 +81,15 @@ class GoldReward(Reward):
         return scores
 
     def grade(self, completion: str, gold: Any) -> Verdict | Failure:
-        """Score one text against one gold answer, as a row would hold it."""
+        """Score one text against one gold answer, as a row would hold it.
+
+        Returns:
+            A verdict of 1 or 0, whose outcome is "correct", "wrong" or "no_answer", or a failure
+            if the gold cannot be read or compared.
+        """
         accepted = self._read_gold(gold)
         if not accepted:
-            return Failure(_unreadable(gold), is_known=self._has_read_one)
+            return Failure(self._complaint(gold), is_known=self._has_read_one)
         answer = self.final_answer(completion)
         if answer is None:
             return Verdict(0.0, Outcome.NO_ANSWER)
@@ -103,17 +108,30 @@ class GoldReward(Reward):
     def _text_of(self, episode: Episode) -> str:
         return episode.completion
 
+    def _why_unreadable(self, gold: Any) -> str:
+        """Return a clause for a gold that looks readable and is not."""
+        return ""
+
+    def _complaint(self, gold: Any) -> str:
+        return f"the gold answer {gold!r:.60} cannot be read{self._why_unreadable(gold)}"
+
     def _column_of(self, task: Task) -> str:
         columns = task.row.columns
-        # In a table that was merged from several, the other tables' columns are null.
-        present = [name for name in self._columns if name in columns]
-        name = min(present, key=lambda name: columns[name] is None, default=None)
+        name = gold_column(columns, self._column)
         if name is None:
+            wanted = self._column or _GOLD_COLUMNS[0]
             raise InputError(
-                f"it needs a column '{self._columns[0]}', but the row has only: "
-                f"{', '.join(columns)}. Name yours with data.columns.{self._columns[0]}=NAME."
+                f"it needs a column '{wanted}', but the row has only: "
+                f"{', '.join(columns)}. Name yours with data.columns.{wanted}=NAME."
             )
         return name
+
+
+def gold_column(columns: Mapping[str, Any], chosen: str | None) -> str | None:
+    """Return the name of a row's gold column, the `chosen` or a usual one, if the row has it."""
+    present = [name for name in (_GOLD_COLUMNS if chosen is None else (chosen,)) if name in columns]
+    # In a table that was merged from several, the other tables' columns are null.
+    return min(present, key=lambda name: columns[name] is None, default=None)
 
 
 def gold_text(gold: Any) -> str:
@@ -121,7 +139,3 @@ def gold_text(gold: Any) -> str:
     if isinstance(gold, float):
         return format(Decimal(repr(gold)), "f") if math.isfinite(gold) else ""
     return str(gold).strip() if isinstance(gold, str | int) else ""
-
-
-def _unreadable(gold: Any) -> str:
-    return f"the gold answer {gold!r:.60} cannot be read"

@@ -27,6 +27,7 @@ _NOT_PROSE = re.compile(
 _SPACING = re.compile(r"\\(?:text|mbox) ?\{|\\q?quad|\\[ ,;]")
 _THOUSANDS = re.compile(r"(?<=\d)(?:\\,|\{,\}|,\\! ?| )(?=\d{3}(?!\d))")
 _WITH_UNIT = re.compile(rf"(-?{_UNSIGNED})(?: (?!and|sin|cos|tan|log)[a-z]{{3,}}+)++")
+_BRACKETED = re.compile(r"(?:[$\u00a3\u20ac] *)?\( *[$\u00a3\u20ac]?(\d[\d.,]*+)%? *\)")
 _WORD = re.compile(r"[^\W\d_]{3}")
 _THREE_WORDS = re.compile(r"\b[^\W\d_]++(?:[,']? ?\b[^\W\d_]++){2}")
 
@@ -48,13 +49,26 @@ def final_answers(reply: str) -> list[str]:
 
 
 def read_gold(text: str) -> str | None:
-    """Return the answer in a gold answer or solution, or None if it is blank or only prose."""
+    """Return the answer in a gold answer or solution, or None if it is blank, prose or unclear."""
     if marked := boxes(text) or answer_tags(text):
         return marked[-1].text
     marked = hash_lines(text, with_words=True)
     gold = marked[-1].text if marked else _stated(text)
+    if bracketed_number(gold):
+        return None
     is_sentence = _THREE_WORDS.search(_NOT_PROSE.sub("#", gold)) and _has_words(gold)
     return gold if any(map(str.isalnum, gold)) and not is_sentence else None
+
+
+def bracketed_number(text: str) -> str | None:
+    """Return the 3 of "(3)", which is -3 in a spreadsheet's accounts, and a choice in an exam.
+
+    With a comma and no currency, as in "(1,200)", it is a pair or an interval instead.
+    """
+    match = _BRACKETED.fullmatch(text)
+    if match is None or plain_number(match[1]) is None:
+        return None
+    return None if "," in text and re.fullmatch(r"[\d(), .]+", text) else match[1]
 
 
 def tidied(answer: str) -> str:

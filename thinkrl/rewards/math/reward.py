@@ -10,6 +10,7 @@ from thinkrl.rewards.final_answer import reply_of
 from thinkrl.rewards.golds import GoldReward, gold_text
 from thinkrl.rewards.math.checker import CheckError, MathChecker
 from thinkrl.rewards.math.reading import (
+    bracketed_number,
     final_answers,
     is_no_single_number,
     plain_number,
@@ -70,6 +71,10 @@ class MathReward(GoldReward):
     def _read_gold(self, gold: Any) -> list[str]:
         answer = read_gold(gold_text(gold))
         return [] if answer is None else [answer]
+
+    def _why_unreadable(self, gold: Any) -> str:
+        number = bracketed_number(gold_text(gold))
+        return f", as brackets may mean a minus: write -{number} or {number}" if number else ""
 
     def _text_of(self, episode: Episode) -> str:
         return "" if self._require_finished and episode.truncated else episode.completion
