@@ -8,7 +8,8 @@ import torch
 from tests.test_rewards.episodes import make_episode
 from thinkrl import InputError
 from thinkrl.data.records import Trace
-from thinkrl.rewards.weighted import RewardConfig, WeightedRewards
+from thinkrl.rewards.config import RewardConfig
+from thinkrl.rewards.weighted import WeightedRewards
 
 
 def build(*entries):
@@ -76,7 +77,10 @@ def test_async_calls_overlap_and_work_inside_a_running_loop():
     assert [episode.reward for episode in asyncio.run(notebook_cell())] == [1, 0.5, None]
 
 
-@pytest.mark.parametrize("bad", [ZeroDivisionError("boom"), math.nan, math.inf, "1", [1]])
+@pytest.mark.parametrize(
+    "bad",
+    [ZeroDivisionError("boom"), math.nan, math.inf, "1", [1], pytest.param(10**400, id="huge")],
+)
 def test_a_failure_is_never_a_number(bad, caplog):
     def flaky(completion):
         if completion == "bad" and isinstance(bad, Exception):

@@ -1,10 +1,9 @@
 """Plain functions as rewards, in ThinkRL's form or in TRL's."""
 
-import asyncio
 import inspect
 import math
 import statistics
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +12,8 @@ from transformers import TrainerState
 
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Reward, Score
-from thinkrl.utils.awaiting import result_of
-from thinkrl.utils.errors import InputError, describe_exception, suggest
+from thinkrl.rewards.calling import UserFunction
+from thinkrl.utils.errors import InputError
 
 _ANSWER_PARAMETERS = {"completion", "completions", "prompts", "completion_ids"}
 _SUPPLIED = {"completion", "completion_ids", "truncated", "turns"}
@@ -52,25 +51,18 @@ class FunctionReward(Reward):
     ) -> None:
         self._num_steps = num_steps
         self._seen_columns: dict[str, None] = {}
-        self._function = function
-        self._options = options
-        parameters = inspect.signature(function).parameters.values()
-        named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        self._names = {p.name for p in named}
-        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-        if not self._names & _ANSWER_PARAMETERS:
+        self._original = function
+        self._function = UserFunction(function, options)
+        if not self._function.names & _ANSWER_PARAMETERS:
             raise InputError(
                 "it needs a parameter named 'completion', as in f(completion, **row), "
                 "or 'completions' for TRL's form. If it returns the reward function, give its "
                 "arguments as further keys."
             )
-        self._takes_lists = "completion" not in self._names
+        self._takes_lists = "completion" not in self._function.names
         supplied = _SUPPLIED_IN_LISTS if self._takes_lists else _SUPPLIED
-        for key in options.keys() - (self._names - supplied):
-            raise InputError(f"it has no option '{key}'. {suggest(key, self._names - supplied)}")
-        self._required_names = required = {p.name for p in named if p.default is p.empty}
-        self._required_columns = required - supplied - options.keys()
-        self._source_file = _source_file(function)
+        self._function.check_options(supplied)
+        self._required_columns = self._function.required - supplied
 
     @property
     def missing_columns(self) -> list[str]:
@@ -80,30 +72,24 @@ class FunctionReward(Reward):
     def check(self, task: Task) -> None:
         """Check that the row has a column for each parameter without a default."""
         self._seen_columns |= dict.fromkeys(task.row.columns)
-        if self._takes_lists:
-            return
-        for name in sorted(self._required_columns - task.row.columns.keys()):
-            raise InputError(
-                f"it takes '{name}', but the row has only: {', '.join(task.row.columns)}. "
-                f"Name your column with data.columns.{name}=NAME, or give the parameter a default."
-            )
+        if not self._takes_lists:
+            self._function.check_columns("it", task.row.columns, _SUPPLIED)
 
     def score(self, episodes: Sequence[Episode]) -> Sequence[Score]:
         """See `Reward.score`. An exception fails the episodes of that call."""
         lacks_ids = any(e.completion and not e.completion_ids for e in episodes)
-        if lacks_ids and "completion_ids" in self._required_names:
-            return [Failure("it takes completion_ids, but the answers have no tokens")] * len(
-                episodes
-            )
+        if lacks_ids and "completion_ids" in self._function.required:
+            failure = Failure("it takes completion_ids, but the answers have no tokens")
+            return [failure] * len(episodes)
         if not self._takes_lists:
-            return self._call_all([self._arguments(episode) for episode in episodes])
+            return self._function.call_all([self._arguments(episode) for episode in episodes])
         log, version = _Log(), episodes[0].traces[0].policy_version if episodes[0].traces else 0
         arguments = _list_arguments(episodes, [*self._seen_columns, *self._required_columns]) | {
             "trainer_state": TrainerState(global_step=version or 0, max_steps=self._num_steps),
             "log_metric": log.add_metric,
             "log_extra": log.add_column,
         }
-        (scores,) = self._call_all([arguments])
+        (scores,) = self._function.call_all([arguments])
         if isinstance(scores, Failure):
             return [scores] * len(episodes)
         listed: Sequence[Score] = log.attach_to(scores)
@@ -111,46 +97,22 @@ class FunctionReward(Reward):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state of a callable object that has one. A module's is only its weights."""
-        save = getattr(self._function, "state_dict", None)
-        return {} if save is None or isinstance(self._function, nn.Module) else dict(save())
+        save = getattr(self._original, "state_dict", None)
+        return {} if save is None or isinstance(self._original, nn.Module) else dict(save())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """See `Reward.load_state_dict`."""
-        if load := getattr(self._function, "load_state_dict", None):
+        if load := getattr(self._original, "load_state_dict", None):
             load(state)
 
     def _arguments(self, episode: Episode) -> dict[str, Any]:
-        extras: dict[str, Any] = {
+        extras = {
             "completion_ids": episode.completion_ids,
             "truncated": episode.truncated,
+            "turns": [dict(message) for message in episode.turns],
         }
-        extras["turns"] = [dict(message) for message in episode.turns]
-        wanted = {name: value for name, value in extras.items() if name in self._names}
+        wanted = {name: value for name, value in extras.items() if name in self._function.names}
         return {**episode.task.row.columns, "completion": episode.completion, **wanted}
-
-    def _call_all(self, calls: Sequence[Mapping[str, Any]]) -> list[Any]:
-        results = [self._call(arguments) for arguments in calls]
-        if not any(map(inspect.isawaitable, results)):
-            return results
-
-        async def gather() -> list[Any]:
-            return await asyncio.gather(*map(self._finish, results))
-
-        finished: list[Any] = result_of(gather())
-        return finished
-
-    def _call(self, arguments: Mapping[str, Any]) -> Any:
-        accepted = {k: v for k, v in arguments.items() if self._takes_all or k in self._names}
-        try:
-            return self._function(**{**accepted, **self._options})
-        except Exception as error:
-            return Failure(describe_exception(error, self._source_file))
-
-    async def _finish(self, result: Awaitable[Any] | Any) -> Any:
-        try:
-            return await result if inspect.isawaitable(result) else result
-        except Exception as error:
-            return Failure(describe_exception(error, self._source_file))
 
 
 def is_factory(function: Callable[..., Any], options: Mapping[str, Any]) -> bool:
@@ -204,9 +166,3 @@ def _list_arguments(episodes: Sequence[Episode], known: Sequence[str]) -> dict[s
         ],
         "completion_ids": [episode.completion_ids for episode in episodes],
     }
-
-
-def _source_file(function: Callable[..., Any]) -> str | None:
-    inner = inspect.unwrap(getattr(function, "func", function))
-    code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
-    return code.co_filename if code else None

@@ -10,14 +10,13 @@ from typing import Any
 
 from thinkrl.data.records import Episode, Task, Trace
 from thinkrl.rewards.base import Failure, Reward, Score, Verdict
+from thinkrl.rewards.calling import as_number
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.environment import EnvironmentReward
 from thinkrl.rewards.function import FunctionReward, Noted
 from thinkrl.utils.errors import InputError, describe_exception
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.ranks import ALONE, Ranks
-
-__all__ = ["RewardConfig", "WeightedRewards"]
 
 _MADE_UP_ANSWERS = ("42", "<think>Let me see.</think> <answer>\\boxed{42}</answer>\n#### 42", "{}")
 
@@ -224,15 +223,7 @@ def _as_score(value: Any) -> Any:
     if isinstance(value, Verdict):
         score = _as_score(value.value)
         return replace(value, value=score) if isinstance(score, float) else score
-    if value is None or isinstance(value, Failure):
-        return value
-    try:
-        number = math.nan if isinstance(value, str) else float(value)
-    except (TypeError, ValueError, RuntimeError):
-        number = math.nan
-    if not math.isfinite(number):
-        return Failure(f"it returned {value!r:.60}, which is not a finite number or None")
-    return number
+    return None if value is None else as_number(value, "a finite number or None")
 
 
 @contextmanager

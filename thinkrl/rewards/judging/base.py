@@ -8,6 +8,7 @@ from thinkrl.data.records import Episode, Message
 from thinkrl.integration.chat.replies import Usage
 from thinkrl.rewards.base import Failure
 from thinkrl.utils.errors import InputError, suggest
+from thinkrl.utils.logging import logger
 
 Text = str | Sequence[Message]
 
@@ -84,6 +85,13 @@ class Judge(Protocol):
 
     def close(self) -> None:
         """Release connections."""
+
+
+def dismiss(judge: Judge, name: str) -> None:
+    """Close a judge, and log under `name` what it used."""
+    judge.close()
+    if judge.usage.calls:
+        logger.info(f"The {name} used {judge.usage}.")
 
 
 def strict_object(properties: Mapping[str, Any]) -> dict[str, Any]:

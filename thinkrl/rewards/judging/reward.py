@@ -6,11 +6,10 @@ from typing import Any
 from thinkrl.data.records import Episode, Task
 from thinkrl.integration.chat.client import ChatError
 from thinkrl.rewards.base import Failure, Reward, Score
-from thinkrl.rewards.judging.base import Case, read_column
+from thinkrl.rewards.judging.base import Case, Judge, dismiss, read_column
 from thinkrl.rewards.judging.config import JudgeConfig
 from thinkrl.rewards.judging.items import rating_reward
 from thinkrl.rewards.judging.prompts import DEFAULT_CRITERIA, RATING_FORM, ask_for_rating
-from thinkrl.utils.logging import logger
 
 
 class JudgeRewardConfig(JudgeConfig):
@@ -39,18 +38,20 @@ class JudgeReward(Reward):
         """Check that the row has its reference."""
         read_column(task.row.columns, self._config.reference_column)
 
-    def score(self, episodes: Sequence[Episode]) -> list[Score]:
+    def score(self, episodes: Sequence[Episode]) -> Sequence[Score]:
         """See `Reward.score`."""
         cases = [Case.from_episode(e, self._config.reference_column) for e in episodes]
-        questions = [ask_for_rating(case, self._config.criteria) for case in cases]
-        try:
-            ratings = self._judge.ask(questions, RATING_FORM)
-        except ChatError as error:
-            return [Failure(str(error))] * len(episodes)
-        return [r if isinstance(r, Failure) else rating_reward(r) for r in ratings]
+        return rate(self._judge, [ask_for_rating(case, self._config.criteria) for case in cases])
 
     def close(self) -> None:
         """Close the judge, and log what it used."""
-        self._judge.close()
-        if self._judge.usage.calls:
-            logger.info(f"The judge used {self._judge.usage}.")
+        dismiss(self._judge, "judge")
+
+
+def rate(judge: Judge, questions: Sequence[str]) -> Sequence[float | Failure]:
+    """Return the judge's ratings from 0 to 1. If it cannot be asked at all, each is a failure."""
+    try:
+        ratings = judge.ask(questions, RATING_FORM)
+    except ChatError as error:
+        return [Failure(str(error))] * len(questions)
+    return [r if isinstance(r, Failure) else rating_reward(r) for r in ratings]

@@ -8,9 +8,8 @@ from pydantic import model_validator
 from thinkrl.data.records import Episode, Task
 from thinkrl.integration.chat.client import ChatError
 from thinkrl.rewards.base import Failure, Reward, Score
-from thinkrl.rewards.judging.base import Case, read_column
+from thinkrl.rewards.judging.base import Case, dismiss, read_column
 from thinkrl.rewards.judging.grader import Grader, GraderConfig
-from thinkrl.utils.logging import logger
 
 
 class RubricRewardConfig(GraderConfig):
@@ -60,6 +59,4 @@ class RubricReward(Reward):
 
     def close(self) -> None:
         """Close the judge, and log what it used."""
-        self._grader.judge.close()
-        if self._grader.judge.usage.calls:
-            logger.info(f"The rubric judge used {self._grader.judge.usage}.")
+        dismiss(self._grader.judge, "rubric judge")

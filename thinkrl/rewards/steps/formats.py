@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
 from thinkrl.data.config import DataConfig
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Message, Trace
-from thinkrl.data.rendering import PromptRenderer
 from thinkrl.data.steps import MATH_SHEPHERD_TAG, OPENR_TAG, encode_steps
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.loading import ModelSource

@@ -6,15 +6,12 @@ from contextlib import nullcontext
 from typing import Any
 
 from thinkrl.data.records import Task
-from thinkrl.integration.chat.client import ChatError
 from thinkrl.rewards.base import Failure
-from thinkrl.rewards.judging.base import Case, read_column, simplify
-from thinkrl.rewards.judging.items import rating_reward
-from thinkrl.rewards.judging.prompts import RATING_FORM, ask_for_rating
-from thinkrl.rewards.judging.reward import JudgeRewardConfig
+from thinkrl.rewards.judging.base import Case, dismiss, read_column, simplify
+from thinkrl.rewards.judging.prompts import ask_for_rating
+from thinkrl.rewards.judging.reward import JudgeRewardConfig, rate
 from thinkrl.rewards.steps.base import Solution
 from thinkrl.rewards.steps.prefixes import PrefixScorer
-from thinkrl.utils.logging import logger
 
 _CRITERIA = "whether it is correct, and brings the solution closer"
 
@@ -36,21 +33,15 @@ class JudgeStepScorer(PrefixScorer):
         """Check that the row has its reference."""
         read_column(task.row.columns, self._config.reference_column)
 
-    def rate_newest(self, prefixes: Sequence[Solution]) -> list[float | Failure]:
+    def rate_newest(self, prefixes: Sequence[Solution]) -> Sequence[float | Failure]:
         """See `PrefixScorer.rate_newest`."""
         questions = [self._question(prefix) for prefix in prefixes]
-        try:
-            with self._lock:
-                ratings = self._judge.ask(questions, RATING_FORM)
-        except ChatError as error:
-            return [Failure(str(error))] * len(prefixes)
-        return [r if isinstance(r, Failure) else rating_reward(r) for r in ratings]
+        with self._lock:
+            return rate(self._judge, questions)
 
     def close(self) -> None:
         """Close the judge, and log what it used."""
-        self._judge.close()
-        if self._judge.usage.calls:
-            logger.info(f"The judge of steps used {self._judge.usage}.")
+        dismiss(self._judge, "judge of steps")
 
     def _question(self, prefix: Solution) -> str:
         columns = prefix.task.row.columns
