@@ -6,7 +6,8 @@ from tests.test_environments.scripted import XML_RESPONSES, make_tokenizer, play
 from thinkrl import InputError
 from thinkrl.environments import Environment, Step
 from thinkrl.environments.calculator import calculator
-from thinkrl.rewards.weighted import RewardConfig, WeightedRewards
+from thinkrl.rewards.config import RewardConfig
+from thinkrl.rewards.weighted import WeightedRewards
 
 JSON_CALL = '<tool_call>{"name": "calculator", "arguments": {"expression": "42*1"}}</tool_call>'
 XML_CALL = "<call=calculator><arg=expression>42*1</arg></call>"

@@ -4,15 +4,29 @@ from itertools import combinations
 import pytest
 from scipy.stats import binom
 
-from thinkrl.evaluation.estimates import bootstrap_interval, pass_at_k
+from thinkrl import InputError
+from thinkrl.evaluation import bootstrap_interval, majority_vote, pass_at_k
 from thinkrl.evaluation.figures import compare
-from thinkrl.evaluation.voting import majority_vote
 
 
 @pytest.mark.parametrize(("correct", "k"), [(3, 5), (0, 4), (3, 1), (1, 10), (8, 3)])
 def test_pass_at_k_is_the_share_of_subsets_with_a_correct_sample(correct, k):
     subsets = list(combinations([True] * correct + [False] * (10 - correct), k))
     assert pass_at_k(10, correct, k) == pytest.approx(sum(map(any, subsets)) / len(subsets))
+
+
+@pytest.mark.parametrize(
+    ("counts", "fault"),
+    [((4, 1, 5), "k is 5"), ((4, 1, 0), "k is 0"), ((4, 5, 1), "is 5"), ((4, -1, 1), "is -1")],
+)
+def test_pass_at_k_refuses_counts_that_cannot_be(counts, fault):
+    with pytest.raises(InputError, match=fault):
+        pass_at_k(*counts)
+
+
+def test_an_interval_needs_values():
+    with pytest.raises(InputError, match="no values"):
+        bootstrap_interval([])
 
 
 def test_the_interval_of_a_share_is_the_binomial_one():

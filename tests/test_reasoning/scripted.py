@@ -6,10 +6,10 @@ from collections import defaultdict
 
 from tests.test_environments.scripted import make_tokenizer
 from thinkrl.data.config import DataConfig
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row
-from thinkrl.data.rendering import PromptRenderer
-from thinkrl.reasoning import Explorer, SearchContext
 from thinkrl.reasoning.environment import MathSteps
+from thinkrl.reasoning.explorer import Explorer, SearchContext
 from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.sampling import SamplingParams
 from thinkrl.sampling.drawing import Draft

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from tests.test_reasoning.scripted import END, ScriptedSampler, explorer_of
-from thinkrl.reasoning import run_together
+from thinkrl.reasoning.batching import run_together
 from thinkrl.reasoning.labelling import MonteCarloLabeller, OmegaPRMLabeller, omega_priority
 
 

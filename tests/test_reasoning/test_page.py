@@ -1,10 +1,7 @@
 import base64
 import hashlib
 import json
-import os
 import re
-import shutil
-import subprocess
 from html.parser import HTMLParser
 
 import pytest
@@ -129,10 +126,7 @@ addEventListener("load", () => {
 
 
 @pytest.mark.integration
-def test_a_browser_draws_the_tree_and_keeps_text_as_text(tmp_path):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("needs chromium on PATH")
+def test_a_browser_draws_the_tree_and_keeps_text_as_text(page, tmp_path):
     right = node("so 4", status="finished", correct=True, chosen=True)
     wrong = node("so 5", status="finished", correct=False, score=float("nan"))
     tree = node(
@@ -146,24 +140,10 @@ def test_a_browser_draws_the_tree_and_keeps_text_as_text(tmp_path):
     source = render_page(HOSTILE, {HOSTILE: HOSTILE}, problems)
     path = tmp_path / "page.html"
     path.write_text(source.replace("<head>", f"<head><script>{READER}</script>", 1))
-    command = [
-        chromium,
-        "--headless",
-        "--disable-gpu",
-        "--disable-quic",
-        "--no-first-run",
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--disable-sync",
-        f"--user-data-dir={tmp_path / 'profile'}",
-        *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
-        "--dump-dom",
-        path.as_uri(),
-    ]
-    result = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120, check=True)
+    page.goto(path.as_uri())
 
     everything = ["Start", HOSTILE_AS_SHOWN, "so 4", "guess", "so 5"]
-    assert Elements(result.stdout).data("seen") == {
+    assert Elements(page.content()).data("seen") == {
         "nodes": everything,
         "places": 5,
         "edges": 4,

@@ -7,8 +7,8 @@ from tests.test_reasoning.scripted import RENDERER, TOKENIZER, scorer_of
 from thinkrl import InputError
 from thinkrl.data.batch import Batch
 from thinkrl.data.config import DataConfig
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row, Trace
-from thinkrl.data.rendering import PromptRenderer
 from thinkrl.models import CausalPolicy
 from thinkrl.reasoning import split_thought
 from thinkrl.reasoning.rollouts import StepScoredRollout

@@ -4,6 +4,7 @@ import math
 import pytest
 
 from thinkrl import InputError
+from thinkrl import registry as tables
 from thinkrl.registry import Registry
 
 
@@ -39,6 +40,13 @@ def test_an_installed_package_adds_a_name(registry, tmp_path, monkeypatch):
     (info / "entry_points.txt").write_text("[thinkrl.widgets]\nroot = math:sqrt\n")
     monkeypatch.syspath_prepend(tmp_path)
     assert registry["root"] is math.sqrt
+
+
+@pytest.mark.parametrize("name", [name for name in tables.__all__ if name.endswith("_REGISTRY")])
+def test_a_table_is_named_after_its_kind_and_every_entry_imports(name):
+    table = getattr(tables, name)
+    assert name == f"{table.kind.upper()}_REGISTRY"
+    assert all(callable(entry) for entry in table.values())
 
 
 def test_a_file_can_stand_in_for_a_name(registry, tmp_path):

@@ -11,7 +11,7 @@ from thinkrl import InputError
 from thinkrl.integration.sandbox.runner import Sandbox, SandboxError
 from thinkrl.rewards import Failure, Verdict
 from thinkrl.rewards.code.reward import CodeReward
-from thinkrl.rewards.weighted import RewardConfig
+from thinkrl.rewards.config import RewardConfig
 
 pytestmark = needs_bubblewrap
 

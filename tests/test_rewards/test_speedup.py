@@ -8,7 +8,7 @@ from thinkrl import InputError
 from thinkrl.integration.sandbox.runner import Sandbox
 from thinkrl.rewards import Verdict
 from thinkrl.rewards.code.speedup import SpeedupReward
-from thinkrl.rewards.weighted import RewardConfig
+from thinkrl.rewards.config import RewardConfig
 
 pytestmark = needs_bubblewrap
 

@@ -1,7 +1,6 @@
-"""Ways of playing a task out: in one turn, or in several with an environment."""
+"""Worlds in which the model takes several turns, and the tools that it may call there."""
 
 from thinkrl.environments.base import Environment, Step
-from thinkrl.environments.rollout import Rollout, SingleTurnRollout
 from thinkrl.environments.tools import ToolEnvironment
 
-__all__ = ["Environment", "Rollout", "SingleTurnRollout", "Step", "ToolEnvironment"]
+__all__ = ["Environment", "Step", "ToolEnvironment"]

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Message, Task, Trace
-from thinkrl.data.rendering import PromptRenderer
 from thinkrl.environments.base import Environment, Step
 from thinkrl.environments.dialect import Dialect
 from thinkrl.environments.rollout import answer_text
@@ -18,7 +18,6 @@ from thinkrl.utils.errors import describe_exception
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.tokenizer import decode
 
-FAILURE_KEY = "environment"
 _MAX_THREADS = 32
 
 
@@ -159,7 +158,7 @@ class _Play:
             self.task,
             (*self.messages, *silence),
             (self.trace,),
-            failures={} if self.failure is None else {FAILURE_KEY: self.failure},
+            failures={} if self.failure is None else {"environment": self.failure},
             environment_reward=math.fsum(self.rewards),
         )
 

@@ -51,7 +51,7 @@ class ToolEnvironment(Environment):
 
     @property
     def tools(self) -> Sequence[Mapping[str, Any]]:
-        """See `Environment.tools`."""
+        """The JSON schemas of the functions."""
         return self._schemas
 
     def step(self, message: Message) -> Step:

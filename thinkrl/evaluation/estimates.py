@@ -8,12 +8,20 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
+from thinkrl.utils.errors import InputError
+
 CONFIDENCE = 0.95
 NUM_RESAMPLES = 9999
 
 
 class Estimate(NamedTuple):
-    """A mean and its 95% interval. One value alone has no interval."""
+    """A mean and its 95% interval.
+
+    Attributes:
+        mean: The mean of the values.
+        low: The interval's lower end. None for one value alone, which has no interval.
+        high: Its upper end, or None likewise.
+    """
 
     mean: float
     low: float | None
@@ -21,7 +29,22 @@ class Estimate(NamedTuple):
 
 
 def pass_at_k(num_samples: int, num_correct: int, k: int) -> float:
-    """Return the chance that k of the samples hold a correct one: 1 - C(n - c, k) / C(n, k)."""
+    """Return the chance that k of the samples hold a correct one: 1 - C(n - c, k) / C(n, k).
+
+    This is the unbiased estimator of Chen et al. (arXiv 2107.03374), for one problem.
+
+    Args:
+        num_samples: n, the answers that were sampled.
+        num_correct: c, the correct ones among them.
+        k: From 1 to n.
+
+    Raises:
+        InputError: A count is out of its range.
+    """
+    if not 1 <= k <= num_samples:
+        raise InputError(f"k is {k}. Choose one from 1 to num_samples, which is {num_samples}.")
+    if not 0 <= num_correct <= num_samples:
+        raise InputError(f"num_correct is {num_correct}. It must be from 0 to {num_samples}.")
     return 1 - math.comb(num_samples - num_correct, k) / math.comb(num_samples, k)
 
 
@@ -31,7 +54,12 @@ def bootstrap_interval(values: Sequence[float]) -> Estimate:
     Args:
         values: One for each problem, as the samples of one problem are not independent. For a
             paired comparison, each problem's difference.
+
+    Raises:
+        InputError: There are no values.
     """
+    if len(values) == 0:
+        raise InputError("There are no values to take an interval of. Give one for each problem.")
     mean = statistics.fmean(values)
     if len(values) == 1:
         return Estimate(mean, None, None)

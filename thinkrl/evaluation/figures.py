@@ -9,6 +9,7 @@ from typing import Any
 from thinkrl.data.records import Episode
 from thinkrl.evaluation.estimates import bootstrap_interval, pass_at_k
 from thinkrl.evaluation.voting import majority_vote
+from thinkrl.rewards.base import Reward
 from thinkrl.rewards.golds import GoldReward, Outcome
 
 Figures = Mapping[str, float | None]
@@ -26,15 +27,15 @@ class Sample:
     completion_tokens: int | None
 
 
-def measure(samples: Sequence[Sample], label: str, judge: object) -> dict[str, Any]:
+def measure(samples: Sequence[Sample], label: str, reward: Reward | None) -> dict[str, Any]:
     """Return one problem's `figures`, `majority_answer` and `samples`, ready for JSON.
 
     Args:
         samples: The scored answers to the problem.
         label: The name of the reward that decides what is correct.
-        judge: That reward. Only a `GoldReward` can read the answers to vote on.
+        reward: That reward. Only a `GoldReward` can read the answers to vote on.
     """
-    lines = [_describe(sample, label, judge) for sample in samples]
+    lines = [_describe(sample, label, reward) for sample in samples]
     scored = [line for line in lines if line["reward"] is not None]
     judged = [line for line in lines if line["correct"] is not None]
     num_correct = sum(line["correct"] for line in judged)
@@ -42,8 +43,8 @@ def measure(samples: Sequence[Sample], label: str, judge: object) -> dict[str, A
     for k in (*(k for k in _USUAL_K if k < len(lines)), len(lines)):
         figures[f"pass@{k}"] = pass_at_k(len(judged), num_correct, k) if k <= len(judged) else None
     majority = None
-    if isinstance(judge, GoldReward) and len(lines) > 1:
-        majority, figures["majority_vote"] = _vote(judged, judge.equivalent)
+    if isinstance(reward, GoldReward) and len(lines) > 1:
+        majority, figures["majority_vote"] = _vote(judged, reward.equivalent)
     outcomes = [x["outcome"] for x in lines if Outcome.NO_ANSWER in _kinds(x["outcome"])]
     figures |= {
         "reward": _mean([line["reward"] for line in scored]),
@@ -89,13 +90,13 @@ def _estimates(problems: Sequence[Figures]) -> dict[str, dict[str, float | None]
     return estimates
 
 
-def _describe(sample: Sample, label: str, judge: object) -> dict[str, Any]:
+def _describe(sample: Sample, label: str, reward: Reward | None) -> dict[str, Any]:
     episode = sample.episode
     score = episode.rewards.get(label)
     outcome = episode.outcomes.get(label)
     answer = None
-    if isinstance(judge, GoldReward) and outcome in (Outcome.CORRECT, Outcome.WRONG):
-        answer = judge.final_answer(episode.completion)
+    if isinstance(reward, GoldReward) and outcome in (Outcome.CORRECT, Outcome.WRONG):
+        answer = reward.final_answer(episode.completion)
     return {
         "completion": episode.completion,
         **({"turns": episode.turns} if len(episode.turns) > 1 else {}),

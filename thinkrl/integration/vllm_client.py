@@ -13,7 +13,15 @@ from thinkrl.integration.vllm.updates import Updater, WeightsLostError
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 
-__all__ = ["Completion", "Prompt", "ServerError", "VLLMClient", "VLLMConfig", "WeightsLostError"]
+__all__ = [
+    "Completion",
+    "Prompt",
+    "ServerError",
+    "ServerInfo",
+    "VLLMClient",
+    "VLLMConfig",
+    "WeightsLostError",
+]
 
 Result = TypeVar("Result")
 

@@ -1,11 +1,15 @@
-"""Chains and trees of thought, search, and labels for steps."""
+"""The parts for writing a search, a kind of problem, or a labeller of steps.
 
-from thinkrl.reasoning.batching import Work, run_together
-from thinkrl.reasoning.beam import StepSearch
+`thinkrl.reason` and `thinkrl.label_steps` run them. The built-in ones are in `SEARCH_REGISTRY`,
+`STEP_ENVIRONMENT_REGISTRY` and `LABELLER_REGISTRY`.
+"""
+
+from thinkrl.reasoning.batching import Work
+from thinkrl.reasoning.batching import run_together as run_together
 from thinkrl.reasoning.environment import StepEnvironment
-from thinkrl.reasoning.explorer import Explorer, SearchContext
+from thinkrl.reasoning.explorer import Explorer
 from thinkrl.reasoning.labelling import Labeller
-from thinkrl.reasoning.search import Search, best_first, choose_solution, prune
+from thinkrl.reasoning.search import Search, StepSearch, best_first, prune
 from thinkrl.reasoning.thinking import split_thought
 from thinkrl.reasoning.tree import Node
 
@@ -14,13 +18,10 @@ __all__ = [
     "Labeller",
     "Node",
     "Search",
-    "SearchContext",
     "StepEnvironment",
     "StepSearch",
     "Work",
     "best_first",
-    "choose_solution",
     "prune",
-    "run_together",
     "split_thought",
 ]

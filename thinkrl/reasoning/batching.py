@@ -14,6 +14,7 @@ from thinkrl.utils.errors import InputError
 
 Result = TypeVar("Result")
 Work = Generator[Sequence[Request] | Sequence[Solution], Any, Result]
+"""A generator that waits for samples or scores. `yield from` gives its result."""
 
 
 def run_together(

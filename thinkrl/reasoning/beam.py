@@ -4,19 +4,8 @@ from pydantic import PositiveInt
 
 from thinkrl.reasoning.batching import Work
 from thinkrl.reasoning.explorer import Explorer
-from thinkrl.reasoning.search import Search, best_first, prune
+from thinkrl.reasoning.search import StepSearch, best_first, prune
 from thinkrl.reasoning.tree import Node
-
-
-class StepSearch(Search):
-    """A search that grows solutions one step at a time."""
-
-    width: PositiveInt = 4
-    """Next steps to sample for a node. Those that are empty, cut off or the same are dropped."""
-    max_steps: PositiveInt = 50
-    """The most steps in a solution."""
-    max_step_tokens: PositiveInt = 128
-    """The most tokens in a step."""
 
 
 class BeamSearch(StepSearch):

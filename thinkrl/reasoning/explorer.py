@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Task, Trace
-from thinkrl.data.rendering import PromptRenderer
 from thinkrl.reasoning.batching import Work
 from thinkrl.reasoning.environment import StepEnvironment
 from thinkrl.reasoning.steps import Span, split_steps
@@ -38,13 +38,12 @@ class SearchContext:
 class Explorer:
     """One problem's tree. Its moves are generators, for `yield from` in a search.
 
-    Args:
-        task: The problem.
-        context: What it shares with the others.
-        seed: Its samples depend on this, and not on the other problems.
-        budget: The most tokens to generate. When they run out, moves return fewer results.
+    ThinkRL builds one for each problem, with a seed of its own, so that its samples do not depend
+    on the other problems. When the budget of tokens runs out, moves return fewer results.
 
     Attributes:
+        task: The problem.
+        environment: Its rules.
         root: The tree.
         num_tokens: The tokens generated so far.
         num_samples: The sequences sampled so far.

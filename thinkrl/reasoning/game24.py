@@ -4,8 +4,8 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-from thinkrl.data.game24 import OPERATIONS, TARGET
 from thinkrl.data.records import Task
+from thinkrl.data.tasks.game24 import OPERATIONS, TARGET
 from thinkrl.reasoning.environment import StepEnvironment, Steps
 from thinkrl.utils.errors import InputError
 

@@ -22,7 +22,7 @@ class Labeller(Settings):
     """A way to label the steps of one problem: the `labelling` section, and the method itself."""
 
     name: str = ""
-    """`monte_carlo` or `omega_prm`."""
+    """`monte_carlo`, `omega_prm` or `FILE.py:CLASS`."""
     solutions: PositiveInt = 4
     """Solutions to sample for a problem."""
     rollouts: PositiveInt = 8
@@ -30,7 +30,7 @@ class Labeller(Settings):
 
     @abstractmethod
     def run(self, explorer: Explorer) -> Work[list[Labelled]]:
-        """Return rows with `steps` and `labels`."""
+        """Return rows with `steps` and `labels`. It is a generator, as `Search.run` is."""
 
 
 class MonteCarloLabeller(Labeller):

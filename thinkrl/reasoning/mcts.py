@@ -5,9 +5,8 @@ import math
 from pydantic import NonNegativeFloat, PositiveInt
 
 from thinkrl.reasoning.batching import Work
-from thinkrl.reasoning.beam import StepSearch
 from thinkrl.reasoning.explorer import Explorer
-from thinkrl.reasoning.search import prune
+from thinkrl.reasoning.search import StepSearch, prune
 from thinkrl.reasoning.tree import Node
 
 _BASE = 19652

@@ -17,7 +17,10 @@ VOTES: tuple[Vote, ...] = get_args(Vote)
 
 
 class Search(Settings):
-    """A way to look for solutions: the `search` section of a config, and the method itself."""
+    """A way to look for solutions: the `search` section of a config, and the method itself.
+
+    A subclass declares its further keys as fields, and writes `run`.
+    """
 
     name: str = ""
     """A registered name, or `FILE.py:CLASS`."""
@@ -33,7 +36,21 @@ class Search(Settings):
 
     @abstractmethod
     def run(self, explorer: Explorer) -> Work[list[Node]]:
-        """Grow the tree, and return the solutions that vote. One may be listed several times."""
+        """Grow the tree, and return the solutions that vote. One may be listed several times.
+
+        It is a generator, which makes each move as `yield from explorer.expand(...)` and the like.
+        """
+
+
+class StepSearch(Search):
+    """A search that grows solutions one step at a time."""
+
+    width: PositiveInt = 4
+    """Next steps to sample for a node. Those that are empty, cut off or the same are dropped."""
+    max_steps: PositiveInt = 50
+    """The most steps in a solution."""
+    max_step_tokens: PositiveInt = 128
+    """The most tokens in a step."""
 
 
 class ChainOfThought(Search):

@@ -25,7 +25,10 @@ class Thought(NamedTuple):
 
 
 def split_thought(text: str) -> Thought:
-    """Take a text apart. The opening tag may be missing, as some chat templates write it."""
+    """Return a text's `reasoning` and its `reply`, which is empty until `</think>`.
+
+    The opening tag may be missing, as some chat templates write it. Without tags, all is reply.
+    """
     before, closed, after = text.rpartition(_CLOSE)
     if closed:
         return Thought(before.replace(_OPEN, "", 1).strip(), after.strip())

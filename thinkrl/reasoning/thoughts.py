@@ -7,9 +7,8 @@ from typing import Literal, Self
 from pydantic import PositiveInt, model_validator
 
 from thinkrl.reasoning.batching import Work
-from thinkrl.reasoning.beam import StepSearch
 from thinkrl.reasoning.explorer import Explorer
-from thinkrl.reasoning.search import best_first, prune
+from thinkrl.reasoning.search import StepSearch, best_first, prune
 from thinkrl.reasoning.tree import Node
 
 _VALUES = {"sure": 20.0, "likely": 1.0, "impossible": 0.001}

@@ -22,6 +22,7 @@ class Node:
         score: What the step scorer gave it. None if it was not asked, or failed.
         visits: The paths of MCTS that have passed through it.
         total_value: The sum of their values.
+        children: The next steps that have been tried.
     """
 
     token_ids: tuple[int, ...]
@@ -59,7 +60,7 @@ class Node:
 
     @property
     def written_ids(self) -> tuple[int, ...]:
-        """Its tokens."""
+        """The tokens of `solution`."""
         return tuple(token for node in self.path for token in node.token_ids)
 
     @property

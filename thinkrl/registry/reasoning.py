@@ -3,7 +3,7 @@
 from thinkrl.registry.base import Registry
 
 SEARCH_REGISTRY = Registry(
-    "search_method",
+    "search",
     {
         "beam": "thinkrl.reasoning.beam:BeamSearch",
         "best_of_n": "thinkrl.reasoning.search:BestOfN",
@@ -11,6 +11,7 @@ SEARCH_REGISTRY = Registry(
         "mcts": "thinkrl.reasoning.mcts:MCTS",
         "tot": "thinkrl.reasoning.thoughts:TreeOfThoughts",
     },
+    plural="searches",
 )
 STEP_ENVIRONMENT_REGISTRY = Registry(
     "step_environment",

@@ -5,14 +5,14 @@ from thinkrl.registry.base import Registry
 TASK_REGISTRY = Registry(
     "task",
     {
-        "arithmetic": "thinkrl.data.arithmetic:arithmetic",
-        "arithmetic_pairs": "thinkrl.data.arithmetic:arithmetic_pairs",
-        "game24": "thinkrl.data.game24:game24",
-        "labelled_steps": "thinkrl.data.arithmetic:labelled_steps",
-        "running_sums": "thinkrl.data.arithmetic:running_sums",
-        "either_number": "thinkrl.data.choices:either_number",
-        "shapes": "thinkrl.data.shapes:shapes",
-        "sorting": "thinkrl.data.sorting:sorting",
-        "reasoning_gym": "thinkrl.data.gym:reasoning_gym",
+        "arithmetic": "thinkrl.data.tasks.arithmetic:arithmetic",
+        "arithmetic_pairs": "thinkrl.data.tasks.arithmetic:arithmetic_pairs",
+        "game24": "thinkrl.data.tasks.game24:game24",
+        "labelled_steps": "thinkrl.data.tasks.arithmetic:labelled_steps",
+        "running_sums": "thinkrl.data.tasks.arithmetic:running_sums",
+        "either_number": "thinkrl.data.tasks.choices:either_number",
+        "shapes": "thinkrl.data.tasks.shapes:shapes",
+        "sorting": "thinkrl.data.tasks.sorting:sorting",
+        "reasoning_gym": "thinkrl.data.tasks.gym:reasoning_gym",
     },
 )

@@ -1,5 +1,11 @@
-"""Scorers. A reward is usually a plain function; subclass `Reward` for one that holds state."""
+"""Scorers of answers, and of their steps.
 
-from thinkrl.rewards.base import Failure, Reward, Verdict
+Each is usually a plain function. Subclass `Reward` or `StepScorer` for one that holds state or
+works in batches. The built-in ones are in `REWARD_REGISTRY` and `STEP_SCORER_REGISTRY`.
+"""
 
-__all__ = ["Failure", "Reward", "Verdict"]
+from thinkrl.rewards.base import Failure, Reward, Score, Verdict
+from thinkrl.rewards.math.reward import MathReward
+from thinkrl.rewards.steps.base import Solution, StepScorer
+
+__all__ = ["Failure", "MathReward", "Reward", "Score", "Solution", "StepScorer", "Verdict"]

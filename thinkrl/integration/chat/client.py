@@ -9,13 +9,10 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from thinkrl.data.records import Message
 from thinkrl.integration.chat.cache import ReplyCache
 from thinkrl.integration.chat.replies import Reply, Usage, read_json
 from thinkrl.integration.http.client import HttpClient, HttpError
 from thinkrl.integration.http.config import HttpConfig
-
-__all__ = ["ChatClient", "ChatConfig", "ChatError", "Reply"]
 
 _REJECTIONS = (400, 422, 501)
 
@@ -59,7 +56,7 @@ class ChatClient:
 
     def complete(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[Mapping[str, Any]],
         *,
         temperature: float = 0.0,
         max_new_tokens: int = 1024,

@@ -11,7 +11,14 @@ _FENCED = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL)
 
 @dataclass(frozen=True)
 class Reply:
-    """One answer. `finish_reason` is the server's, such as "stop" or "length"."""
+    """One answer of a chat model.
+
+    Attributes:
+        text: What it wrote.
+        finish_reason: The server's, such as "stop" or "length".
+        prompt_tokens: The server's count, or 0 if it gave none.
+        completion_tokens: The same for the answer.
+    """
 
     text: str
     finish_reason: str

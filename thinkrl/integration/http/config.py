@@ -47,7 +47,10 @@ class HttpConfig(Settings):
         return name
 
     def read_key(self) -> str | None:
-        """Return the key for this server, from the environment or else from `./.env`."""
+        """Return the key for this server, from the environment or else from `./.env`.
+
+        :meta private:
+        """
         name, parts = self.api_key_env, urlsplit(self.url)
         if name is None and (parts.scheme, parts.hostname) == ("https", "openrouter.ai"):
             name = "OPENROUTER_API_KEY"

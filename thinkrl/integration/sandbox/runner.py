@@ -21,8 +21,6 @@ from thinkrl.integration.sandbox import bubblewrap
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.settings import Settings
 
-__all__ = ["Execution", "Sandbox", "SandboxConfig", "SandboxError"]
-
 MEGABYTE = 2**20
 
 _LAUNCHER = Path(__file__).with_name("launcher.py").read_text(encoding="utf-8")

@@ -30,7 +30,10 @@ class ServerInfo:
 
     @classmethod
     def read(cls, connection: Connection) -> "ServerInfo":
-        """Ask the server."""
+        """Ask the server.
+
+        :meta private:
+        """
         phase = "describing itself"
         served = connection.call("GET /v1/models", phase)["data"][0]
         config = connection.call("GET /server_info?config_format=json", phase)["vllm_config"]
@@ -45,7 +48,10 @@ class ServerInfo:
         )
 
     def check_length(self, length: int) -> None:
-        """Refuse a sequence that does not fit: vLLM would cut its answer short without a word."""
+        """Refuse a sequence that does not fit: vLLM would cut its answer short without a word.
+
+        :meta private:
+        """
         if length > self.context_length:
             raise InputError(
                 f"A prompt and its answer may take {length} tokens, but the vLLM server's context "

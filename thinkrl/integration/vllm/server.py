@@ -11,8 +11,6 @@ from typing import NoReturn
 from thinkrl.integration.vllm.config import KEY_VARIABLE
 from thinkrl.utils.errors import InputError, suggest
 
-__all__ = ["serve"]
-
 _TRANSPORTS = ("auto", "nccl", "gloo")
 _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")

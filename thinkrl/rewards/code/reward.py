@@ -11,8 +11,6 @@ from thinkrl.rewards.code.program import Program
 from thinkrl.rewards.code.runner import CodeOutcome, CodeRunner, program_for
 from thinkrl.rewards.code.tests import Tests
 
-__all__ = ["CodeOutcome", "CodeReward"]
-
 
 class CodeReward(Reward):
     """1 if the answer's Python program passes all of the row's tests in a sandbox, and otherwise 0.

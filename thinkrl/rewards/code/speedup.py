@@ -14,8 +14,6 @@ from thinkrl.rewards.code.runner import CodeOutcome, CodeRunner, program_for
 from thinkrl.rewards.code.tests import Tests
 from thinkrl.utils.errors import InputError
 
-__all__ = ["SpeedupReward"]
-
 
 class _Race(NamedTuple):
     program: Program | None

@@ -1,1 +1,0 @@
-from thinkrl.integration.chat.client import ChatClient, ChatConfig, ChatError  # noqa

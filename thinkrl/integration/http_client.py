@@ -1,1 +1,0 @@
-from thinkrl.integration.http.client import map_in_threads  # noqa

@@ -1,1 +1,0 @@
-from thinkrl.integration.vllm.bridge import choose_bridge  # noqa

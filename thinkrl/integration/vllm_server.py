@@ -1,1 +1,0 @@
-from thinkrl.integration.vllm.server import serve  # noqa
