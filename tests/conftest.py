@@ -1,4 +1,5 @@
 import os
+import shutil
 
 # Set before any library reads them. No test may reach the network.
 os.environ.update(
@@ -21,6 +22,15 @@ from thinkrl.utils.logging import logger
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+CHROMIUM_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
 
 
 def pytest_collection_modifyitems(items):
@@ -70,3 +80,17 @@ def cli(capsys, monkeypatch, tmp_path):
         return exit_info.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def page():
+    """A page in headless Chromium. Its event loop ends with the module, as others would meet it."""
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+        yield browser.new_page()
+        browser.close()

@@ -65,10 +65,16 @@ def test_a_healthy_run_passes_and_nothing_is_written(config, cli, tmp_path):
         *("data", "output", "tokens", "cut off", "rewards", "flat groups"),
         *("sampler", "fast path", "KL at start", "update", "time", "memory"),
     ]
-    assert "64 usable rows in data.train, and 6 to evaluate on" in out
+    assert "64 usable rows in data.train, of which 6 are held out to evaluate on" in out
     prompt = r"'<bos>' 'u' ':' '\d' '\+' '\d' '=' '<end>' '\\n' 'a' ':'"
     assert re.search(f"read {prompt} TRAINED '", " ".join(out.split()))
     assert "1,000 steps" in out
+
+
+def test_rows_of_another_file_are_not_said_to_be_held_out(config, tmp_path):
+    rows = [{"prompt": f"9+{n}=", "answer": str(9 + n)} for n in range(3)]
+    result = thinkrl.check(config, {"data.eval": tiny.write_jsonl(tmp_path / "eval.jsonl", rows)})
+    assert "64 usable rows in data.train, and 3 to evaluate on" in result.items[0].text
 
 
 def test_guesses_about_a_file_are_shown_by_every_check(config, tmp_path):

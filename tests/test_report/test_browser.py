@@ -1,9 +1,6 @@
 """The page in headless Chromium, under its own Content-Security-Policy."""
 
-import shutil
-
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests.test_report.folders import (
     HOSTILE,
@@ -16,26 +13,6 @@ from tests.test_report.folders import (
 from thinkrl.training.report.page import write_report
 
 pytestmark = pytest.mark.integration
-
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-
-
-@pytest.fixture(scope="module")
-def page():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("needs chromium on PATH")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-        yield browser.new_page()
-        browser.close()
 
 
 @pytest.fixture

@@ -67,8 +67,9 @@ def test_a_reward_that_raises_gives_one_message_and_status_2(cli, config_file):
 
 def test_generate_prints_or_writes_answers(cli, config_file, model_dir):
     greedy = ["rollout.temperature=0", "rollout.max_new_tokens=5"]
-    status, output, _ = cli("generate", "--model", model_dir, "--prompt", "0+0=", *greedy)
+    status, output, errors = cli("generate", "--model", model_dir, "--prompt", "0+0=", *greedy)
     assert status == 0
+    assert errors.count(f"Loading {model_dir} on ") == 1
 
     arguments = ["--config", config_file, "--data", "rows.jsonl", "-n", 2, "--out", "out.jsonl"]
     assert cli("generate", *arguments, *greedy)[0] == 0

@@ -15,7 +15,8 @@ from thinkrl.data.loader import RowLoader
 from thinkrl.data.records import Episode, Row, Task, Trace
 from thinkrl.environments.rollout import SingleTurnRollout
 from thinkrl.integration.vllm_client import WeightsLostError
-from thinkrl.rewards.weighted import RewardConfig, WeightedRewards
+from thinkrl.rewards.config import RewardConfig
+from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.training.config.sections import RolloutConfig, TrainConfig
 from thinkrl.training.rollouts import Rollouts
 from thinkrl.training.saving.checkpoints import Checkpoints

@@ -8,7 +8,7 @@ import thinkrl
 from tests import tiny
 from tests.test_diffusion.helpers import make_model
 from tests.test_looped import ouro
-from thinkrl.training.commands import export as outputs
+from thinkrl.algorithms.sft import SFTConfig
 
 OFFLINE = {"rewards": None, "rollout": None}
 
@@ -48,13 +48,13 @@ def test_a_checkpoint_is_exported_with_its_rank_head(stage, config, tmp_path, mo
     result = thinkrl.train(config, {"train.steps": 2}, progress=False)
     checkpoint = result.output_dir / "checkpoints/step-000002"
 
-    outputs.export_run(checkpoint, tmp_path / "out")
+    thinkrl.export(checkpoint, tmp_path / "out")
 
     trained, exported = (
         load_file(f / "model.safetensors") for f in (result.model_dir, tmp_path / "out")
     )
     assert any(weight.any() for name, weight in trained.items() if "rank_head" in name)
     torch.testing.assert_close(exported, trained, atol=0, rtol=0)
-    monkeypatch.setattr(outputs, "set_up_rank_head", lambda *_: None)
+    monkeypatch.setattr(SFTConfig, "extend_policy", lambda *_: None)
     with pytest.raises(thinkrl.InputError, match="does not fit"):
-        outputs.export_run(checkpoint, tmp_path / "headless")
+        thinkrl.export(checkpoint, tmp_path / "headless")

@@ -159,6 +159,25 @@ def test_a_second_signal_stops_at_once(config, run, after_step, monkeypatch):
     assert (saved_steps(run), (run / "report.html").exists()) == ([], False)
 
 
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(checkpoint_files, "_checksum"), (ending, "save_output"), (ending, "write_report")],
+)
+@pytest.mark.usefixtures("own_handlers")
+def test_a_signal_during_the_final_save_lets_it_finish_and_stops_the_caller(
+    config, run, unbroken, after_step, owner, name
+):
+    config["train"]["save_every"] = 4
+    after_step(4, owner, name, lambda: os.kill(os.getpid(), signal.SIGTERM))
+
+    with pytest.raises(thinkrl.StoppedError, match=r"SIGTERM\. The run has finished") as stop:
+        train(config)
+
+    assert "--resume" not in str(stop.value)
+    assert (saved_steps(run), (run / "report.html").is_file()) == ([4], True)
+    assert (run / "model/model.safetensors").read_bytes() == unbroken[1][0]
+
+
 def test_a_forked_child_can_still_be_terminated():
     context = multiprocessing.get_context("fork")
     started = context.Event()

@@ -5,8 +5,9 @@ from contextlib import closing
 
 from tests.test_rewards.episodes import make_episode
 from thinkrl.evaluation.summary import summarise_rollouts
-from thinkrl.rewards import math_checker
-from thinkrl.rewards.weighted import RewardConfig, WeightedRewards
+from thinkrl.rewards.config import RewardConfig
+from thinkrl.rewards.math import checker as math_checker
+from thinkrl.rewards.weighted import WeightedRewards
 
 STUB = """
 import sys, time

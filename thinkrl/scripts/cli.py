@@ -1,8 +1,6 @@
 """The `thinkrl` command. Each subcommand imports what it needs, so that --help is instant."""
 
 import inspect
-import itertools
-import json
 import logging
 import os
 import sys
@@ -12,10 +10,12 @@ from typing import Annotated, Any
 
 import typer
 
-from thinkrl import __version__
+import thinkrl
 from thinkrl import registry as registries
 from thinkrl.scripts import checking, evaluating, judging, reasoning, reporting
+from thinkrl.scripts.shared import ConfigFile, is_main_process, overrides_like, show
 from thinkrl.scripts.summary import summarise_run
+from thinkrl.training.commands.api import stream_answers
 from thinkrl.training.config.files import copy_shipped_config, read_config, shipped_configs
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import console, log_to_console, printable
@@ -28,19 +28,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Overrides = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the config, such as train.steps=5."),
-]
-
-
-def _show(text: str) -> None:
-    print(printable(text), flush=True)
-
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        _show(f"thinkrl {__version__}")
+        show(f"thinkrl {thinkrl.__version__}")
         raise typer.Exit
 
 
@@ -64,19 +55,17 @@ def _options(
 
 @app.command()
 def train(
-    config: Annotated[Path, typer.Option("--config", "-c", help="A YAML config.")],
-    overrides: Overrides = None,
+    config: ConfigFile,
+    overrides: Annotated[list[str] | None, overrides_like("train.steps=5")] = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on from the newest checkpoint.")
     ] = False,
 ) -> None:
     """Train a model. An earlier run is never overwritten."""
     values = read_config(config, overrides or ())
-    from thinkrl.training import api
-
-    result = api.train(values, resume=resume)
-    if os.environ.get("RANK", "0") == "0":
-        _show(summarise_run(result))
+    result = thinkrl.train(values, resume=resume)
+    if is_main_process():
+        show(summarise_run(result))
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
@@ -89,16 +78,16 @@ def serve(
     transport: Annotated[str, typer.Option(help="How weights arrive: auto, nccl, gloo.")] = "auto",
 ) -> None:
     """Start vLLM, set up for weight updates. Other flags, after MODEL, are passed on to it."""
-    from thinkrl.integration import vllm_server
+    from thinkrl.integration.vllm import server
 
-    vllm_server.serve(
+    server.serve(
         model, host=host, port=port, executable=executable, transport=transport, extra=context.args
     )
 
 
 @app.command()
 def generate(
-    overrides: Overrides = None,
+    overrides: Annotated[list[str] | None, overrides_like("rollout.max_new_tokens=64")] = None,
     config: Annotated[
         Path | None, typer.Option("--config", "-c", help="A YAML config or a run folder.")
     ] = None,
@@ -116,33 +105,17 @@ def generate(
     out: Annotated[Path | None, typer.Option(help="Write JSON Lines to this new file.")] = None,
 ) -> None:
     """Sample answers from a model. Set how with overrides, such as rollout.temperature=0."""
-    values = evaluating.read_config_or_run(config, model, data, overrides or ())
-    if "model" not in values:
-        raise InputError("Name a model with --model, or a config with --config.")
-    if bool(prompt) == bool(data):
-        raise InputError("Give either prompts with --prompt, or a data set with --data.")
-    if out is not None and (out.exists() or not out.parent.is_dir()):
-        raise InputError(f"--out: {out} must be a new file, in a folder that exists.")
-    from thinkrl.data.reading.layouts import without_aliases
-    from thinkrl.training.commands import generate as generation
-
-    episodes = generation.generate(values, prompt or (), samples, image or ())
-    if out is None:
-        for episode in episodes:
-            if len(prompt or ()) * samples != 1:
-                _show(f"\n> {episode.task.messages[-1]['content']}")
-            _show(episode.completion)
-        return
-    # The first answer comes before the file, so that a fault in the input leaves none behind.
-    episodes = itertools.chain([next(episodes)], episodes)
-    with out.open("x", encoding="utf-8") as file:
-        for e in episodes:
-            # With several turns, the completion is their messages, as for TRL.
-            answer: dict[str, Any] = {"completion": e.turns if len(e.turns) > 1 else e.completion}
-            answer |= {"completion_ids": e.completion_ids, "status": e.status}
-            line = without_aliases(e.task.row.columns) | answer
-            print(json.dumps(line, default=str), file=file, flush=True)
-    _show(f"Wrote the answers to {out}")
+    prompts = prompt or ()
+    answers = stream_answers(
+        config, overrides or (), model, prompts, image or (), data, samples, out
+    )
+    for episode in answers:
+        if out is None:
+            if len(prompts) * samples != 1:
+                show(f"\n> {episode.task.messages[-1]['content']}")
+            show(episode.completion)
+    if out is not None:
+        show(f"Wrote the answers to {out}")
 
 
 @app.command()
@@ -154,14 +127,10 @@ def export(
     ] = False,
 ) -> None:
     """Write a model that plain transformers loads, with any adapter merged, and check it."""
-    from thinkrl.training.commands.export import export_run
-
-    check = export_run(run, out, trust_remote_code=trust_remote_code)
-    _show(f"Wrote {out}. Its outputs are within {check.from_trained:.1e} of the trained model's.")
+    check = thinkrl.export(run, out, trust_remote_code=trust_remote_code)
+    show(f"Wrote {out}. Its outputs are within {check.from_trained:.1e} of the trained model's.")
     if check.from_base is not None:
-        _show(
-            f"The merged adapter moves them by up to {check.from_base:.2g} from the base model's."
-        )
+        show(f"The merged adapter moves them by up to {check.from_base:.2g} from the base model's.")
 
 
 app.command()(checking.check)
@@ -178,16 +147,16 @@ app.command()(judging.pairs)
 def list_components() -> None:
     """Show all that a config can name, and the shipped configs."""
     for registry in (getattr(registries, name) for name in registries.__all__ if name.isupper()):
-        _show(registry.plural.replace("_", " ").capitalize())
+        show(registry.plural.replace("_", " ").capitalize())
         for name in registry:
             try:
-                _show(f"  {name:<24}{_summary(registry[name])}")
+                show(f"  {name:<24}{_summary(registry[name])}")
             except InputError as error:
-                _show(f"  {name:<24}Unavailable. {error}")
-    _show("Configs, for `thinkrl init`")
+                show(f"  {name:<24}Unavailable. {error}")
+    show("Configs, for `thinkrl init`")
     for name, path in shipped_configs().items():
         title = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-        _show(f"  {name:<24}{title}")
+        show(f"  {name:<24}{title}")
 
 
 def _summary(component: Any) -> str:
@@ -199,7 +168,7 @@ def init(name: Annotated[str, typer.Argument(help="A config that `thinkrl list` 
     """Write a shipped config into the current folder."""
     path = copy_shipped_config(name, Path())
     command = {"eval": "eval", "reasoning": "reason"}.get(name.partition("/")[0], "train")
-    _show(f"Wrote {path}. Run it with: thinkrl {command} --config {path}")
+    show(f"Wrote {path}. Run it with: thinkrl {command} --config {path}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,17 +1,20 @@
 """The `eval` and `score` commands."""
 
 import statistics
-import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from thinkrl.training.config.files import read_config
-from thinkrl.utils.errors import InputError, ThinkRLError
-from thinkrl.utils.logging import printable
+import thinkrl
+from thinkrl.scripts.shared import (
+    folder_or_dated,
+    overrides_like,
+    show,
+)
+from thinkrl.utils.errors import ThinkRLError
 
 _LABELS = {
     "majority_vote": "majority vote",
@@ -22,28 +25,9 @@ _LABELS = {
 _NUMBER_FORMATS = {"reward": ".3f", "tokens": ".1f"}
 
 
-def read_config_or_run(
-    config: Path | None, model: str | None, data: str | None, overrides: Sequence[str]
-) -> dict[str, Any]:
-    """Return the settings that `--config`, `--model`, `--data` and the overrides give."""
-    file = config / "config.yaml" if config and config.is_dir() else config
-    values = read_config(file or {})
-    # A run's config names the model that it started from, and not the one that it made.
-    if file and "library_versions" in values and (file.parent / "metrics.jsonl").is_file():
-        model = model or str(file.parent)
-    flags = {"model.name": model, "data.eval": data}
-    values = read_config(values, {key: value for key, value in flags.items() if value})
-    if model:
-        values["model"].pop("from_scratch", None)  # It describes where training started.
-    return read_config(values, overrides)
-
-
 def evaluate(
     config: Annotated[Path, typer.Option("--config", "-c", help="A YAML config or a run folder.")],
-    overrides: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Changes, such as data.eval.limit=50."),
-    ] = None,
+    overrides: Annotated[list[str] | None, overrides_like("data.eval.limit=50")] = None,
     model: Annotated[
         str | None, typer.Option("--model", "-m", help="A hub id, a folder or a run folder.")
     ] = None,
@@ -59,24 +43,17 @@ def evaluate(
     ] = None,
 ) -> None:
     """Measure a model or a chat server: accuracy, pass@k and majority vote, with intervals."""
-    values = read_config_or_run(config, model, data, overrides or ())
-    if model and values.get("server") is not None:
-        raise InputError(
-            "The config names a server, which --model cannot replace. Add server=null."
-        )
-    out = (out or Path("runs", time.strftime("eval-%Y%m%d-%H%M%S"))).expanduser()
-    baseline = baseline and baseline.expanduser()
-    from thinkrl.training.commands import depths as evaluating_depths
-    from thinkrl.training.commands import evaluate as evaluating
-
+    out = folder_or_dated(out, "eval")
+    result = thinkrl.evaluate(
+        config, overrides or (), out=out, model=model, data=data, baseline=baseline, depths=depths
+    )
     if depths is None:
-        summaries = [evaluating.evaluate(values, out, baseline)]
-        report, rows = _report(summaries[0]), out / "rows.jsonl"
+        summaries = [result]
+        report, rows = _report(result), out / "rows.jsonl"
     else:
-        by_depth = evaluating_depths.evaluate_depths(values, depths, out, baseline)
-        summaries = list(by_depth.values())
-        report, rows = _report_depths(by_depth), out / "depth-*" / "rows.jsonl"
-    print(printable(f"{report}\n\nThe answers and the summary are in {out}"))
+        summaries = list(result["depths"].values())
+        report, rows = _report_depths(result["depths"]), out / "depth-*" / "rows.jsonl"
+    show(f"{report}\n\nThe answers and the summary are in {out}")
     if not any("reward" in summary["figures"] for summary in summaries):
         raise ThinkRLError(f"No answer got a score. The reasons are in {rows}.")
 
@@ -86,21 +63,11 @@ def score(
     reward: Annotated[str, typer.Option(help="A reward's name, or FILE.py:FUNCTION.")],
     out: Annotated[Path, typer.Option(help="Write JSON Lines to this new file.")],
     overrides: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[KEY=VALUE]...",
-            help="Such as rewards.0.timeout=30 or data.columns.completion=output.",
-        ),
+        list[str] | None, overrides_like("rewards.0.timeout=30 or data.columns.completion=output")
     ] = None,
 ) -> None:
     """Score rows that already hold a completion. No policy is loaded."""
-    out = out.expanduser()
-    if out.exists() or not out.parent.is_dir():
-        raise InputError(f"--out: {out} must be a new file, in a folder that exists.")
-    values = read_config({"data": {"eval": data}, "rewards": [reward]}, overrides or ())
-    from thinkrl.evaluation.scoring import score_file
-
-    results = score_file(values, out)
+    results = thinkrl.score(data, reward, overrides or (), out=out)
     given = [result["reward"] for result in results if result["reward"] is not None]
     failures = [result["reward_failure"] for result in results if "reward_failure" in result]
     outcomes = Counter(result.get("reward_outcome") for result in results)
@@ -109,7 +76,7 @@ def score(
     lines += [f"  {outcome}: {count}" for outcome, count in outcomes.most_common() if outcome]
     if failures:
         lines.append(f"  failed: {len(failures)}, first with: {failures[0]}")
-    print(printable("\n".join([*lines, f"Wrote {out}"])))
+    show("\n".join([*lines, f"Wrote {out}"]))
 
 
 def _report(summary: Mapping[str, Any]) -> str:

@@ -1,25 +1,15 @@
-"""The `rubrics` and `pairs` commands. Each imports what it needs, so that --help is instant."""
+"""The `rubrics` and `pairs` commands."""
 
-import re
-import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
-from rich.progress import track
 
+import thinkrl
+from thinkrl.scripts.shared import show
 from thinkrl.training.config.files import read_config
-from thinkrl.utils.errors import InputError, ThinkRLError
-from thinkrl.utils.logging import console, logger, printable
-
-if TYPE_CHECKING:
-    from thinkrl.data.records import Row
-    from thinkrl.rewards.judging.base import Judge
-
-T = TypeVar("T")
+from thinkrl.utils.errors import InputError
 
 Options = Annotated[
     list[str] | None,
@@ -73,29 +63,29 @@ def rubrics(
     ] = False,
 ) -> None:
     """Add rubrics and rubric rewards to a data set. Run it again to go on after a break."""
-    from thinkrl.rewards.judging import augmenting, tables
-    from thinkrl.rewards.judging.grader import Grader, GraderConfig
-
     flags = {"model": model, "url": url, "api_key_env": api_key_env, "rubric": rubric}
     flags |= {"rubric_column": rubric_column, "reference_column": reference_column}
+    judge = _judge(flags, options)
     if test_connection:
-        with _asking(GraderConfig.parse({**_values(flags, options), "cache": None}).open()):
-            _show(f"{model} answered, and its reply was readable.")
+        from thinkrl.training.commands.judge import try_judge
+
+        try_judge(judge, show)
+        show(f"{model} answered, and its reply was readable.")
         return
     form = {"encoding": encoding, "delimiter": delimiter, "header_line": header_line}
-    rows, out = _read(data, out, split=split, subset=subset, limit=limit, **form)
-    grader = Grader(GraderConfig.parse({"cache": _cache_of(out), **_values(flags, options)}))
-    methods = {Method.BOTH: ("explicit", "implicit"), Method.NONE: ()}.get(method, (method,))
-    answers = completion_column if methods else None
-    entries = [augmenting.read_entry(row, grader, prompt_column, answers) for row in rows]
-    with _asking(grader.judge):
-        records = _collect(augmenting.augment(entries, grader, methods), len(rows), "rows")
-        tables.write_output(out, records)
-        reasons = [reason for record in records if (reason := record["reward_failure"])]
-        done = len(rows) - len(reasons)
-        verb = "scored" if methods else "have a rubric"
-        _show(f"Wrote {out}: {done} of {len(rows)} rows {verb}, model-labelled by {model}.")
-        _finish(out, grader.config.cache, reasons)
+    source, out = _files(data, out, split=split, subset=subset, limit=limit, **form)
+    counts = thinkrl.rubrics(
+        source,
+        judge,
+        out=out,
+        method=method.value,
+        prompt_column=prompt_column,
+        completion_column=completion_column,
+        show_usage=show,
+    )
+    done = f"{counts['rows'] - counts['failed']} of {counts['rows']} rows"
+    verb = "have a rubric" if method == Method.NONE else "scored"
+    show(f"Wrote {out}: {done} {verb}, model-labelled by {model}.")
 
 
 def pairs(
@@ -116,114 +106,27 @@ def pairs(
     header_line: HeaderLine = None,
 ) -> None:
     """Turn several samples per prompt into preference pairs for DPO, judged in both orders."""
-    from thinkrl.rewards.base import Failure
-    from thinkrl.rewards.judging import pairing, prompts, tables
-    from thinkrl.rewards.judging.config import JudgeConfig
+    from thinkrl.training.commands.judge import describe_pairs
 
     form = {"encoding": encoding, "delimiter": delimiter, "header_line": header_line}
-    rows, out = _read(data, out, split=split, subset=subset, limit=limit, **form)
-    matches = pairing.find_matches(rows, prompt_column, completion_column)
-    if not matches:
-        raise InputError("No prompt has two different answers. Use 'thinkrl generate -n 4 --out'.")
-    flags = {"model": model, "url": url, "api_key_env": api_key_env}
-    config = JudgeConfig.parse({"cache": _cache_of(out), **_values(flags, options)})
-    with _asking(config.open()) as judge:
-        criteria = criteria or prompts.DEFAULT_CRITERIA
-        judged = pairing.judge_matches(matches, judge, criteria, 2 * config.max_concurrent)
-        results = _collect(judged, len(matches), "pairs")
-        kept = [{**r, "labelled_by": f"model:{model}"} for r in results if isinstance(r, dict)]
-        reasons = [result.reason for result in results if isinstance(result, Failure)]
-        counts = (
-            f"{len(kept)} of {len(results)} pairs kept, {results.count(None)} tied or changed with "
-            f"the order, {len(reasons)} failed"
-        )
-        if not kept:
-            cause = f"First failure: {reasons[0]}." if reasons else "Use a stronger judge."
-            raise ThinkRLError(f"Nothing to write: {counts}. {cause}")
-        tables.write_output(out, kept)
-        _show(f"Wrote {out}: {counts}; model-labelled by {model}.")
-        _finish(out, config.cache, reasons)
+    source, out = _files(data, out, split=split, subset=subset, limit=limit, **form)
+    counts = thinkrl.pairs(
+        source,
+        _judge({"model": model, "url": url, "api_key_env": api_key_env}, options),
+        out=out,
+        criteria=criteria,
+        prompt_column=prompt_column,
+        completion_column=completion_column,
+        show_usage=show,
+    )
+    show(f"Wrote {out}: {describe_pairs(counts)}; model-labelled by {model}.")
 
 
-def _show(text: str) -> None:
-    print(printable(text), flush=True)
-
-
-def _values(flags: dict[str, str | None], options: list[str] | None) -> dict[str, Any]:
+def _judge(flags: dict[str, str | None], options: list[str] | None) -> dict[str, Any]:
     return read_config({k: v for k, v in flags.items() if v is not None}, options or ())
 
 
-def _cache_of(out: Path) -> Path:
-    return out.with_name(f"{out.name}.cache")
-
-
-def _read(data: str | None, out: Path | None, **keys: Any) -> tuple[list["Row"], Path]:
-    from thinkrl.data.config import DataSource
-    from thinkrl.data.readers import read_rows
-    from thinkrl.rewards.judging.tables import check_output
-
+def _files(data: str | None, out: Path | None, **keys: Any) -> tuple[dict[str, Any], Path]:
     if data is None or out is None:
         raise InputError("Name the rows with --data, and a new file with --out.")
-    check_output(out)
-    try:
-        rows = list(read_rows(DataSource.parse({"path": data, **keys}, "data.train"), "train"))
-    except InputError as error:
-        # The readers word their advice for a config.
-        message = re.sub(r"data\.train\b(?:\.(\w+))?", _as_flag, str(error))
-        raise InputError(message) from error
-    check_output(out, rows)
-    return rows, out
-
-
-def _as_flag(key: re.Match[str]) -> str:
-    return f"--{(key[1] or 'data').replace('_', '-')}"
-
-
-@contextmanager
-def _asking(judge: "Judge") -> Iterator["Judge"]:
-    """Try the judge on one question first, and show what it used however the block ends."""
-    from thinkrl.integration.chat_client import ChatError
-    from thinkrl.rewards.base import Failure
-    from thinkrl.rewards.judging import prompts
-    from thinkrl.rewards.judging.base import Case
-
-    question = prompts.ask_for_rating(Case("What is 2 + 2?", "4"), prompts.DEFAULT_CRITERIA)
-    try:
-        try:
-            (reply,) = judge.ask([question], prompts.RATING_FORM)
-        except ChatError as error:
-            reply = Failure(str(error))
-        if isinstance(reply, Failure):
-            raise InputError(f"The connection test failed: {reply.reason}.")
-        yield judge
-    except ChatError as error:
-        raise ThinkRLError(f"Stopped: {error}. Run the same command again to go on.") from error
-    except KeyboardInterrupt:
-        logger.info(
-            "Stopping once the calls in flight have ended, so that their replies are kept. "
-            "Run the same command again to go on."
-        )
-        raise
-    finally:
-        judge.close()
-        _show(f"The judge used {judge.usage}.")
-
-
-def _collect(results: Iterable[T], total: int, unit: str) -> list[T]:
-    if console.is_terminal:
-        return list(track(results, f"Judging {total} {unit}", total, console=console))
-    collected = []
-    for result in results:
-        collected.append(result)
-        if len(collected) % max(total // 10, 16) == 0:
-            logger.info(f"Judged {len(collected)} of {total} {unit}.")
-    return collected
-
-
-def _finish(out: Path, cache: Path | None, reasons: list[str]) -> None:
-    """Remove the output's own cache, unless it would spare calls in a second try."""
-    if reasons:
-        advice = f" To ask only those again, give a new --out and cache={cache}" if cache else ""
-        logger.warning(f"{len(reasons)} failed. The first: {reasons[0]}.{advice}")
-    elif cache == _cache_of(out):
-        shutil.rmtree(_cache_of(out), ignore_errors=True)
+    return {"path": data, **keys}, out

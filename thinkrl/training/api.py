@@ -1,21 +1,18 @@
 """`thinkrl.train`: from a config to a finished run."""
 
 import logging
-from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from os import PathLike
-from typing import Any
 
 from thinkrl.models.loading import ModelSource
 from thinkrl.training.building import build
-from thinkrl.training.config.files import Overrides, load_config
+from thinkrl.training.config.files import ConfigSource, Overrides, load_config
 from thinkrl.training.config.schema import Config
 from thinkrl.training.distributed.job import Job
 from thinkrl.training.monitoring.diagnosis import Diagnosis
 from thinkrl.training.monitoring.trackers import TRACKERS, ProgressTracker, Tracker
 from thinkrl.training.result import TrainResult
-from thinkrl.training.saving.ending import save_outputs, winding_up
+from thinkrl.training.saving.ending import heeding_late_signals, save_outputs, winding_up
 from thinkrl.training.saving.layout import METRICS
 from thinkrl.training.saving.resuming import with_earlier_defaults
 from thinkrl.training.saving.run_folder import RunFolder
@@ -28,7 +25,7 @@ from thinkrl.utils.stopping import catching_signals
 
 
 def train(
-    config: str | PathLike[str] | Mapping[str, Any] | Config,
+    config: ConfigSource,
     overrides: Overrides = (),
     *,
     resume: bool = False,
@@ -48,7 +45,7 @@ def train(
     Raises:
         InputError: A fault in the config, the data or a reward. Where possible, it is found
             before the model loads.
-        StoppedError: A signal has stopped the run.
+        StoppedError: A signal has stopped the run, or came while it was finishing.
         ThinkRLError: Another fault that can be explained, such as a full disk.
     """
     config = load_config(config, overrides)
@@ -69,7 +66,12 @@ def train(
         if resume:
             trainer.restore()
         run.write_config()
-        with catching_signals(), winding_up(run), ExitStack() as open_trackers:
+        with (
+            catching_signals(),
+            heeding_late_signals(run),
+            winding_up(run),
+            ExitStack() as open_trackers,
+        ):
             trackers = _open_trackers(run, config, trainer.step, progress, open_trackers)
             try:
                 trainer.fit(trackers)

@@ -11,8 +11,9 @@ import torch
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.engine import EngineFactory
 from thinkrl.data.examples import RENDERERS
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Example, Task
-from thinkrl.data.rendering import PromptRenderer, Renderer
+from thinkrl.data.rendering import Renderer
 from thinkrl.data.splits import open_splits
 from thinkrl.environments.rollout import Rollout
 from thinkrl.models.causal import CausalPolicy

@@ -8,8 +8,8 @@ from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.config import DataConfig
 from thinkrl.data.processor import Processor
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Task
-from thinkrl.data.rendering import PromptRenderer
 from thinkrl.environments.dialect import Dialect
 from thinkrl.environments.multi_turn import MultiTurnRollout
 from thinkrl.environments.rollout import Rollout, SingleTurnRollout

@@ -2,16 +2,14 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
-from os import PathLike
-from typing import Any
 
 from thinkrl.models.loading import ModelSource
 from thinkrl.training.checking.data import DataAudit
 from thinkrl.training.checking.rehearsal import Rehearsal
 from thinkrl.training.checking.result import CheckResult, Item, without_warnings
-from thinkrl.training.config.files import Overrides, load_config
+from thinkrl.training.config.files import ConfigSource, Overrides, load_config
 from thinkrl.training.config.schema import Config
 from thinkrl.training.distributed.job import Job
 from thinkrl.training.pairings import asked_by_run, check_pairing
@@ -22,9 +20,7 @@ from thinkrl.utils.ranks import ALONE
 from thinkrl.utils.text_files import warn_once
 
 
-def check(
-    config: str | PathLike[str] | Mapping[str, Any] | Config, overrides: Overrides = ()
-) -> CheckResult:
+def check(config: ConfigSource, overrides: Overrides = ()) -> CheckResult:
     """Rehearse a run: read all its data, test its model, and take one small step.
 
     Nothing is written, and no server is sent weights. Rewards are called as in a run.

@@ -65,10 +65,9 @@ class DataAudit:
     @property
     def num_held_out(self) -> int:
         """The rows of one evaluation."""
-        data = self._config.data
-        if data.eval is None or eval_source_of(data) is not None:
-            return self.num_rows["eval"]
-        return min(data.eval_rows, self.num_rows["train"] // 10)
+        if self._is_split:
+            return min(self._config.data.eval_rows, self.num_rows["train"] // 10)
+        return self.num_rows["eval"]
 
     @property
     def stops_the_run(self) -> bool:
@@ -78,9 +77,12 @@ class DataAudit:
     def items(self) -> Iterator[Item]:
         """Yield a summary, and each kind of trouble with its count and its first places."""
         part = " in the part of the stream that the run reaches" * self._config.data.streaming
+        held_out = f"and {self.num_held_out:,}"
+        if self._is_split:
+            held_out = f"of which {self.num_held_out:,} are held out"
         text = (
-            f"{self.num_rows['train']:,} usable rows in data.train{part}, and "
-            f"{self.num_held_out:,} to evaluate on. The longest has {self.longest:,} tokens."
+            f"{self.num_rows['train']:,} usable rows in data.train{part}, {held_out} to evaluate "
+            f"on. The longest has {self.longest:,} tokens."
         )
         if not self._counts:
             text += "\nNone is bad, overlong, a duplicate or shared with the held-out rows."
@@ -92,6 +94,12 @@ class DataAudit:
                 more = [f"and {count - _NUM_SHOWN:,} more"] * (count > _NUM_SHOWN)
                 lines = [f"{count:,} row{'s' * (count > 1)} {meaning}:", *self._first[kind], *more]
                 yield Item(kind, self._status(kind), "\n".join(lines))
+
+    @property
+    def _is_split(self) -> bool:
+        """Whether the held-out rows are taken from those of `data.train`."""
+        data = self._config.data
+        return data.eval is not None and eval_source_of(data) is None
 
     def _status(self, kind: str) -> Status:
         # An environment may make another problem of the same prompt, from the other columns.

@@ -10,16 +10,16 @@ from thinkrl.evaluation.folder import SUMMARY, EvalFolder
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.looped.family import LoopedFamily
 from thinkrl.training.commands.eval_config import EvalConfig
-from thinkrl.training.commands.evaluate import evaluate
+from thinkrl.training.commands.evaluate import evaluate_rows
 from thinkrl.training.config.files import read_config
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import write_atomically
 
 
 def evaluate_depths(
-    values: Mapping[str, Any], depths: str, out: Path, baseline: Path | None = None
-) -> dict[int, dict[str, Any]]:
-    """Evaluate into `out/depth-N` for each depth N, and return the summaries by depth.
+    values: Mapping[str, Any], depths: str, out: Path, baseline: Path | None
+) -> dict[str, Any]:
+    """Evaluate into `out/depth-N` for each depth N, and return the summaries under `depths`.
 
     Args:
         values: A config as a plain dict.
@@ -37,15 +37,16 @@ def evaluate_depths(
     baselines = {depth: baseline and _baseline_at(baseline, depth) for depth in chosen}
     with closing(EvalFolder(out)):
         summaries = {
-            depth: evaluate(
+            depth: evaluate_rows(
                 read_config(values, {"model.looped.depth": depth}),
                 _folder_of(out, depth),
                 baselines[depth],
             )
             for depth in chosen
         }
-    write_atomically(out / SUMMARY, json.dumps({"depths": summaries}, indent=2) + "\n")
-    return summaries
+    summary = {"depths": summaries}
+    write_atomically(out / SUMMARY, json.dumps(summary, indent=2) + "\n")
+    return summary
 
 
 def _own_depth(config: EvalConfig) -> int:

@@ -1,4 +1,4 @@
-"""`thinkrl eval`: from a config to a folder of answers and figures."""
+"""`thinkrl.evaluate`: from a config to a folder of answers and figures."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -28,17 +28,8 @@ from thinkrl.utils.seeding import derive_seed
 _SAMPLES_AT_A_TIME = 256
 
 
-def evaluate(values: Mapping[str, Any], out: Path, baseline: Path | None = None) -> dict[str, Any]:
-    """Answer and score the rows of `data.eval`, write the folder `out`, and return its summary.
-
-    Args:
-        values: A config as a plain dict.
-        out: A new or empty folder.
-        baseline: The folder of an earlier evaluation on the same rows, to compare with.
-
-    Raises:
-        InputError: A fault in the input. Where possible, it is found before the model loads.
-    """
+def evaluate_rows(values: Mapping[str, Any], out: Path, baseline: Path | None) -> dict[str, Any]:
+    """Answer and score the rows of `data.eval`, write the folder `out`, and return its summary."""
     config = EvalConfig.from_mapping(values)
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(closing(EvalFolder(out)))

@@ -5,8 +5,6 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from thinkrl.models.diffusion.policy import DiffusionPolicy
-from thinkrl.models.diffusion.ranking import set_up_rank_head
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.export import ExportCheck, check_destination, export
 from thinkrl.training.building import load_policy
@@ -21,14 +19,7 @@ from thinkrl.utils.logging import logger
 
 
 def export_run(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCheck:
-    """Write a model that plain transformers loads, as `thinkrl.peft.export.export` does.
-
-    Args:
-        run: A saved model or adapter, a checkpoint, or a run folder. For a run that has not
-            finished, its newest checkpoint is taken.
-        out: A new or empty folder.
-        trust_remote_code: Run Python code that comes with the model.
-    """
+    """Export a run's model, or else the policy in a checkpoint, by way of a scratch folder."""
     if (run / CONFIG).is_file() and not (run / MODEL).is_dir():
         latest = Checkpoints(run / CHECKPOINTS, keep=1).find_latest()
         if latest is None:
@@ -58,9 +49,7 @@ def _save_policy_of(checkpoint: Path, folder: Path, trust_remote_code: bool) -> 
         raise InputError(f"{checkpoint} is damaged ({first_line(error)}). Name another.") from error
     model = ModelSource.open(config.model)
     policy = load_policy(config, model)
-    masking = getattr(config.algorithm, "masking", None)
-    if isinstance(policy, DiffusionPolicy) and masking is not None and masking.rank_head:
-        set_up_rank_head(policy, masking)
+    config.algorithm.extend_policy(policy)
     weights = {name: w for name, w in policy.named_parameters(prefix="policy") if w.requires_grad}
     # Weights that an algorithm has added to its policy must not be left out unnoticed.
     for name in sorted({*weights, *(name for name in saved if name.startswith("policy."))}):

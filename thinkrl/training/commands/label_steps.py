@@ -1,4 +1,4 @@
-"""`thinkrl label-steps`: from a config to rows with model-made labels, a few problems at a time."""
+"""`thinkrl.label_steps`: from a config to rows with model-made labels, a few problems at a time."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -46,16 +46,9 @@ class Tally:
     size: int = 0
 
 
-def label_steps(values: Mapping[str, Any], out: Path) -> Tally:
-    """Label the steps of solutions to the training rows. An interrupted call goes on where it was.
-
-    Args:
-        values: A config as a plain dict.
-        out: A new JSON Lines file. It appears once every problem is done.
-    """
+def write_labels(values: Mapping[str, Any], out: Path) -> Tally:
+    """Label solutions to the training rows, after any that an interrupted call has done."""
     config = ReasoningConfig.from_mapping(values)
-    if out.exists() or not out.parent.is_dir():
-        raise InputError(f"--out: {out} must be a new file, in a folder that exists.")
     if config.rollout.temperature == 0:
         raise InputError("At rollout.temperature=0 all rollouts are the same. Use about 0.7.")
     if config.rollout.thinking_budget is not None:

@@ -1,4 +1,4 @@
-"""`thinkrl reason`: from a config to answers, figures and a page of search trees."""
+"""`thinkrl.reason`: from a config to answers, figures and a page of search trees."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -29,14 +29,8 @@ PAGE = "tree.html"
 _PROBLEMS_AT_A_TIME, _MAX_TREES_ON_PAGE = 64, 1000
 
 
-def reason(values: Mapping[str, Any], out: Path, prompts: Sequence[str] = ()) -> dict[str, Any]:
-    """Search for the answers to some questions, write the folder `out`, and return its summary.
-
-    Args:
-        values: A config as a plain dict.
-        out: A new or empty folder.
-        prompts: The questions. If there are none, the held-out rows of `data` are answered.
-    """
+def search_answers(values: Mapping[str, Any], out: Path, prompts: Sequence[str]) -> dict[str, Any]:
+    """Answer the prompts, or else the held-out rows, write `out`, and return its summary."""
     config = ReasoningConfig.from_mapping(values)
     if prompts:
         config = config.model_copy(update={"data": config.data.for_bare_prompts()})

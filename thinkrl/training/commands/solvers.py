@@ -8,18 +8,18 @@ from thinkrl.data.records import Episode, Task, Trace
 from thinkrl.data.rendering import Renderer
 from thinkrl.evaluation.figures import Sample
 from thinkrl.evaluation.prompts import MessageRenderer
-from thinkrl.integration.chat_client import ChatClient, ChatConfig, ChatError
-from thinkrl.integration.http_client import map_in_threads
+from thinkrl.integration.chat.client import ChatClient, ChatConfig, ChatError
+from thinkrl.integration.http.client import map_in_threads
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import usable_length
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.training.commands.eval_config import EvalConfig
-from thinkrl.training.commands.generate import load_sampler
+from thinkrl.training.commands.shared import load_sampler
 from thinkrl.training.memory import explaining_memory
 from thinkrl.training.rollouts import make_rollout
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.logging import WarnOnce, logger
+from thinkrl.utils.logging import WarnOnce
 
 
 class Solver(Protocol):
@@ -63,8 +63,7 @@ class LocalSolver:
 
     @cached_property
     def _sampler(self) -> Sampler:
-        logger.info(f"Loading {self._model.settings.name} on {self._model.device}.")
-        return load_sampler(self._model, self._config.rollout, self._config.train)
+        return load_sampler(self._model, self._config)
 
 
 class ServerSolver:

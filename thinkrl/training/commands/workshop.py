@@ -6,11 +6,10 @@ from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any
 
-from pydantic import ConfigDict, SerializeAsAny, field_validator, model_validator
+from pydantic import SerializeAsAny, field_validator, model_validator
 
-from thinkrl.data.config import DataConfig
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row, Task
-from thinkrl.data.rendering import PromptRenderer
 from thinkrl.data.splits import usable_rows
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
@@ -25,24 +24,20 @@ from thinkrl.registry.reasoning import LABELLER_REGISTRY, SEARCH_REGISTRY, STEP_
 from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.sampling.vllm import VLLMSampler, check_server
-from thinkrl.training.commands.generate import load_sampler
-from thinkrl.training.config.schema import Config
-from thinkrl.training.config.sections import RolloutConfig, TrainConfig
+from thinkrl.training.commands.shared import CommandConfig, load_sampler
 from thinkrl.training.pairings import check_pairing
+from thinkrl.utils.components import ComponentConfig
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import construct
 from thinkrl.utils.logging import logger
 from thinkrl.utils.seeding import derive_seed
-from thinkrl.utils.settings import Settings
 
 
-class ProblemConfig(Settings):
+class ProblemConfig(ComponentConfig):
     """Names a step environment. Other keys go to its constructor."""
 
-    model_config = ConfigDict(extra="allow")
-
-    name: str = "math"
-    """`math`, `game24` or `FILE.py:CLASS`."""
+    name: str | type[StepEnvironment] = "math"
+    """`math`, `game24`, `FILE.py:CLASS`, or from Python the class itself."""
 
     def build(self) -> StepEnvironment:
         """Import the environment, and give it its options."""
@@ -54,30 +49,20 @@ class ProblemConfig(Settings):
         return environment
 
 
-class ReasoningConfig(Settings):
+class ReasoningConfig(CommandConfig):
     """The sections of a config that searching and labelling read. A training config will do."""
 
     model: ModelConfig
-    data: DataConfig = DataConfig()
     problem: ProblemConfig = ProblemConfig()
     search: SerializeAsAny[Search] = ChainOfThought(name="cot")
     labelling: SerializeAsAny[Labeller] = MonteCarloLabeller(name="monte_carlo")
     step_scorer: StepScorerConfig | None = None
-    rollout: RolloutConfig = RolloutConfig()
-    train: TrainConfig = TrainConfig()
-    """Only `seed` and `max_tokens_per_microbatch` are read."""
 
-    @classmethod
-    def from_mapping(cls, values: Mapping[str, Any]) -> "ReasoningConfig":
-        """Validate a plain dict, passing over the sections that only training reads."""
-        unread = Config.model_fields.keys() - cls.model_fields.keys()
-        return cls.parse({k: v for k, v in values.items() if k not in unread and v is not None})
-
-    @field_validator("problem", "search", "labelling", mode="before")
+    @field_validator("search", "labelling", mode="before")
     @classmethod
     def _as_its_own_class(cls, value: Any, info: Any) -> Any:
         value = {"name": value} if isinstance(value, str) else value
-        if info.field_name == "problem" or not isinstance(value, Mapping):
+        if not isinstance(value, Mapping):
             return value
         kinds = {"search": (SEARCH_REGISTRY, Search), "labelling": (LABELLER_REGISTRY, Labeller)}
         value = {"name": cls.model_fields[info.field_name].default.name, **value}
@@ -126,9 +111,9 @@ class Workshop:
     def sampler(self) -> Sampler:
         """The sampler. A server is sent the model's weights, so that it surely runs those."""
         config, model = self._config, self._model
-        logger.info(f"Loading {config.model.name} on {model.device}.")
         if config.rollout.sampler == "local":
-            return load_sampler(model, config.rollout, config.train)
+            return load_sampler(model, config)
+        logger.info(f"Loading {config.model.name} on {model.device}.")
         check_server(config.rollout.vllm)
         policy = CausalPolicy(load_for_inference(model), fast_path=config.model.fast_path)
         server = VLLMSampler(
@@ -138,8 +123,8 @@ class Workshop:
         return server
 
 
-def _subclass(registry: Registry, name: str, base: type) -> Any:
-    found = registry[name]
+def _subclass(registry: Registry, name: str | type, base: type) -> Any:
+    found = registry[name] if isinstance(name, str) else name
     if not (inspect.isclass(found) and issubclass(found, base)):
         raise InputError(f"'{name}' is not a subclass of thinkrl.reasoning.{base.__name__}.")
     return found

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from thinkrl.training.config.yaml_text import parse_yaml
 from thinkrl.utils import limits
@@ -14,6 +14,7 @@ from thinkrl.utils.text_files import open_text
 if TYPE_CHECKING:
     from thinkrl.training.config.schema import Config
 
+ConfigSource: TypeAlias = "str | Path | Mapping[str, Any] | Config"
 Overrides = Sequence[str] | Mapping[str, Any]
 
 # The key that a section's plain text stands for.
@@ -23,19 +24,17 @@ _SHORT_FORMS = {
 }
 
 
-def load_config(
-    source: "str | PathLike[str] | Mapping[str, Any] | Config", overrides: Overrides = ()
-) -> "Config":
+def load_config(config: ConfigSource, overrides: Overrides = ()) -> "Config":
     """Read and validate a config.
 
     Args:
-        source: A YAML file, a dict or a config object.
+        config: A YAML file, a dict or a config object.
         overrides: `["train.steps=5"]`, with values read as YAML, or `{"train.steps": 5}`.
 
     Raises:
         InputError: Names each faulty key and its fix.
     """
-    values = read_config(source, overrides)
+    values = read_config(config, overrides)
     # Imported late, so that a missing file is reported without waiting for torch.
     from thinkrl.training.config.schema import Config
 

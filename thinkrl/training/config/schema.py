@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    BeforeValidator,
     Field,
     PositiveInt,
     SerializeAsAny,
@@ -14,7 +15,8 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from thinkrl.algorithms.base import Algorithm, AlgorithmConfig
+from thinkrl.algorithms.base import Algorithm
+from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
 from thinkrl.data.config import DataConfig
 from thinkrl.models.config import ModelConfig
@@ -29,6 +31,14 @@ from thinkrl.utils.settings import Settings
 FORMAT_VERSION = 1
 
 
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Rewards = Annotated[tuple[RewardConfig, ...], Field(min_length=1), BeforeValidator(_as_list)]
+"""The `rewards` section. One reward needs no list."""
+
+
 class Config(Settings):
     """Everything that describes a run. `thinkrl.load_config` reads one from YAML or a dict."""
 
@@ -37,7 +47,7 @@ class Config(Settings):
     model: ModelConfig
     algorithm: SerializeAsAny[AlgorithmConfig]
     data: DataConfig = DataConfig()
-    rewards: Annotated[tuple[RewardConfig, ...], Field(min_length=1)] = (RewardConfig(name="math"),)
+    rewards: Rewards = (RewardConfig(name="math"),)
     rollout: RolloutConfig = RolloutConfig()
     step_scorer: StepScorerConfig | None = None
     peft: PeftConfig | None = None
@@ -72,11 +82,6 @@ class Config(Settings):
         if not isinstance(values, Mapping):
             return values
         return {key: value for key, value in values.items() if value is not None}
-
-    @field_validator("rewards", mode="before")
-    @classmethod
-    def _from_one_reward(cls, value: Any) -> Any:
-        return value if isinstance(value, list | tuple) else [value]
 
     @field_validator("algorithm", mode="before")
     @classmethod

@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 
 from thinkrl.algorithms.engine import Engine, EngineFactory
-from thinkrl.models.loading import ModelSource, choose_device
+from thinkrl.models.devices import choose_device
+from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import adapter_method
 from thinkrl.training.config.schema import Config
 from thinkrl.training.distributed.zero_config import deepspeed_settings

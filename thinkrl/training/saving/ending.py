@@ -16,7 +16,7 @@ from thinkrl.training.saving.run_folder import RunFolder
 from thinkrl.utils.errors import StoppedError, ThinkRLError, describe_exception
 from thinkrl.utils.files import atomic_folder
 from thinkrl.utils.logging import logger
-from thinkrl.utils.stopping import ForcedStop
+from thinkrl.utils.stopping import ForcedStop, stoppable
 
 
 def save_outputs(
@@ -61,6 +61,19 @@ def winding_up(run: RunFolder) -> Iterator[None]:
     except ForcedStop:
         run.checkpoints.abandon()
         raise
+
+
+@contextmanager
+def heeding_late_signals(run: RunFolder) -> Iterator[None]:
+    """Raise for a signal that came too late to stop the run, so that its caller stops too."""
+    yield
+    try:
+        with stoppable():
+            run.ranks.look_for_a_signal()
+    except StoppedError as error:
+        raise StoppedError(
+            f"{error} The run has finished all the same, and its model is in {run.model_dir}."
+        ) from None
 
 
 def _finish_checkpoint(run: RunFolder, cause: BaseException) -> None:

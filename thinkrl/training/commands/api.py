@@ -1,0 +1,243 @@
+"""The commands' jobs as functions. Each reads its input before it waits for torch to load."""
+
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from thinkrl.training.config.files import ConfigSource, Overrides, read_config
+from thinkrl.training.saving.layout import CONFIG, METRICS
+from thinkrl.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from thinkrl.data.records import Episode
+    from thinkrl.peft.export import ExportCheck
+
+
+def evaluate(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    out: str | Path,
+    model: str | Path | None = None,
+    data: str | Path | None = None,
+    baseline: str | Path | None = None,
+    depths: str | Sequence[int] | None = None,
+) -> dict[str, Any]:
+    """Answer and score the held-out rows, write the folder `out`, and return its summary.
+
+    Args:
+        config: As for `train`, or a run folder, which stands for the model that it trained.
+        overrides: As for `train`.
+        out: A new or empty folder.
+        model: A hub id, a folder or a run folder, in place of the config's model.
+        data: The rows, in place of `data.eval`.
+        baseline: The folder of an earlier evaluation on the same rows, to compare with.
+        depths: Evaluate a looped model at each of these depths, or at `all`. The summaries are
+            then under `depths`, by depth.
+
+    Raises:
+        InputError: A fault in the input. Where possible, it is found before the model loads.
+    """
+    values = _read_config_or_run(config, model, data, overrides)
+    if model and values.get("server") is not None:
+        raise InputError(
+            "The config names a server, which --model cannot replace. Add server=null."
+        )
+    earlier = None if baseline is None else _path(baseline)
+    from thinkrl.training.commands.depths import evaluate_depths
+    from thinkrl.training.commands.evaluate import evaluate_rows
+
+    if depths is None:
+        return evaluate_rows(values, _path(out), earlier)
+    chosen = depths if isinstance(depths, str) else ",".join(map(str, depths))
+    return evaluate_depths(values, chosen, _path(out), earlier)
+
+
+def generate(
+    config: ConfigSource | None = None,
+    overrides: Overrides = (),
+    *,
+    model: str | Path | None = None,
+    prompts: Sequence[str] = (),
+    images: Sequence[str | Path] = (),
+    data: str | Path | None = None,
+    samples: int = 1,
+    out: str | Path | None = None,
+) -> "list[Episode]":
+    """Return unscored answers to each prompt, in order. An answer's text is its `completion`.
+
+    Args:
+        config: As for `evaluate`. Its `rollout` section says how to sample.
+        overrides: As for `train`.
+        model: As for `evaluate`. With it, there need be no config.
+        prompts: The texts to answer.
+        images: Files that a vision-language model sees with each of `prompts`.
+        data: A data set to answer, in place of `prompts`.
+        samples: Answers to each prompt.
+        out: A new JSON Lines file for the rows with their answers.
+    """
+    return list(stream_answers(config, overrides, model, prompts, images, data, samples, out))
+
+
+def stream_answers(
+    config: ConfigSource | None,
+    overrides: Overrides,
+    model: str | Path | None,
+    prompts: Sequence[str],
+    images: Sequence[str | Path],
+    data: str | Path | None,
+    samples: int,
+    out: str | Path | None,
+) -> "Iterator[Episode]":
+    """Yield the answers of `generate` as they come, and hold on to none."""
+    values = _read_config_or_run(config, model, data, overrides)
+    if "model" not in values:
+        raise InputError("Name a model with --model, or a config with --config.")
+    if bool(prompts) == bool(data):
+        raise InputError("Give either prompts with --prompt, or a data set with --data.")
+    if samples < 1:
+        raise InputError(f"samples is {samples}. Ask for 1 or more.")
+    path = None if out is None else _new_file(out)
+    from thinkrl.training.commands.generate import answered_row, sample_answers
+
+    episodes = sample_answers(values, _texts(prompts), samples, _texts(images))
+    if path is None:
+        yield from episodes
+        return
+    # The first answer comes before the file, so that a fault in the input leaves none behind.
+    episodes = itertools.chain([next(episodes)], episodes)
+    with path.open("x", encoding="utf-8") as file:
+        for episode in episodes:
+            print(json.dumps(answered_row(episode), default=str), file=file, flush=True)
+            yield episode
+
+
+def score(
+    data: str | Path,
+    reward: str | Callable[..., Any],
+    overrides: Overrides = (),
+    *,
+    out: str | Path,
+) -> list[dict[str, Any]]:
+    """Score rows that hold a `completion`, and return the columns that each gained, in order.
+
+    These are `reward`, which is None without a score, and any `reward_outcome` or `reward_failure`.
+
+    Args:
+        data: A file, a folder or a hub id.
+        reward: A reward's name, `FILE.py:FUNCTION`, or the function itself.
+        overrides: Such as `["rewards.0.timeout=30", "data.columns.completion=output"]`.
+        out: A new JSON Lines file for the rows with their scores.
+    """
+    path = _new_file(out)
+    values = read_config({"data": {"eval": str(data)}, "rewards": [reward]}, overrides)
+    from thinkrl.evaluation.scoring import score_file
+
+    return score_file(values, path)
+
+
+def reason(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    out: str | Path,
+    prompts: Sequence[str] = (),
+    data: str | Path | None = None,
+) -> dict[str, Any]:
+    """Search for answers, write them and `tree.html` to the folder `out`, and return its summary.
+
+    Args:
+        config: As for `train`, with a `search` section.
+        overrides: As for `train`.
+        out: A new or empty folder.
+        prompts: The questions, whose answers are also returned, under `lines`. If there are none,
+            the held-out rows are answered.
+        data: The rows, in place of `data.eval`.
+    """
+    if prompts and data:
+        raise InputError("Give either questions with --prompt, or a data set with --data.")
+    values = read_config(config, {"data.eval": str(data)} if data else {})
+    if data:
+        # The config's limit was meant for its own rows.
+        values["data"].pop("eval_rows", None)
+    values = read_config(values, overrides)
+    from thinkrl.training.commands.reason import search_answers
+
+    return search_answers(values, _path(out), _texts(prompts))
+
+
+def label_steps(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    out: str | Path,
+    data: str | Path | None = None,
+) -> dict[str, int]:
+    """Label the steps of solutions to the training rows. An interrupted call goes on where it was.
+
+    Args:
+        config: As for `train`, with a `labelling` section.
+        overrides: As for `train`.
+        out: A new JSON Lines file. It appears once every problem is done.
+        data: The problems, in place of `data.train`.
+
+    Returns:
+        The numbers of `problems`, `rows` and `labels`, and of the `rollouts` and `tokens` spent.
+    """
+    values = read_config(read_config(config, {"data.train": str(data)} if data else {}), overrides)
+    path = _new_file(out)
+    from thinkrl.training.commands.label_steps import write_labels
+
+    return {name: n for name, n in asdict(write_labels(values, path)).items() if name != "size"}
+
+
+def export(run: str | Path, out: str | Path, *, trust_remote_code: bool = False) -> "ExportCheck":
+    """Write a model that plain transformers loads, with any adapter merged, and check it.
+
+    Args:
+        run: A saved model or adapter, a checkpoint, or a run folder. For a run that has not
+            finished, its newest checkpoint is taken.
+        out: A new or empty folder. Nothing appears there unless the check passes.
+        trust_remote_code: Run Python code that comes with the model.
+    """
+    from thinkrl.training.commands.export import export_run
+
+    return export_run(_path(run), _path(out), trust_remote_code=trust_remote_code)
+
+
+def _read_config_or_run(
+    config: ConfigSource | None,
+    model: str | Path | None,
+    data: str | Path | None,
+    overrides: Overrides,
+) -> dict[str, Any]:
+    file = _path(config) if isinstance(config, str | Path) else None
+    file = file / CONFIG if file and file.is_dir() else file
+    values = read_config(file or config or {})
+    # A run's config names the model that it started from, and not the one that it made.
+    if file and "library_versions" in values and (file.parent / METRICS).is_file():
+        model = model or file.parent
+    flags = {"model.name": model, "data.eval": data}
+    values = read_config(values, {key: str(value) for key, value in flags.items() if value})
+    if model:
+        values["model"].pop("from_scratch", None)  # It describes where training started.
+    return read_config(values, overrides)
+
+
+def _path(name: str | Path) -> Path:
+    return Path(name).expanduser()
+
+
+def _new_file(out: str | Path) -> Path:
+    path = _path(out)
+    if path.exists() or not path.parent.is_dir():
+        raise InputError(f"--out: {path} must be a new file, in a folder that exists.")
+    return path
+
+
+def _texts(given: str | Path | Sequence[str | Path]) -> list[str]:
+    """One text is a sequence too, but is not meant as its letters."""
+    return [str(given)] if isinstance(given, str | Path) else [str(text) for text in given]

@@ -1,0 +1,64 @@
+"""Reading a training config for another job, and loading its model to sample from."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from thinkrl.data.config import DataConfig
+from thinkrl.models.config import ModelConfig
+from thinkrl.models.loading import ModelSource
+from thinkrl.peft.adapters import load_for_inference
+from thinkrl.registry import SAMPLER_REGISTRY
+from thinkrl.sampling.sampler import Sampler
+from thinkrl.training.config.schema import Config
+from thinkrl.training.config.sections import RolloutConfig, TrainConfig
+from thinkrl.training.pairings import asked_by_rollout, check_pairing
+from thinkrl.training.saving.layout import CONFIG, MODEL
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.logging import logger
+from thinkrl.utils.settings import Settings
+
+
+class CommandConfig(Settings):
+    """The sections that every command that samples reads. A subclass adds its own."""
+
+    data: DataConfig = DataConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    train: TrainConfig = TrainConfig()
+    """Only `seed` and `max_tokens_per_microbatch` are read."""
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        """Validate a plain dict, passing over the sections that only training reads."""
+        unread = Config.model_fields.keys() - cls.model_fields.keys()
+        return cls.parse({k: v for k, v in values.items() if k not in unread and v is not None})
+
+
+def trained_model(model: ModelConfig) -> ModelConfig:
+    """Return the settings with a run folder replaced by the model that it trained."""
+    run = Path(model.name).expanduser()
+    if not (run / CONFIG).is_file() or (run / "config.json").is_file():
+        return model
+    if not (run / MODEL).is_dir():
+        raise InputError(
+            f"{run} has not finished. Write its newest checkpoint as a model with "
+            f"`thinkrl export {run} --out DIR`, and name that with --model."
+        )
+    return model.model_copy(update={"name": str(run / MODEL)})
+
+
+def load_sampler(model: ModelSource, config: CommandConfig) -> Sampler:
+    """Load a model for inference, with any adapter, and return a sampler of it."""
+    settings = model.settings
+    check_pairing(model, {**asked_by_rollout(config.rollout), "vllm": None})
+    logger.info(f"Loading {settings.name} on {model.device}.")
+    policy = model.family.make_policy(
+        load_for_inference(model), model, fast_path=settings.fast_path, compile=settings.compile
+    )
+    sampler: Sampler = SAMPLER_REGISTRY[model.family.sampler](
+        policy,
+        model.tokenizer,
+        max_rows=config.rollout.max_concurrent,
+        max_tokens=config.train.max_tokens_per_microbatch,
+    )
+    return sampler

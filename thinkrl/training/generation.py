@@ -1,1 +1,0 @@
-from thinkrl.training.commands.generate import *  # noqa
