@@ -1,0 +1,62 @@
+"""The manual's build. It reads the installed package, and needs no network."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pypandoc
+from sphinx.application import Sphinx
+
+import thinkrl
+
+DOCS = Path(__file__).parent
+sys.path.insert(0, str(DOCS.parent))
+# nbsphinx looks for pandoc on the path, and pypandoc-binary keeps it inside its package.
+os.environ["PATH"] += os.pathsep + str(Path(pypandoc.__file__).parent / "files")
+
+project = "ThinkRL"
+release = thinkrl.__version__
+extensions = ["myst_parser", "nbsphinx", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build", "_ext", "**/.ipynb_checkpoints"]
+
+html_theme = "furo"
+html_title = f"ThinkRL {release}"
+html_show_copyright = False
+html_copy_source = False
+html_static_path = ["_static"]
+html_css_files = ["manual.css"]
+
+myst_heading_anchors = 3
+smartquotes = False  # It would turn --flag into a dash.
+
+default_role = "literal"  # Docstrings put code in single backticks.
+add_module_names = False
+autodoc_member_order = "bysource"
+autodoc_inherit_docstrings = False
+autodoc_preserve_defaults = True
+napoleon_use_ivar = True
+python_use_unqualified_type_names = True
+maximum_signature_line_length = 100
+toc_object_entries_show_parents = "hide"
+
+nbsphinx_execute = "never"  # The tests run them.
+# No page loads anything from another site.
+nbsphinx_requirejs_path = ""
+nbsphinx_widgets_path = ""
+nbsphinx_assume_equations = False
+
+
+def setup(app: Sphinx) -> None:
+    """Write the pages that come from the code, and bring the notebooks in."""
+    from docs._ext import api, reference
+
+    for name, text in reference.pages().items():
+        path = DOCS / "reference" / name
+        if not path.is_file() or path.read_text(encoding="utf-8") != text:
+            path.write_text(text, encoding="utf-8")
+    shutil.rmtree(DOCS / "notebooks", ignore_errors=True)
+    shutil.copytree(DOCS.parent / "examples" / "notebooks", DOCS / "notebooks")
+    app.connect("source-read", api.append_public_names)
+    app.connect("autodoc-process-docstring", api.mend_docstring, priority=600)
+    app.connect("autodoc-skip-member", api.skip_member)
