@@ -89,13 +89,7 @@ class Renderer(ABC, Generic[T]):
                 f"no prompt column among: {', '.join(map(str, columns))}. "
                 "Name yours with data.columns.prompt=NAME."
             )
-        prompt = check_text_or_messages(columns[name], name)
-        if name == "instruction" and isinstance(prompt, str) and columns.get("input"):
-            return f"{prompt}\n\n{columns['input']}"
-        if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-            # The last turn of a whole conversation is the answer, not part of the question.
-            return prompt[:-1]
-        return prompt
+        return prompt_in(columns, name)
 
     def as_messages(self, prompt: str | list[Message]) -> list[Message]:
         """Return the prompt as a conversation, with the configured system message."""
@@ -171,6 +165,17 @@ def _content_of(value: Any) -> str:
     return value.digest if isinstance(value, Image) else str(value)
 
 
+def prompt_in(columns: Mapping[str, Any], name: str) -> str | list[Message]:
+    """Return the prompt in a column, with Alpaca's `input`, and without any answer to it."""
+    prompt = check_text_or_messages(columns[name], name)
+    if name == "instruction" and isinstance(prompt, str) and columns.get("input"):
+        return f"{prompt}\n\n{columns['input']}"
+    if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
+        # The last turn of a whole conversation is the answer, not part of the question.
+        return prompt[:-1]
+    return prompt
+
+
 def fill_template(template: str, columns: Mapping[str, Any], key: str) -> str:
     """Replace each `{column}`. Other braces stay, so that LaTeX and JSON need no escaping."""
 
@@ -205,11 +210,3 @@ def check_text_or_messages(value: Any, column: str) -> str | list[Message]:
         raise InputError(f"'{column}' holds half of a Unicode pair. Repair the text.") from error
     checked: str | list[Message] = value
     return checked
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    if name != "PromptRenderer":
-        raise AttributeError(name)
-    from thinkrl.data.prompts import PromptRenderer
-
-    return PromptRenderer

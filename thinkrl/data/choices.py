@@ -1,3 +1,0 @@
-"""Moved."""
-
-from thinkrl.data.tasks.choices import *  # noqa: F403

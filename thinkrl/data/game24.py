@@ -1,3 +1,0 @@
-"""Moved."""
-
-from thinkrl.data.tasks.game24 import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from thinkrl.data.tasks.gym import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from thinkrl.data.tasks.shapes import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Moved."""
-
-from thinkrl.data.tasks.sorting import *  # noqa: F403
