@@ -1,4 +1,4 @@
-"""Run folders written by hand, in the format of docs/runs.md."""
+"""Run folders made without training, in the format of docs/run_folder.md."""
 
 import json
 import re

@@ -73,7 +73,7 @@ def serve(
     context: typer.Context,
     model: Annotated[str, typer.Argument(help="The model to train; under an adapter, its base.")],
     host: Annotated[str, typer.Option(help="Any but loopback needs VLLM_API_KEY.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The port to listen on.")] = 8000,
     executable: Annotated[str, typer.Option(help="vLLM's command, in any environment.")] = "vllm",
     transport: Annotated[str, typer.Option(help="How weights arrive: auto, nccl, gloo.")] = "auto",
 ) -> None:
