@@ -57,7 +57,7 @@ def evaluate(
 
 
 def generate(
-    config: ConfigSource | None = None,
+    config: "ConfigSource | None" = None,
     overrides: Overrides = (),
     *,
     model: str | Path | None = None,
@@ -83,7 +83,7 @@ def generate(
 
 
 def stream_answers(
-    config: ConfigSource | None,
+    config: "ConfigSource | None",
     overrides: Overrides,
     model: str | Path | None,
     prompts: Sequence[str],
@@ -209,7 +209,7 @@ def export(run: str | Path, out: str | Path, *, trust_remote_code: bool = False)
 
 
 def _read_config_or_run(
-    config: ConfigSource | None,
+    config: "ConfigSource | None",
     model: str | Path | None,
     data: str | Path | None,
     overrides: Overrides,
