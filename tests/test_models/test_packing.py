@@ -10,6 +10,7 @@ from thinkrl.models.attention import TreeAttention
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.head import chunked_logprobs
 from thinkrl.models.packing import PrefixTree, split_as_rectangles, split_as_trees
+from thinkrl.models.spans import SpanAttention
 
 CPU = torch.device("cpu")
 # Three token values make shared prefixes, duplicates and nested sequences common.
@@ -71,15 +72,16 @@ def test_packed_rows_score_as_they_do_alone_whatever_is_trained(model, sequences
     tiny.assert_same_direction(*(tiny.gradient_of(result.sum(), model) for result in results))
 
 
+@pytest.mark.parametrize("kind", [TreeAttention, SpanAttention])
 @given(sequence_lists, st.sampled_from([1, 3, 256]))
-def test_tree_attention_equals_causal_attention_over_each_sequence(sequences, block_size):
+def test_tree_attention_equals_causal_attention_over_each_sequence(kind, sequences, block_size):
     tree = PrefixTree.build(sequences, CPU)
     torch.manual_seed(0)
     states = [
         torch.randn(1, heads, len(tree.token_ids), 4, dtype=torch.float64, requires_grad=True)
         for heads in (4, 2, 2)
     ]
-    packed = TreeAttention(tree, block_size)(*states, 0.5)[0]
+    packed = kind(tree, block_size)(*states, 0.5)[0]
 
     actual, expected = [], []
     for row, nodes in zip(sequences, tree.nodes, strict=True):
@@ -107,11 +109,12 @@ def saved_elements(function):
     return list(sizes.values())
 
 
-def test_what_tree_attention_stores_is_linear_in_the_length():
+@pytest.mark.parametrize("kind", [TreeAttention, SpanAttention])
+def test_what_tree_attention_stores_is_linear_in_the_length(kind):
     def stored(length):
         tree = PrefixTree.build([[0] * length], CPU)
         states = [torch.randn(1, 1, length, 4, requires_grad=True) for _ in range(3)]
-        return sum(saved_elements(lambda: TreeAttention(tree, 4)(*states, 1.0)))
+        return sum(saved_elements(lambda: kind(tree, 4)(*states, 1.0)))
 
     assert stored(400) <= 4 * stored(100)
 

@@ -17,6 +17,9 @@ Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
 """Takes queries `[1, H, N, D]`, keys and values `[1, Hkv, N, D]` and the scale of the scores, and
 returns `[1, N, H, D]`. It is called once per layer, in order."""
 
+HeadShapes = tuple[tuple[int, int], ...]
+"""The number and the size of the heads of a layer's queries, keys and values."""
+
 _NAME = "thinkrl"
 _UNSUPPORTED = {"softcap": "soft-capping", "s_aux": "sinks", "position_bias": "a position bias"}
 _active: ContextVar[Attention | None] = ContextVar("attention", default=None)

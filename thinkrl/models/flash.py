@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from thinkrl.models.attention import Attention, TreeAttention
+from thinkrl.models.attention import Attention, HeadShapes, TreeAttention
 from thinkrl.models.head import at_least_float32
 from thinkrl.models.packing import PrefixTree
 from thinkrl.utils.errors import first_line
@@ -20,9 +20,6 @@ from thinkrl.utils.logging import logger
 
 Kernel = Callable[..., Tensor]
 """A function with the contract of `flash_attn.flash_attn_varlen_func`."""
-
-HeadShapes = tuple[tuple[int, int], ...]
-"""The number and the size of the heads of a layer's queries, keys and values."""
 
 # The most keys that one call of the kernel gathers, for each node of the tree.
 _KEYS_PER_NODE = 8
