@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import resource
 import signal
 import sys
@@ -13,8 +14,7 @@ import torch.distributed as dist
 import thinkrl
 from tests import tiny
 from thinkrl.data.loader import RowLoader
-from thinkrl.models import fusing
-from thinkrl.sampling import prepacking
+from thinkrl.models import fusing, products
 from thinkrl.training.trainer import Trainer
 
 FILE_LIMITS = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -107,7 +107,8 @@ if __name__ == "__main__":
     sys.modules["tests.test_distributed.worker"] = sys.modules["__main__"]
     Trainer.fit, RowLoader.take = fit_and_measure, take_unless_broken
     # So that tiny models take the paths of large ones.
-    fusing._LEAST_RECOMPUTED = prepacking._LEAST_WEIGHTS = 0
+    fusing._LEAST_RECOMPUTED = products._LEAST_WEIGHTS = 0
+    products._prefers_onednn = lambda: platform.machine() == "x86_64"
     plan = Path(sys.argv[1])
     results = {}
     for name, run in json.loads(plan.read_text()).items():

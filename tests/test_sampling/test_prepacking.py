@@ -9,7 +9,7 @@ import torch
 from tests import tiny
 from tests.test_sampling.test_local import make_requests, make_sampler
 from thinkrl.data import Batch
-from thinkrl.sampling import prepacking
+from thinkrl.models import products
 from thinkrl.utils.allocator import keeping_freed_memory
 
 
@@ -18,7 +18,7 @@ from thinkrl.utils.allocator import keeping_freed_memory
 def test_logprobs_are_those_of_transformers_also_after_the_weights_change(
     architecture, monkeypatch
 ):
-    monkeypatch.setattr(prepacking, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(products, "_LEAST_WEIGHTS", 0)
     model = tiny.make_model(architecture)
     sampler = make_sampler(model)
     for _ in range(2):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from thinkrl.models.compiling import compilable_blocks
+from thinkrl.models.modes import forwards_replaced
 
 Forward = Callable[[Any, Tensor], Tensor]
 
@@ -44,8 +45,16 @@ def _normalise(norm: Any, hidden: Tensor) -> Tensor:
 def _gate(mlp: Any, hidden: Tensor) -> Tensor:
     """Store two of the four wide activations. The other two are element-wise, and so are cheap."""
     gate, up = mlp.gate_proj(hidden), mlp.up_proj(hidden)
+    # It is computed again after the policy's block has ended, and must take the same way.
+    as_now = {mlp.down_proj: mlp.down_proj.forward}
+
+    def run(gate: Tensor, up: Tensor) -> Tensor:
+        with forwards_replaced(as_now):
+            output: Tensor = mlp.down_proj(mlp.act_fn(gate) * up)
+        return output
+
     # Computing again stops once the last input is there, which is before the matrix product.
-    return _storing_nothing(lambda g, u: mlp.down_proj(mlp.act_fn(g) * u), gate, up)
+    return _storing_nothing(run, gate, up)
 
 
 def _storing_nothing(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -75,7 +84,7 @@ def _agree(kind: Any, own: Forward, other: Forward) -> bool:
     nn.Module.__init__(block)
     block.weight, block.variance_epsilon = hidden[0, 0], 100.0
     block.gate_proj, block.up_proj, block.act_fn = torch.neg, torch.cos, torch.abs
-    block.down_proj = partial(torch.cumsum, dim=-1)
+    block.down_proj = nn.AvgPool1d(2, stride=1)
     try:
         return torch.allclose(own(block, hidden), other(block, hidden), atol=1e-5)
     except (TypeError, AttributeError, RuntimeError):

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from thinkrl.models.products import product
+
 # Logits held at a time. On a CPU, a chunk that stays in the cache is also the fastest.
 _CPU_CHUNK, _GPU_CHUNK = 2**21, 2**26
 
@@ -56,7 +58,7 @@ def _logit_slices(
         span = slice(start, min(start + width, len(weight)))
         rows = weight[span].to(hidden.dtype)
         offset = None if bias is None else bias[span].to(hidden.dtype)
-        logits = at_least_float32(nn.functional.linear(hidden, rows, offset))
+        logits = at_least_float32(product(hidden, rows, offset))
         yield span, rows, logits if temperature == 1 else logits.div_(temperature)
 
 
@@ -110,9 +112,9 @@ class _ChunkedHead(torch.autograd.Function):
             columns, inside = _locate(targets, span)
             grad_logits.scatter_add_(1, columns, (grad_logprobs * inside)[:, None])
             grad_logits = grad_logits.to(hidden.dtype)
-            grad_hidden += grad_logits @ rows
+            grad_hidden += product(grad_logits, rows.T)
             if grad_weight is not None:
-                grad_weight[span] = grad_logits.T @ hidden
+                grad_weight[span] = product(grad_logits.T, hidden.T)
             if grad_bias is not None:
                 grad_bias[span] = grad_logits.sum(0)
         return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None, None

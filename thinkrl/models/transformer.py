@@ -14,13 +14,14 @@ from transformers import PreTrainedModel
 from thinkrl.data.batch import Batch
 from thinkrl.models.attention import (
     Attention,
+    HeadShapes,
     TreeAttention,
     UnsupportedAttentionError,
     use_attention,
 )
 from thinkrl.models.compiling import compilable_blocks, compiled_blocks
 from thinkrl.models.exactness import exact_length, find_obstacle
-from thinkrl.models.flash import FlashTreeAttention, HeadShapes, find_kernel
+from thinkrl.models.flash import FlashTreeAttention, find_kernel
 from thinkrl.models.fusing import cheaper_forwards
 from thinkrl.models.loading import Head, context_length
 from thinkrl.models.modes import (
@@ -32,6 +33,8 @@ from thinkrl.models.modes import (
 from thinkrl.models.packing import PrefixTree, split_as_rectangles, split_as_trees
 from thinkrl.models.placement import input_device, is_spread
 from thinkrl.models.policy import Policy, Quantity, Scores
+from thinkrl.models.products import faster_linears
+from thinkrl.models.spans import SpanAttention
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
 
@@ -153,15 +156,18 @@ class TransformerPolicy(Policy):
             if self.compiles:
                 stack.enter_context(compiled_blocks(self.model))
             elif self.fast_path:
-                stack.enter_context(forwards_replaced(cheaper_forwards(self.model)))
+                forwards = cheaper_forwards(self.model) | faster_linears(self.model)
+                stack.enter_context(forwards_replaced(forwards))
             if self.activation_checkpointing and torch.is_grad_enabled():
                 stack.enter_context(checkpointed_layers(self.model))
             yield
 
     def tree_attention(self, tree: PrefixTree) -> Attention:
-        """Return the attention over `tree`: on a flash kernel where one works, else with masks."""
+        """Return the attention over `tree`: on a fused kernel where one works, else with masks."""
         if kernel := find_kernel(self.device, self.precision, self._head_shapes):
             return FlashTreeAttention(tree, kernel, self.precision)
+        if SpanAttention.suits(self.device, self._head_shapes):
+            return SpanAttention(tree)
         return TreeAttention(tree)
 
     def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:

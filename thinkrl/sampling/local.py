@@ -1,26 +1,24 @@
 """Sampling in the trainer's own process, from the very weights that it trains."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import cached_property
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.records import Trace
-from thinkrl.models.budget import CPU_BUDGET, GPU_BUDGET
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.sampling.drawing import Draft
+from thinkrl.sampling.in_process import InProcessSampler
 from thinkrl.sampling.plain import decode_plain
 from thinkrl.sampling.prepacking import prepacked_linears
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.sampling.shared_prefix import SharedPrefixDecoder
-from thinkrl.utils.errors import InputError
-from thinkrl.utils.tokenizer import decode, find_stop_tokens
+from thinkrl.utils.tokenizer import decode
 
 
-class LocalSampler:
+class LocalSampler(InProcessSampler[CausalPolicy]):
     """A `Sampler` that runs the policy itself, on the fast path where the policy takes it.
 
     Args:
@@ -31,33 +29,9 @@ class LocalSampler:
         max_tokens: The most prompt tokens in one forward pass of the fast path. Likewise.
     """
 
-    def __init__(
-        self,
-        policy: CausalPolicy,
-        tokenizer: PreTrainedTokenizerBase,
-        *,
-        stop_tokens: Collection[int] | None = None,
-        max_rows: int | None = None,
-        max_tokens: int | None = None,
-    ) -> None:
-        if stop_tokens is None:
-            stop_tokens = find_stop_tokens(tokenizer, [policy.model.generation_config])
-        self._policy = policy
-        self._stop_tokens = stop_tokens
-        self._decode = partial(decode, tokenizer)
-        self._max_rows = max_rows or (64 if policy.device.type == "cpu" else 256)
-        self._max_tokens = max_tokens or (CPU_BUDGET if policy.device.type == "cpu" else GPU_BUDGET)
-        self._version = 0
-
-    def sync_weights(self, version: int) -> dict[str, float]:
-        """Mark later traces with `version`. The weights are shared, so nothing is copied."""
-        self._version = version
-        return {}
-
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
         """See `Sampler.sample`."""
-        if not all(request.prompt_ids for request in requests):
-            raise InputError("A prompt needs at least one token.")
+        self._check(requests)
         drafts = [Draft(request, self._stop_tokens, self._decode) for request in requests]
         if not drafts:
             return []
@@ -69,6 +43,9 @@ class LocalSampler:
                 for batch in self._plain_batches(drafts):
                     decode_plain(self._policy, batch)
         return [draft.to_trace(self._version) for draft in drafts]
+
+    def _decode(self, token_ids: Sequence[int]) -> str:
+        return decode(self._tokenizer, token_ids)
 
     def _decode_fast(self, drafts: Sequence[Draft]) -> None:
         policy, num_passes = self._policy, max(d.request.params.max_new_tokens for d in drafts)
