@@ -97,6 +97,25 @@ def test_the_update_does_not_depend_on_the_micro_batches(source):
     tiny.assert_same_direction(gradients[1], gradients[2])
 
 
+def test_kto_keeps_an_image_of_a_later_turn_with_its_prompt(source, monkeypatch):
+    opened = source("llava")
+    first, later, other = (task_of(opened, "what?", [image]) for image in (A, B, WIDE))
+    prompt = (*first.prompt_ids, 10, *later.prompt_ids)
+    mask = tuple(t == len(first.prompt_ids) for t in range(len(prompt)))
+    traces = [
+        Trace((*prompt, 11), (*mask, True), images=first.images + later.images),
+        Trace(
+            (*other.prompt_ids, 12), (False,) * len(other.prompt_ids) + (True,), images=other.images
+        ),
+    ]
+    kto, scored = ALGORITHM_REGISTRY["kto"](make_policy(opened)), []
+    score = kto.logprobs
+    monkeypatch.setattr(kto, "logprobs", lambda batch: scored.append(batch) or score(batch))
+    kto.prepare(Batch.from_traces(traces, rewards=torch.tensor([1.0, 0.0])))
+    assert scored[0].sequences() == [[*prompt, 12], [*other.prompt_ids, 11]]
+    assert scored[0].images == tuple(trace.images for trace in traces)
+
+
 def test_the_token_budget_counts_an_image_once_but_another_image_again(source):
     opened = source("llava")
     policy, batch = make_policy(opened), batch_of(opened, [ROWS[0], ROWS[2], ROWS[4]])

@@ -55,12 +55,8 @@ class KTO(OfflineAlgorithm[KTOConfig]):
 
     def mismatched_log_ratios(self, batch: Batch) -> Tensor:
         """Return r for each prompt followed by the answer of the next row with another prompt."""
-        starts = batch["loss_mask"].int().argmax(1).tolist() if batch.num_rows else []
-        sequences, masks, limit = (
-            batch.sequences(),
-            batch["loss_mask"].tolist(),
-            self.policy.context_length,
-        )
+        starts, limit = _answer_starts(batch), self.policy.context_length
+        sequences, masks = batch.sequences(), batch["loss_mask"].tolist()
         prompts = [tuple(row[:start]) for row, start in zip(sequences, starts, strict=True)]
         traces, images = [], batch.images
         for row, prompt in enumerate(prompts):
@@ -101,3 +97,13 @@ class KTO(OfflineAlgorithm[KTOConfig]):
             "reference_point": part["reference_point"],
         }
         return {name: weighted_sum(values, part["row_weights"]) for name, values in per_row.items()}
+
+
+def _answer_starts(batch: Batch) -> list[int]:
+    """Images must stay with their prompt, so among rows with any, the last turn is the answer."""
+    if batch.num_rows == 0:
+        return []
+    mask = batch["loss_mask"]
+    turns_so_far = (mask & ~mask.roll(1, dims=1)).cumsum(1)
+    starts: list[int] = (turns_so_far if any(batch.images) else mask.int()).argmax(1).tolist()
+    return starts
