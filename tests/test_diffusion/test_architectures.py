@@ -128,7 +128,8 @@ def test_a_public_checkpoint_gives_the_logits_of_a_slow_loop_and_is_saved_alike(
     saved = json.loads((tmp_path / "saved/config.json").read_text())
     public = {k: v for k, v in PUBLIC_CONFIGS[kind].items() if v is not None}
     # The code that it names is not saved with the model.
-    assert public.pop("auto_map") and "auto_map" not in saved
+    del public["auto_map"]
+    assert "auto_map" not in saved
     assert saved.items() >= (public | {"rope_theta": THETA}).items()
     assert ("hidden_size" in saved) == (kind == "Dream")
     eager = AutoModel.from_pretrained(tmp_path / "saved", attn_implementation="eager")
