@@ -19,10 +19,10 @@ from transformers import AutoModelForCausalLM
 
 from thinkrl.data.readers import read_rows
 from thinkrl.data.records import Task
-from thinkrl.reasoning import run_together
+from thinkrl.reasoning.batching import run_together
 from thinkrl.reasoning.equations import equations
-from thinkrl.training.config_files import read_config, shipped_configs
-from thinkrl.training.reasoning_config import ReasoningConfig, Workshop
+from thinkrl.training.commands.workshop import ReasoningConfig, Workshop
+from thinkrl.training.config.files import read_config, shipped_configs
 
 BEAMS, WIDTH, MAX_STEPS, MAX_STEP_TOKENS = 2, 4, 4, 20
 Beam = tuple[int, ...]

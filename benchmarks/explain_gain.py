@@ -6,7 +6,7 @@ Usage: explain_gain.py MODEL... (the starting model, then trained ones)
 import re
 import sys
 
-from thinkrl.data.arithmetic import arithmetic
+from thinkrl.data.tasks.arithmetic import arithmetic
 from thinkrl.models import CausalPolicy
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource

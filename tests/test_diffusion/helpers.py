@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from tests import tiny
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Trace
-from thinkrl.models import DiffusionPolicy, DiffusionSettings
+from thinkrl.models import DiffusionConfig, DiffusionPolicy
 from thinkrl.sampling import Request, SamplingParams
 from thinkrl.sampling.denoising import DenoisingSampler
 
@@ -24,7 +24,7 @@ def make_model(kind="Dream", **changes):
 
 
 def make_policy(model=None, tokenizer=None, **settings):
-    return DiffusionPolicy(model or make_model(), DiffusionSettings(**settings), tokenizer)
+    return DiffusionPolicy(model or make_model(), DiffusionConfig(**settings), tokenizer)
 
 
 @cache

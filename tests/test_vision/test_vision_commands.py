@@ -150,7 +150,7 @@ def test_a_checkpoint_that_also_loads_for_text_takes_images_only_if_asked(run, s
         ({"model.chat_template": "{{ messages }}"}, "does not write <image>"),
         ({"model.vision.image_options.do_resise": False}, "Did you mean 'do_resize'"),
         ({"model.vision.image_options.do_resize": "no"}, "model.vision.image_options"),
-        ({"model.vision.tower": "trained", "model.vision.cache_megabytes": 1}, "no effect"),
+        ({"model.vision.tower": "trained", "model.vision.cache_mb": 1}, "no effect"),
     ],
 )
 def test_what_cannot_work_is_refused_before_loading(run, no_model_loading, overrides, message):

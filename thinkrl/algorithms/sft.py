@@ -9,8 +9,8 @@ from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
 from thinkrl.algorithms.base import Algorithm, DataKind
 from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.data.batch import Batch
+from thinkrl.models.diffusion.config import DiffusionConfig, MaskingConfig
 from thinkrl.models.diffusion.ranking import rank_terms
-from thinkrl.models.diffusion.settings import DiffusionSettings, MaskingSettings
 from thinkrl.models.diffusion.syntax import require_parsers
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.policy import Policy
@@ -21,7 +21,7 @@ class SFTConfig(AlgorithmConfig):
     """The settings of `SFT`."""
 
     learning_rate: NonNegativeFloat = 2e-5
-    masking: MaskingSettings | None = None
+    masking: MaskingConfig | None = None
     """For a diffusion model, which tokens are hidden and how they are weighed."""
 
     def check_model(self, model: ModelSource) -> None:
@@ -31,7 +31,7 @@ class SFTConfig(AlgorithmConfig):
                 f"algorithm.masking is for diffusion models, but {model.settings.name} is a "
                 f"{model.family.name} model: {reason}"
             )
-        if model.settings.diffusion not in (None, DiffusionSettings()):
+        if model.settings.diffusion not in (None, DiffusionConfig()):
             raise InputError(
                 f"model.diffusion has no effect under {self.name}, whose masks are set by "
                 "algorithm.masking. Remove the section."
@@ -59,7 +59,7 @@ class SFT(Algorithm[SFTConfig]):
         """Add the `loss_weights` of a mean over tokens, or those of the policy's masked loss."""
         batch = batch.select(batch["loss_mask"].any(1).nonzero()[:, 0])
         batch = batch.with_columns(loss_weights=loss_weights(batch["loss_mask"], "token_mean"))
-        return self.policy.mask_answers(batch, self.config.masking or MaskingSettings())
+        return self.policy.mask_answers(batch, self.config.masking or MaskingConfig())
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
         """See `Algorithm.loss`."""

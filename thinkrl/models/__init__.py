@@ -11,8 +11,8 @@ from thinkrl.models.diffusion.architectures import (
     LLaDAConfig,
     LLaDAModelLM,
 )
+from thinkrl.models.diffusion.config import DiffusionConfig
 from thinkrl.models.diffusion.policy import DiffusionPolicy
-from thinkrl.models.diffusion.settings import DiffusionSettings
 from thinkrl.models.family import Family, Feature
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.looped.architecture import OuroConfig
@@ -25,8 +25,8 @@ from thinkrl.models.vision.policy import VisionPolicy
 
 __all__ = [
     "CausalPolicy",
+    "DiffusionConfig",
     "DiffusionPolicy",
-    "DiffusionSettings",
     "DreamConfig",
     "DreamModel",
     "Family",

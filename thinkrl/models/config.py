@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
-from thinkrl.models.diffusion.settings import DiffusionSettings
-from thinkrl.models.looped.settings import LoopedSettings
-from thinkrl.models.vision.settings import VisionSettings
+from thinkrl.models.diffusion.config import DiffusionConfig
+from thinkrl.models.looped.config import LoopedConfig
+from thinkrl.models.vision.config import VisionConfig
 from thinkrl.utils.settings import Settings
 
 _Places = Annotated[dict[str, NonNegativeInt | str], Field(min_length=1)]
@@ -43,11 +43,11 @@ class ModelConfig(Settings):
     """Tokens to add to the tokenizer. The embeddings grow to match."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
-    looped: LoopedSettings | None = None
+    looped: LoopedConfig | None = None
     """For a looped model."""
-    diffusion: DiffusionSettings | None = None
+    diffusion: DiffusionConfig | None = None
     """For a masked diffusion model."""
-    vision: VisionSettings | None = None
+    vision: VisionConfig | None = None
     """For a vision-language model."""
 
     @model_validator(mode="before")

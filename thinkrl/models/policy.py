@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from thinkrl.data.batch import Batch
 from thinkrl.data.images import Image
-from thinkrl.models.diffusion.settings import MaskingSettings
+from thinkrl.models.diffusion.config import MaskingConfig
 from thinkrl.utils.errors import InputError
 
 Quantity = Literal[
@@ -116,14 +116,14 @@ class Policy(nn.Module, ABC):
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the weights for `from_pretrained`."""
 
-    def set_up_masking(self, masking: MaskingSettings) -> None:
+    def set_up_masking(self, masking: MaskingConfig) -> None:
         """Add any weights that `algorithm.masking` trains.
 
         :meta private:
         """
         raise InputError("masking is for diffusion models. Remove it.")
 
-    def mask_answers(self, batch: Batch, masking: MaskingSettings) -> Batch:
+    def mask_answers(self, batch: Batch, masking: MaskingConfig) -> Batch:
         """Hide parts of written answers and fix the `loss_weights`, if that is how it learns them.
 
         :meta private:

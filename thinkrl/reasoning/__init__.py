@@ -5,7 +5,6 @@
 """
 
 from thinkrl.reasoning.batching import Work
-from thinkrl.reasoning.batching import run_together as run_together
 from thinkrl.reasoning.environment import StepEnvironment
 from thinkrl.reasoning.explorer import Explorer
 from thinkrl.reasoning.labelling import Labeller

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.records import FinishReason, Trace
 from thinkrl.models.diffusion.syntax import SourceText, shallowness
-from thinkrl.sampling.denoising_settings import DenoisingSettings
+from thinkrl.sampling.denoising_config import DenoisingConfig
 from thinkrl.sampling.sampler import Request
 from thinkrl.utils.tokenizer import decode
 
@@ -37,7 +37,7 @@ class Canvas:
         stop_tokens: Collection[int],
     ) -> None:
         self.request = request
-        self.settings = request.params.denoising or DenoisingSettings()
+        self.settings = request.params.denoising or DenoisingConfig()
         self.rng = np.random.default_rng(request.seed)
         self.finish_reason: FinishReason | None = None
         self._tokenizer, self._stop_tokens = tokenizer, stop_tokens

@@ -15,7 +15,7 @@ from pydantic import (
 
 from thinkrl.data.images import Image
 from thinkrl.data.records import Trace
-from thinkrl.sampling.denoising_settings import DenoisingSettings
+from thinkrl.sampling.denoising_config import DenoisingConfig
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.settings import Settings
 
@@ -35,7 +35,7 @@ class SamplingParams(Settings):
     """Above 1, discourages tokens that are in the prompt or the answer already."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Strings that end an answer. They stay in it."""
-    denoising: DenoisingSettings | None = None
+    denoising: DenoisingConfig | None = None
     """For a diffusion model, the order in which tokens are written."""
 
     @field_validator("stop", mode="before")

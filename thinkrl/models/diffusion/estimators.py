@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from thinkrl.data.batch import Batch
-from thinkrl.models.diffusion.settings import DiffusionSettings, Estimator
+from thinkrl.models.diffusion.config import DiffusionConfig, Estimator
 from thinkrl.utils.errors import InputError
 
 Flags = NDArray[np.bool_]
@@ -25,7 +25,7 @@ class Pass(NamedTuple):
     weights: NDArray[np.floating]
 
 
-def with_estimator_masks(batch: Batch, settings: DiffusionSettings) -> Batch:
+def with_estimator_masks(batch: Batch, settings: DiffusionConfig) -> Batch:
     """Add the masks of the estimator, drawn from the batch's `noise_seeds`."""
     is_sampled = "commit_steps" in batch
     estimator = settings.estimator or ("coupled" if is_sampled else "elbo")
@@ -71,7 +71,7 @@ def _passes(
     estimator: Estimator,
     steps: NDArray[np.int64],
     rng: np.random.Generator,
-    settings: DiffusionSettings,
+    settings: DiffusionConfig,
 ) -> list[Pass]:
     match estimator:
         case "one_step":

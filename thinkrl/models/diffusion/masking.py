@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from thinkrl.data.batch import Batch
+from thinkrl.models.diffusion.config import Language, MaskingConfig
 from thinkrl.models.diffusion.estimators import Flags, Pass, canvases, with_passes
-from thinkrl.models.diffusion.settings import Language, MaskingSettings
 from thinkrl.models.diffusion.syntax import NOT_CODE, SourceText
 from thinkrl.utils.errors import InputError
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _MIN_TIME = 0.001
 
 
-def mask_answers(batch: Batch, settings: MaskingSettings, policy: "DiffusionPolicy") -> Batch:
+def mask_answers(batch: Batch, settings: MaskingConfig, policy: "DiffusionPolicy") -> Batch:
     """Set up the masked loss of one update: the sum of `loss_weights` times -logprobs.
 
     With t the share that is masked, LLaDA's loss is the mean over rows of the masked tokens' summed
@@ -101,7 +101,7 @@ def _depths(batch: Batch, language: Language, policy: "DiffusionPolicy") -> Tens
     return torch.from_numpy(depths).to(batch["input_ids"].device)
 
 
-def _times(settings: MaskingSettings, rng: np.random.Generator) -> NDArray[np.float64]:
+def _times(settings: MaskingConfig, rng: np.random.Generator) -> NDArray[np.float64]:
     if settings.ratios is None:
         return rng.uniform(_MIN_TIME, 1, settings.copies)
     return np.resize(rng.permutation(settings.ratios), settings.copies)
@@ -111,7 +111,7 @@ def _choose(
     canvas: Flags,
     time: float,
     depths: NDArray[np.int64] | None,
-    settings: MaskingSettings,
+    settings: MaskingConfig,
     rng: np.random.Generator,
 ) -> Flags:
     """Mask each token by chance, or else exactly that share of the code and of the rest."""
@@ -128,7 +128,7 @@ def _choose(
     return masked
 
 
-def _weights(masked: Flags, time: float, settings: MaskingSettings) -> Any:
+def _weights(masked: Flags, time: float, settings: MaskingConfig) -> Any:
     """Return the weight of a masked token: one for the row, or one for each position."""
     if settings.weighting != "cart":
         return {"linear": 1 - time, "uniform": 1.0}.get(settings.weighting, 1 / time)

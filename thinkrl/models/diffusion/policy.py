@@ -8,10 +8,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from thinkrl.data.batch import Batch
 from thinkrl.models.causal import temperature_of
+from thinkrl.models.diffusion.config import DiffusionConfig, MaskingConfig
 from thinkrl.models.diffusion.estimators import with_estimator_masks
 from thinkrl.models.diffusion.masking import mask_answers
 from thinkrl.models.diffusion.ranking import set_up_rank_head, with_rank_columns
-from thinkrl.models.diffusion.settings import DiffusionSettings, MaskingSettings
 from thinkrl.models.head import at_least_float32, chunked_logprobs
 from thinkrl.models.packing import split_as_rectangles
 from thinkrl.models.policy import Quantity, Scores, units_of
@@ -40,7 +40,7 @@ class DiffusionPolicy(TransformerPolicy):
     def __init__(
         self,
         model: PreTrainedModel,
-        settings: DiffusionSettings | None = None,
+        settings: DiffusionConfig | None = None,
         tokenizer: PreTrainedTokenizerBase | None = None,
         *,
         fast_path: bool = True,
@@ -50,7 +50,7 @@ class DiffusionPolicy(TransformerPolicy):
         if model.config.mask_token_id is None:
             raise InputError("A diffusion model's config needs a mask_token_id. Set it.")
         self.fast_path, self.obstacle = fast_path, "its tokens also see those after them"
-        self.settings = settings or DiffusionSettings()
+        self.settings = settings or DiffusionConfig()
         self.tokenizer = tokenizer
 
     @property
@@ -97,7 +97,7 @@ class DiffusionPolicy(TransformerPolicy):
         parts = split_as_rectangles(copies, max_tokens)
         return [[row for index in part for row in units[index]] for part in parts]
 
-    def set_up_masking(self, masking: MaskingSettings) -> None:
+    def set_up_masking(self, masking: MaskingConfig) -> None:
         """See `Policy.set_up_masking`.
 
         :meta private:
@@ -105,7 +105,7 @@ class DiffusionPolicy(TransformerPolicy):
         if masking.rank_head:
             set_up_rank_head(self, masking)
 
-    def mask_answers(self, batch: Batch, masking: MaskingSettings) -> Batch:
+    def mask_answers(self, batch: Batch, masking: MaskingConfig) -> Batch:
         """See `Policy.mask_answers`.
 
         :meta private:

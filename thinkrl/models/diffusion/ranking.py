@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from thinkrl.data.batch import Batch
-from thinkrl.models.diffusion.settings import MaskingSettings
+from thinkrl.models.diffusion.config import MaskingConfig
 from thinkrl.models.diffusion.syntax import NOT_CODE
 from thinkrl.utils.errors import InputError
 
@@ -17,7 +17,7 @@ _DEFAULT_MARGIN = 1e-4
 _STRICTLY = 1e-6
 
 
-def set_up_rank_head(policy: "DiffusionPolicy", settings: MaskingSettings) -> None:
+def set_up_rank_head(policy: "DiffusionPolicy", settings: MaskingConfig) -> None:
     """Add any missing head, set its margin, and freeze the rest if it is trained alone."""
     model = policy.transformer
     margin = settings.rank_margin or model.config.rank_margin or _DEFAULT_MARGIN

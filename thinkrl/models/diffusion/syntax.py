@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.models.diffusion.settings import Language
+from thinkrl.models.diffusion.config import Language
 from thinkrl.utils.imports import require_extra
 
 NOT_CODE = -1

@@ -4,7 +4,7 @@ from typing import Any
 
 from transformers import LlamaConfig
 
-from thinkrl.models.looped.settings import ExitRule, LoopedSettings
+from thinkrl.models.looped.config import ExitRule, LoopedConfig
 
 
 class OuroConfig(LlamaConfig):  # type: ignore[misc]
@@ -50,7 +50,7 @@ class OuroConfig(LlamaConfig):  # type: ignore[misc]
 
     @property
     def exit_rule(self) -> ExitRule:
-        """What a token is predicted from. See `LoopedSettings.exit`."""
+        """What a token is predicted from. See `LoopedConfig.exit`."""
         if self.early_exit_step is not None:
             return "last"
         # A saturated gate can reach 1 early by rounding, so 1 stands for the last loop.
@@ -58,7 +58,7 @@ class OuroConfig(LlamaConfig):  # type: ignore[misc]
             return self.early_exit_threshold
         return "weighted" if self.use_weighted_exit else "last"
 
-    def follow(self, settings: LoopedSettings) -> None:
+    def follow(self, settings: LoopedConfig) -> None:
         """Take on the depth and the exit rule, where `settings` give them."""
         depth, rule = settings.depth or self.depth, settings.exit or self.exit_rule
         self.total_ut_steps, self.early_exit_step = depth, None

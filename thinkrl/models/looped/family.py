@@ -8,8 +8,8 @@ from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerB
 
 from thinkrl.models.family import Family, Feature
 from thinkrl.models.looped.architecture import OuroConfig
+from thinkrl.models.looped.config import LoopedConfig
 from thinkrl.models.looped.policy import ADAPTER_SETTINGS, LoopedPolicy
-from thinkrl.models.looped.settings import LoopedSettings
 from thinkrl.models.policy import Policy
 from thinkrl.utils.errors import InputError
 
@@ -78,10 +78,10 @@ def _correct_token_ids(architecture: OuroConfig, tokenizer: PreTrainedTokenizerB
         setattr(architecture, key, getattr(tokenizer, key))
 
 
-def _adapter_settings(adapter_dir: Path | None) -> LoopedSettings | None:
+def _adapter_settings(adapter_dir: Path | None) -> LoopedConfig | None:
     if adapter_dir is None or not (file := adapter_dir / ADAPTER_SETTINGS).is_file():
         return None
     try:
-        return LoopedSettings.model_validate_json(file.read_bytes())
+        return LoopedConfig.model_validate_json(file.read_bytes())
     except ValueError as error:
         raise InputError(f"{file} is damaged. Remove it, and set model.looped.") from error

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from thinkrl.data.batch import Batch
 from thinkrl.models.causal import CausalPolicy, temperature_of
 from thinkrl.models.head import at_least_float32, chunked_logprobs
-from thinkrl.models.looped.settings import LoopedSettings
+from thinkrl.models.looped.config import LoopedConfig
 from thinkrl.models.packing import PrefixTree
 from thinkrl.models.policy import Quantity, Scores
 from thinkrl.models.transformer import at_trained_tokens, before_trained_tokens
@@ -55,7 +55,7 @@ class LoopedPolicy(CausalPolicy):
         """See `Policy.save_pretrained`."""
         super().save_pretrained(folder)
         if self.is_adapted:
-            settings = LoopedSettings(depth=self.depth, exit=self.model.config.exit_rule)
+            settings = LoopedConfig(depth=self.depth, exit=self.model.config.exit_rule)
             Path(folder, ADAPTER_SETTINGS).write_text(settings.model_dump_json(), encoding="utf-8")
 
     def _score_packed(

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
 from thinkrl.models.family import Family, Feature
+from thinkrl.models.vision.config import VisionConfig
 from thinkrl.models.vision.opening import takes_images
 from thinkrl.models.vision.policy import VisionPolicy
-from thinkrl.models.vision.settings import VisionSettings
 from thinkrl.models.vision.tower import tower_modules, tower_weights
 from thinkrl.utils.errors import InputError
 
@@ -64,9 +64,9 @@ class VisionFamily(Family):
         """See `Family.make_policy`."""
         if source is None:
             return VisionPolicy(model, **options)
-        megabytes = _settings(source).cache_megabytes
-        return VisionPolicy(model, source.processor, cache_megabytes=megabytes, **options)
+        megabytes = _settings(source).cache_mb
+        return VisionPolicy(model, source.processor, cache_mb=megabytes, **options)
 
 
-def _settings(source: "ModelSource") -> VisionSettings:
-    return source.settings.vision or VisionSettings()
+def _settings(source: "ModelSource") -> VisionConfig:
+    return source.settings.vision or VisionConfig()

@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import (
 
 from thinkrl.data.processor import Processor
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.vision.settings import VisionSettings
+from thinkrl.models.vision.config import VisionConfig
 from thinkrl.utils.errors import InputError, first_line, suggest
 from thinkrl.utils.imports import require_extra
 
@@ -55,7 +55,7 @@ def open_processor(
             f"{settings.name} is not supported: it is not a decoder whose images take the place "
             "of placeholder tokens. Name a model such as SmolVLM or LLaVA."
         )
-    options = (settings.vision or VisionSettings()).image_options
+    options = (settings.vision or VisionConfig()).image_options
     _set_options(processor.image_processor, options)
     if settings.chat_template is None and processor.chat_template:
         tokenizer.chat_template = processor.chat_template

@@ -40,7 +40,7 @@ class VisionPolicy(CausalPolicy):
     Args:
         model: A transformers image-text-to-text model, with or without a peft adapter.
         processor: Its transformers processor. Without one, it takes only text.
-        cache_megabytes: Host memory for features, if no weight of the tower requires a gradient.
+        cache_mb: Host memory for features, if no weight of the tower requires a gradient.
         **options: Those of `TransformerPolicy`.
     """
 
@@ -49,7 +49,7 @@ class VisionPolicy(CausalPolicy):
         model: PreTrainedModel,
         processor: Any = None,
         *,
-        cache_megabytes: float = 1024,
+        cache_mb: float = 1024,
         **options: Any,
     ) -> None:
         if processor is not None and not isinstance(processor, Processor):
@@ -59,7 +59,7 @@ class VisionPolicy(CausalPolicy):
         self._table: Tensor | None = None
         super().__init__(model, **options)
         is_trained = any(weight.requires_grad for weight in tower_weights(self.transformer))
-        self._cache = None if is_trained else FeatureCache(cache_megabytes)
+        self._cache = None if is_trained else FeatureCache(cache_mb)
 
     @property
     def processor(self) -> Processor:

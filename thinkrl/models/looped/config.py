@@ -9,7 +9,7 @@ from thinkrl.utils.settings import Settings
 ExitRule = Literal["last", "weighted"] | float
 
 
-class LoopedSettings(Settings):
+class LoopedConfig(Settings):
     """How a looped model runs. A key that is left out has the checkpoint's value."""
 
     depth: PositiveInt | None = None

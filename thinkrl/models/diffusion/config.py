@@ -11,7 +11,7 @@ Language = Literal["python", "c", "cpp"]
 _Ratio = Annotated[float, Field(gt=0, le=1)]
 
 
-class DiffusionSettings(Settings):
+class DiffusionConfig(Settings):
     """`model.diffusion`: how the log-probs of an answer are estimated."""
 
     estimator: Estimator | None = None
@@ -34,7 +34,7 @@ class DiffusionSettings(Settings):
         return self
 
 
-class MaskingSettings(Settings):
+class MaskingConfig(Settings):
     """`algorithm.masking`: which tokens SFT hides from a diffusion model, and their weights."""
 
     weighting: Literal["elbo", "inverse_time", "linear", "uniform", "cart"] = "elbo"

@@ -4,12 +4,12 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from thinkrl.models.diffusion.settings import Language
+from thinkrl.models.diffusion.config import Language
 from thinkrl.models.diffusion.syntax import require_parsers
 from thinkrl.utils.settings import Settings
 
 
-class DenoisingSettings(Settings):
+class DenoisingConfig(Settings):
     """`rollout.denoising`: in which order a diffusion model fills in its answer."""
 
     steps: PositiveInt | None = None

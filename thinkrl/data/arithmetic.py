@@ -1,3 +1,0 @@
-"""Moved."""
-
-from thinkrl.data.tasks.arithmetic import *  # noqa: F403

@@ -1,1 +1,0 @@
-from thinkrl.training.config.files import *  # noqa

@@ -1,1 +1,0 @@
-from thinkrl.training.commands.workshop import *  # noqa
