@@ -47,7 +47,7 @@ def test_votes_go_to_equivalent_answers_and_ties_to_the_first():
         return Fraction(first) == Fraction(second)
 
     answers = [None, None, None, "3", "1/2", "0.5"]
-    assert majority_vote(answers, same) == 4
+    assert majority_vote(answers, equivalent=same) == 4
     assert majority_vote(answers) == 3
-    assert majority_vote(answers, same, weights=[9, 9, 9, 1, 0.4, 0.4]) == 3
+    assert majority_vote(answers, equivalent=same, weights=[9, 9, 9, 1, 0.4, 0.4]) == 3
     assert majority_vote([None]) is None

@@ -82,7 +82,10 @@ def test_each_update_is_sampled_from_despite_the_prefix_cache(server, client):
 
 
 def test_an_answer_depends_on_its_seed_and_not_on_its_neighbours(client):
-    prompts = [Prompt((5, 6), 12, stop_token_ids=(), seed=seed) for seed in (7, 8, 2**63 - 1, 7)]
+    prompts = [
+        Prompt((5, 6), max_new_tokens=12, stop_token_ids=(), seed=seed)
+        for seed in (7, 8, 2**63 - 1, 7)
+    ]
     answers = [answer.token_ids for answer in client.generate(prompts)]
     assert len(set(answers)) == 3
     assert answers[0] == answers[3] == client.generate(prompts[:1])[0].token_ids
@@ -93,8 +96,8 @@ def test_an_answer_depends_on_its_seed_and_not_on_its_neighbours(client):
     [
         (Prompt(LONG_PROMPT, max_new_tokens=107), "257 tokens.*context is 256.*--max-model-len"),
         (Prompt(()), "at least one token"),
-        (Prompt((5,), 2, temperature=0.001), "temperature 0.001"),
-        (Prompt((10**6,), 2), "400 while sampling.*vocabulary"),
+        (Prompt((5,), max_new_tokens=2, temperature=0.001), "temperature 0.001"),
+        (Prompt((10**6,), max_new_tokens=2), "400 while sampling.*vocabulary"),
     ],
 )
 def test_a_prompt_that_would_not_be_answered_as_asked_is_refused(client, prompt, message):

@@ -119,8 +119,8 @@ def test_a_trace_has_the_version_from_when_it_was_asked_for(stand_in, background
 def test_the_probe_notices_a_stale_tensor(server, monkeypatch, missed):
     stale = trained(server, 2).state_dict()[missed]
 
-    def faulty(*arguments):
-        return ((n, stale if n == missed else t) for n, t in merged_tensors(*arguments))
+    def faulty(model, **options):
+        return ((n, stale if n == missed else t) for n, t in merged_tensors(model, **options))
 
     monkeypatch.setattr("thinkrl.sampling.vllm.merged_tensors", faulty)
     with (

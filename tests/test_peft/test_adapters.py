@@ -40,7 +40,9 @@ def open_source(folder):
 def make_adapted(model_dir, method):
     """An adapter that has moved, as in the middle of a run."""
     torch.manual_seed(0)
-    model = load_for_training(open_source(model_dir), "language", PeftConfig(method=method), 10)
+    model = load_for_training(
+        open_source(model_dir), "language", PeftConfig(method=method), num_updates=10
+    )
     for weight in model.parameters():
         if weight.requires_grad:
             weight.data += 0.05 * torch.randn_like(weight)

@@ -20,7 +20,9 @@ TOKENS = torch.arange(4, 24)[None]
 def adapted(folder, method, architecture="llama", **options):
     tiny.save_model(folder, architecture, hidden_size=64)
     source = ModelSource.open(ModelConfig(name=str(folder), device="cpu"))
-    return moved(load_for_training(source, "language", PeftConfig(method=method, **options), 10))
+    return moved(
+        load_for_training(source, "language", PeftConfig(method=method, **options), num_updates=10)
+    )
 
 
 @torch.no_grad()
@@ -107,7 +109,7 @@ def test_sharded_parameters_are_gathered_a_layer_at_a_time(tmp_path, method):
         return full[id(weight)]
 
     tensors = {}
-    for name, tensor in merged_tensors(model, whole):
+    for name, tensor in merged_tensors(model, whole=whole):
         tensors[name] = tensor
         assert "layers.0." not in name or not any("layers.1.mlp" in seen for seen in gathered)
     torch.testing.assert_close(tensors, expected, atol=0, rtol=0)

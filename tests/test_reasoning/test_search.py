@@ -120,15 +120,17 @@ def test_the_five_votes():
         ("4", 0.4, 0.4), ("4", 0.4, 0.4), ("5", 0.1, 0.7), ("5", 0.1, 0.7), ("no answer", 1, 1),
     ]  # fmt: skip
     for answer, first, last in solutions:
-        step = Node((), "so\n", explorer.root, score=first)
-        leaves.append(Node((), answer, step, "finished", score=last))
+        step = Node((), "so\n", parent=explorer.root, score=first)
+        leaves.append(Node((), answer, parent=step, status="finished", score=last))
     votes = ("majority_vote", "prm_min_max", "prm_last_max", "prm_min_vote", "prm_last_vote")
     assert [choose_solution(explorer, leaves, vote).text for vote in votes] == list("12345")
 
 
 def test_puct_follows_the_formula():
     root = Node(())
-    child, _ = (Node((1,), "a", root, logprobs=(math.log(p),) * 2, score=0.3) for p in (0.6, 0.2))
+    child, _ = (
+        Node((1,), "a", parent=root, logprobs=(math.log(p),) * 2, score=0.3) for p in (0.6, 0.2)
+    )
     mcts, weight = SEARCH_REGISTRY["mcts"](), 1.25 + math.log((9 + 19653) / 19652)
     assert mcts.priority(child, 9) == pytest.approx(0.3 + weight * 0.75 * 3)
     child.visits, child.total_value = 2, 1.6

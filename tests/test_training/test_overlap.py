@@ -44,7 +44,13 @@ class ScriptedSampler:
             self.forgets -= 1
             raise WeightsLostError("The server has restarted.")
         traces = [
-            Trace((*r.prompt_ids, 5), (False, True), (0.0, -1.0), self.version, "length")
+            Trace(
+                (*r.prompt_ids, 5),
+                (False, True),
+                (0.0, -1.0),
+                policy_version=self.version,
+                finish_reason="length",
+            )
             for r in requests
         ]
         self.asked[requests[0].prompt_ids[0]].set()
@@ -163,10 +169,19 @@ def test_a_whole_run_stores_what_a_server_sampled_ahead(config, model_dir, tmp_p
 
 def test_a_stored_episode_comes_back_whole_with_its_tasks_images():
     picture, hello = object(), {"role": "user", "content": "hello"}
-    task = Task(Row({"prompt": "hello", "image": picture}, "row"), (hello,), (3,), (picture,))
+    task = Task(
+        Row({"prompt": "hello", "image": picture}, "row"), (hello,), (3,), images=(picture,)
+    )
     opened = replace(task, messages=(hello, hello), prompt_ids=(3, 4))
     steps = {"step_ids": (0, 0, 1), "step_rewards": (0.0, 0.0, 0.1), "commit_steps": (0, 0, 2)}
-    trace = Trace((3, 4, 5), (False, False, True), (0.0, 0.0, -1 / 3), 7, "length", **steps)
+    trace = Trace(
+        (3, 4, 5),
+        (False, False, True),
+        (0.0, 0.0, -1 / 3),
+        policy_version=7,
+        finish_reason="length",
+        **steps,
+    )
     messages = (hello, hello, {"role": "assistant", "content": "5"})
     traces = (replace(trace, images=task.images), trace)
     episode = Episode(opened, messages, traces, notes={"turns": 1}, environment_reward=0.5)

@@ -130,7 +130,7 @@ def test_greedy_answers_are_those_of_transformers(source, saved, kind, fast_path
     params = SamplingParams(max_new_tokens=4, temperature=0, repetition_penalty=1.5)
     tasks = [task_of(opened, text, pictures) for text, pictures, _ in ROWS[:5]]
     sampler = VisionSampler(policy, opened.tokenizer, stop_tokens=(), max_rows=4)
-    traces = sampler.sample([Request(t.prompt_ids, params, 0, t.images) for t in tasks])
+    traces = sampler.sample([Request(t.prompt_ids, params, 0, images=t.images) for t in tasks])
     for (text, pictures, _), trace in zip(ROWS, traces, strict=False):
         expected = policy.model.generate(
             **prompt_inputs(processor, text, pictures),
@@ -175,7 +175,9 @@ def test_an_image_is_encoded_once_for_a_group_and_by_a_frozen_tower_once_at_all(
         [task_of(opened, "what?", [p]) for p in (A, B)],
         SamplingParams(max_new_tokens=3),
     )
-    requests = [Request(t.prompt_ids, params, seed, t.images) for seed in range(4) for t in tasks]
+    requests = [
+        Request(t.prompt_ids, params, seed, images=t.images) for seed in range(4) for t in tasks
+    ]
     sampler = VisionSampler(policy, opened.tokenizer)
     traces = sampler.sample(requests)
     counts.append(len(calls))

@@ -75,7 +75,9 @@ class PromptRenderer(Renderer[Task]):
                 f"rollout.max_new_tokens={self._max_new_tokens} exceed the model's {limit}.",
                 fix="Shorten it, lower rollout.max_new_tokens, or set data.overlong=drop.",
             )
-        return Task(row, tuple(self.as_messages(prompt)), tuple(prompt_ids), images_in(shown))
+        return Task(
+            row, tuple(self.as_messages(prompt)), tuple(prompt_ids), images=images_in(shown)
+        )
 
     def _with_examples(self, prompt: str | list[Message]) -> str | list[Message]:
         shots = self.config.examples

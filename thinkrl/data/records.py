@@ -1,7 +1,7 @@
 """The records that pass from one stage of a step to the next."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -42,6 +42,7 @@ class Task:
     row: Row
     messages: tuple[Message, ...]
     prompt_ids: tuple[int, ...]
+    _: KW_ONLY
     images: tuple[Image, ...] = ()
 
 
@@ -67,6 +68,7 @@ class Trace:
     token_ids: tuple[int, ...]
     loss_mask: tuple[bool, ...]
     sampler_logprobs: tuple[float, ...] | None = None
+    _: KW_ONLY
     policy_version: int | None = None
     finish_reason: FinishReason | None = None
     step_ids: tuple[int, ...] | None = None
@@ -86,8 +88,14 @@ class Trace:
             logprobs = self.sampler_logprobs + later.sampler_logprobs[start:]
         version = later.policy_version if self.policy_version is None else self.policy_version
         mask = self.loss_mask + later.loss_mask[start:]
-        reason = later.finish_reason
-        return Trace(later.token_ids, mask, logprobs, version, reason, images=later.images)
+        return Trace(
+            later.token_ids,
+            mask,
+            logprobs,
+            policy_version=version,
+            finish_reason=later.finish_reason,
+            images=later.images,
+        )
 
 
 @dataclass(frozen=True)
@@ -125,6 +133,7 @@ class Episode:
     task: Task
     messages: tuple[Message, ...]
     traces: tuple[Trace, ...]
+    _: KW_ONLY
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     failures: Mapping[str, str] = field(default_factory=dict)
     outcomes: Mapping[str, str] = field(default_factory=dict)

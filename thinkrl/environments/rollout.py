@@ -45,7 +45,7 @@ class SingleTurnRollout:
         """See `Rollout`."""
         work = list(zip(tasks, seeds, strict=True))
         requests = [
-            Request(t.prompt_ids, params, seed, t.images) for t, own in work for seed in own
+            Request(t.prompt_ids, params, seed, images=t.images) for t, own in work for seed in own
         ]
         traces = iter(sampler.sample(requests))
         return [[self._episode(task, next(traces), params) for _ in own] for task, own in work]

@@ -128,7 +128,7 @@ def _kinds(outcome: str | None) -> Sequence[str | None]:
 def _vote(
     judged: Sequence[Mapping[str, Any]], equivalent: Callable[[str, str], bool]
 ) -> tuple[str | None, float | None]:
-    winner = majority_vote([line["answer"] for line in judged], equivalent)
+    winner = majority_vote([line["answer"] for line in judged], equivalent=equivalent)
     if winner is None:
         return None, 0.0 if judged else None
     return judged[winner]["answer"], float(judged[winner]["correct"])

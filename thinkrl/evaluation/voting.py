@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 def majority_vote(
     answers: Sequence[str | None],
+    *,
     equivalent: Callable[[str, str], bool] = operator.eq,
     weights: Sequence[float] | None = None,
 ) -> int | None:

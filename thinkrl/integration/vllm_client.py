@@ -1,7 +1,7 @@
 """A client for a vLLM server: token ids in and out, and new weights."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self, TypeVar
 
 from torch import Tensor
@@ -43,6 +43,7 @@ class Prompt:
     """
 
     token_ids: Sequence[int]
+    _: KW_ONLY
     max_new_tokens: int = 256
     temperature: float = 1.0
     top_p: float = 1.0

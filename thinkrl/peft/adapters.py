@@ -103,6 +103,7 @@ def load_for_training(
     source: ModelSource,
     head: Head = "language",
     config: PeftConfig | None = None,
+    *,
     num_updates: int = 1,
 ) -> PreTrainedModel:
     """Load a model in which exactly the weights to train require a gradient.

@@ -51,5 +51,8 @@ class PeftConfig(Settings):
 
     @property
     def prefix_length(self) -> int:
-        """The virtual tokens that the adapter puts before every sequence."""
+        """The virtual tokens that the adapter puts before every sequence.
+
+        :meta private:
+        """
         return self.num_virtual_tokens if "num_virtual_tokens" in _KEYS[self.method] else 0

@@ -41,7 +41,7 @@ def check_mergeable(model: PreTrainedModel) -> None:
 
 
 def merged_tensors(
-    model: PreTrainedModel, whole: Whole = identity, with_tied_head: bool = True
+    model: PreTrainedModel, *, whole: Whole = identity, with_tied_head: bool = True
 ) -> NamedTensors:
     """Yield every tensor under its checkpoint name. The model is left untouched.
 

@@ -204,7 +204,9 @@ class Explorer:
                 return child
         own = slice(span.start, span.stop)
         logprobs = trace.sampler_logprobs and trace.sampler_logprobs[own]
-        return Node(trace.token_ids[own], span.text, parent, status, logprobs)
+        return Node(
+            trace.token_ids[own], span.text, parent=parent, status=status, logprobs=logprobs
+        )
 
 
 def _status_of_unfinished(trace: Trace) -> Status:

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 Status = Literal["open", "finished", "cut_off", "invalid", "pruned"]
@@ -27,6 +27,7 @@ class Node:
 
     token_ids: tuple[int, ...]
     text: str = ""
+    _: KW_ONLY
     parent: "Node | None" = field(default=None, repr=False)
     status: Status = "open"
     logprobs: tuple[float, ...] | None = None

@@ -30,7 +30,9 @@ class Registry(Mapping[str, Any]):
         plural: The plural of `kind`, if adding an s does not make it.
     """
 
-    def __init__(self, kind: str, builtins: Mapping[str, str], plural: str | None = None) -> None:
+    def __init__(
+        self, kind: str, builtins: Mapping[str, str], *, plural: str | None = None
+    ) -> None:
         self.kind = kind
         self.plural = plural or f"{kind}s"
         self._entries: dict[str, Any] = dict(builtins)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from thinkrl.data.records import Episode, Task
@@ -18,6 +18,7 @@ class Failure:
     """
 
     reason: str
+    _: KW_ONLY
     is_known: bool = False
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt, validate_call
@@ -41,7 +42,7 @@ class RewardModelReward(Reward):
     def __init__(
         self,
         *,
-        model: str,
+        model: str | Path,
         class_index: NonNegativeInt | None = None,
         chat: bool | None = None,
         device: str = "auto",
@@ -50,7 +51,10 @@ class RewardModelReward(Reward):
         trust_remote_code: bool = False,
     ) -> None:
         settings = ModelConfig(
-            name=model, device=device, device_map=device_map, trust_remote_code=trust_remote_code
+            name=str(model),
+            device=device,
+            device_map=device_map,
+            trust_remote_code=trust_remote_code,
         )
         self._source = source = ModelSource.open(settings, key="its model")
         if source.head_kind == "language":

@@ -1,7 +1,7 @@
 """What every sampler takes and offers."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Protocol
 
 from pydantic import (
@@ -66,6 +66,7 @@ class Request:
     prompt_ids: tuple[int, ...]
     params: SamplingParams
     seed: int = 0
+    _: KW_ONLY
     images: tuple[Image, ...] = ()
 
 

@@ -142,7 +142,10 @@ class VLLMSampler:
         self._client.close()
 
     def _push(self, version: int, *, with_tied_head: bool) -> None:
-        tensors, failure = merged_tensors(self._policy.model, self._whole, with_tied_head), None
+        tensors = merged_tensors(
+            self._policy.model, whole=self._whole, with_tied_head=with_tied_head
+        )
+        failure = None
         if self._ranks.is_main:
             try:
                 self._client.update_weights(tensors, version)

@@ -63,7 +63,9 @@ def load_policy(config: Config, model: ModelSource) -> TransformerPolicy:
     num_steps = config.train.steps - config.algorithm.num_frozen_steps
     num_updates = num_steps * config.algorithm.updates_per_step
     return algorithm_class.make_policy(
-        load_for_training(model, algorithm_class.policy_class.head_kind, config.peft, num_updates),
+        load_for_training(
+            model, algorithm_class.policy_class.head_kind, config.peft, num_updates=num_updates
+        ),
         model,
         fast_path=config.model.fast_path,
         compute_dtype=model.compute_dtype,

@@ -37,7 +37,10 @@ class TrainResult:
 
     @classmethod
     def read(cls, run: RunFolder) -> "TrainResult":
-        """Collect the result from the logs, which also cover the steps before a resume."""
+        """Collect the result from the logs, which also cover the steps before a resume.
+
+        :meta private:
+        """
         metrics = list(run.read(METRICS))
         first, last = metrics[0], metrics[-1]
         samples = [line for line in run.read(EVAL_SAMPLES) if line["step"] in (0, last["step"])]

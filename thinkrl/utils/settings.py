@@ -44,6 +44,8 @@ class Settings(BaseModel):
 
         Raises:
             InputError: Names each faulty key and what it should be.
+
+        :meta private:
         """
         try:
             return cls.model_validate(values)

@@ -101,7 +101,7 @@ class ChatClient:
         try:
             reply = self._read(self._send(body, schema))
         except HttpError as error:
-            raise ChatError(str(error), error.status, error.is_general) from None
+            raise ChatError(str(error), error.status, is_general=error.is_general) from None
         if schema is not None:
             reply = _as_json(reply, check)
         return Reply(**self._cache.keep(request, asdict(reply))) if reply.text else reply

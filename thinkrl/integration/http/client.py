@@ -47,7 +47,7 @@ class HttpError(ThinkRLError):
         is_general: Whether any other request would fail too, as with a wrong key or no server.
     """
 
-    def __init__(self, reason: str, status: int | None = None, is_general: bool = False) -> None:
+    def __init__(self, reason: str, status: int | None = None, *, is_general: bool = False) -> None:
         super().__init__(reason)
         self.status = status
         self.is_general = is_general
@@ -161,7 +161,9 @@ class HttpClient:
         if details.get("type") in ("budget_exceeded", "insufficient_quota"):
             return HttpError(f"{reason}. {_FIXES[402]}", status, is_general=True)
         if 300 <= status < 400:
-            return HttpError(f"{reason}. Redirects are not followed: correct the url", status, True)
+            return HttpError(
+                f"{reason}. Redirects are not followed: correct the url", status, is_general=True
+            )
         if status in _FIXES:
             reason = f"{reason}. {_FIXES[status]}"
         is_busy = status in (408, 429) or (status == 402 and retry_after is not None)

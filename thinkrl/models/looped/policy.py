@@ -38,7 +38,10 @@ class LoopedPolicy(CausalPolicy):
 
     @property
     def features_per_token(self) -> int:
-        """See `Policy.features_per_token`. Every loop keeps activations of its own."""
+        """See `Policy.features_per_token`. Every loop keeps activations of its own.
+
+        :meta private:
+        """
         return super().features_per_token * self.depth
 
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import PositiveInt, validate_call
@@ -40,7 +41,7 @@ class PRMStepScorer(StepScorer):
     def __init__(
         self,
         *,
-        model: str,
+        model: str | Path,
         format: Literal["math_shepherd", "openr"] | None = None,
         system_prompt: str | None = None,
         chat: bool | None = None,
@@ -51,7 +52,7 @@ class PRMStepScorer(StepScorer):
     ) -> None:
         if format is not None and (chat or chat_template_options):
             raise InputError(f"the {format} format is plain text. Remove the chat options.")
-        settings = ModelConfig(name=model, device=device, device_map=device_map)
+        settings = ModelConfig(name=str(model), device=device, device_map=device_map)
         source = ModelSource.open(settings, key="its model")
         data = DataConfig(
             system_prompt=system_prompt,

@@ -41,11 +41,13 @@ def try_server(
     settings = rollout.vllm.model_copy(update={"startup_timeout": patience})
     stop_tokens = sorted(find_stop_tokens(model.tokenizer, [model.architecture.get_text_config()]))
     # Without top-p and the like, under which vLLM's log-probs are not comparable.
-    options: dict[str, Any] = {"stop_token_ids": stop_tokens, "stop": rollout.stop[:4]}
-    prompts = [
-        Prompt(task.prompt_ids, rollout.max_new_tokens, rollout.temperature, seed=seed, **options)
-        for seed, task in enumerate(tasks)
-    ]
+    options: dict[str, Any] = {
+        "max_new_tokens": rollout.max_new_tokens,
+        "temperature": rollout.temperature,
+        "stop_token_ids": stop_tokens,
+        "stop": rollout.stop[:4],
+    }
+    prompts = [Prompt(task.prompt_ids, seed=seed, **options) for seed, task in enumerate(tasks)]
 
     def ask() -> tuple[list[Trace], float, float]:
         check_server(settings, longest + rollout.max_new_tokens)

@@ -57,7 +57,10 @@ class Config(Settings):
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> "Config":
-        """Validate a plain dict, or raise an `InputError` that names each fault."""
+        """Validate a plain dict, or raise an `InputError` that names each fault.
+
+        :meta private:
+        """
         version = values.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise InputError(
@@ -72,7 +75,10 @@ class Config(Settings):
 
     @property
     def is_online(self) -> bool:
-        """Whether the algorithm samples its own answers, and so reads `rollout` and `rewards`."""
+        """Whether the algorithm samples its own answers, and so reads `rollout` and `rewards`.
+
+        :meta private:
+        """
         return find_algorithm(self.algorithm.name).data_kind == "prompts"
 
     @model_validator(mode="before")
