@@ -18,10 +18,11 @@ from tests.test_report.folders import (
     sample,
     write_run,
 )
-from thinkrl.training.report.encoding import encode, fit
+from thinkrl.training.report.fitting import fit
 from thinkrl.training.report.history import History
 from thinkrl.training.report.logs import Log
 from thinkrl.training.report.samples import choose_samples
+from thinkrl.utils.pages import encode
 
 
 def test_the_interval_is_paired_row_by_row(tmp_path):

@@ -173,3 +173,8 @@ class Episode:
         if self.failures:
             return "failed"
         return "truncated" if self.truncated else "finished"
+
+
+def answered(task: Task, text: str, trace: Trace) -> Episode:
+    """Return the unscored episode in which a task got one answer."""
+    return Episode(task, (*task.messages, {"role": "assistant", "content": text}), (trace,))

@@ -9,7 +9,7 @@ from typing import Any
 from thinkrl.data.records import Message
 from thinkrl.registry import ENVIRONMENT_REGISTRY
 from thinkrl.utils.components import ComponentConfig
-from thinkrl.utils.errors import InputError
+from thinkrl.utils.errors import InputError, blaming
 from thinkrl.utils.imports import construct
 
 
@@ -63,11 +63,9 @@ class EnvironmentConfig(ComponentConfig):
 
     def resolve(self) -> type[Environment]:
         """Import the class, and check that it can be built with the options."""
-        try:
+        with blaming("rollout.environment"):
             found = ENVIRONMENT_REGISTRY[self.name] if isinstance(self.name, str) else self.name
             if not (inspect.isclass(found) and issubclass(found, Environment)):
                 raise InputError("it is not a subclass of thinkrl.environments.Environment.")
             construct(found, self.model_extra or {}).close()
-        except InputError as error:
-            raise InputError(f"rollout.environment: {error}") from error
         return found

@@ -11,6 +11,7 @@ from thinkrl.data.records import Message
 from thinkrl.environments.tool_calls import UNREADABLE, read_json_calls, tool_call
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce, logger
+from thinkrl.utils.sequences import common_prefix_length
 from thinkrl.utils.tokenizer import find_stop_tokens, render_chat
 
 _MARKER, _THOUGHT = "8642097531", "1357902468"
@@ -108,8 +109,7 @@ class Dialect:
         except InputError:
             return False
         # Up to the question, the two texts are the same.
-        pairs = enumerate(zip(context, written, strict=False))
-        start = next((i for i, (a, b) in pairs if a != b), len(context))
+        start = common_prefix_length(context, written)
         calls = self.read(written[start:], context[:start]).get("tool_calls", ())
         is_read = [call["function"]["name"] for call in calls] == [name]
         return name in context and _THOUGHT in whole and is_read

@@ -11,7 +11,7 @@ from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Message, Task, Trace
 from thinkrl.environments.base import Environment, Step
 from thinkrl.environments.dialect import Dialect
-from thinkrl.environments.rollout import answer_text
+from thinkrl.environments.rollout import Groups, Seeds, answer_text
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.awaiting import result_of
 from thinkrl.utils.errors import describe_exception
@@ -51,12 +51,8 @@ class MultiTurnRollout:
         self._context_length = context_length or math.inf
 
     def __call__(
-        self,
-        tasks: Sequence[Task],
-        sampler: Sampler,
-        params: SamplingParams,
-        seeds: Sequence[Sequence[int]],
-    ) -> list[list[Episode]]:
+        self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
+    ) -> Groups:
         """See `Rollout`. The next turns of all the episodes are sampled together."""
         groups = [
             [_Play(task, seed, own[0], params) for seed in own]

@@ -5,22 +5,23 @@ from typing import Protocol
 
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.data.records import Episode, Task, Trace
+from thinkrl.data.records import Episode, Task, Trace, answered
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.tokenizer import decode
+
+Seeds = Sequence[Sequence[int]]
+"""For each task, the seed of each of its episodes."""
+Groups = list[list[Episode]]
+"""For each task, its episodes."""
 
 
 class Rollout(Protocol):
     """Plays tasks out with a sampler."""
 
     def __call__(
-        self,
-        tasks: Sequence[Task],
-        sampler: Sampler,
-        params: SamplingParams,
-        seeds: Sequence[Sequence[int]],
-    ) -> list[list[Episode]]:
+        self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
+    ) -> Groups:
         """Return a group for each task, in order: an unscored episode for each of its seeds."""
 
 
@@ -36,12 +37,8 @@ class SingleTurnRollout:
         self._tokenizer = tokenizer
 
     def __call__(
-        self,
-        tasks: Sequence[Task],
-        sampler: Sampler,
-        params: SamplingParams,
-        seeds: Sequence[Sequence[int]],
-    ) -> list[list[Episode]]:
+        self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
+    ) -> Groups:
         """See `Rollout`."""
         work = list(zip(tasks, seeds, strict=True))
         requests = [
@@ -51,8 +48,7 @@ class SingleTurnRollout:
         return [[self._episode(task, next(traces), params) for _ in own] for task, own in work]
 
     def _episode(self, task: Task, trace: Trace, params: SamplingParams) -> Episode:
-        answer = {"role": "assistant", "content": answer_text(self._tokenizer, trace, params)}
-        return Episode(task, (*task.messages, answer), (trace,))
+        return answered(task, answer_text(self._tokenizer, trace, params), trace)
 
 
 def answer_text(tokenizer: PreTrainedTokenizerBase, trace: Trace, params: SamplingParams) -> str:

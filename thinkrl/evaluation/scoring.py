@@ -14,7 +14,7 @@ from thinkrl.data.rendering import PROMPT_COLUMNS, check_text_or_messages
 from thinkrl.evaluation.prompts import MessageRenderer
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards
-from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.errors import InputError, blaming, first_line
 from thinkrl.utils.settings import Settings
 
 _ROWS_AT_A_TIME = 256
@@ -92,10 +92,8 @@ def _answer(row: Row) -> list[Message]:
     completion = row.columns["completion"]
     if isinstance(completion, str):
         return [{"role": "assistant", "content": completion}]
-    try:
+    with blaming(row.place):
         check_text_or_messages(completion, "completion")
-    except InputError as error:
-        raise InputError(f"{row.place}: {error}") from error
     return list(completion)
 
 

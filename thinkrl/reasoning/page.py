@@ -1,13 +1,11 @@
 """The offline page on which a person explores search trees."""
 
-import base64
-import hashlib
 import html
-import json
 from collections.abc import Mapping, Sequence
 from importlib.resources import files
-from string import Template
 from typing import Any
+
+from thinkrl.utils.pages import encode_finite, fill_page
 
 
 def render_page(
@@ -26,9 +24,10 @@ def render_page(
     Returns:
         The page. It is all ASCII, so it can be written even if a text has lone surrogates.
     """
-    style, script = _asset("page.css"), _asset("page.js")
     summaries = [{key: row[key] for key in row if key != "tree"} for row in problems]
-    return Template(_asset("page.html")).substitute(
+    return fill_page(
+        files("thinkrl.reasoning") / "page_assets",
+        ["page"],
         title=_text(title),
         figures="".join(
             f"<div><dt>{_text(name)}</dt><dd>{_text(value)}</dd></div>"
@@ -37,19 +36,7 @@ def render_page(
         problems=_data("problems", summaries),
         # A block for each tree lets the browser parse only the one that is being read.
         trees="\n".join(_data(f"tree-{index}", row["tree"]) for index, row in enumerate(problems)),
-        style=style,
-        style_hash=_digest(style),
-        script=script,
-        script_hash=_digest(script),
     )
-
-
-def _asset(name: str) -> str:
-    return (files("thinkrl.reasoning") / "page_assets" / name).read_text(encoding="ascii")
-
-
-def _digest(source: str) -> str:
-    return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
 def _text(text: str) -> str:
@@ -57,8 +44,4 @@ def _text(text: str) -> str:
 
 
 def _data(name: str, value: object) -> str:
-    # Python writes NaN and Infinity, which a browser's JSON parser refuses.
-    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
-    # With no "<" left, a text can neither close the block nor open a comment in it.
-    body = json.dumps(finite, separators=(",", ":")).replace("<", "\\u003c")
-    return f'<script type="application/json" id="{name}">{body}</script>'
+    return f'<script type="application/json" id="{name}">{encode_finite(value)}</script>'

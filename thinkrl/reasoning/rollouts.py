@@ -6,19 +6,16 @@ from dataclasses import replace
 from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.prompts import PromptRenderer
-from thinkrl.data.records import Episode, Task, Trace
+from thinkrl.data.records import Episode, Task, Trace, answered
 from thinkrl.data.rendering import fill_template
-from thinkrl.environments.rollout import Rollout, answer_text
+from thinkrl.environments.rollout import Groups, Rollout, Seeds, answer_text
 from thinkrl.reasoning.steps import Span, split_steps
 from thinkrl.reasoning.tree import Node
 from thinkrl.rewards.base import Failure
 from thinkrl.rewards.steps.base import Solution, StepScorer
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
-from thinkrl.utils.errors import InputError
+from thinkrl.utils.errors import blaming
 from thinkrl.utils.seeding import derive_seed
-
-Seeds = Sequence[Sequence[int]]
-Groups = list[list[Episode]]
 
 
 class StepScoredRollout:
@@ -124,8 +121,7 @@ class TreeRollout:
         for leaf in (node for node in numbers if not node.children):
             step_ids = tuple(numbers[node] for node in (root, *leaf.path) for _ in node.token_ids)
             trace = replace(traces[leaf], step_ids=step_ids)
-            answer = {"role": "assistant", "content": answer_text(self._tokenizer, trace, params)}
-            episodes.append(Episode(task, (*task.messages, answer), (trace,)))
+            episodes.append(answered(task, answer_text(self._tokenizer, trace, params), trace))
         return episodes
 
 
@@ -143,11 +139,9 @@ class HintedRollout:
 
     def hinted(self, task: Task) -> Task:
         """Return the task with its hint, or raise an `InputError` that names the row."""
-        try:
+        with blaming(f"{task.row.place}, with its hint"):
             hint = fill_template(self._hint, task.row.columns, "algorithm.hint")
             return self._renderer.with_addition(task, hint)
-        except InputError as error:
-            raise InputError(f"{task.row.place}, with its hint: {error}") from error
 
     def __call__(
         self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds

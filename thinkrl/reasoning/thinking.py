@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.data.records import Episode, Task, Trace
-from thinkrl.environments.rollout import Rollout
+from thinkrl.data.records import Task, Trace
+from thinkrl.environments.rollout import Groups, Rollout, Seeds
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
@@ -98,12 +98,8 @@ class BudgetedRollout:
         self._inner, self._tokenizer, self._budget = inner, tokenizer, budget
 
     def __call__(
-        self,
-        tasks: Sequence[Task],
-        sampler: Sampler,
-        params: SamplingParams,
-        seeds: Sequence[Sequence[int]],
-    ) -> list[list[Episode]]:
+        self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
+    ) -> Groups:
         """See `Rollout`."""
         budgeted = BudgetedSampler(sampler, self._tokenizer, self._budget)
         return self._inner(tasks, budgeted, params, seeds)

@@ -2,19 +2,18 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from thinkrl.data.records import Episode, Task, Trace
+from thinkrl.data.records import Episode, Task, Trace, answered
 from thinkrl.rewards.base import Failure, Reward, Score, Verdict
 from thinkrl.rewards.calling import as_number
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.environment import EnvironmentReward
 from thinkrl.rewards.function import FunctionReward, Noted
-from thinkrl.utils.errors import InputError, describe_exception
+from thinkrl.utils.errors import InputError, blaming, describe_exception
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.ranks import ALONE, Ranks
 
@@ -48,7 +47,7 @@ class WeightedRewards:
             label = config.label or config.default_label
             if label in self._rewards:
                 label = f"{label}_{number}"
-            with _blaming(f"Reward '{label}'"):
+            with blaming(f"Reward '{label}'"):
                 self._rewards[label] = config.build(num_steps)
             self._configs[label] = config
 
@@ -57,7 +56,7 @@ class WeightedRewards:
         for label, reward in self._rewards.items():
             if not self._configs[label].applies_to(task):
                 continue
-            with _blaming(f"{task.row.place}: reward '{label}' cannot score this row"):
+            with blaming(f"{task.row.place}: reward '{label}' cannot score this row"):
                 reward.check(task)
             self._first_tasks.setdefault(label, task)
 
@@ -138,10 +137,7 @@ class WeightedRewards:
         trace = Trace(task.prompt_ids, (True,) * len(task.prompt_ids), finish_reason="stop_token")
         reasons = set()
         for text in _MADE_UP_ANSWERS:
-            episode = Episode(
-                task, (*task.messages, {"role": "assistant", "content": text}), (trace,)
-            )
-            scores = self._rewards[label].score([episode])
+            scores = self._rewards[label].score([answered(task, text, trace)])
             if not (isinstance(scores, list) and scores and isinstance(scores[0], Failure)):
                 return
             reasons.add(scores[0].reason)
@@ -224,11 +220,3 @@ def _as_score(value: Any) -> Any:
         score = _as_score(value.value)
         return replace(value, value=score) if isinstance(score, float) else score
     return None if value is None else as_number(value, "a finite number or None")
-
-
-@contextmanager
-def _blaming(subject: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{subject}: {error}") from error

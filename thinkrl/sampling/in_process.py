@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Any, Generic, TypeVar
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from thinkrl.models.budget import CPU_BUDGET, GPU_BUDGET
@@ -32,9 +33,8 @@ class InProcessSampler(Generic[PolicyT]):
         if stop_tokens is None:
             stop_tokens = find_stop_tokens(tokenizer, self._configs_with_stop_tokens())
         self._stop_tokens = stop_tokens
-        on_cpu = policy.device.type == "cpu"
-        self._max_rows = max_rows or (_CPU_ROWS if on_cpu else _GPU_ROWS)
-        self._max_tokens = max_tokens or (CPU_BUDGET if on_cpu else GPU_BUDGET)
+        self._max_rows = max_rows or default_max_rows(policy.device)
+        self._max_tokens = max_tokens or (CPU_BUDGET if policy.device.type == "cpu" else GPU_BUDGET)
         self._version = 0
 
     def sync_weights(self, version: int) -> dict[str, float]:
@@ -48,3 +48,8 @@ class InProcessSampler(Generic[PolicyT]):
     def _check(self, requests: Sequence[Request]) -> None:
         if not all(request.prompt_ids for request in requests):
             raise InputError("A prompt needs at least one token.")
+
+
+def default_max_rows(device: torch.device) -> int:
+    """Return how many answers are written at a time, if the user does not say."""
+    return _CPU_ROWS if device.type == "cpu" else _GPU_ROWS

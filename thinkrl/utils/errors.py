@@ -2,7 +2,8 @@
 
 import difflib
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class ThinkRLError(Exception):
@@ -42,3 +43,12 @@ def describe_exception(error: BaseException, source_file: str | None = None) -> 
 def first_line(error: BaseException) -> str:
     """Return the first line of a library's message, which often runs to a page."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def blaming(subject: str) -> Iterator[None]:
+    """Put `subject`, such as a row's place or a config key, before an `InputError` of the block."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{subject}: {error}") from error

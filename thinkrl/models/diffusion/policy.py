@@ -181,11 +181,10 @@ class DiffusionPolicy(TransformerPolicy):
             every = (at_least_float32(self.head(hidden)) / temperature).log_softmax(-1)
             logprobs = every.gather(1, targets[:, None])[:, 0]
             entropy = -(every.exp() * every).sum(-1) if with_entropy else None
-        return (
-            {"logprobs": logprobs}
-            if entropy is None
-            else {"logprobs": logprobs, "entropy": entropy}
-        )
+        scores: dict[Quantity, Tensor] = {"logprobs": logprobs}
+        if entropy is not None:
+            scores["entropy"] = entropy
+        return scores
 
     def _plain_outputs(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         output = self.transformer.base_model(

@@ -11,6 +11,7 @@ from transformers.models.auto.modeling_auto import (
 
 from thinkrl.data.processor import Processor
 from thinkrl.models.config import ModelConfig
+from thinkrl.models.opening import hub_options
 from thinkrl.models.vision.config import VisionConfig
 from thinkrl.utils.errors import InputError, first_line, suggest
 from thinkrl.utils.imports import require_extra
@@ -73,7 +74,7 @@ def _load(location: str, settings: ModelConfig) -> Any:
 
     try:
         processor = AutoProcessor.from_pretrained(  # nosec B615
-            location, revision=settings.revision, trust_remote_code=settings.trust_remote_code
+            location, **hub_options(settings)
         )
     except (OSError, ValueError, TypeError, ImportError) as error:
         reason = " ".join(str(error).split())[:200]

@@ -9,7 +9,8 @@ from thinkrl.rewards.base import Failure
 from thinkrl.rewards.judging.base import Case, first_failure, read_column, simplify
 from thinkrl.rewards.judging.grader import Grader
 from thinkrl.rewards.judging.items import Rubric
-from thinkrl.rewards.judging.tables import Record, placed, read_answer, read_prompt
+from thinkrl.rewards.judging.tables import Record, read_answer, read_prompt
+from thinkrl.utils.errors import blaming
 
 
 class Entry(NamedTuple):
@@ -24,7 +25,7 @@ def read_entry(
     row: Row, grader: Grader, prompt_column: str | None, completion_column: str | None
 ) -> Entry:
     """Check a row. With no `completion_column`, it needs no answer."""
-    with placed(row):
+    with blaming(row.place):
         case = Case(
             simplify(read_prompt(row.columns, prompt_column)),
             simplify(read_answer(row.columns, completion_column)) if completion_column else "",

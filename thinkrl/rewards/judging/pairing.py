@@ -7,7 +7,8 @@ from thinkrl.data.records import Row
 from thinkrl.rewards.base import Failure
 from thinkrl.rewards.judging.base import Judge, Text, first_failure, simplify
 from thinkrl.rewards.judging.prompts import WINNER_FORM, ask_for_winner, quote
-from thinkrl.rewards.judging.tables import Record, placed, read_answer, read_prompt
+from thinkrl.rewards.judging.tables import Record, read_answer, read_prompt
+from thinkrl.utils.errors import blaming
 
 
 class Match(NamedTuple):
@@ -25,7 +26,7 @@ def find_matches(
     """Pair off each prompt's distinct answers in their order, so that each is used once."""
     groups: dict[str, dict[str, tuple[Text, Text, Row]]] = {}
     for row in rows:
-        with placed(row):
+        with blaming(row.place):
             prompt = read_prompt(row.columns, prompt_column)
             answer = read_answer(row.columns, completion_column)
         groups.setdefault(quote(prompt), {}).setdefault(quote(answer), (prompt, answer, row))

@@ -2,14 +2,13 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from thinkrl.data.reading.layouts import without_aliases
 from thinkrl.data.records import Row
-from thinkrl.data.rendering import PROMPT_COLUMNS, check_text_or_messages
+from thinkrl.data.rendering import PROMPT_COLUMNS, check_text_or_messages, prompt_in
 from thinkrl.rewards.judging.base import Text, read_column
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.files import flush_to_disk
@@ -19,15 +18,6 @@ Record = dict[str, Any]
 _FORMATS = (".parquet", ".json", ".jsonl")
 
 
-@contextmanager
-def placed(row: Row) -> Iterator[None]:
-    """Put the row's place before any `InputError` of the block."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{row.place}: {error}") from error
-
-
 def read_prompt(columns: Mapping[str, Any], name: str | None) -> Text:
     """Return the prompt from the column `name`, or as training would find it, or from `text`."""
     name = name or next((n for n in (*PROMPT_COLUMNS, "text") if n in columns), None)
@@ -35,12 +25,8 @@ def read_prompt(columns: Mapping[str, Any], name: str | None) -> Text:
         raise InputError(
             f"no prompt column among: {', '.join(columns)}. Name yours with --prompt-column."
         )
-    prompt = check_text_or_messages(read_column(columns, name), name)
-    if name == "instruction" and isinstance(prompt, str) and columns.get("input"):
-        return f"{prompt}\n\n{columns['input']}"
-    if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-        return prompt[:-1]
-    return prompt
+    read_column(columns, name)  # It explains a column that is missing or empty.
+    return prompt_in(columns, name)
 
 
 def read_answer(columns: Mapping[str, Any], name: str) -> Text:

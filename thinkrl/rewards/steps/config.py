@@ -7,7 +7,7 @@ from thinkrl.registry import STEP_SCORER_REGISTRY
 from thinkrl.rewards.steps.base import StepScorer
 from thinkrl.rewards.steps.function import FunctionStepScorer
 from thinkrl.utils.components import ComponentConfig
-from thinkrl.utils.errors import InputError
+from thinkrl.utils.errors import blaming
 
 
 class StepScorerConfig(ComponentConfig):
@@ -18,7 +18,5 @@ class StepScorerConfig(ComponentConfig):
 
     def build(self) -> StepScorer:
         """Import the scorer, and give it its options. No weights load until it scores."""
-        try:
+        with blaming(f"step_scorer '{self.import_path}'"):
             return self._instantiate(STEP_SCORER_REGISTRY, StepScorer, FunctionStepScorer)
-        except InputError as error:
-            raise InputError(f"step_scorer '{self.import_path}': {error}") from error

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from thinkrl.data.readers import Role, read_rows
-from thinkrl.data.records import Episode, Example, Row, Task, Trace
+from thinkrl.data.records import Example, Row, Task, Trace, answered
 from thinkrl.data.rendering import DroppedRowError, Renderer
 from thinkrl.data.splits import eval_source_of
 from thinkrl.models.loading import ModelSource
@@ -216,7 +216,6 @@ def _gold_failure(rewards: Iterable[WeightedRewards], task: Task) -> Failure | N
     """An empty answer costs nothing to grade, and fails only if the gold one is unreadable."""
     applying = (reward.first_for(task)[1] for reward in rewards)
     from_gold = [reward for reward in applying if isinstance(reward, GoldReward)]
-    trace = Trace((), (), finish_reason="stop_token")
-    empty = Episode(task, (*task.messages, {"role": "assistant", "content": ""}), (trace,))
+    empty = answered(task, "", Trace((), (), finish_reason="stop_token"))
     scores = (score for reward in from_gold for score in reward.score([empty]))
     return next((score for score in scores if isinstance(score, Failure)), None)

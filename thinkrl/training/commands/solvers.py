@@ -1,11 +1,13 @@
 """What answers an evaluation's tasks: a model in this process, or a chat server."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
 
-from thinkrl.data.records import Episode, Task, Trace
+from thinkrl.data.records import Task, Trace, answered
 from thinkrl.data.rendering import Renderer
+from thinkrl.environments.rollout import Seeds
 from thinkrl.evaluation.figures import Sample
 from thinkrl.evaluation.prompts import MessageRenderer
 from thinkrl.integration.chat.client import ChatClient, ChatConfig, ChatError
@@ -31,7 +33,7 @@ class Solver(Protocol):
 
     renderer: Renderer[Task]
 
-    def __call__(self, tasks: Sequence[Task], seeds: Sequence[Sequence[int]]) -> list[list[Sample]]:
+    def __call__(self, tasks: Sequence[Task], seeds: Seeds) -> list[list[Sample]]:
         """Return an unscored sample for each seed of each task. A failed one has `failures`."""
 
     def close(self) -> None:
@@ -49,7 +51,7 @@ class LocalSolver:
             source.tokenizer, config.data, config.rollout, usable_length(source), source.processor
         )
 
-    def __call__(self, tasks: Sequence[Task], seeds: Sequence[Sequence[int]]) -> list[list[Sample]]:
+    def __call__(self, tasks: Sequence[Task], seeds: Seeds) -> list[list[Sample]]:
         """See `Solver`."""
         with explaining_memory("sampling or scoring"):
             groups = self._rollout(tasks, self._sampler, self._config.rollout.params(), seeds)
@@ -75,7 +77,7 @@ class ServerSolver:
         self._params = config.rollout.params()
         self._warn = WarnOnce()
 
-    def __call__(self, tasks: Sequence[Task], seeds: Sequence[Sequence[int]]) -> list[list[Sample]]:
+    def __call__(self, tasks: Sequence[Task], seeds: Seeds) -> list[list[Sample]]:
         """See `Solver`."""
         work = [(task, seed) for task, own in zip(tasks, seeds, strict=True) for seed in own]
         samples = iter(map_in_threads(self._ask, work, self._client.config.max_concurrent))
@@ -100,12 +102,9 @@ class ServerSolver:
             if error.is_general:
                 raise InputError(f"server: {error}.") from error
             self._warn("failed", f"{task.row.place}: {error}. Such answers get no score.")
-            messages = (*task.messages, {"role": "assistant", "content": ""})
-            failed = Episode(task, messages, (Trace((), ()),), failures={"server": str(error)})
+            failed = replace(answered(task, "", Trace((), ())), failures={"server": str(error)})
             return Sample(failed, None, None)
         is_cut_off = reply.finish_reason == "length"
         trace = Trace((), (), finish_reason="length" if is_cut_off else "stop_token")
-        episode = Episode(
-            task, (*task.messages, {"role": "assistant", "content": reply.text}), (trace,)
-        )
+        episode = answered(task, reply.text, trace)
         return Sample(episode, reply.prompt_tokens or None, reply.completion_tokens or None)

@@ -27,7 +27,7 @@ from thinkrl.sampling.vllm import VLLMSampler, check_server
 from thinkrl.training.commands.shared import CommandConfig, load_sampler
 from thinkrl.training.pairings import check_pairing
 from thinkrl.utils.components import ComponentConfig
-from thinkrl.utils.errors import InputError
+from thinkrl.utils.errors import InputError, blaming
 from thinkrl.utils.imports import construct
 from thinkrl.utils.logging import logger
 from thinkrl.utils.seeding import derive_seed
@@ -41,11 +41,9 @@ class ProblemConfig(ComponentConfig):
 
     def build(self) -> StepEnvironment:
         """Import the environment, and give it its options."""
-        try:
+        with blaming("problem"):
             found = _subclass(STEP_ENVIRONMENT_REGISTRY, self.name, StepEnvironment)
             environment: StepEnvironment = construct(found, self.model_extra or {})
-        except InputError as error:
-            raise InputError(f"problem: {error}") from error
         return environment
 
 

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from thinkrl.training.report.encoding import encode
 from thinkrl.training.report.logs import Line, Log
+from thinkrl.utils.pages import encode
 
 Scores = Mapping[tuple[bytes, int], float]
 

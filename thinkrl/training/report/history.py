@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
-from thinkrl.training.report.encoding import encode
 from thinkrl.training.report.logs import Line, Log
+from thinkrl.utils.pages import encode
 
 _MIN_POINTS, _MAX_POINTS = 50, 1000
 _MAX_METRICS = 250

@@ -9,7 +9,7 @@ from typing import Any
 
 from thinkrl.training.config.files import read_config
 from thinkrl.training.monitoring import diagnosis
-from thinkrl.training.report.encoding import fit
+from thinkrl.training.report.fitting import fit
 from thinkrl.training.report.gain import Scores, held_out_gain, paired_change
 from thinkrl.training.report.history import History
 from thinkrl.training.report.logs import Log

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
-from thinkrl.training.report.encoding import encode, fit
+from thinkrl.training.report.fitting import fit
 from thinkrl.training.report.logs import Log
+from thinkrl.utils.pages import encode
 
 _MAX_STEPS = 100
 _MIN_STEPS = 8

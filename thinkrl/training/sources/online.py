@@ -9,13 +9,13 @@ from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode, Task
 from thinkrl.data.splits import Splits
-from thinkrl.environments.rollout import Rollout, episode_seeds
+from thinkrl.environments.rollout import Groups, Rollout, episode_seeds
 from thinkrl.evaluation.summary import summarise_evaluation, summarise_rollouts
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.training.config.sections import RolloutConfig, TrainConfig
 from thinkrl.training.rollouts import Rollouts
 from thinkrl.training.sources.base import Observations, take_on_all_ranks
-from thinkrl.training.sources.runners import Groups, Order, Pending, Runner
+from thinkrl.training.sources.runners import Order, Pending, Runner
 from thinkrl.training.sources.stored_episodes import restore_groups, store_groups
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce

@@ -6,14 +6,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from thinkrl.data.records import Episode, Task
-from thinkrl.environments.rollout import Rollout
+from thinkrl.data.records import Task
+from thinkrl.environments.rollout import Groups, Rollout, Seeds
 from thinkrl.integration.vllm_client import WeightsLostError
 from thinkrl.sampling.sampler import Sampler, SamplingParams
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import Ranks
-
-Groups = list[list[Episode]]
 
 _MAX_RESTARTS_IN_A_ROW = 3
 
@@ -25,7 +23,7 @@ class Order:
     rollout: Rollout
     tasks: Sequence[Task]
     params: SamplingParams
-    seeds: Sequence[Sequence[int]]
+    seeds: Seeds
 
 
 @dataclass(frozen=True)

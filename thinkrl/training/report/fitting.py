@@ -1,17 +1,12 @@
-"""Values as the page holds them, and making them fit its size limit."""
+"""Making values fit the page's size limit."""
 
-import json
 from typing import Any
+
+from thinkrl.utils.pages import encode
 
 _MAX_LENGTH = 16_384
 _MIN_LENGTH = 32
 _MAX_DEPTH = 12
-_ENCODER = json.JSONEncoder(separators=(",", ":"), default=str)
-
-
-def encode(value: Any) -> str:
-    """Return ASCII JSON with no "<", so that no text can close its block or open a comment."""
-    return _ENCODER.encode(value).replace("<", "\\u003c")
 
 
 def fit(value: Any, num_bytes: int) -> Any:
