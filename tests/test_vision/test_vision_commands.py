@@ -17,10 +17,10 @@ from tests import tiny
 from tests.test_distributed import jobs
 from tests.test_gpu.helpers import on_each_device
 from tests.test_vision.models import answer_logprobs, picture, png
-from thinkrl import Config
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
-from thinkrl.training.pairings import asked_by_run, check_pairing
+from thinkrl.training.distributed.job import Job
+from thinkrl.utils.ranks import ALONE
 
 
 @pytest.fixture
@@ -145,6 +145,7 @@ def test_a_checkpoint_that_also_loads_for_text_takes_images_only_if_asked(run, s
         ({"rollout.environment": "calculator"}, "turns carry no images"),
         ({"rollout.tree_width": 2, "algorithm.advantage": "siblings"}, "branches carry no images"),
         ({"rollout.thinking_budget": 2}, "written without the images"),
+        ({"step_scorer": "equations"}, "step scorer would not see the images"),
         ({"peft.method": "prefix_tuning"}, "Use lora"),
         ({"data.chat": False}, "need the chat template"),
         ({"model.chat_template": "{{ messages }}"}, "does not write <image>"),
@@ -163,12 +164,24 @@ def test_a_text_model_has_no_vision_section(config, no_model_loading):
         train(config, **{"model.vision.tower": "trained"})
 
 
+def test_a_reward_model_is_refused_as_it_would_not_see_the_images(run, no_model_loading):
+    with pytest.raises(thinkrl.InputError, match="reward model would not see the images"):
+        train(run("reward_model"))
+
+
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
-def test_sharding_is_refused_as_a_rank_without_images_would_hang_it(run, source, strategy):
-    config = run("grpo")
-    config["train"]["distributed"] = strategy
-    with pytest.raises(thinkrl.InputError, match="skip passes of the vision tower"):
-        check_pairing(source("llava"), asked_by_run(Config.from_mapping(config)))
+@pytest.mark.parametrize("asker", ["config", "launcher"])
+def test_sharding_is_refused_as_a_rank_without_images_would_hang_it(
+    run, no_model_loading, monkeypatch, strategy, asker
+):
+    monkeypatch.setattr(Job, "join", lambda config: Job(ALONE, strategy))
+    with pytest.raises(thinkrl.InputError, match=f"={strategy} .* skip passes of the vision tower"):
+        train(run("grpo"), **{"train.distributed": strategy if asker == "config" else "auto"})
+
+
+def test_one_process_finds_that_sharding_would_be_refused(run, no_model_loading):
+    (fault,) = thinkrl.check(run("grpo"), {"train.distributed": "fsdp"}).faults
+    assert "skip passes of the vision tower" in fault.text
 
 
 @pytest.mark.skipif(not os.environ.get("THINKRL_TEST_ALL"), reason="waits for THINKRL_TEST_ALL")

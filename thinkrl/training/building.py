@@ -44,7 +44,7 @@ def build(
     config: Config, model: ModelSource, job: Job, cleanup: ExitStack
 ) -> tuple[Algorithm[Any], BatchSource]:
     """Check all that can be checked, then load the model. `cleanup` gets what must be closed."""
-    check_pairing(model, asked_by_run(config))
+    check_pairing(model, asked_by_run(config, job.strategy))
     check_trainable(
         model, find_algorithm(config.algorithm.name).policy_class.head_kind, config.peft
     )

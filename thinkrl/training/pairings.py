@@ -6,8 +6,10 @@ from thinkrl.models.family import Feature
 from thinkrl.models.loading import ModelSource
 from thinkrl.training.config.schema import Config, find_algorithm
 from thinkrl.training.config.sections import RolloutConfig
+from thinkrl.training.distributed.job import Strategy
 from thinkrl.utils.errors import InputError
 
+_SHARDED = ("fsdp", "deepspeed")
 Asked = Mapping[Feature, str | None]
 """For each feature, the setting that asks for it, or None if nothing does."""
 
@@ -35,9 +37,11 @@ def asked_by_rollout(rollout: RolloutConfig) -> Asked:
     }
 
 
-def asked_by_run(config: Config) -> Asked:
-    """Return what a training run needs of a model."""
-    algorithm, peft, strategy = config.algorithm, config.peft, config.train.distributed
+def asked_by_run(config: Config, strategy: Strategy) -> Asked:
+    """Return what a run needs of a model, under the strategy that its processes have joined."""
+    algorithm, peft = config.algorithm, config.peft
+    # One process may rehearse a sharded run, and a launcher may shard what the config leaves open.
+    sharded = [name for name in (config.train.distributed, strategy) if name in _SHARDED]
     named = f"algorithm.name={algorithm.name}"
     is_scalar = find_algorithm(algorithm.name).policy_class.head_kind != "language"
     is_corrected = getattr(algorithm, "mismatch_correction", None)
@@ -48,7 +52,7 @@ def asked_by_run(config: Config) -> Asked:
         "mismatch_correction": _if(is_corrected, "algorithm.mismatch_correction"),
         "step_scorer": _if(config.step_scorer, "step_scorer"),
         "virtual_tokens": _if(peft and peft.prefix_length, f"peft.method={peft and peft.method}"),
-        "sharding": _if(strategy in ("fsdp", "deepspeed"), f"train.distributed={strategy}"),
+        "sharding": f"train.distributed={sharded[0]}" if sharded else None,
         "written_answers": _if(not config.is_online, named),
     }
     if peft and getattr(getattr(algorithm, "masking", None), "rank_head", None):

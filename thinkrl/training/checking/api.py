@@ -51,7 +51,7 @@ def rehearse(config: Config) -> Iterator[Item]:
             logger.setLevel(logging.ERROR)
         with job.leaving_cleanly(), ExitStack() as cleanup:
             model = ModelSource.open(config.model)
-            check_pairing(model, asked_by_run(config))
+            check_pairing(model, asked_by_run(config, job.strategy))
             with without_warnings(), warn_once.collected() as guesses:
                 audit = DataAudit(config, model)
             yield from (Item("file", "warning", text) for text in guesses.values())
