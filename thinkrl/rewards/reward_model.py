@@ -10,7 +10,9 @@ from transformers import PreTrainedModel
 
 from thinkrl.data.answers import encode_answer
 from thinkrl.data.batch import Batch
-from thinkrl.data.records import Episode, Trace
+from thinkrl.data.prompt_format import prompt_format
+from thinkrl.data.prompts import PromptRenderer
+from thinkrl.data.records import Episode, Message, Trace
 from thinkrl.models.config import DeviceMap, ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.placement import input_device
@@ -31,7 +33,8 @@ class RewardModelReward(Reward):
     Args:
         model: A hub id or a folder.
         class_index: The class to reward, for a model with several. By default, the last.
-        chat: Whether a decoder gets text prompts as chat. By default, if it has a template.
+        chat: Whether a decoder gets text prompts as chat. By default as in its training, if that
+            was by ThinkRL, and otherwise if it has a template.
         device: A torch device.
         device_map: Spreads a large model over several devices, as `model.device_map` does.
         max_tokens_per_microbatch: The most tokens in one forward pass.
@@ -64,7 +67,8 @@ class RewardModelReward(Reward):
         if class_index is not None and class_index >= source.architecture.num_labels:
             raise InputError(f"class_index must be below {source.architecture.num_labels}.")
         self._class_index = -1 if class_index is None else class_index
-        self._wraps_text = bool(source.tokenizer.chat_template) if chat is None else chat
+        data = prompt_format(source.tokenizer, chat=chat)
+        self._renderer = PromptRenderer(source.tokenizer, data, None, 0)
         self._stop_tokens = find_stop_tokens(source.tokenizer, [])
         self._max_tokens = max_tokens_per_microbatch
         self._max_length = min(
@@ -95,10 +99,16 @@ class RewardModelReward(Reward):
 
     def _encode(self, episode: Episode) -> Trace:
         *context, answer = episode.messages
-        is_text = isinstance(episode.task.row.columns["prompt"], str) and not self._wraps_text
-        prompt = _as_text(episode) if is_text else context
-        tokenizer, stop_tokens = self._source.tokenizer, self._stop_tokens
-        (trace,) = encode_answer(tokenizer, prompt, answer["content"], stop_tokens, keep_tail=True)
+        renderer, context = self._renderer, self._renderer.as_messages(context)
+        is_text = isinstance(episode.task.row.columns["prompt"], str) and not renderer.wraps_text
+        (trace,) = encode_answer(
+            renderer.tokenizer,
+            _as_text(context) if is_text else context,
+            answer["content"],
+            self._stop_tokens,
+            keep_tail=True,
+            template_options=renderer.config.chat_template_options,
+        )
         # transformers reads a classifier at its last token that is not the pad token.
         token_ids = list(trace.token_ids)
         while len(token_ids) > 2 and token_ids[-1] == self._model.config.pad_token_id:
@@ -110,7 +120,7 @@ class RewardModelReward(Reward):
         if hasattr(self._model, "score"):
             inputs = {"input_ids": torch.tensor([self._encode(episode).token_ids])}
         else:
-            prompt, answer = [_as_text(episode)], [episode.completion]
+            prompt, answer = [_as_text(episode.messages[:-1])], [episode.completion]
             inputs = tokenizer(prompt, answer, return_tensors="pt", verbose=False)
         if failure := self._check_length(inputs["input_ids"].shape[1]):
             return failure
@@ -124,5 +134,5 @@ class RewardModelReward(Reward):
         return Failure(f"the text has {length} tokens, and the model takes {self._max_length}")
 
 
-def _as_text(episode: Episode) -> str:
-    return "\n\n".join(str(message["content"]) for message in episode.messages[:-1])
+def _as_text(messages: Sequence[Message]) -> str:
+    return "\n\n".join(str(message["content"]) for message in messages)

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from pydantic import PositiveInt, validate_call
 
 from thinkrl.data.config import DataConfig
+from thinkrl.data.prompt_format import prompt_format
 from thinkrl.models.config import DeviceMap, ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import usable_length
@@ -29,9 +30,9 @@ class PRMStepScorer(StepScorer):
     Args:
         model: A hub id or a folder: what the `prm` algorithm saved, or a public PRM.
         format: The tags that a language model was trained on. Other PRMs are recognised.
-        system_prompt: `data.system_prompt` of the run that trained it.
-        chat: That run's `data.chat`.
-        chat_template_options: That run's `data.chat_template_options`.
+        system_prompt: As in `data`. By default, what the `prm` algorithm trained it with.
+        chat: Likewise.
+        chat_template_options: Likewise.
         device: A torch device.
         device_map: Spreads a large model over several devices, as `model.device_map` does.
         max_tokens_per_microbatch: The most tokens in one forward pass.
@@ -54,10 +55,11 @@ class PRMStepScorer(StepScorer):
             raise InputError(f"the {format} format is plain text. Remove the chat options.")
         settings = ModelConfig(name=str(model), device=device, device_map=device_map)
         source = ModelSource.open(settings, key="its model")
-        data = DataConfig(
+        data = prompt_format(
+            source.tokenizer,
             system_prompt=system_prompt,
             chat=chat,
-            chat_template_options=chat_template_options or {},
+            chat_template_options=chat_template_options,
         )
         self._format = _choose_format(source, data, format)
         # The verdict that follows a tag takes a position too.

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from thinkrl.algorithms.base import Algorithm, Saveable
+from thinkrl.data.prompt_format import note_prompt_format
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import QUANTIZED_MARK, adapter_method
-from thinkrl.training.config.schema import Config
+from thinkrl.training.config.schema import Config, find_algorithm
 from thinkrl.training.report.page import write_report
 from thinkrl.training.saving.layout import REPORT
 from thinkrl.training.saving.run_folder import RunFolder
@@ -31,6 +32,8 @@ def save_outputs(
 
 def save_output(output: Saveable, folder: Path, config: Config, model: ModelSource) -> None:
     """Write one of an algorithm's outputs, with the tokenizer and any processor."""
+    if find_algorithm(config.algorithm.name).policy_class.head_kind == "scalar":
+        note_prompt_format(model.tokenizer, config.data)
     with atomic_folder(folder) as staging:
         output.save_pretrained(staging)
         model.save_preprocessors(staging)
