@@ -143,7 +143,7 @@ def test_ctrl_c_keeps_the_reply_in_flight(run, server, monkeypatch):
         ("rubrics", [{"completion": "a"}], "o.json", "no prompt column among: completion"),
         ("rubrics", [], "o.json", "Check --data"),
         ("rubrics", [{"text": "q"}], "o.csv", "must end in"),
-        ("rubrics", [{"text": "q"}], "missing/o.json", "must be a folder"),
+        ("rubrics", [{"text": "q"}], "in.jsonl/o.json", "cannot make in.jsonl"),
         ("rubrics", [{"id": 1}, {"id": "a"}], "o.parquet", "Write .jsonl instead"),
         ("pairs", [{"prompt": "q", "completion": "a"}] * 2, "o.json", "two different answers"),
     ],

@@ -53,7 +53,7 @@ def test_where_the_page_goes(cli, tmp_path):
         (["runs"], "it has no metrics.jsonl. Did you mean runs/a?"),
         (["runs/a/metrics.jsonl"], "Did you mean runs/a?"),
         (["runs/a", "--out", "runs"], "--out: runs must be a file"),
-        (["runs/a", "--out", "new/page.html"], "in a folder that exists"),
+        (["runs/a", "--out", "runs/a/metrics.jsonl/page.html"], "cannot make runs/a/metrics.jsonl"),
         (["runs/a", "--out", "runs/a/metrics.jsonl"], "exists and is not a report"),
         (["runs/a"] * 25, "1 to 24 runs, and 25 were given"),
     ],

@@ -25,6 +25,7 @@ from thinkrl.models.devices import choose_device, choose_dtype, main_device
 from thinkrl.models.family import Family, find_family, known_families
 from thinkrl.models.opening import hub_options, open_model, read_adapter_config
 from thinkrl.models.placement import is_spread
+from thinkrl.models.quiet import without_bars
 from thinkrl.models.vision.opening import open_processor
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.tokenizer import encode, find_stop_tokens, render_chat
@@ -166,6 +167,7 @@ class ModelSource:
         if self.processor is not None:
             self.processor.save_pretrained(folder)
 
+    @without_bars()
     def _from_pretrained(self, auto_class: Any, **options: Any) -> tuple[PreTrainedModel, Any]:
         # The family may have corrected the config, which reading it again would undo.
         architecture = copy.deepcopy(self.architecture)

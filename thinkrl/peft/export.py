@@ -12,6 +12,7 @@ from thinkrl.data.processor import Processor, blank_image
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.opening import read_adapter_config
+from thinkrl.models.quiet import without_bars
 from thinkrl.peft.adapters import (
     adapter_method,
     attach_saved_adapter,
@@ -72,7 +73,7 @@ def export(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCh
         model = model.dequantize() if method == "qlora" else model
         base = probe(model)
         model = attach_saved_adapter(model, source.adapter_dir, trainable=False).merge_and_unload()
-    with atomic_folder(out.resolve()) as folder:
+    with atomic_folder(out.resolve()) as folder, without_bars():
         model.save_pretrained(folder)
         source.save_preprocessors(folder)
         del model

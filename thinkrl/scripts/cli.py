@@ -48,7 +48,7 @@ def _options(
     log_to_console()
     # Where DeepSpeed is installed, saving any model imports it, and on a CPU it warns of the CPU.
     logging.getLogger("DeepSpeed").addFilter(_is_not_about_the_cpu)
-    # Loading and saving weights would each draw a bar of their own through ours.
+    # A download's bar would fill a log file.
     if not console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from thinkrl.utils.errors import ThinkRLError
+from thinkrl.utils.errors import InputError, ThinkRLError, first_line
 
 _PARTIAL, _REPLACED = ".partial", ".replaced"
 
@@ -105,3 +105,11 @@ def _flush_names(folder: Path) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def make_folders_above(out: Path) -> None:
+    """Make any missing folders above a new file, or raise an `InputError`."""
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"--out: cannot make {out.parent} ({first_line(error)}).") from error

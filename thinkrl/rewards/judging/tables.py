@@ -11,7 +11,7 @@ from thinkrl.data.records import Row
 from thinkrl.data.rendering import PROMPT_COLUMNS, check_text_or_messages, prompt_in
 from thinkrl.rewards.judging.base import Text, read_column
 from thinkrl.utils.errors import InputError, first_line
-from thinkrl.utils.files import flush_to_disk
+from thinkrl.utils.files import flush_to_disk, make_folders_above
 
 Record = dict[str, Any]
 
@@ -48,7 +48,8 @@ def check_output(path: Path, rows: Sequence[Row] = ()) -> None:
         raise InputError(f"--out: {path} must end in one of {', '.join(_FORMATS)}.")
     if os.path.lexists(path):
         raise InputError(f"--out: {path} exists, and is never overwritten. Choose another name.")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+    make_folders_above(path)
+    if not os.access(path.parent, os.W_OK):
         raise InputError(f"--out: {path.parent} must be a folder that you can write to.")
     if rows and path.suffix.lower() == ".parquet":
         _as_parquet([row.columns for row in rows])

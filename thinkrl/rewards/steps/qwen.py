@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, Qwen2Config, Qwen2Model, Qwen2PreTrain
 
 from thinkrl.data.config import DataConfig
 from thinkrl.models.loading import ModelSource
+from thinkrl.models.quiet import without_bars
 from thinkrl.rewards.steps.formats import Encoded, Prompt, ScalarFormat
 from thinkrl.utils.errors import InputError, first_line
 
@@ -39,6 +40,7 @@ class QwenFormat(ScalarFormat):
             token_ids.append(self._tag_id)
         return Encoded(token_ids, ends)
 
+    @without_bars()
     def load(self) -> PreTrainedModel:
         """See `ScalarFormat.load`."""
         source = self.source

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from thinkrl.training.config.files import ConfigSource, Overrides, read_config
 from thinkrl.training.saving.layout import CONFIG, METRICS
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.files import make_folders_above
 
 if TYPE_CHECKING:
     from thinkrl.data.records import Episode
@@ -233,8 +234,9 @@ def _path(name: str | Path) -> Path:
 
 def _new_file(out: str | Path) -> Path:
     path = _path(out)
-    if path.exists() or not path.parent.is_dir():
-        raise InputError(f"--out: {path} must be a new file, in a folder that exists.")
+    if path.exists():
+        raise InputError(f"--out: {path} must be a new file. Choose another name.")
+    make_folders_above(path)
     return path
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from thinkrl.training.report.page import is_report, write_report
 from thinkrl.training.saving.layout import REPORT
 from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.files import make_folders_above
 
 
 def report(*runs: str | Path, out: str | Path | None = None) -> Path:
@@ -18,8 +19,10 @@ def report(*runs: str | Path, out: str | Path | None = None) -> Path:
     folders = [Path(run).expanduser() for run in runs]
     if out is None:
         page = folders[0] / REPORT if len(folders) == 1 else Path("comparison.html")
-    elif (page := Path(out).expanduser()).is_dir() or not page.parent.is_dir():
-        raise InputError(f"--out: {page} must be a file, in a folder that exists.")
+    elif (page := Path(out).expanduser()).is_dir():
+        raise InputError(f"--out: {page} must be a file, and is a folder.")
+    else:
+        make_folders_above(page)
     try:
         if page.exists() and not (page.is_file() and is_report(page)):
             raise InputError(f"{page} exists and is not a report. Name another file with --out.")

@@ -9,6 +9,7 @@ from typing import Any
 from thinkrl.algorithms.base import Algorithm, Saveable
 from thinkrl.data.prompt_format import note_prompt_format
 from thinkrl.models.loading import ModelSource
+from thinkrl.models.quiet import without_bars
 from thinkrl.peft.adapters import QUANTIZED_MARK, adapter_method
 from thinkrl.training.config.schema import Config, find_algorithm
 from thinkrl.training.report.page import write_report
@@ -34,7 +35,7 @@ def save_output(output: Saveable, folder: Path, config: Config, model: ModelSour
     """Write one of an algorithm's outputs, with the tokenizer and any processor."""
     if find_algorithm(config.algorithm.name).policy_class.head_kind == "scalar":
         note_prompt_format(model.tokenizer, config.data)
-    with atomic_folder(folder) as staging:
+    with atomic_folder(folder) as staging, without_bars():
         output.save_pretrained(staging)
         model.save_preprocessors(staging)
         if getattr(output, "is_adapted", False) and adapter_method(model, config.peft) == "qlora":
