@@ -45,7 +45,7 @@ def test_rubrics_keeps_every_row_and_each_failure(run, out):
     assert status == 0
     assert "2 of 3 rows scored" in shown
     # The connection test, one rubric, and for each of two answers 7 items and a rating.
-    assert "18 calls, 198 prompt tokens, 54 completion tokens" in shown
+    assert "18 calls, 198 prompt tokens, 54 completion tokens" in errors
     assert r"flagged \x1b[2J[red]" in errors
     written = READERS[out](Path(out))
     assert [(r["id"], r["reward_explicit"], r["reward_implicit"]) for r in written] == [
@@ -95,9 +95,9 @@ def test_a_broken_run_goes_on_without_paying_twice(run, server):
 
     server.judge_with(metered)
     rows = [{"prompt": f"q{n}", "completion": "good"} for n in range(3)]
-    status, shown, errors = run("rubrics", rows, "max_concurrent=1")
+    status, _, errors = run("rubrics", rows, "max_concurrent=1")
     assert (status, Path("out.jsonl").exists()) == (1, False)
-    assert "12 calls" in shown
+    assert "12 calls" in errors
     assert "same command again" in errors
     credit[0] = 100
     assert run("rubrics", rows, "max_concurrent=1")[0] == 0
@@ -132,7 +132,7 @@ def test_ctrl_c_keeps_the_reply_in_flight(run, server, monkeypatch):
     # As the interpreter does at its exit.
     for thread in set(threading.enumerate()) - threads:
         thread.join(30)
-    assert "2 replies from the cache" in run("rubrics", rows)[1]
+    assert "2 replies from the cache" in run("rubrics", rows)[2]
     assert len(server.questions) == len(set(server.questions)) == 1 + 9
 
 

@@ -83,17 +83,19 @@ def judge():
     server.server_close()
 
 
-def test_a_judge_rates_and_pairs_rows(judge, tmp_path):
+def test_a_judge_rates_and_pairs_rows(judge, tmp_path, caplog):
+    caplog.set_level("INFO", "thinkrl")
     data = tiny.write_jsonl(tmp_path / "in.jsonl", [{"prompt": "q", "completion": a} for a in "12"])
-    rated, paired, usage = tmp_path / "rated.jsonl", tmp_path / "pairs.jsonl", []
+    rated, paired = tmp_path / "rated.jsonl", tmp_path / "pairs.jsonl"
 
     counts = thinkrl.rubrics(data, judge | {"rubric": "general"}, out=rated, method="implicit")
     assert counts == {"rows": 2, "failed": 0}
     assert [row["reward_implicit"] for row in tiny.read_jsonl(rated)] == [1, 1]
 
-    counts = thinkrl.pairs({"path": data}, judge, out=str(paired), show_usage=usage.append)
+    caplog.clear()
+    counts = thinkrl.pairs({"path": data}, judge, out=str(paired))
     assert counts == {"pairs": 1, "kept": 1, "tied": 0, "failed": 0}
     assert tiny.read_jsonl(paired)[0]["chosen"] == "2"
-    assert "3 calls" in usage[0]
+    assert "3 calls" in caplog.text
     with pytest.raises(thinkrl.InputError, match="Did you mean 'implicit'"):
         thinkrl.rubrics(data, judge, out=tmp_path / "other.jsonl", method="implict")

@@ -13,7 +13,7 @@ from thinkrl.data.images import Image
 from thinkrl.data.records import Episode, Example, Trace
 from thinkrl.utils.errors import InputError
 
-IGNORED_LABEL = -100
+_IGNORED_LABEL = -100
 _OPTIONAL_COLUMNS = {
     "step_ids": torch.long,
     "step_rewards": torch.float32,
@@ -174,7 +174,7 @@ class Batch(Mapping[str, Tensor]):
                     f"{list(input_ids.shape)}. Position t describes token t, prompt included."
                 )
         if "labels" in columns:
-            columns.setdefault("loss_mask", columns.pop("labels") != IGNORED_LABEL)
+            columns.setdefault("loss_mask", columns.pop("labels") != _IGNORED_LABEL)
         cls(columns).require("loss_mask")
         real = columns.get("attention_mask", torch.ones_like(input_ids)).bool()
         # Nothing predicts a row's first token, so it cannot be trained on.

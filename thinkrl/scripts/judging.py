@@ -69,7 +69,7 @@ def rubrics(
     if test_connection:
         from thinkrl.training.commands.judge import try_judge
 
-        try_judge(judge, show)
+        try_judge(judge)
         show(f"{model} answered, and its reply was readable.")
         return
     form = {"encoding": encoding, "delimiter": delimiter, "header_line": header_line}
@@ -81,7 +81,6 @@ def rubrics(
         method=method.value,
         prompt_column=prompt_column,
         completion_column=completion_column,
-        show_usage=show,
     )
     done = f"{counts['rows'] - counts['failed']} of {counts['rows']} rows"
     verb = "have a rubric" if method == Method.NONE else "scored"
@@ -117,7 +116,6 @@ def pairs(
         criteria=criteria,
         prompt_column=prompt_column,
         completion_column=completion_column,
-        show_usage=show,
     )
     show(f"Wrote {out}: {describe_pairs(counts)}; model-labelled by {model}.")
 

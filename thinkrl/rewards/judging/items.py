@@ -11,10 +11,10 @@ from thinkrl.rewards.judging.base import Form, strict_object
 
 Pitfalls = Literal["withhold", "subtract"]
 
-WEIGHTS = {"essential": 1.0, "important": 0.7, "optional": 0.3, "pitfall": 0.9}
+_WEIGHTS = {"essential": 1.0, "important": 0.7, "optional": 0.3, "pitfall": 0.9}
 MIN_ITEMS, MAX_ITEMS = 7, 20
 
-_PREFIX = re.compile(rf"\s*({'|'.join(WEIGHTS)}) criteria:\s*", re.IGNORECASE)
+_PREFIX = re.compile(rf"\s*({'|'.join(_WEIGHTS)}) criteria:\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,9 @@ def _parse_item(value: Any) -> Item:
         raise ValueError(f"an item's weight must be a number other than 0, not {weight!r:.40}")
     if category is None:
         category = "pitfall" if weight is not None and weight < 0 else "essential"
-    if (category := str(category).lower()) not in WEIGHTS:
-        raise ValueError(f"the category {category!r:.40} is none of {', '.join(WEIGHTS)}")
-    return Item(category, description.strip(), float(abs(weight or WEIGHTS[category])))
+    if (category := str(category).lower()) not in _WEIGHTS:
+        raise ValueError(f"the category {category!r:.40} is none of {', '.join(_WEIGHTS)}")
+    return Item(category, description.strip(), float(abs(weight or _WEIGHTS[category])))
 
 
 def _parse_generated(value: Any) -> Rubric:
@@ -94,7 +94,7 @@ def _parse_generated(value: Any) -> Rubric:
 
 _ITEM_SCHEMA = strict_object(
     {
-        "category": {"type": "string", "enum": list(WEIGHTS)},
+        "category": {"type": "string", "enum": list(_WEIGHTS)},
         # The upper bound ends the sentence of a small model that would repeat itself for ever.
         "description": {"type": "string", "minLength": 1, "maxLength": 300},
     }

@@ -23,7 +23,7 @@ from thinkrl.utils.tokenizer import encode
 
 Prompt = str | list[Message]
 
-TAGS = {"math_shepherd": (f" {MATH_SHEPHERD_TAG}", "\n"), "openr": (f" {OPENR_TAG}", " ")}
+_TAGS = {"math_shepherd": (f" {MATH_SHEPHERD_TAG}", "\n"), "openr": (f" {OPENR_TAG}", " ")}
 """For each format of a language model: what ends a step, and what comes before the next."""
 
 
@@ -84,12 +84,12 @@ class TagFormat(Format):
     Args:
         source: The model.
         data: How its questions are rendered.
-        name: A key of `TAGS`.
+        name: A key of `_TAGS`.
     """
 
     def __init__(self, source: ModelSource, data: DataConfig, name: str) -> None:
         super().__init__(source, data)
-        self._tag, self._separator = TAGS[name]
+        self._tag, self._separator = _TAGS[name]
         tokens = {text: self._encode_after("a", text) for text in (self._tag, " +", " -")}
         for text, token_ids in tokens.items():
             if len(token_ids) != 1 or token_ids == [source.tokenizer.unk_token_id]:

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -39,7 +39,6 @@ def rubrics(
     method: str = "both",
     prompt_column: str | None = None,
     completion_column: str = "completion",
-    show_usage: Callable[[str], object] | None = None,
 ) -> dict[str, int]:
     """Add rubrics and rubric rewards to a data set. An interrupted call goes on where it was.
 
@@ -51,8 +50,6 @@ def rubrics(
         method: The rewards to add: `explicit`, `implicit`, `both`, or `none` for rubrics only.
         prompt_column: The prompt, if its name is unusual.
         completion_column: The answer that is judged.
-        show_usage: Gets a sentence on the calls and tokens used, however the job ends. By default
-            it is logged.
 
     Returns:
         The numbers of `rows`, and of those that `failed`.
@@ -64,7 +61,7 @@ def rubrics(
     grader = Grader(GraderConfig.parse({"cache": _cache_of(out), **judge}))
     answers = completion_column if _METHODS[method] else None
     entries = [augmenting.read_entry(row, grader, prompt_column, answers) for row in rows]
-    with _asking(grader.judge, show_usage):
+    with _asking(grader.judge):
         records = _collect(augmenting.augment(entries, grader, _METHODS[method]), len(rows), "rows")
         tables.write_output(out, records)
     reasons = [reason for record in records if (reason := record["reward_failure"])]
@@ -80,7 +77,6 @@ def pairs(
     criteria: str | None = None,
     prompt_column: str | None = None,
     completion_column: str = "completion",
-    show_usage: Callable[[str], object] | None = None,
 ) -> dict[str, int]:
     """Turn several samples per prompt into preference pairs for DPO, judged in both orders.
 
@@ -91,7 +87,6 @@ def pairs(
         criteria: What to judge an answer by.
         prompt_column: The prompt, if its name is unusual.
         completion_column: The answer that is judged.
-        show_usage: As for `rubrics`.
 
     Returns:
         The numbers of `pairs`, and of those that were `kept`, were `tied` or changed with the
@@ -102,7 +97,7 @@ def pairs(
     if not matches:
         raise InputError("No prompt has two different answers. Use 'thinkrl generate -n 4 --out'.")
     config = JudgeConfig.parse({"cache": _cache_of(out), **judge})
-    with _asking(config.open(), show_usage) as opened:
+    with _asking(config.open()) as opened:
         criteria = criteria or prompts.DEFAULT_CRITERIA
         judged = pairing.judge_matches(matches, opened, criteria, 2 * config.max_concurrent)
         results = _collect(judged, len(matches), "pairs")
@@ -127,9 +122,9 @@ def describe_pairs(counts: Mapping[str, int]) -> str:
     )
 
 
-def try_judge(judge: Mapping[str, Any], show_usage: Callable[[str], object]) -> None:
+def try_judge(judge: Mapping[str, Any]) -> None:
     """Ask one question, past any cache, and raise an `InputError` unless the reply is readable."""
-    with _asking(GraderConfig.parse({**judge, "cache": None}).open(), show_usage):
+    with _asking(GraderConfig.parse({**judge, "cache": None}).open()):
         pass
 
 
@@ -155,8 +150,8 @@ def _as_flag(key: re.Match[str]) -> str:
 
 
 @contextmanager
-def _asking(judge: Judge, show_usage: Callable[[str], object] | None) -> Iterator[Judge]:
-    """Try the judge on one question first, and show what it used however the block ends."""
+def _asking(judge: Judge) -> Iterator[Judge]:
+    """Try the judge on one question first, and log what it used however the block ends."""
     question = prompts.ask_for_rating(Case("What is 2 + 2?", "4"), prompts.DEFAULT_CRITERIA)
     try:
         try:
@@ -176,7 +171,7 @@ def _asking(judge: Judge, show_usage: Callable[[str], object] | None) -> Iterato
         raise
     finally:
         judge.close()
-        (show_usage or logger.info)(f"The judge used {judge.usage}.")
+        logger.info(f"The judge used {judge.usage}.")
 
 
 def _collect(results: Iterable[T], total: int, unit: str) -> list[T]:

@@ -17,7 +17,7 @@ from thinkrl.training.report.samples import choose_samples
 from thinkrl.training.saving.layout import CONFIG, LOGS, METRICS
 from thinkrl.utils.errors import InputError
 
-MAX_RUNS = 24
+_MAX_RUNS = 24
 # Bytes of the page, which the runs share.
 _CURVES, _SAMPLES, _EVAL_SAMPLES, _SETTINGS = 3_000_000, 3_500_000, 1_800_000, 600_000
 _SECRET = re.compile(
@@ -29,8 +29,8 @@ _SECRET = re.compile(
 
 def describe_runs(folders: Sequence[Path]) -> list[dict[str, Any]]:
     """Return the page's data. Each later run is compared with the first, if their rewards agree."""
-    if not 1 <= len(folders) <= MAX_RUNS:
-        raise InputError(f"A report shows 1 to {MAX_RUNS} runs, and {len(folders)} were given.")
+    if not 1 <= len(folders) <= _MAX_RUNS:
+        raise InputError(f"A report shows 1 to {_MAX_RUNS} runs, and {len(folders)} were given.")
     for folder in folders:
         _check_is_run(folder)
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
