@@ -144,6 +144,11 @@ def test_labelling_goes_on_after_an_interruption_and_trains_a_prm(
         cli(*label, "broken.jsonl")
     assert not (tmp_path / "broken.jsonl").exists()
     assert "other settings" in cli(*label, "broken.jsonl", "train.seed=1")[2]
+    progress = tmp_path / "broken.jsonl.progress"
+    written = progress.read_text()
+    progress.write_text(written.replace('"format_version": 1', '"format_version": 2'))
+    assert "newer release" in cli(*label, "broken.jsonl")[2]
+    progress.write_text(written)
     adder.num_tokens = 0
     assert cli(*label, "broken.jsonl")[1] == output.replace("whole", "broken")
 

@@ -101,10 +101,13 @@ def _resumed(progress: Path, rows_file: Path, fingerprint: int) -> Tally:
         return Tally()
     try:
         state = json.loads(progress.read_bytes())
+        is_newer = state["format_version"] > FORMAT_VERSION
         tally, is_same = Tally(**state["tally"]), state["fingerprint"] == fingerprint
         is_whole = rows_file.stat().st_size >= tally.size
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"The progress of an earlier call is damaged ({error}). {fix}") from error
+    if is_newer:
+        raise InputError(f"{progress} was written by a newer release. Upgrade ThinkRL.")
     if not (is_same and is_whole):
         raise InputError(f"An unfinished call had other settings or rows, or lost some. {fix}")
     logger.info(f"Going on after {tally.problems} problems.")
