@@ -7,11 +7,12 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.answers import Answer, encode_answer
+from thinkrl.data.columns import PROMPT_COLUMNS, check_text_or_messages
 from thinkrl.data.config import DataConfig
 from thinkrl.data.image_places import has_images
 from thinkrl.data.processor import Processor
 from thinkrl.data.records import Example, Message, Row, Trace
-from thinkrl.data.rendering import PROMPT_COLUMNS, DroppedRowError, Renderer, check_text_or_messages
+from thinkrl.data.rendering import DroppedRowError, Renderer
 from thinkrl.data.steps import StepRenderer
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.sequences import common_prefix_length

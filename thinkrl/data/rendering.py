@@ -1,14 +1,14 @@
-"""From rows to tokens: finding the columns, applying the chat template, checking lengths."""
+"""From rows to tokens: renaming the columns, applying the chat template, checking lengths."""
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.data.config import TEMPLATE_PLACE, DataConfig
+from thinkrl.data.columns import PROMPT_COLUMNS, fill_template, prompt_in
+from thinkrl.data.config import DataConfig
 from thinkrl.data.image_places import (
     column_images,
     has_images,
@@ -18,15 +18,11 @@ from thinkrl.data.image_places import (
 )
 from thinkrl.data.images import Image
 from thinkrl.data.processor import Processor
-from thinkrl.data.reading.layouts import OWN_PROMPT_COLUMNS
 from thinkrl.data.records import Message, Row
 from thinkrl.utils.errors import InputError, suggest
 from thinkrl.utils.tokenizer import encode, render_chat
 
 T = TypeVar("T")
-
-# `input` comes last, as it may only be the context of another column.
-PROMPT_COLUMNS = (*OWN_PROMPT_COLUMNS, "input")
 
 
 class DroppedRowError(InputError):
@@ -163,50 +159,3 @@ class Renderer(ABC, Generic[T]):
 
 def _content_of(value: Any) -> str:
     return value.digest if isinstance(value, Image) else str(value)
-
-
-def prompt_in(columns: Mapping[str, Any], name: str) -> str | list[Message]:
-    """Return the prompt in a column, with Alpaca's `input`, and without any answer to it."""
-    prompt = check_text_or_messages(columns[name], name)
-    if name == "instruction" and isinstance(prompt, str) and columns.get("input"):
-        return f"{prompt}\n\n{columns['input']}"
-    if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-        # The last turn of a whole conversation is the answer, not part of the question.
-        return prompt[:-1]
-    return prompt
-
-
-def fill_template(template: str, columns: Mapping[str, Any], key: str) -> str:
-    """Replace each `{column}`. Other braces stay, so that LaTeX and JSON need no escaping."""
-
-    def value(place: re.Match[str]) -> str:
-        if place[1] is None:
-            return place[0]
-        if columns.get(place[1]) is None:
-            raise InputError(
-                f"{key} has {place[0]}, but the row has no such value. {suggest(place[1], columns)}"
-            )
-        return str(columns[place[1]])
-
-    return TEMPLATE_PLACE.sub(value, template)
-
-
-def check_text_or_messages(value: Any, column: str) -> str | list[Message]:
-    """Return `value` if it is text or a conversation, and not empty."""
-    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
-        raise InputError(f"'{column}' is empty. Fill it in, or remove the row.")
-    is_chat = isinstance(value, list) and all(
-        isinstance(message, dict) and isinstance(message.get("role"), str) and "content" in message
-        for message in value
-    )
-    if not isinstance(value, str) and not is_chat:
-        raise InputError(
-            f"'{column}' must be text or a list of messages with a role and content, "
-            f"but is {value!r:.60}."
-        )
-    try:
-        json.dumps(value, ensure_ascii=False, default=str).encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"'{column}' holds half of a Unicode pair. Repair the text.") from error
-    checked: str | list[Message] = value
-    return checked

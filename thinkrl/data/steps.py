@@ -6,9 +6,10 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from thinkrl.data.columns import check_text_or_messages
 from thinkrl.data.config import DataConfig
 from thinkrl.data.records import Example, Message, Row, Trace
-from thinkrl.data.rendering import DroppedRowError, Renderer, check_text_or_messages
+from thinkrl.data.rendering import DroppedRowError, Renderer
 from thinkrl.utils.errors import InputError
 
 MATH_SHEPHERD_TAG = "\u043a\u0438"

@@ -6,11 +6,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from thinkrl.data.columns import PROMPT_COLUMNS, check_text_or_messages
 from thinkrl.data.config import DataConfig
 from thinkrl.data.readers import read_rows
 from thinkrl.data.reading.layouts import standardised
 from thinkrl.data.records import Episode, Message, Row, Trace
-from thinkrl.data.rendering import PROMPT_COLUMNS, check_text_or_messages
 from thinkrl.evaluation.prompts import MessageRenderer
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards

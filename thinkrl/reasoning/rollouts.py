@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from transformers import PreTrainedTokenizerBase
 
+from thinkrl.data.columns import fill_template
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Task, Trace, answered
-from thinkrl.data.rendering import fill_template
 from thinkrl.environments.rollout import Groups, Rollout, Seeds, answer_text
 from thinkrl.reasoning.steps import Span, split_steps
 from thinkrl.reasoning.tree import Node

@@ -1,12 +1,9 @@
-"""Knowing whether the host has room, and saying which setting to lower when memory runs out."""
+"""Saying which setting to lower when memory runs out."""
 
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Literal
 
-import psutil
 import torch
 
 from thinkrl.utils.errors import ThinkRLError
@@ -22,7 +19,6 @@ _ADVICE: dict[Phase, str] = {
     "train.activation_checkpointing=true; neither changes the result. If the weights and the "
     f"optimiser's state do not fit, {_FEWER_WEIGHTS}.",
 }
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class OutOfMemoryError(ThinkRLError):
@@ -39,14 +35,3 @@ def explaining_memory(phase: Phase) -> Iterator[None]:
         if not (isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
             raise
         raise OutOfMemoryError(f"Out of memory while {phase}. {_ADVICE[phase]}") from error
-
-
-def has_room_for(num_bytes: int) -> bool:
-    """Return whether that much for each rank of this node is at most half of its free memory."""
-    num_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    free: int = psutil.virtual_memory().available
-    for limit in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            used = num_ranks * psutil.Process().memory_info().rss
-            free = min(free, int(Path(limit).read_text(encoding="ascii")) - used)
-    return num_ranks * num_bytes <= free / 2

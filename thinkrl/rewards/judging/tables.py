@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from thinkrl.data.columns import PROMPT_COLUMNS, check_text_or_messages, prompt_in
 from thinkrl.data.reading.layouts import without_aliases
 from thinkrl.data.records import Row
-from thinkrl.data.rendering import PROMPT_COLUMNS, check_text_or_messages, prompt_in
 from thinkrl.rewards.judging.base import Text, read_column
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.files import flush_to_disk, make_folders_above

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from thinkrl.training.memory import has_room_for
+from thinkrl.training.saving.host_memory import has_room_for
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import flush_to_disk
 from thinkrl.utils.ranks import Ranks
