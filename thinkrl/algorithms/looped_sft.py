@@ -26,7 +26,7 @@ class LoopedSFTConfig(SFTConfig):
 
 
 class LoopedSFT(SFT):
-    """Imitates written answers at every depth, where `SFT` trains only the model's output.
+    """Imitates written answers at every depth, where `sft` trains only the model's output.
 
     With p the exit distribution, loss = mean over tokens of [sum_t p_t (-log P_t(y)) - beta H(p)].
     """

@@ -31,7 +31,7 @@ class SpeedupReward(Reward):
 
     Args:
         baseline_column: The column of the program to beat.
-        column: The column of the tests, as for `CodeReward`.
+        column: The column of the tests, as for the `code` reward.
         repeats: Measured rounds.
         compile_bonus: Added for a program that compiles.
         correct_bonus: Added for a program that passes.

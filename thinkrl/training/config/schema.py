@@ -46,8 +46,10 @@ class Config(Settings):
     """The version of the config's format."""
     model: ModelConfig
     algorithm: SerializeAsAny[AlgorithmConfig]
+    """The objective and its optimiser."""
     data: DataConfig = DataConfig()
     rewards: Rewards = (RewardConfig(name="math"),)
+    """What scores an answer. Its reward is their weighted sum."""
     rollout: RolloutConfig = RolloutConfig()
     step_scorer: StepScorerConfig | None = None
     peft: PeftConfig | None = None
