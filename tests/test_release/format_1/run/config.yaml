@@ -1,0 +1,163 @@
+format_version: 1
+model:
+  name: start
+  from_scratch: null
+  revision: null
+  dtype: auto
+  device: cpu
+  device_map: null
+  fast_path: true
+  compile: false
+  chat_template: null
+  special_tokens: []
+  trust_remote_code: false
+  looped: null
+  diffusion: null
+  vision: null
+algorithm:
+  learning_rate: 0.003
+  weight_decay: 0.0
+  adam_betas:
+  - 0.9
+  - 0.999
+  adam_eps: 0.0001
+  max_grad_norm: 1.0
+  name: ppo
+  advantage: gae
+  advantage_scale: whiten
+  advantage_eps: 1.0e-06
+  gamma: 1.0
+  baseline_decay: 0.9
+  step_reward_coef: 1.0
+  step_credit: token
+  objective: clip
+  clip_low: 0.2
+  clip_high: 0.2
+  dual_clip: null
+  aggregation: token_mean
+  constant_length: null
+  kl_coef: 0.02
+  kl_in: reward
+  kl_estimator: k3
+  kl_target: 1.0
+  kl_horizon: 10
+  entropy_coef: 0.0
+  mismatch_correction: null
+  mismatch_min: 0.0
+  mismatch_max: 2.0
+  mask_truncated: false
+  overlong_buffer: 0.0
+  overlong_penalty: 1.0
+  dynamic_sampling: false
+  dynamic_sampling_reward: null
+  epochs: 1
+  minibatches: 2
+  gae_lambda: 0.95
+  share_trunk: null
+  critic_model: null
+  critic_trust_remote_code: false
+  critic_learning_rate: 0.003
+  critic_warmup_steps: 0
+  value_clip: 0.2
+  value_coef: 1.0
+data:
+  train:
+    path: rows.jsonl
+    subset: null
+    split: null
+    limit: null
+    options: {}
+    encoding: null
+    delimiter: null
+    header_line: null
+  eval:
+    path: auto
+    subset: null
+    split: null
+    limit: null
+    options: {}
+    encoding: null
+    delimiter: null
+    header_line: null
+  eval_rows: 256
+  columns: {}
+  prompt_template: null
+  examples: []
+  system_prompt: null
+  chat: null
+  chat_template_options: {}
+  overlong: error
+  check_rows: 20000
+  shuffle: true
+  streaming: false
+  shuffle_buffer: 10000
+  num_workers: 0
+  prefetch: 16
+rewards:
+- name: regex
+  weight: 1.0
+  label: null
+  only: {}
+  rehearse: true
+  pattern: '[0-9k]'
+rollout:
+  max_new_tokens: 4
+  temperature: 1.0
+  top_p: 1.0
+  top_k: 0
+  repetition_penalty: 1.0
+  stop: []
+  denoising: null
+  prompts_per_step: 3
+  samples_per_prompt: 2
+  max_refills: 10
+  environment: null
+  max_turns: 8
+  thinking_budget: null
+  step_separator: '
+
+
+    '
+  tree_width: null
+  sampler: local
+  vllm:
+    url: http://127.0.0.1:8000
+    transport: auto
+    bridge_address: null
+    bridge_port: 51216
+    bucket_mb: 256.0
+    timeout: 300.0
+    sample_timeout: 1800.0
+    startup_timeout: 600.0
+    retries: 3
+    max_gap: null
+  max_staleness: 0
+  max_concurrent: null
+step_scorer: null
+peft: null
+train:
+  steps: 2
+  batch_size: 8
+  max_length: 1024
+  seed: 0
+  output_dir: run
+  save_every: 2
+  keep_checkpoints: 2
+  keep_best: false
+  eval_every: 2
+  warmup_steps: 3
+  lr_schedule: constant
+  min_lr_ratio: 0.0
+  max_tokens_per_microbatch: null
+  activation_checkpointing: false
+  max_reward_failure_rate: 0.5
+  trackers: []
+  profile: []
+  distributed: auto
+  zero_stage: null
+  deepspeed_config: null
+  rank_timeout: 3600.0
+library_versions:
+  thinkrl: 0.1.0
+  torch: 2.13.0+cpu
+  transformers: 5.27.1
