@@ -3,13 +3,20 @@
 import json
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from least_work import least_flops
-from workloads import Job, length_reward, write_result
+from workloads import Job, has_gained, peak_memory, write_result
 
 import thinkrl
+from thinkrl.training.monitoring.trackers import ProgressTracker
+
+
+class GainedError(Exception):
+    """Ends a run that has reached its goal."""
 
 
 def make_config(job: Job, folder: Path) -> dict[str, Any]:
@@ -22,6 +29,11 @@ def make_config(job: Job, folder: Path) -> dict[str, Any]:
         "data": {"train": folder / "rows.json", "eval": None, "shuffle": False},
         "train": {"steps": job.steps, "output_dir": folder / "run", "save_every": None},
     }
+    config["train"] |= {"seed": job.seed, "lr_schedule": job.lr_schedule}
+    if job.held_out:
+        (folder / "held_out.json").write_text(json.dumps(job.held_out))
+        config["data"] |= {"eval": folder / "held_out.json", "eval_rows": len(job.held_out)}
+        config["train"]["eval_every"] = 1
     if job.algorithm == "dpo":
         config["train"] |= {"batch_size": job.rows_per_step, "max_length": 2048}
         return config
@@ -31,21 +43,40 @@ def make_config(job: Job, folder: Path) -> dict[str, Any]:
         "samples_per_prompt": job.samples_per_prompt,
         "max_new_tokens": job.max_new_tokens,
     }
-    return {**config, "rewards": [length_reward], "rollout": rollout}
+    return {**config, "rewards": [job.reward], "rollout": rollout}
+
+
+def train(job: Job) -> tuple[list[dict[str, float]], list[float]]:
+    """Return each step's metrics, and the held-out rewards from step 0 on."""
+    logged: list[dict[str, float]] = []
+    rewards: list[float] = []
+
+    def log(_: ProgressTracker, step: int, metrics: dict[str, float]) -> None:
+        if step:
+            logged.append(metrics)
+        if job.held_out:
+            rewards.append(metrics["eval/reward"])
+            if has_gained(rewards):
+                raise GainedError
+
+    watching = patch.object(ProgressTracker, "log", log)
+    with tempfile.TemporaryDirectory() as folder, watching, suppress(GainedError):
+        thinkrl.train(make_config(job, Path(folder)), job.thinkrl)
+    return logged, rewards
 
 
 def main(job_path: str, result_path: str) -> None:
     """Train and write the result."""
     job = Job.load(job_path)
-    with tempfile.TemporaryDirectory() as folder:
-        metrics = thinkrl.train(make_config(job, Path(folder)), job.thinkrl).metrics
-    if any(step.get("reward/flat_groups") for step in metrics):
+    metrics, rewards = train(job)
+    if not job.held_out and any(step.get("reward/flat_groups") for step in metrics):
         sys.exit("A group was flat, so ThinkRL skipped work that TRL does. The timing is void.")
     names = {"seconds": "time/step", "sampling": "time/sample", "length": "rollout/length"}
     steps = [{name: step.get(key, 0.0) for name, key in names.items()} for step in metrics]
     for step, flops in zip(steps, least_flops(job, [s["length"] for s in steps]), strict=True):
         step["flops"] = flops
-    write_result(result_path, job, f"ThinkRL {thinkrl.__version__}", steps)
+    version = f"ThinkRL {thinkrl.__version__}"
+    write_result(result_path, version, steps, peak_memory(job.device), rewards)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Run one job on TRL. Usage: train_trl.py JOB.json RESULT.json (in TRL's own environment)."""
 
+import statistics
 import sys
 import tempfile
 import time
@@ -10,7 +11,7 @@ import torch
 import trl
 from datasets import Dataset
 from transformers import Trainer, TrainerCallback
-from workloads import Job, length_reward, write_result
+from workloads import Job, has_gained, peak_memory, write_result
 
 
 def now() -> float:
@@ -45,7 +46,41 @@ class StepTimer(TrainerCallback):
         return timed
 
 
-def make_trainer(job: Job, output_dir: str, reward: Callable[..., Any] = length_reward) -> Trainer:
+class HeldOutReward(TrainerCallback):
+    """Answers the held-out rows greedily after each step, and stops the run once it has gained."""
+
+    def __init__(self, job: Job, trainer: Trainer) -> None:
+        self._job, self._model, self._tokenizer = job, trainer.model, trainer.processing_class
+        self.rewards = [self._measure()] if job.held_out else []
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Evaluate. The timer comes first among the callbacks, and has stopped."""
+        if self._job.held_out:
+            self.rewards.append(self._measure())
+            control.should_training_stop |= has_gained(self.rewards)
+
+    @torch.no_grad()
+    def _measure(self) -> float:
+        job, tokenizer = self._job, self._tokenizer
+        chats = [row["prompt"] for row in job.held_out]
+        texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+        inputs = tokenizer(texts, padding=True, padding_side="left", return_tensors="pt")
+        rows = self._model.eval().generate(
+            **inputs,
+            do_sample=False,
+            max_new_tokens=job.max_new_tokens,
+            use_cache=True,
+            pad_token_id=job.stop_token,
+        )
+        self._model.train()
+        # A finished answer is padded with its stop token, so it still ends with that.
+        answers = rows[:, inputs["input_ids"].shape[1] :].tolist()
+        texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
+        golds = [row["answer"] for row in job.held_out]
+        return statistics.mean(job.right_answer([[{"content": t}] for t in texts], answers, golds))
+
+
+def make_trainer(job: Job, output_dir: str) -> Trainer:
     """Return TRL's trainer for the job."""
     num_rows = job.rows_per_step * job.samples_per_prompt
     settings = {
@@ -57,7 +92,8 @@ def make_trainer(job: Job, output_dir: str, reward: Callable[..., Any] = length_
         "gradient_accumulation_steps": num_rows // job.trl["per_device_train_batch_size"],
         "max_steps": job.steps,
         "learning_rate": job.learning_rate,
-        "lr_scheduler_type": "constant",
+        "lr_scheduler_type": job.lr_schedule,
+        "seed": job.seed,
         "logging_steps": 1,
         "save_strategy": "no",
         "report_to": "none",
@@ -75,7 +111,7 @@ def make_trainer(job: Job, output_dir: str, reward: Callable[..., Any] = length_
         shuffle_dataset=False,
         **settings,
     )
-    return trl.GRPOTrainer(model=job.model, reward_funcs=reward, args=groups, train_dataset=rows)
+    return trl.GRPOTrainer(job.model, reward_funcs=job.reward, args=groups, train_dataset=rows)
 
 
 def main(job_path: str, result_path: str) -> None:
@@ -84,12 +120,14 @@ def main(job_path: str, result_path: str) -> None:
     with tempfile.TemporaryDirectory() as output_dir:
         trainer = make_trainer(job, output_dir)
         trainer.add_callback(timer)
+        trainer.add_callback(held_out := HeldOutReward(job, trainer))
         if job.algorithm == "grpo":
             trainer._generate = timer.timing(trainer._generate)
         trainer.train()
     for step, logged in zip(timer.steps, trainer.state.log_history, strict=False):
         step["length"] = logged.get("completions/mean_length", 0.0)
-    write_result(result_path, job, f"TRL {trl.__version__}", timer.steps)
+    peak = peak_memory(job.device)
+    write_result(result_path, f"TRL {trl.__version__}", timer.steps, peak, held_out.rewards)
 
 
 if __name__ == "__main__":

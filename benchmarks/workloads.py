@@ -1,9 +1,10 @@
 """The jobs that both frameworks run, described in terms that favour neither."""
 
 import json
+import re
 import resource
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ Rows = Sequence[Mapping[str, Any]]
 # Worked examples before each question, prompts a step, samples a prompt, and new tokens.
 GRPO_WORKLOADS = {"short": (3, 4, 8, 16), "reasoning": (0, 4, 8, 128), "long": (27, 2, 4, 64)}
 DPO_PAIRS, DPO_PAIRS_PER_STEP = 32, 8
+GAIN = 0.2
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class Job:
         rows: Chat rows, in the form that both frameworks read.
         rows_per_step: Prompts, or for DPO pairs.
         device: `cpu` computes in float32, and `cuda` in bfloat16.
+        held_out: Rows with an `answer`. With them, the reward is for that answer, and the job ends
+            once it `has_gained`.
+        stop_token: The id that a finished answer ends with.
         thinkrl: Overrides of ThinkRL's defaults.
         trl: Arguments of TRL's config. They hold the fastest settings that fit in memory.
     """
@@ -35,9 +40,27 @@ class Job:
     samples_per_prompt: int = 1
     max_new_tokens: int = 0
     learning_rate: float = 1e-6
+    lr_schedule: str = "constant"
+    seed: int = 0
     device: str = "cpu"
+    held_out: list[dict[str, Any]] = field(default_factory=list)
+    stop_token: int | None = None
     thinkrl: list[str] = field(default_factory=list)
     trl: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def reward(self) -> Callable[..., list[float]]:
+        """The reward function, in the form that both frameworks call."""
+        return self.right_answer if self.held_out else length_reward
+
+    def right_answer(
+        self, completions: Sequence[Any], completion_ids: Sequence[Any], answer: Any, **_: Any
+    ) -> list[float]:
+        """1 for a finished answer whose last number is right."""
+        return [
+            float(ids[-1] == self.stop_token and re.findall(r"\d+", m[0]["content"])[-1:] == [gold])
+            for m, ids, gold in zip(completions, completion_ids, answer, strict=True)
+        ]
 
     def save(self, path: Path) -> None:
         """Write the job for a worker process."""
@@ -91,12 +114,24 @@ def length_reward(completions: Sequence[Any], **_: Any) -> list[float]:
     return [float(len(messages[0]["content"]) % 7) for messages in completions]
 
 
-def write_result(path: str, job: Job, version: str, steps: Sequence[Mapping[str, float]]) -> None:
-    """Store each step's `seconds`, `sampling` seconds and answer `length`, and the peak memory."""
-    import torch
+def has_gained(rewards: Sequence[float]) -> bool:
+    """Whether the newest held-out reward is far enough above the first."""
+    return round(rewards[-1] - rewards[0], 6) >= GAIN
 
+
+def peak_memory(device: str) -> int:
+    """Return this process's most bytes: resident on a CPU, and allocated on a GPU."""
+    if device == "cuda":
+        import torch
+
+        return torch.cuda.max_memory_allocated()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak *= 1 if sys.platform == "darwin" else 1024
-    if job.device == "cuda":
-        peak = torch.cuda.max_memory_allocated()
-    Path(path).write_text(json.dumps({"version": version, "steps": steps, "peak": peak}))
+    return peak if sys.platform == "darwin" else peak * 1024
+
+
+def write_result(
+    path: str, version: str, steps: Rows, peak: int | None = None, rewards: Sequence[float] = ()
+) -> None:
+    """Store each step's `seconds`, `sampling` seconds and answer `length`, and held-out rewards."""
+    result = {"version": version, "steps": steps, "peak": peak, "rewards": rewards}
+    Path(path).write_text(json.dumps(result))
