@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pypandoc
 from sphinx.application import Sphinx
+from sphinx.util import logging
 
 import thinkrl
 
@@ -28,7 +29,7 @@ html_static_path = ["_static"]
 html_css_files = ["manual.css"]
 
 myst_heading_anchors = 3
-smartquotes = False  # It would turn --flag into a dash.
+smartquotes_action = "D"  # Only dashes, which autodoc puts after each parameter.
 
 default_role = "literal"  # Docstrings put code in single backticks.
 add_module_names = False
@@ -36,6 +37,7 @@ autodoc_member_order = "bysource"
 autodoc_inherit_docstrings = False
 autodoc_preserve_defaults = True
 napoleon_use_ivar = True
+napoleon_attr_annotations = False  # The signature has the types.
 python_use_unqualified_type_names = True
 maximum_signature_line_length = 100
 toc_object_entries_show_parents = "hide"
@@ -47,7 +49,7 @@ nbsphinx_widgets_path = ""
 nbsphinx_assume_equations = False
 
 
-def setup(app: Sphinx) -> None:
+def write_pages(app: Sphinx, config: object) -> None:
     """Write the pages that come from the code, and bring the notebooks in."""
     from docs._ext import api, reference
 
@@ -55,8 +57,22 @@ def setup(app: Sphinx) -> None:
         path = DOCS / "reference" / name
         if not path.is_file() or path.read_text(encoding="utf-8") != text:
             path.write_text(text, encoding="utf-8")
-    shutil.rmtree(DOCS / "notebooks", ignore_errors=True)
+            # These are committed, so a stale one must fail the build that CI runs.
+            logging.getLogger(__name__).warning(f"{path} was stale. Commit it, and build again.")
+    for folder in ("api", "notebooks"):
+        shutil.rmtree(DOCS / folder, ignore_errors=True)
     shutil.copytree(DOCS.parent / "examples" / "notebooks", DOCS / "notebooks")
-    app.connect("source-read", api.append_public_names)
-    app.connect("autodoc-process-docstring", api.mend_docstring, priority=600)
+    (DOCS / "api").mkdir()
+    for name, text in api.pages().items():
+        (DOCS / "api" / name).write_text(text, encoding="utf-8")
+
+
+def setup(app: Sphinx) -> None:
+    """Connect the hooks. napoleon's has the priority 500."""
+    from docs._ext import api
+
+    app.connect("config-inited", write_pages)
+    app.connect("autodoc-process-docstring", api.before_napoleon, priority=400)
+    app.connect("autodoc-process-docstring", api.after_napoleon, priority=600)
+    app.connect("autodoc-process-signature", api.shorten_signature)
     app.connect("autodoc-skip-member", api.skip_member)

@@ -3,6 +3,7 @@
 They are plain Markdown and are committed, so that they can be read without a build.
 """
 
+import re
 from collections.abc import Iterator
 from enum import Enum
 from typing import Any
@@ -52,13 +53,22 @@ def _config() -> Iterator[str]:
     yield (
         "[Configs](../configs.md) says how to write and override them. There are further pages for "
         "the keys of [algorithms](algorithms.md), of [rewards and environments](rewards.md) and of "
-        "[searches and step scorers](reasoning.md)."
+        "[searches and step scorers](reasoning.md). A file may also name one that it `extends`."
     )
-    yield key_table(keys_of(Config))
+    yield re.sub(
+        r"^\| (`(\w+)`)",
+        lambda key: f"| [{key[1]}](config.md#{key[2]})" if _is_section(key[2]) else key[0],
+        key_table(keys_of(Config)),
+        flags=re.MULTILINE,
+    )
     yield from _subsections(Config, "", {AlgorithmConfig: "algorithm"})
     yield "## `server`"
     yield "Only `thinkrl eval` reads it, [in place of `model`](../evaluation.md#a-chat-server)."
     yield key_table(keys_of(ChatConfig))
+
+
+def _is_section(name: str) -> bool:
+    return bool(sections_in(Config.model_fields[name].annotation))
 
 
 def _subsections(settings: type[BaseModel], prefix: str, shown: dict[type, str]) -> Iterator[str]:
@@ -74,7 +84,8 @@ def _subsections(settings: type[BaseModel], prefix: str, shown: dict[type, str])
                 yield f"It has the keys of `{shown[section]}`."
             else:
                 shown[section] = path
-                yield from (summary(section), key_table(keys))
+                about = summary(section).removeprefix(f"`{path}`: ")
+                yield from (about[0].upper() + about[1:], key_table(keys))
                 yield from _subsections(section, f"{path}.", shown)
 
 
@@ -82,12 +93,14 @@ def _algorithms() -> Iterator[str]:
     shared, gradient = keys_of(AlgorithmConfig), keys_of(PolicyGradientConfig)
     yield "# Algorithm keys"
     yield "They go under `algorithm`. [Algorithms](../algorithms/index.md) helps to choose."
-    yield from ("## Every algorithm", key_table(shared))
+    yield "## Every algorithm"
+    yield key_table(
+        {"name": shared["name"]._replace(default="required"), **_without(shared, "name")}
+    )
     yield "## Every policy gradient"
     yield "[The policy gradient](../algorithms/policy_gradient.md) has the formulas."
     yield key_table(_changed(gradient, shared))
     yield "## Each algorithm"
-    yield "These tables hold an algorithm's further keys, and those whose default it changes."
     shown: dict[type, str] = {}
     nested = []
     for name, algorithm in built_in(registry.ALGORITHM_REGISTRY).items():
@@ -95,7 +108,12 @@ def _algorithms() -> Iterator[str]:
         is_gradient = issubclass(settings, PolicyGradientConfig)
         yield f"### `{name}`"
         yield summary(algorithm) + " It takes the keys of every policy gradient." * is_gradient
-        yield key_table(_changed(keys_of(settings), gradient if is_gradient else shared))
+        base = gradient if is_gradient else shared
+        changed = _changed(keys_of(settings), base)
+        if defaults := [f"`{k}: {v.default[1:]}" for k, v in changed.items() if k in base]:
+            yield f"Its own defaults: {', '.join(defaults)}."
+        if further := _without(changed, *base):
+            yield key_table(further)
         nested += _subsections(settings, "algorithm.", shown) if name == "sft" else ()
     yield from nested
 
@@ -104,12 +122,16 @@ def _changed(keys: dict[str, Key], base: dict[str, Key]) -> dict[str, Key]:
     return {name: key for name, key in keys.items() if key != base.get(name)}
 
 
+def _without(keys: dict[str, Key], *names: str) -> dict[str, Key]:
+    return {name: key for name, key in keys.items() if name not in names}
+
+
 def _components(title: str, about: str, names: registry.Registry) -> Iterator[str]:
     yield from (f"## {title}", about)
     for name, component in built_in(names).items():
         is_settings = isinstance(component, type) and issubclass(component, BaseModel)
         keys = keys_of(component) if is_settings else options_of(component, [ChatConfig])
-        keys.pop("name", None)
+        keys = _without(keys, "name")
         yield from (f"### `{name}`", summary(component))
         yield key_table(keys).replace("`SandboxConfig`", "[the sandbox](rewards.md#the-sandbox)")
 
@@ -151,16 +173,22 @@ def _commands() -> Iterator[str]:
         usage += ["[FLAGS]"] * any(not p.required for p in flags)
         usage += [p.metavar or p.name.upper() for p in arguments]
         yield f"## `thinkrl {name}`"
-        yield " ".join(command.help.split())
+        yield _with_code(" ".join(command.help.split()))
         yield f"```text\n{' '.join(['thinkrl', name, *usage])}\n```"
         if command.params:
             yield table(("Argument", "Default", "Meaning"), map(_parameter, [*flags, *arguments]))
 
 
+def _with_code(help_text: str) -> str:
+    """Mark the flags, keys and overrides in text that was written for a terminal."""
+    code = r"`[^`]+`|(--[\w-]+|\w[\w.]*=\w+|(?:data|rollout|train)(?:\.\w+)+)"
+    return re.sub(code, lambda match: f"`{match[1]}`" if match[1] else match[0], help_text)
+
+
 def _parameter(parameter: Any) -> tuple[str, str, str]:
     is_flag, default = parameter.param_type_name == "option", parameter.default
     names = parameter.opts if is_flag else [parameter.metavar or parameter.name.upper()]
-    meaning = parameter.help or ""
+    meaning = _with_code(parameter.help or "")
     if isinstance(default, Enum):
         meaning = f"One of {', '.join(map(describe_value, type(default)))}; {meaning}"
     shown = "" if default is None or default is False else describe_value(default)
