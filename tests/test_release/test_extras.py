@@ -41,9 +41,16 @@ def test_from_a_wheel(advice, tmp_path):
     assert advice({"url": wheel.as_uri(), "archive_info": {}}) == [f"{wheel}[vision]"]
 
 
-def test_from_git_it_keeps_the_commit(advice):
-    origin = {"url": "file:///srv/thinkrl", "vcs_info": {"vcs": "git", "commit_id": "abc123"}}
-    assert advice(origin) == ["thinkrl[vision] @ git+file:///srv/thinkrl@abc123"]
+@pytest.mark.parametrize(
+    ("url", "expected"),
+    [
+        ("https://example.org/thinkrl.git", "https://example.org/thinkrl.git"),
+        ("file:///srv/thinkrl", "file://localhost/srv/thinkrl"),
+    ],
+)
+def test_from_git_it_keeps_the_commit_and_names_a_host(advice, url, expected):
+    origin = {"url": url, "vcs_info": {"vcs": "git", "commit_id": "abc123"}}
+    assert advice(origin) == [f"thinkrl[vision] @ git+{expected}@abc123"]
 
 
 def test_from_an_archive_on_the_web(advice):

@@ -77,6 +77,8 @@ def _installed_from(extra: str) -> list[str]:
         return []
     url = origin["url"]
     if vcs := origin.get("vcs_info"):
+        # The pip that comes with Python 3.11 refuses a named requirement whose URL has no host.
+        url = url.replace("file:///", "file://localhost/", 1)
         return [f"thinkrl[{extra}] @ {vcs['vcs']}+{url}@{vcs['commit_id']}"]
     if not url.startswith("file:"):
         return [f"thinkrl[{extra}] @ {url}"]
