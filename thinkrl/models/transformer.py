@@ -32,7 +32,7 @@ from thinkrl.models.modes import (
 )
 from thinkrl.models.packing import PrefixTree, split_as_rectangles, split_as_trees
 from thinkrl.models.placement import input_device, is_spread
-from thinkrl.models.policy import Policy, Quantity, Scores
+from thinkrl.models.policy import Policy, Quantity, Scores, units_of
 from thinkrl.models.products import faster_linears
 from thinkrl.models.spans import SpanAttention
 from thinkrl.utils.errors import InputError
@@ -99,7 +99,10 @@ class TransformerPolicy(Policy):
 
     @property
     def precision(self) -> torch.dtype:
-        """The dtype in which matrix products run."""
+        """The dtype in which matrix products run.
+
+        :meta private:
+        """
         dtype: torch.dtype = self.model.dtype
         return dtype if self.compute_dtype in (None, torch.float32) else self.compute_dtype
 
@@ -115,7 +118,10 @@ class TransformerPolicy(Policy):
 
     @property
     def num_virtual_tokens(self) -> int:
-        """The length of the trained prefix that an adapter puts before every sequence."""
+        """The length of the trained prefix that an adapter puts before every sequence.
+
+        :meta private:
+        """
         adapter = self.model.active_peft_config if self.is_adapted else None
         return getattr(adapter, "num_virtual_tokens", 0)
 
@@ -127,7 +133,10 @@ class TransformerPolicy(Policy):
 
     @property
     def features_per_token(self) -> int:
-        """See `Policy.features_per_token`."""
+        """See `Policy.features_per_token`.
+
+        :meta private:
+        """
         text = self.model.config.get_text_config()
         # Stacked experts are three-dimensional, and a token visits only a few of them.
         visits = getattr(text, "num_experts_per_tok", None) or 1
@@ -140,7 +149,10 @@ class TransformerPolicy(Policy):
         return total + (0 if self.obstacle is None else 4 * int(text.vocab_size))
 
     def is_fast_for(self, length: int) -> bool:
-        """Whether sequences of this length take the fast path."""
+        """Whether sequences of this length take the fast path.
+
+        :meta private:
+        """
         if self.obstacle is None and self._exact_length and length > self._exact_length:
             self._explain_fallback(f"its attention changes beyond {self._exact_length} tokens")
             return False
@@ -148,7 +160,10 @@ class TransformerPolicy(Policy):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Set the model up for forward passes: dropout, precision, compiling and checkpointing."""
+        """Set the model up for forward passes: dropout, precision, compiling and checkpointing.
+
+        :meta private:
+        """
         with ExitStack() as stack:
             stack.enter_context(dropout_off(self.model))
             if self.compute_dtype not in (None, torch.float32):
@@ -163,7 +178,10 @@ class TransformerPolicy(Policy):
             yield
 
     def tree_attention(self, tree: PrefixTree) -> Attention:
-        """Return the attention over `tree`: on a fused kernel where one works, else with masks."""
+        """Return the attention over `tree`: on a fused kernel where one works, else with masks.
+
+        :meta private:
+        """
         if kernel := find_kernel(self.device, self.precision, self._head_shapes):
             return FlashTreeAttention(tree, kernel, self.precision)
         if SpanAttention.suits(self.device, self._head_shapes):
@@ -171,7 +189,10 @@ class TransformerPolicy(Policy):
         return TreeAttention(tree)
 
     def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """Return `[N, hidden]` for `[N]` tokens, which see each other as `attention` says."""
+        """Return `[N, hidden]` for `[N]` tokens, which see each other as `attention` says.
+
+        :meta private:
+        """
         with use_attention(self.model.config, attention):
             output = self.transformer.base_model(
                 input_ids=token_ids[None], position_ids=positions[None], use_cache=False
@@ -196,11 +217,7 @@ class TransformerPolicy(Policy):
 
     def split(self, batch: Batch, max_tokens: int) -> list[list[int]]:
         """See `Policy.split`. On the fast path, a shared prefix counts once."""
-        unit_ids = batch["unit_ids"].tolist() if "unit_ids" in batch else range(batch.num_rows)
-        rows_by_unit: dict[int, list[int]] = {}
-        for row, unit_id in enumerate(unit_ids):
-            rows_by_unit.setdefault(unit_id, []).append(row)
-        units, sequences = list(rows_by_unit.values()), batch.sequences()
+        units, sequences = units_of(batch), batch.sequences()
         split = split_as_trees if self.is_fast_for(_longest(batch)) else split_as_rectangles
         parts = split([[sequences[row] for row in unit] for unit in units], max_tokens)
         return [[row for index in part for row in units[index]] for part in parts]
