@@ -7,7 +7,6 @@ out=runs/reasoning
 model=model.name=${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
 rows=${ROWS:-64} problems=data.eval_rows=${PROBLEMS:-100}
 prm="step_scorer={name: prm, model: $out/prm/model}"
-mkdir -p $out
 
 label() { thinkrl label-steps --config configs/reasoning/cot.yaml "$model" labelling.rollouts=4 "$@"; }
 label --out $out/steps.jsonl data.train.limit="$rows" labelling.solutions=4
