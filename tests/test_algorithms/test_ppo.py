@@ -72,7 +72,7 @@ def test_a_runs_critic_is_saved_and_can_start_another(config, tmp_path, share_tr
 
     assert torch.equal(tiny.flat_weights(algorithm.critic), tiny.flat_weights(saved))
     assert algorithm.compute_loss(tiny.grouped_rows())["value"] != 0
-    overrides = {"algorithm.critic_model": str(folder), "train.output_dir": tmp_path / "next"}
+    overrides = {"algorithm.critic_model": folder, "train.output_dir": tmp_path / "next"}
     assert thinkrl.train(config, overrides).metrics[1]["value"] != 0
     with pytest.raises(InputError, match="contradicts share_trunk"):
         PPO(tiny.make_model(), critic_model=str(folder), share_trunk=not share_trunk)

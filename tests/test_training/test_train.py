@@ -289,7 +289,7 @@ def test_progress_shows_the_reward_and_the_time_left(is_terminal):
     ],
 )
 def test_running_out_of_memory_names_the_setting_to_lower(config, monkeypatch, target, advice):
-    monkeypatch.setattr(target, lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(target, lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(thinkrl.ThinkRLError, match=f"Out of memory .*{advice}"):
         train(config)
 

@@ -26,7 +26,7 @@ from thinkrl.data.batch import Batch
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.policy import Policy, Quantity
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.settings import Share
+from thinkrl.utils.settings import ModelName, Share
 
 
 class PPOConfig(PolicyGradientConfig):
@@ -42,7 +42,7 @@ class PPOConfig(PolicyGradientConfig):
     """1 credits each token with the whole return; lower values trust the critic more."""
     share_trunk: bool | None = None
     """Make the critic a head on the policy's trunk, not a model. By default, under an adapter."""
-    critic_model: str | None = None
+    critic_model: ModelName | None = None
     """A reward model or a saved critic to start from. By default, the policy's trunk."""
     critic_trust_remote_code: bool = False
     """Run Python code that comes with that model."""

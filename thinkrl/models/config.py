@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from thinkrl.models.diffusion.config import DiffusionConfig
 from thinkrl.models.looped.config import LoopedConfig
 from thinkrl.models.vision.config import VisionConfig
-from thinkrl.utils.settings import Settings
+from thinkrl.utils.settings import ModelName, Settings
 
 _Places = Annotated[dict[str, NonNegativeInt | str], Field(min_length=1)]
 DeviceMap = Literal["auto", "balanced", "sequential"] | _Places
@@ -17,7 +17,7 @@ DeviceMap = Literal["auto", "balanced", "sequential"] | _Places
 class ModelConfig(Settings):
     """Which model to load, and how to run it."""
 
-    name: str
+    name: ModelName
     """A hub id or a folder. Under `from_scratch` it gives only the tokenizer, and may be
     `builtin:characters`."""
     from_scratch: dict[str, Any] | None = None
@@ -54,11 +54,6 @@ class ModelConfig(Settings):
     @classmethod
     def _from_name(cls, value: Any) -> Any:
         return {"name": value} if isinstance(value, str | Path) else value
-
-    @field_validator("name", mode="before")
-    @classmethod
-    def _from_path(cls, value: Any) -> Any:
-        return str(value) if isinstance(value, Path) else value
 
     @model_validator(mode="after")
     def _check_device_map(self) -> Self:

@@ -25,7 +25,7 @@ from thinkrl.models.devices import choose_device, choose_dtype, main_device
 from thinkrl.models.family import Family, find_family, known_families
 from thinkrl.models.opening import hub_options, open_model, read_adapter_config
 from thinkrl.models.placement import is_spread
-from thinkrl.models.quiet import without_bars
+from thinkrl.models.quiet import expecting_a_new_head, without_bars
 from thinkrl.models.vision.opening import open_processor
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.tokenizer import encode, find_stop_tokens, render_chat
@@ -124,12 +124,13 @@ class ModelSource:
         auto_class = self.family.auto_class if is_language else AutoModelForSequenceClassification
         kind = f"{self.family.name} language model" if is_language else "sequence classifier"
         try:
-            model, report = self._from_pretrained(
-                auto_class,
-                dtype=torch.float32 if trainable else self.compute_dtype,
-                **({"num_labels": 1} if head == "scalar" else {}),
-                **options,
-            )
+            with expecting_a_new_head():
+                model, report = self._from_pretrained(
+                    auto_class,
+                    dtype=torch.float32 if trainable else self.compute_dtype,
+                    **({"num_labels": 1} if head == "scalar" else {}),
+                    **options,
+                )
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(
                 f"{self.key}: could not load '{self.location}' as a {kind} with safetensors "

@@ -1,9 +1,14 @@
-"""Keeping transformers' progress bars out of a run's own output."""
+"""Keeping transformers' progress bars and needless reports out of a run's own output."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from logging import LogRecord
 
 from transformers.utils import logging
+
+_REPORTED_TENSOR = re.compile(r"^(\S+) *\|[^A-Z\n]*([A-Z]{5,})", re.MULTILINE)
+_CHANGE_OF_HEAD = {("lm_head.weight", "UNEXPECTED"), ("score.weight", "MISSING")}
 
 
 @contextmanager
@@ -14,3 +19,19 @@ def without_bars() -> Iterator[None]:
         yield
     finally:
         logging.set_tqdm_hook(earlier)
+
+
+@contextmanager
+def expecting_a_new_head() -> Iterator[None]:
+    """Hide a load report that says only that a scalar head replaces a language model's."""
+
+    def is_news(record: LogRecord) -> bool:
+        reported = set(_REPORTED_TENSOR.findall(record.getMessage()))
+        return not (reported and reported <= _CHANGE_OF_HEAD)
+
+    source = logging.get_logger("transformers.modeling_utils")
+    source.addFilter(is_news)
+    try:
+        yield
+    finally:
+        source.removeFilter(is_news)

@@ -1,14 +1,17 @@
 """The base of every config section."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from thinkrl.utils.errors import InputError, suggest
 
 Share = Annotated[float, Field(ge=0, le=1)]
+ModelName = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
+"""A hub id or a folder. From Python, a folder may be a `Path`."""
 
 
 class Settings(BaseModel):

@@ -8,13 +8,13 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from thinkrl.integration.chat.client import ChatConfig
 from thinkrl.rewards.judging.base import Judge
 from thinkrl.rewards.judging.served import ServedJudge
-from thinkrl.utils.settings import Settings
+from thinkrl.utils.settings import ModelName, Settings
 
 
 class JudgeConfig(Settings):
     """The keys that every use of a judge takes. `ChatConfig` describes those for a server."""
 
-    model: str
+    model: ModelName
     """With a `url`, the server's name for the model. Without one, a hub id or a folder."""
     url: str | None = None
     api_key_env: str | None = None
