@@ -166,3 +166,17 @@ def test_the_chunked_head_stores_no_logits():
     head, hidden = torch.nn.Linear(2, tiny.VOCAB_SIZE), torch.randn(100, 2)
     sizes = saved_elements(lambda: chunked_logprobs(hidden, head, torch.zeros(100).long()))
     assert max(sizes) == hidden.numel()
+
+
+@pytest.mark.parametrize("autocast_in", ["forward", "backward"])
+def test_the_head_has_the_gradient_of_its_own_logits_under_a_callers_autocast(autocast_in):
+    torch.manual_seed(0)
+    hidden, head = 30 * torch.randn(6, 16), torch.nn.Linear(16, 50)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast_in == "forward"):
+        logits = head(hidden).float()
+        targets = logits.argmax(1)
+        logprobs, _ = chunked_logprobs(hidden, head, targets)
+    expected = (torch.eye(50)[targets] - logits.softmax(1)).sum(0)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast_in == "backward"):
+        logprobs.sum().backward()
+    torch.testing.assert_close(head.bias.grad, expected, atol=5e-3, rtol=0)

@@ -27,7 +27,8 @@ def chunked_logprobs(
     the vocabulary, not the tokens, lets each row of the head's gradient be written just once.
 
     Args:
-        hidden: `[N, hidden]`. The matrix products run in its dtype, the rest in float32 or wider.
+        hidden: `[N, hidden]`. The matrix products run in its dtype or in autocast's, and the rest
+            in float32 or wider.
         head: The output projection.
         targets: `[N]` token ids.
         temperature: What the logits are divided by.
@@ -37,6 +38,9 @@ def chunked_logprobs(
     Returns:
         Log-probs `[N]`, and entropies `[N]` or None. Both are differentiable.
     """
+    # The backward pass runs outside a caller's autocast, and must get the very same logits again.
+    if torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64:
+        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
     chunk_size = chunk_size or (_CPU_CHUNK if hidden.device.type == "cpu" else _GPU_CHUNK)
     width = max(1, chunk_size // max(1, len(hidden)))
     logprobs, entropy = _ChunkedHead.apply(  # type: ignore[no-untyped-call]
@@ -58,7 +62,8 @@ def _logit_slices(
         span = slice(start, min(start + width, len(weight)))
         rows = weight[span].to(hidden.dtype)
         offset = None if bias is None else bias[span].to(hidden.dtype)
-        logits = at_least_float32(product(hidden, rows, offset))
+        with torch.autocast(hidden.device.type, enabled=False):
+            logits = at_least_float32(product(hidden, rows, offset))
         yield span, rows, logits if temperature == 1 else logits.div_(temperature)
 
 
