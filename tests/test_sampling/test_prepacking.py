@@ -10,6 +10,7 @@ from tests import tiny
 from tests.test_sampling.test_local import make_requests, make_sampler
 from thinkrl.data import Batch
 from thinkrl.models import products
+from thinkrl.sampling import prepacking
 from thinkrl.utils.allocator import keeping_freed_memory
 
 
@@ -29,6 +30,14 @@ def test_logprobs_are_those_of_transformers_also_after_the_weights_change(
         torch.testing.assert_close(batch["sampler_logprobs"], expected, atol=1e-4, rtol=0)
         model.lm_head.weight.data.neg_()
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 packs")
+def test_the_second_copy_of_the_weights_is_bounded(monkeypatch):
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(3)))
+    monkeypatch.setattr(prepacking, "_MOST_BYTES", 2 * 256 * 256 * 4)
+    with prepacking.prepacked_linears(model):
+        assert ["forward" in vars(layer) for layer in model] == [True, True, False]
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")

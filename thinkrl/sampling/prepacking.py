@@ -5,6 +5,7 @@ its time, and while sampling the weights do not change.
 """
 
 from contextlib import AbstractContextManager
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -14,17 +15,20 @@ from thinkrl.models.products import large_linears, product
 
 _MOST_ROWS = 128
 _TYPICAL_ROWS = 32
+_MOST_BYTES = 2**31
 
 
 def prepacked_linears(model: nn.Module) -> AbstractContextManager[None]:
     """Speed up a model's float32 layers within a block that neither trains nor needs gradients.
 
-    The block holds a second copy of their weights: less than the gradients of an update take.
+    The block holds a second copy of their weights, so only the first 2 GB of them are packed.
     """
     # The one kind of processor on which it has been measured.
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     layers = large_linears(model) if is_x86 else []
-    return forwards_replaced({layer: _Prepacked(layer) for layer in layers})
+    totals = accumulate(layer.weight.nbytes for layer in layers)
+    fitting = [layer for layer, total in zip(layers, totals, strict=True) if total <= _MOST_BYTES]
+    return forwards_replaced({layer: _Prepacked(layer) for layer in fitting})
 
 
 class _Prepacked:
