@@ -54,6 +54,7 @@ def main() -> None:
     options = parser.parse_args()
     pythons = pythons_of(options)
     totals = dict.fromkeys(pythons, 0.0)
+    misses = []
     print(describe_machine("cpu"))
     for seed in options.seeds:
         for side, python in pythons.items():
@@ -61,9 +62,11 @@ def main() -> None:
             rewards, seconds = result["rewards"], sum(step["seconds"] for step in result["steps"])
             curve = " ".join(f"{reward:.3f}" for reward in rewards)
             print(f"seed {seed}  {result['version']:<16}{seconds:7.1f} s  {curve}", flush=True)
-            if not has_gained(rewards):
-                sys.exit(f"{side} did not gain {GAIN:.0%} within the run.")
             totals[side] += seconds
+            if not has_gained(rewards):
+                misses.append(f"{side} with seed {seed}")
+    if misses:
+        sys.exit(f"No ratio, as these did not gain {GAIN:.0%}: {', '.join(misses)}.")
     if len(totals) == 2:
         print(f"ThinkRL took {totals['thinkrl'] / totals['trl']:.2f} of TRL's time.")
 
