@@ -153,7 +153,7 @@ def _reasoning() -> Iterator[str]:
     for title, about, names in (
         ("Searches", "`search`, for `thinkrl reason`", registry.SEARCH_REGISTRY),
         ("Labellers", "`labelling`, for `thinkrl label-steps`", registry.LABELLER_REGISTRY),
-        ("Problems", "`problem`, for both commands", registry.STEP_ENVIRONMENT_REGISTRY),
+        ("Problems", "`problem`, for both commands", registry.PROBLEM_REGISTRY),
         ("Step scorers", "`step_scorer`, for searches and training", registry.STEP_SCORER_REGISTRY),
     ):
         yield from _components(title, f"The section is {about}.", names)

@@ -23,9 +23,9 @@ def model():
     return make_model(initializer_range=0.4)
 
 
-def sample(model, prompts=PROMPTS, *, stop_tokens=(), max_rows=None, first_seed=0, **params):
+def sample(model, prompts=PROMPTS, *, stop_tokens=(), max_concurrent=None, first_seed=0, **params):
     sampler = DenoisingSampler(
-        make_policy(model), TOKENIZER, stop_tokens=stop_tokens, max_rows=max_rows
+        make_policy(model), TOKENIZER, stop_tokens=stop_tokens, max_concurrent=max_concurrent
     )
     params = SamplingParams(**{"max_new_tokens": 8} | params)
     return sampler.sample([Request(p, params, seed) for seed, p in enumerate(prompts, first_seed)])
@@ -84,12 +84,12 @@ def test_a_row_depends_on_its_seed_and_not_on_its_neighbours(model, denoising):
     options["stop_tokens"] = range(4, 12)
     prompts = PROMPTS * 2
     alone = [sample(model, [p], first_seed=seed, **options)[0] for seed, p in enumerate(prompts)]
-    assert sample(model, prompts, max_rows=4, **options) == alone
+    assert sample(model, prompts, max_concurrent=4, **options) == alone
     assert len({trace.token_ids for trace in alone}) == len(prompts)
 
 
 def test_tokens_follow_the_tempered_distribution_without_the_mask(model):
-    traces = sample(model, [(1, 9)] * 1500, max_new_tokens=1, temperature=2.0, max_rows=500)
+    traces = sample(model, [(1, 9)] * 1500, max_new_tokens=1, temperature=2.0, max_concurrent=500)
     counts = torch.tensor([trace.token_ids[-1] for trace in traces]).bincount(None, tiny.VOCAB_SIZE)
     assert counts[MASK] == 0
     assert (counts / 1500 - probs_of(model, [1, 9, MASK], 2.0)[-1]).abs().max() < 0.03

@@ -128,6 +128,6 @@ def test_the_examples_import_only_public_names():
         for alias in node.names
     }
 
-    assert ("thinkrl.reasoning", "StepEnvironment") in imported
+    assert ("thinkrl.reasoning", "Problem") in imported
     for module, name in imported:
         assert name in import_module(module).__all__

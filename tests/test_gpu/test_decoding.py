@@ -33,17 +33,17 @@ def set_interval(monkeypatch):
 
 
 @on_each_device
-@pytest.mark.parametrize(("interval", "max_rows"), [(3, 5), (8, 12), (8, 64)])
+@pytest.mark.parametrize(("interval", "max_concurrent"), [(3, 5), (8, 12), (8, 64)])
 @pytest.mark.parametrize("architecture", ["gpt2", "llama"])
 def test_results_equal_those_of_the_plain_path_whatever_the_interval(
-    architecture, interval, max_rows, device, set_interval
+    architecture, interval, max_concurrent, device, set_interval
 ):
     model = tiny.make_model(architecture).to(device)
     requests = [request for settings in SETTINGS for request in make_requests(1, **settings)]
     expected = make_sampler(model, fast_path=False).sample(requests)
     set_interval(interval)
 
-    traces = make_sampler(model, max_rows=max_rows).sample(requests)
+    traces = make_sampler(model, max_concurrent=max_concurrent).sample(requests)
 
     assert {trace.finish_reason for trace in expected} == {"stop_token", "stop_string", "length"}
     for trace, plain in zip(traces, expected, strict=True):
@@ -72,7 +72,7 @@ def test_an_overflow_after_a_rows_end_harms_no_one(set_interval):
     set_interval(8)
     model = tiny.make_model("qwen2")
     stop_tokens = range(tiny.VOCAB_SIZE - 10, tiny.VOCAB_SIZE)
-    sampler = make_sampler(model, stop_tokens=stop_tokens, max_rows=4)
+    sampler = make_sampler(model, stop_tokens=stop_tokens, max_concurrent=4)
     requests = make_requests(max_new_tokens=20)
     expected = [trace.token_ids for trace in sampler.sample(requests)]
     model.model.embed_tokens.weight.data[stop_tokens] = torch.nan
@@ -184,17 +184,17 @@ def passes(monkeypatch):
 
 @on_each_device
 @pytest.mark.parametrize(
-    ("architecture", "max_rows"), [("gpt2", 12), ("qwen3", 64), ("mixtral", 9)]
+    ("architecture", "max_concurrent"), [("gpt2", 12), ("qwen3", 64), ("mixtral", 9)]
 )
 def test_idle_rows_and_replayed_passes_change_nothing(
-    architecture, max_rows, device, passes, set_interval
+    architecture, max_concurrent, device, passes, set_interval
 ):
     set_interval(2)
     model = tiny.make_model(architecture).to(device)
     requests = [request for settings in SETTINGS for request in make_requests(1, **settings)]
     expected = make_sampler(model, fast_path=False).sample(requests)
 
-    traces = make_sampler(model, max_rows=max_rows).sample(requests)
+    traces = make_sampler(model, max_concurrent=max_concurrent).sample(requests)
 
     assert len(set(passes)) < len(passes)
     for trace, plain in zip(traces, expected, strict=True):

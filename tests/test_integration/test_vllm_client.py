@@ -30,7 +30,7 @@ from thinkrl.integration.vllm_client import (
 )
 from thinkrl.utils.errors import InputError, ThinkRLError
 
-PROMPT = Prompt(LONG_PROMPT, max_new_tokens=6, temperature=0.7, stop_token_ids=(), seed=1)
+PROMPT = Prompt(LONG_PROMPT, max_new_tokens=6, temperature=0.7, stop_tokens=(), seed=1)
 
 DYING_TRAINER = """
 import os, sys
@@ -77,13 +77,13 @@ def test_each_update_is_sampled_from_despite_the_prefix_cache(server, client):
         model = send(client, trained(server, version), version)
         (answer,) = client.generate([PROMPT])
         assert (len(answer.token_ids), answer.finish_reason) == (6, "length")
-        assert answer.version == version
+        assert answer.policy_version == version
         assert gap(model, answer) < 1e-3 < gap(trained(server, version - 1), answer)
 
 
 def test_an_answer_depends_on_its_seed_and_not_on_its_neighbours(client):
     prompts = [
-        Prompt((5, 6), max_new_tokens=12, stop_token_ids=(), seed=seed)
+        Prompt((5, 6), max_new_tokens=12, stop_tokens=(), seed=seed)
         for seed in (7, 8, 2**63 - 1, 7)
     ]
     answers = [answer.token_ids for answer in client.generate(prompts)]
@@ -203,7 +203,7 @@ def test_answers_from_between_a_restart_and_the_next_update_are_dropped(stand_in
         arrived.wait(60)
         send(client, model, version=1)
         updated.set()
-        assert answers.result(60)[0].version == 1
+        assert answers.result(60)[0].policy_version == 1
     assert [path for path, _ in stand_in.requests].count("/v1/completions") == 2
 
 

@@ -73,7 +73,7 @@ def test_answers_end_as_they_do_in_process(server):
     asked += requests(1, prompt, repetition_penalty=1.5, **greedy)
     expected = local.sample(asked)
     assert {trace.finish_reason for trace in expected} == {"length", "stop_token", "stop_string"}
-    with open_sampler(server, model, max_rows=2) as sampler:
+    with open_sampler(server, model, max_concurrent=2) as sampler:
         sampler.sync_weights(0)
         for trace, twin in zip(sampler.sample(asked), expected, strict=True):
             assert (trace.token_ids, trace.finish_reason) == (twin.token_ids, twin.finish_reason)
@@ -103,7 +103,7 @@ def test_answers_in_flight_survive_updates_and_see_only_whole_weights(server, ba
 
 def test_a_trace_has_the_version_from_when_it_was_asked_for(stand_in, background):
     model = trained(stand_in, 1)
-    with open_sampler(stand_in, model, max_rows=1) as sampler:
+    with open_sampler(stand_in, model, max_concurrent=1) as sampler:
         sampler.sync_weights(7)
         call(stand_in, "POST", "/pause?mode=keep")
         pending = background(sampler.sample, requests(1))

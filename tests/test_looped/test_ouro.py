@@ -154,7 +154,7 @@ def test_generate_agrees_with_decoding_without_a_cache(rows, options):
 @pytest.mark.parametrize("fast_path", [True, False])
 def test_the_sampler_agrees_with_decoding_without_a_cache(fast_path):
     policy = LoopedPolicy(ouro.make_model(), fast_path=fast_path)
-    sampler = LocalSampler(policy, tiny.make_tokenizer(), stop_tokens=(), max_rows=4)
+    sampler = LocalSampler(policy, tiny.make_tokenizer(), stop_tokens=(), max_concurrent=4)
     params = SamplingParams(max_new_tokens=NUM_NEW, temperature=0)
 
     traces = sampler.sample([Request(tuple(prompt), params) for prompt in PROMPTS * 2])

@@ -1,6 +1,7 @@
 """Matrix products by oneDNN, which any x86 processor is made to take here."""
 
 import platform
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -23,9 +24,10 @@ def as_for_a_large_model_on_amd(monkeypatch):
 
 
 def count_products(function):
-    with torch.profiler.profile() as profile:
+    kernel = torch.ops.mkldnn._linear_pointwise
+    with patch.object(torch.ops.mkldnn, "_linear_pointwise", wraps=kernel) as counted:
         function()
-    return sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events())
+    return counted.call_count
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

@@ -8,8 +8,8 @@ from tests.test_environments.scripted import make_tokenizer
 from thinkrl.data.config import DataConfig
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row
-from thinkrl.reasoning.environment import MathSteps
 from thinkrl.reasoning.explorer import Explorer, SearchContext
+from thinkrl.reasoning.problem import MathSteps
 from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.sampling import SamplingParams
 from thinkrl.sampling.drawing import Draft
@@ -48,9 +48,9 @@ class ScriptedSampler:
         return draft.to_trace(0)
 
 
-def explorer_of(environment=None, budget=None, seed=0, max_new_tokens=400, **columns):
+def explorer_of(problem=None, budget=None, seed=0, max_new_tokens=400, **columns):
     params = SamplingParams(max_new_tokens=max_new_tokens)
-    context = SearchContext(environment or MathSteps(), RENDERER, params, "\n")
+    context = SearchContext(problem or MathSteps(), RENDERER, params, "\n")
     return Explorer(RENDERER(Row({"prompt": "q", **columns}, "row 1")), context, seed, budget)
 
 

@@ -12,9 +12,9 @@ from thinkrl import InputError
 from thinkrl.data.tasks.game24 import can_reach_target, game24
 from thinkrl.reasoning import Node
 from thinkrl.reasoning.batching import run_together
-from thinkrl.reasoning.environment import MathSteps
 from thinkrl.reasoning.equations import equations
 from thinkrl.reasoning.game24 import Game24
+from thinkrl.reasoning.problem import MathSteps
 from thinkrl.reasoning.search import choose_solution
 from thinkrl.registry import SEARCH_REGISTRY
 from thinkrl.utils.imports import construct

@@ -34,6 +34,8 @@ PUBLIC_MODULES = [
 PUBLIC_NAMES = ["thinkrl.registry.algorithms.ALGORITHM_REGISTRY"]
 # Users are handed these and never construct them.
 MADE_BY_THINKRL = {"CheckResult", "Explorer", "ExportCheck", "ModelSource", "TrainResult"}
+# Only ThinkRL passes these, as their docstrings say.
+INTERNAL_KEYWORDS = {"channel", "is_general", "make_engine", "prepared", "urgent"}
 # Where a constructor takes **options, these hold their keys.
 OPTIONS = {
     "reward http": ScorerConfig,
@@ -98,7 +100,7 @@ def components():
         for name, component in built_in(table).items():
             path = f"{table.kind} {name}"
             surface[path] = ""
-            if table.kind not in ("family", "sampler"):
+            if table.kind != "family":
                 surface |= _settings(path, getattr(component, "config_class", component))
     return surface
 
@@ -173,6 +175,8 @@ def _member(value, skip=0):
 def _signature(function, skip):
     parameters = []
     for parameter in list(inspect.signature(function).parameters.values())[skip:]:
+        if parameter.kind is parameter.KEYWORD_ONLY and parameter.name in INTERNAL_KEYWORDS:
+            continue
         default = parameter.default
         is_plain = default is None or type(default) in (bool, int, float, str) or default == ()
         if not (is_plain or default is parameter.empty):

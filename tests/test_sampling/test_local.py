@@ -34,7 +34,9 @@ def make_requests(copies=3, **params):
 def test_sampled_logprobs_equal_the_trainers_at_another_temperature(architecture):
     model = tiny.make_model(architecture).train()
     # Few rows at a time, so that rows finish, move and are replaced.
-    traces = make_sampler(model, max_rows=5, max_tokens=9).sample(make_requests(temperature=0.6))
+    traces = make_sampler(model, max_concurrent=5, max_tokens=9).sample(
+        make_requests(temperature=0.6)
+    )
 
     batch = Batch.from_traces(traces, temperature=torch.full((len(traces),), 0.6))
     assert len({len(trace.completion_ids) for trace in traces}) > 1
@@ -49,7 +51,7 @@ def test_greedy_output_equals_that_of_transformers(architecture, penalty):
     model = tiny.make_model(architecture).eval()
     requests = make_requests(copies=1, temperature=0, repetition_penalty=penalty)
 
-    traces = make_sampler(model, max_rows=4).sample(requests)
+    traces = make_sampler(model, max_concurrent=4).sample(requests)
 
     for request, trace in zip(requests, traces, strict=True):
         prompt = torch.tensor([request.prompt_ids])
@@ -65,7 +67,9 @@ def test_greedy_output_equals_that_of_transformers(architecture, penalty):
         assert list(trace.token_ids) == expected[0].tolist()
 
 
-@pytest.mark.parametrize("options", [{"fast_path": False}, {"max_rows": 1}, {"max_rows": 7}])
+@pytest.mark.parametrize(
+    "options", [{"fast_path": False}, {"max_concurrent": 1}, {"max_concurrent": 7}]
+)
 def test_a_sample_depends_on_its_seed_and_not_on_the_path_or_its_neighbours(options):
     model = tiny.make_model("gpt2")
     requests = make_requests(top_p=0.9) + make_requests(copies=1, max_new_tokens=3, top_k=5)
@@ -120,7 +124,7 @@ def test_tokens_are_drawn_from_the_distribution_that_transformers_defines(settin
     params = SamplingParams(max_new_tokens=1, **settings)
     requests = [Request(tuple(prompt[0].tolist()), params, seed) for seed in range(4000)]
 
-    traces = make_sampler(model, max_rows=4000).sample(requests)
+    traces = make_sampler(model, max_concurrent=4000).sample(requests)
 
     logits = reshaped = model(prompt).logits[:, -1].detach()
     for processor in processors:
@@ -178,7 +182,7 @@ def test_faults_are_named():
 def test_sampling_in_bfloat16_stays_near_the_trainer(device):
     model = tiny.make_model(initializer_range=0.05).to(device)
     policy = CausalPolicy(model, compute_dtype=torch.bfloat16)
-    sampler = LocalSampler(policy, tiny.make_tokenizer(), max_rows=5)
+    sampler = LocalSampler(policy, tiny.make_tokenizer(), max_concurrent=5)
     batch = Batch.from_traces(sampler.sample(make_requests()))
     expected = policy.score(batch).logprobs.cpu()
     torch.testing.assert_close(batch["sampler_logprobs"], expected, atol=0.03, rtol=0)

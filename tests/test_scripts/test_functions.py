@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 import thinkrl
 from tests import tiny
 from tests.test_judging.stand_in import StandIn
-from thinkrl.reasoning import StepEnvironment
+from thinkrl.reasoning import Problem
 
 
 def test_a_run_is_evaluated_sampled_scored_exported_and_reported(config, tmp_path, monkeypatch):
@@ -45,7 +45,7 @@ def test_generate_takes_a_config_object_and_one_prompt(config):
         thinkrl.generate(loaded, prompts="1+1=", samples=0)
 
 
-class AnyAnswer(StepEnvironment):
+class AnyAnswer(Problem):
     def __init__(self, says):
         self.says = says
 

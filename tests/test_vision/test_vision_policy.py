@@ -129,7 +129,7 @@ def test_greedy_answers_are_those_of_transformers(source, saved, kind, fast_path
     policy = make_policy(opened, fast_path=fast_path)
     params = SamplingParams(max_new_tokens=4, temperature=0, repetition_penalty=1.5)
     tasks = [task_of(opened, text, pictures) for text, pictures, _ in ROWS[:5]]
-    sampler = VisionSampler(policy, opened.tokenizer, stop_tokens=(), max_rows=4)
+    sampler = VisionSampler(policy, opened.tokenizer, stop_tokens=(), max_concurrent=4)
     traces = sampler.sample([Request(t.prompt_ids, params, 0, images=t.images) for t in tasks])
     for (text, pictures, _), trace in zip(ROWS, traces, strict=False):
         expected = policy.model.generate(

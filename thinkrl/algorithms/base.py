@@ -55,7 +55,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         max_tokens_per_microbatch: The most tokens in one forward pass. It only affects memory and
             speed. By default it suits the device.
         seed: Orders the mini-batches.
-        make_engine: Makes what applies the gradients. The trainer passes one that shards them.
+        make_engine: Internal. The trainer passes what applies the gradients, and may shard them.
         **settings: The keys of `config_class`.
 
     Attributes:

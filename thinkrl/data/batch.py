@@ -33,7 +33,7 @@ class Batch(Mapping[str, Tensor]):
     Args:
         columns: The tensors, taken as they are. `from_mapping` checks them first.
         images: Each row's pictures, if any row has some.
-        prepared: Whether an algorithm has added its own columns already.
+        prepared: Internal. Whether an algorithm has added its own columns already.
     """
 
     def __init__(

@@ -37,7 +37,7 @@ class Prompt:
         top_p: Draw from the fewest tokens whose probabilities reach this sum.
         top_k: Draw from this many of the likeliest tokens. 0 is off.
         repetition_penalty: Above 1, discourages tokens that have occurred.
-        stop_token_ids: The ids that end the answer. By default, the model's EOS.
+        stop_tokens: The ids that end the answer. By default, the model's EOS.
         stop: Up to four strings that end it.
         seed: Makes the draw repeatable.
     """
@@ -49,7 +49,7 @@ class Prompt:
     top_p: float = 1.0
     top_k: int = 0
     repetition_penalty: float = 1.0
-    stop_token_ids: Sequence[int] | None = None
+    stop_tokens: Sequence[int] | None = None
     stop: Sequence[str] = ()
     seed: int | None = None
 
@@ -63,13 +63,14 @@ class Completion:
         logprobs: Theirs, in the distribution that they were drawn from: after temperature, top-k,
             top-p and the penalty.
         finish_reason: Why it ended.
-        version: The oldest weights that may have written it. None if this client has sent none.
+        policy_version: The oldest weights that may have written it. None if this client has sent
+            none.
     """
 
     token_ids: tuple[int, ...]
     logprobs: tuple[float, ...]
     finish_reason: Literal["stop", "length"]
-    version: int | None
+    policy_version: int | None
 
 
 class VLLMClient:
@@ -102,7 +103,7 @@ class VLLMClient:
 
         Args:
             prompts: What to continue, and how.
-            urgent: Do not wait behind other threads' prompts for one of `max_concurrent` places.
+            urgent: Internal. Do not wait behind other threads' prompts for a place.
 
         Raises:
             WeightsLostError: The server does not hold the weights that this client sent last.
@@ -206,8 +207,8 @@ def _body(prompt: Prompt, weights_label: str) -> dict[str, Any]:
         "min_p": 0.0,
         "repetition_penalty": prompt.repetition_penalty,
         "seed": prompt.seed,
-        "stop_token_ids": list(prompt.stop_token_ids or ()),
-        "ignore_eos": prompt.stop_token_ids is not None,
+        "stop_token_ids": list(prompt.stop_tokens or ()),
+        "ignore_eos": prompt.stop_tokens is not None,
         "stop": list(prompt.stop),
         "skip_special_tokens": False,
         "spaces_between_special_tokens": False,

@@ -38,13 +38,13 @@ class Family:
     Attributes:
         name: Its name in the registry, and that of its own settings under `model`, if it has any.
         auto_class: What loads its weights.
-        sampler: Its in-process sampler, as a name in `SAMPLER_REGISTRY` or an import path.
+        sampler: The import path of its in-process sampler.
         refuses: Why each feature that it lacks cannot work, and what to do instead.
     """
 
     name: ClassVar[str] = "causal"
     auto_class: ClassVar[Any] = AutoModelForCausalLM
-    sampler: ClassVar[str] = "causal"
+    sampler: ClassVar[str] = "thinkrl.sampling:LocalSampler"
     refuses: ClassVar[Mapping[Feature, str]] = {
         "denoising": "it writes its tokens from left to right. Remove the section.",
         "masking": "it never sees the later tokens, so none need hiding. Remove the section.",

@@ -1,13 +1,13 @@
 """The parts for writing a search, a kind of problem, or a labeller of steps.
 
 `thinkrl.reason` and `thinkrl.label_steps` run them. The built-in ones are in `SEARCH_REGISTRY`,
-`STEP_ENVIRONMENT_REGISTRY` and `LABELLER_REGISTRY`.
+`PROBLEM_REGISTRY` and `LABELLER_REGISTRY`.
 """
 
 from thinkrl.reasoning.batching import Work
-from thinkrl.reasoning.environment import StepEnvironment
 from thinkrl.reasoning.explorer import Explorer
 from thinkrl.reasoning.labelling import Labeller
+from thinkrl.reasoning.problem import Problem
 from thinkrl.reasoning.search import Search, StepSearch, best_first, prune
 from thinkrl.reasoning.thinking import split_thought
 from thinkrl.reasoning.tree import Node
@@ -16,8 +16,8 @@ __all__ = [
     "Explorer",
     "Labeller",
     "Node",
+    "Problem",
     "Search",
-    "StepEnvironment",
     "StepSearch",
     "Work",
     "best_first",

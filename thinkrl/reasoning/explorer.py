@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Task, Trace
 from thinkrl.reasoning.batching import Work
-from thinkrl.reasoning.environment import StepEnvironment
+from thinkrl.reasoning.problem import Problem
 from thinkrl.reasoning.steps import Span, split_steps
 from thinkrl.reasoning.tree import Node, Status
 from thinkrl.rewards.base import Failure
@@ -21,14 +21,14 @@ class SearchContext:
     """What the problems of a search share.
 
     Attributes:
-        environment: The rules.
+        problem: The rules.
         renderer: The renderer of the tasks, with the model's tokenizer.
         params: How to sample. `max_new_tokens` limits a whole solution.
         separator: What ends a step.
         context_length: The most tokens in one sequence, if the model has a limit.
     """
 
-    environment: StepEnvironment
+    problem: Problem
     renderer: PromptRenderer
     params: SamplingParams
     separator: str = "\n\n"
@@ -43,7 +43,7 @@ class Explorer:
 
     Attributes:
         task: The problem.
-        environment: Its rules.
+        problem: Its rules.
         root: The tree.
         num_tokens: The tokens generated so far.
         num_samples: The sequences sampled so far.
@@ -53,7 +53,7 @@ class Explorer:
     def __init__(
         self, task: Task, context: SearchContext, seed: int, budget: int | None = None
     ) -> None:
-        self.task, self.context, self.environment = task, context, context.environment
+        self.task, self.context, self.problem = task, context, context.problem
         self.root = Node(task.prompt_ids)
         self.num_tokens = self.num_samples = 0
         self.failures: list[str] = []
@@ -66,13 +66,13 @@ class Explorer:
         """Whether the budget is used up."""
         return self.num_tokens >= self._budget
 
-    def expand(self, nodes: Sequence[Node], width: int, max_tokens: int) -> Work[list[Node]]:
+    def expand(self, nodes: Sequence[Node], width: int, max_new_tokens: int) -> Work[list[Node]]:
         """Sample `width` next steps for each node, and return the new ones that are sound."""
         # In turns, so that a budget that runs out is shared among the nodes.
         parents = [node for _ in range(width) for node in nodes if self._room(node) > 0]
         stop = (*self.context.params.stop, self.context.separator)
         traces = yield from self._draw(
-            [self._request(node, min(max_tokens, self._room(node)), stop) for node in parents]
+            [self._request(node, min(max_new_tokens, self._room(node)), stop) for node in parents]
         )
         known = {child for node in nodes for child in node.children}
         children = []
@@ -101,7 +101,7 @@ class Explorer:
         """Add a step that was written elsewhere than at this place in the tree."""
         text += self.context.separator
         token_ids = tuple(self._tokenizer.encode(text, add_special_tokens=False))
-        is_last = self.environment.concludes(self.task, (*parent.steps, text.strip()))
+        is_last = self.problem.concludes(self.task, (*parent.steps, text.strip()))
         status: Status = "finished" if is_last else "open"
         status = "cut_off" if len(token_ids) > self._room(parent) else status
         return self._add(parent, Trace(token_ids, ()), Span(0, len(token_ids), text), status)
@@ -123,11 +123,11 @@ class Explorer:
             if node.parent is not None and not node.text.strip():
                 node.score = node.parent.score
 
-    def ask(self, questions: Sequence[str], max_tokens: int) -> Work[list[str]]:
+    def ask(self, questions: Sequence[str], max_new_tokens: int) -> Work[list[str]]:
         """Put questions about the problem to the model, and return the replies that it can give."""
         prompts = [tuple(self.context.renderer.encode_prompt(text)) for text in questions]
-        room = (self.context.context_length or math.inf) - max_tokens
-        params = self.context.params.model_copy(update={"max_new_tokens": max_tokens})
+        room = (self.context.context_length or math.inf) - max_new_tokens
+        params = self.context.params.model_copy(update={"max_new_tokens": max_new_tokens})
         traces = iter(
             (yield from self._draw([Request(p, params) for p in prompts if len(p) <= room]))
         )
@@ -142,12 +142,12 @@ class Explorer:
 
     def answer(self, node: Node) -> str | None:
         """Return a finished solution's answer."""
-        return self.environment.answer(self.task, node.steps) if node.status == "finished" else None
+        return self.problem.answer(self.task, node.steps) if node.status == "finished" else None
 
     def is_correct(self, node: Node) -> bool | None:
         """Grade a solution by the gold answer. One that is not finished is wrong."""
         steps = node.steps if node.status == "finished" else ()
-        return self.environment.is_correct(self.task, steps)
+        return self.problem.is_correct(self.task, steps)
 
     def _draw(self, requests: Sequence[Request]) -> Work[list[Trace]]:
         """Sample in waves that cannot overspend, even if every request runs to its limit."""
@@ -169,8 +169,10 @@ class Explorer:
             traces += drawn
         return traces
 
-    def _request(self, node: Node, max_tokens: int, stop: tuple[str, ...]) -> Request:
-        params = self.context.params.model_copy(update={"max_new_tokens": max_tokens, "stop": stop})
+    def _request(self, node: Node, max_new_tokens: int, stop: tuple[str, ...]) -> Request:
+        params = self.context.params.model_copy(
+            update={"max_new_tokens": max_new_tokens, "stop": stop}
+        )
         return Request(self.root.token_ids + node.written_ids, params)
 
     def _room(self, node: Node) -> int:
@@ -194,9 +196,9 @@ class Explorer:
         """Return the parent's child for a step: a new one, unless it has that step already."""
         steps = (*parent.steps, span.text.strip())
         if status != "cut_off" and steps[-1]:
-            if not self.environment.is_legal(self.task, steps):
+            if not self.problem.is_legal(self.task, steps):
                 status = "invalid"
-            elif self.environment.is_final(self.task, steps):
+            elif self.problem.is_final(self.task, steps):
                 status = "finished"
         for child in parent.children:
             was = "open" if child.status == "pruned" else child.status

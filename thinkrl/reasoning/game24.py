@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from thinkrl.data.records import Task
 from thinkrl.data.tasks.game24 import OPERATIONS, TARGET
-from thinkrl.reasoning.environment import StepEnvironment, Steps
+from thinkrl.reasoning.problem import Problem, Steps
 from thinkrl.utils.errors import InputError
 
 _NUMBER = r"(-?\d{1,9}(?:/[1-9]\d{0,8}|\.\d{1,9})?)"
@@ -19,7 +19,7 @@ class _Term(NamedTuple):
     expression: str
 
 
-class Game24(StepEnvironment):
+class Game24(Problem):
     """Make 24 of a row's `numbers`. A step such as `13 - 9 = 4` replaces two numbers with one.
 
     A step is legal if its numbers are left, its arithmetic is exact, and the last one gives 24.
@@ -39,15 +39,15 @@ class Game24(StepEnvironment):
         return left[0].expression[1:-1] if left and len(left) == 1 else None
 
     def is_correct(self, task: Task, steps: Steps) -> bool:
-        """See `StepEnvironment.is_correct`."""
+        """See `Problem.is_correct`."""
         return self.state(task, steps) == (TARGET,)
 
     def is_legal(self, task: Task, steps: Steps) -> bool:
-        """See `StepEnvironment.is_legal`."""
+        """See `Problem.is_legal`."""
         return len(self.state(task, steps)) > 1 or self.is_correct(task, steps)
 
     def is_final(self, task: Task, steps: Steps) -> bool:
-        """See `StepEnvironment.is_final`."""
+        """See `Problem.is_final`."""
         return len(self.state(task, steps)) == 1
 
     def state(self, task: Task, steps: Steps) -> tuple[Fraction, ...]:
@@ -55,11 +55,11 @@ class Game24(StepEnvironment):
         return tuple(sorted(term.value for term in _replay(task, steps) or ()))
 
     def describe(self, task: Task, steps: Steps) -> str:
-        """See `StepEnvironment.describe`."""
+        """See `Problem.describe`."""
         return f"Numbers: {' '.join(map(str, self.state(task, steps)))}"
 
     def propose_prompt(self, task: Task, steps: Steps) -> str:
-        """See `StepEnvironment.propose_prompt`."""
+        """See `Problem.propose_prompt`."""
         return (
             "Combine two of the numbers with +, -, * or /. Write one way per line.\n"
             "Numbers: 2 3 7\n2 + 3 = 5\n7 - 2 = 5\n3 * 7 = 21\n2 * 7 = 14\n\n"
@@ -67,7 +67,7 @@ class Game24(StepEnvironment):
         )
 
     def value_prompt(self, task: Task, steps: Steps) -> str:
-        """See `StepEnvironment.value_prompt`."""
+        """See `Problem.value_prompt`."""
         return (
             "Can the numbers make 24 with +, -, * and /? End with sure, likely or impossible.\n"
             "Numbers: 3 8\n3 * 8 = 24, so: sure\n"

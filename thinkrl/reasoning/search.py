@@ -101,7 +101,7 @@ def choose_solution(explorer: Explorer, solutions: Sequence[Node], vote: Vote) -
         voters = (index for index, answer in enumerate(answers) if answer is not None)
         winner = max(voters, key=numbers.__getitem__, default=None)
     else:
-        winner = majority_vote(answers, equivalent=explorer.environment.equivalent, weights=numbers)
+        winner = majority_vote(answers, equivalent=explorer.problem.equivalent, weights=numbers)
     return None if winner is None else solutions[winner]
 
 

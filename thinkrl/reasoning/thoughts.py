@@ -92,7 +92,7 @@ class TreeOfThoughts(StepSearch):
         # A state that is reached a second way scores 0, and costs no judgement.
         firsts: dict[object, Node] = {}
         for child in children:
-            state = (explorer.environment.state(explorer.task, child.steps), child.status)
+            state = (explorer.problem.state(explorer.task, child.steps), child.status)
             child.score = None if firsts.setdefault(state, child) is child else 0.0
         judge = {"value": self._value, "vote": self._vote}.get(self.judge)
         distinct = list(firsts.values())
@@ -100,8 +100,8 @@ class TreeOfThoughts(StepSearch):
         return best_first(children)
 
     def _propose(self, explorer: Explorer, nodes: Sequence[Node]) -> Work[list[Node]]:
-        environment, task = explorer.environment, explorer.task
-        questions = [environment.propose_prompt(task, node.steps) for node in nodes]
+        problem, task = explorer.problem, explorer.task
+        questions = [problem.propose_prompt(task, node.steps) for node in nodes]
         replies = yield from explorer.ask(questions, self.max_reply_tokens)
         children = []
         for node, reply in zip(nodes, replies, strict=True):
@@ -111,7 +111,7 @@ class TreeOfThoughts(StepSearch):
         return [child for child in children if child.is_sound]
 
     def _value(self, explorer: Explorer, nodes: Sequence[Node]) -> Work[None]:
-        questions = [explorer.environment.value_prompt(explorer.task, n.steps) for n in nodes]
+        questions = [explorer.problem.value_prompt(explorer.task, n.steps) for n in nodes]
         repeated = [question for question in questions for _ in range(self.judgements)]
         replies = iter((yield from explorer.ask(repeated, self.max_reply_tokens)))
         for node in nodes:
@@ -124,7 +124,7 @@ class TreeOfThoughts(StepSearch):
     def _vote(self, explorer: Explorer, nodes: Sequence[Node]) -> Work[None]:
         votes = ["1"] * self.judgements
         if len(nodes) > 1:
-            question = explorer.environment.vote_prompt(explorer.task, [n.steps for n in nodes])
+            question = explorer.problem.vote_prompt(explorer.task, [n.steps for n in nodes])
             replies = yield from explorer.ask([question] * self.judgements, self.max_reply_tokens)
             votes = [numbers[-1] for reply in replies if (numbers := re.findall(r"\d+", reply))]
         counts = [float(votes.count(str(number + 1))) for number in range(len(nodes))]

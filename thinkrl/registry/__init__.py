@@ -3,8 +3,8 @@
 from thinkrl.registry.algorithms import ALGORITHM_REGISTRY
 from thinkrl.registry.base import Registry
 from thinkrl.registry.environments import ENVIRONMENT_REGISTRY
-from thinkrl.registry.families import FAMILY_REGISTRY, SAMPLER_REGISTRY
-from thinkrl.registry.reasoning import LABELLER_REGISTRY, SEARCH_REGISTRY, STEP_ENVIRONMENT_REGISTRY
+from thinkrl.registry.families import FAMILY_REGISTRY
+from thinkrl.registry.reasoning import LABELLER_REGISTRY, PROBLEM_REGISTRY, SEARCH_REGISTRY
 from thinkrl.registry.rewards import REWARD_REGISTRY
 from thinkrl.registry.step_scorers import STEP_SCORER_REGISTRY
 from thinkrl.registry.tasks import TASK_REGISTRY
@@ -14,10 +14,9 @@ __all__ = [
     "ENVIRONMENT_REGISTRY",
     "FAMILY_REGISTRY",
     "LABELLER_REGISTRY",
+    "PROBLEM_REGISTRY",
     "REWARD_REGISTRY",
-    "SAMPLER_REGISTRY",
     "SEARCH_REGISTRY",
-    "STEP_ENVIRONMENT_REGISTRY",
     "STEP_SCORER_REGISTRY",
     "TASK_REGISTRY",
     "Registry",

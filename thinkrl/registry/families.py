@@ -1,4 +1,4 @@
-"""The kinds of model that can be trained, and the in-process samplers that they name."""
+"""The kinds of model that can be trained."""
 
 from thinkrl.registry.base import Registry
 
@@ -10,12 +10,4 @@ FAMILY_REGISTRY = Registry(
         "vision": "thinkrl.models.vision.family:VisionFamily",
     },
     plural="families",
-)
-SAMPLER_REGISTRY = Registry(
-    "sampler",
-    {
-        "causal": "thinkrl.sampling.local:LocalSampler",
-        "denoising": "thinkrl.sampling.denoising:DenoisingSampler",
-        "vision": "thinkrl.sampling.vision:VisionSampler",
-    },
 )

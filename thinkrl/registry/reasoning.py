@@ -1,4 +1,4 @@
-"""The searches, step environments and labellers that a reasoning config can name."""
+"""The searches, problems and labellers that a reasoning config can name."""
 
 from thinkrl.registry.base import Registry
 
@@ -13,11 +13,11 @@ SEARCH_REGISTRY = Registry(
     },
     plural="searches",
 )
-STEP_ENVIRONMENT_REGISTRY = Registry(
-    "step_environment",
+PROBLEM_REGISTRY = Registry(
+    "problem",
     {
         "game24": "thinkrl.reasoning.game24:Game24",
-        "math": "thinkrl.reasoning.environment:MathSteps",
+        "math": "thinkrl.reasoning.problem:MathSteps",
     },
 )
 LABELLER_REGISTRY = Registry(

@@ -44,17 +44,17 @@ def round_up(count: int, multiple: int) -> int:
 class SharedPrefixCache:
     """Holds, for each layer, the prompts' states and each answer's own.
 
-    Prompts are `[P, Hkv, longest prompt, D]`, and answers `[max_rows, Hkv, max_new_tokens, D]`.
+    Prompts are `[P, Hkv, longest prompt, D]`, and answers `[rows, Hkv, max_new_tokens, D]`.
     The live answers always fill the first slots, so attention reads one dense block.
 
     Args:
-        max_rows: The most answers that are written at a time.
+        max_concurrent: The most answers that are written at a time.
         max_new_tokens: The most tokens in one answer.
     """
 
-    def __init__(self, max_rows: int, max_new_tokens: int) -> None:
+    def __init__(self, max_concurrent: int, max_new_tokens: int) -> None:
         self.prompts: list[Prompt] = []
-        self._max_rows = max_rows
+        self._max_concurrent = max_concurrent
         self.slot_length = round_up(max_new_tokens, ALIGNMENT)
         self._shared: list[KeysAndValues] = []
         self._own: list[KeysAndValues] = []
@@ -132,7 +132,7 @@ class SharedPrefixCache:
         return partial(_decode_layer, layers, (rows, newest), seating, own_mask, shared_mask)
 
     def _allocate(self, like: Tensor) -> Tensor:
-        return like.new_zeros(self._max_rows, like.shape[1], self.slot_length, like.shape[3])
+        return like.new_zeros(self._max_concurrent, like.shape[1], self.slot_length, like.shape[3])
 
 
 def _lengthened(states: Tensor, length: int) -> Tensor:

@@ -32,7 +32,7 @@ class DenoisingSampler(InProcessSampler[DiffusionPolicy]):
         policy: The model.
         tokenizer: Its tokenizer.
         stop_tokens: The ids that end an answer, in place of those that the model declares.
-        max_rows: The most answers that are written at a time. By default it suits the device.
+        max_concurrent: The most answers that are written at a time. By default it suits the device.
         max_tokens: The most tokens in one forward pass. Likewise.
     """
 
@@ -56,7 +56,7 @@ class DenoisingSampler(InProcessSampler[DiffusionPolicy]):
 
     def _fill(self, canvases: Sequence[Canvas]) -> None:
         waiting, live = iter(canvases), list[Canvas]()
-        while live := [*live, *islice(waiting, self._max_rows - len(live))]:
+        while live := [*live, *islice(waiting, self._max_concurrent - len(live))]:
             for part in split_as_rectangles([[c.sequence] for c in live], self._max_tokens):
                 self._step([live[index] for index in part])
             live = [canvas for canvas in live if canvas.finish_reason is None]

@@ -26,14 +26,14 @@ class InProcessSampler(Generic[PolicyT]):
         tokenizer: PreTrainedTokenizerBase,
         *,
         stop_tokens: Collection[int] | None = None,
-        max_rows: int | None = None,
+        max_concurrent: int | None = None,
         max_tokens: int | None = None,
     ) -> None:
         self._policy, self._tokenizer = policy, tokenizer
         if stop_tokens is None:
             stop_tokens = find_stop_tokens(tokenizer, self._configs_with_stop_tokens())
         self._stop_tokens = stop_tokens
-        self._max_rows = max_rows or default_max_rows(policy.device)
+        self._max_concurrent = max_concurrent or default_max_concurrent(policy.device)
         self._max_tokens = max_tokens or (CPU_BUDGET if policy.device.type == "cpu" else GPU_BUDGET)
         self._version = 0
 
@@ -50,6 +50,6 @@ class InProcessSampler(Generic[PolicyT]):
             raise InputError("A prompt needs at least one token.")
 
 
-def default_max_rows(device: torch.device) -> int:
+def default_max_concurrent(device: torch.device) -> int:
     """Return how many answers are written at a time, if the user does not say."""
     return _CPU_ROWS if device.type == "cpu" else _GPU_ROWS

@@ -25,7 +25,7 @@ class LocalSampler(InProcessSampler[CausalPolicy]):
         policy: The model.
         tokenizer: Its tokenizer, for stop tokens and stop strings.
         stop_tokens: The ids that end an answer, in place of those that the model declares.
-        max_rows: The most answers that are written at a time. By default it suits the device.
+        max_concurrent: The most answers that are written at a time. By default it suits the device.
         max_tokens: The most prompt tokens in one forward pass of the fast path. Likewise.
     """
 
@@ -52,7 +52,7 @@ class LocalSampler(InProcessSampler[CausalPolicy]):
         # Packing costs about as much as it saves in five passes, and cannot be compiled.
         packs = num_passes >= 8 and not policy.compiles
         with prepacked_linears(policy.model) if packs else nullcontext():
-            SharedPrefixDecoder(policy, drafts, self._max_rows, self._max_tokens).run()
+            SharedPrefixDecoder(policy, drafts, self._max_concurrent, self._max_tokens).run()
 
     def _plain_batches(self, drafts: Sequence[Draft]) -> list[list[Draft]]:
         alike: dict[tuple[int, int], list[Draft]] = {}
@@ -60,7 +60,7 @@ class LocalSampler(InProcessSampler[CausalPolicy]):
             length = 0 if self._can_pad else len(draft.request.prompt_ids)
             # With one limit per batch, no finished row is carried beyond the model's context.
             alike.setdefault((length, draft.request.params.max_new_tokens), []).append(draft)
-        size = self._max_rows if self._can_batch else 1
+        size = self._max_concurrent if self._can_batch else 1
         return [rows[i : i + size] for rows in alike.values() for i in range(0, len(rows), size)]
 
     @cached_property

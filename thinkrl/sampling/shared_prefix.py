@@ -37,15 +37,15 @@ class SharedPrefixDecoder:
     Args:
         policy: The model.
         drafts: The answers to write.
-        max_rows: The most answers that are written at a time.
+        max_concurrent: The most answers that are written at a time.
         max_tokens: The most prompt tokens in one forward pass.
     """
 
     def __init__(
-        self, policy: CausalPolicy, drafts: Sequence[Draft], max_rows: int, max_tokens: int
+        self, policy: CausalPolicy, drafts: Sequence[Draft], max_concurrent: int, max_tokens: int
     ) -> None:
         self._policy = policy
-        self._max_rows = min(max_rows, len(drafts))
+        self._max_concurrent = min(max_concurrent, len(drafts))
         self._max_tokens = max_tokens
         self._device = policy.device
         self._context_length = policy.context_length or sys.maxsize
@@ -54,7 +54,7 @@ class SharedPrefixDecoder:
         self._waiting = deque(sorted(drafts, key=_prompt))
         self._live: list[Draft] = []
         longest = max(draft.request.params.max_new_tokens for draft in drafts)
-        self._cache = SharedPrefixCache(self._max_rows, longest)
+        self._cache = SharedPrefixCache(self._max_concurrent, longest)
         self._graphs = Graphs(self._device)
         self._last_hidden: dict[Prompt, Tensor] = {}
 
@@ -96,7 +96,9 @@ class SharedPrefixDecoder:
         """
         # A graph serves one set of shapes, so under graphs all sizes are rounded up.
         num_live, is_rounded = len(self._live), self._graphs.is_on
-        num_rows = min(round_up(num_live, _ROWS_AT_A_TIME if is_rounded else 1), self._max_rows)
+        num_rows = min(
+            round_up(num_live, _ROWS_AT_A_TIME if is_rounded else 1), self._max_concurrent
+        )
         prompts = [_prompt(draft) for draft in self._live]
         seating = self._cache.seat(prompts, num_rows, in_round_sizes=is_rounded)
         lengths = [len(draft.tokens) for draft in self._live]
@@ -129,9 +131,9 @@ class SharedPrefixDecoder:
         return self._policy.hidden_states(tokens, positions, attention)
 
     def _num_to_admit(self) -> int:
-        count = min(self._max_rows - len(self._live), len(self._waiting))
+        count = min(self._max_concurrent - len(self._live), len(self._waiting))
         # A prefill is a forward pass of its own, so wait until it is worth one.
-        return count if count >= min(self._max_rows // 4, len(self._waiting)) else 0
+        return count if count >= min(self._max_concurrent // 4, len(self._waiting)) else 0
 
     def _admit(self, count: int) -> list[Tensor]:
         """Start waiting rows, and return the hidden state `[1, hidden]` that ends each prompt."""

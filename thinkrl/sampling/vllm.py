@@ -72,7 +72,7 @@ class VLLMSampler:
         ranks: The processes of the job. Only the trainer passes this, and the next two.
         whole: Gives the full tensor of a parameter that may be sharded. All ranks call it together.
         logprobs: Gives the trainer's `[B, T]` log-probs of a batch. All ranks call it together.
-        max_rows: The most answers that are asked for at a time.
+        max_concurrent: The most answers that are asked for at a time.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class VLLMSampler:
         ranks: Ranks = ALONE,
         whole: Callable[[Tensor], Tensor] = identity,
         logprobs: Callable[[Batch], Tensor] | None = None,
-        max_rows: int | None = None,
+        max_concurrent: int | None = None,
     ) -> None:
         check_mergeable(policy.model)
         self._policy = policy
@@ -95,7 +95,7 @@ class VLLMSampler:
         self._stop_tokens = find_stop_tokens(tokenizer, [policy.model.generation_config])
         self._decode = partial(decode, tokenizer)
         self._vocab_size = len(tokenizer)
-        self._client = VLLMClient(config, max_concurrent=max_rows or 256)
+        self._client = VLLMClient(config, max_concurrent=max_concurrent or 256)
 
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
         """See `Sampler.sample`. Threads of the main rank may call it, even during a sync.
@@ -182,14 +182,14 @@ def _prompt(request: Request, stop_tokens: Collection[int]) -> Prompt:
         top_p=params.top_p,
         top_k=params.top_k,
         repetition_penalty=params.repetition_penalty,
-        stop_token_ids=sorted(stop_tokens),
+        stop_tokens=sorted(stop_tokens),
         stop=params.stop[:_MAX_STOP_STRINGS],
         seed=request.seed,
     )
 
 
 def _trace(draft: Draft, completion: Completion) -> Trace:
-    if completion.version is None:
+    if completion.policy_version is None:
         raise WeightsLostError("vLLM has not been sent the policy's weights. Call sync_weights.")
     # Replaying the tokens ends the answer exactly where the in-process sampler would.
     for token, logprob in zip(completion.token_ids, completion.logprobs, strict=True):
@@ -199,6 +199,6 @@ def _trace(draft: Draft, completion: Completion) -> Trace:
     else:
         # The server found a stop string, in text that it spaces differently.
         draft.finish_reason = "stop_string"
-    trace = draft.to_trace(completion.version)
+    trace = draft.to_trace(completion.policy_version)
     is_reshaped = draft.request.params.reshapes_distribution
     return replace(trace, sampler_logprobs=None) if is_reshaped else trace

@@ -20,7 +20,6 @@ from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.transformer import TransformerPolicy
 from thinkrl.peft.adapters import check_trainable, load_for_training, usable_length
-from thinkrl.registry import SAMPLER_REGISTRY
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.sampling.vllm import VLLMSampler, check_server
 from thinkrl.training.config.schema import Config, find_algorithm
@@ -33,6 +32,7 @@ from thinkrl.training.sources.offline import ExampleSource
 from thinkrl.training.sources.online import RolloutSource
 from thinkrl.training.sources.runners import LocalRunner, Runner, ServerRunner
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.imports import import_object
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import Ranks
 from thinkrl.utils.seeding import derive_seed
@@ -146,16 +146,16 @@ def _build_runner(
             ranks=engine.ranks,
             whole=engine.whole,
             logprobs=algorithm.logprobs,
-            max_rows=rollout.max_concurrent,
+            max_concurrent=rollout.max_concurrent,
         )
         cleanup.callback(server.close)
         runner = ServerRunner(server, engine.ranks, rollout.max_staleness + 1)
         return cleanup.enter_context(closing(runner))
     with engine.unsharded(policy) as whole_policy:
-        sampler = SAMPLER_REGISTRY[model.family.sampler](
+        sampler = import_object(model.family.sampler)(
             whole_policy,
             model.tokenizer,
-            max_rows=rollout.max_concurrent,
+            max_concurrent=rollout.max_concurrent,
             max_tokens=config.train.max_tokens_per_microbatch,
         )
     return LocalRunner(sampler, partial(engine.unsharded, policy), engine.ranks)

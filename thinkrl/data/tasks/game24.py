@@ -19,7 +19,7 @@ OPERATIONS: dict[str, Callable[[Fraction, Fraction], Fraction]] = {
 
 
 def game24(split: str) -> list[dict[str, Any]]:
-    """Four numbers from 1 to 13 that can make 24, for the `game24` step environment.
+    """Four numbers from 1 to 13 that can make 24, for the `game24` kind of problem.
 
     Args:
         split: "train" or "eval".

@@ -44,7 +44,7 @@ class HttpError(ThinkRLError):
     Args:
         reason: What happened, and what to do about it.
         status: The HTTP status, or the code of an error inside a 200. None if there was neither.
-        is_general: Whether any other request would fail too, as with a wrong key or no server.
+        is_general: Internal. Whether any other request would fail too, as with a wrong key.
     """
 
     def __init__(self, reason: str, status: int | None = None, *, is_general: bool = False) -> None:

@@ -125,7 +125,7 @@ class Sandbox:
         Args:
             source: Python code, which runs as `__main__`.
             stdin: Its standard input.
-            channel: A socket to give it as file descriptor 3.
+            channel: Internal. A socket to give it as file descriptor 3.
 
         Raises:
             SandboxError: The program could not be started.

@@ -22,7 +22,7 @@ class DiffusionFamily(Family):
     """Masked diffusion models: Dream, DiffuCoder and LLaDA."""
 
     name = "diffusion"
-    sampler = "denoising"
+    sampler = "thinkrl.sampling:DenoisingSampler"
     refuses: ClassVar[Mapping[Feature, str]] = {
         "critic": f"{_NO_PREFIX} a token has no state before it for a critic to value. Use an "
         "algorithm that compares a group's answers, such as grpo or rloo.",

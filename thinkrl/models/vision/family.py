@@ -21,7 +21,7 @@ class VisionFamily(Family):
 
     name = "vision"
     auto_class = AutoModelForImageTextToText
-    sampler = "vision"
+    sampler = "thinkrl.sampling:VisionSampler"
     refuses: ClassVar[Mapping[Feature, str]] = {
         **Family.refuses,
         "critic": "a critic would not see the images. Use an algorithm without one, such as grpo.",

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 from thinkrl.data.batch import Batch
 from thinkrl.models.loading import ModelSource
-from thinkrl.sampling.in_process import default_max_rows
+from thinkrl.sampling.in_process import default_max_concurrent
 from thinkrl.training.building import build
 from thinkrl.training.checking import answers, costs
 from thinkrl.training.checking.data import DataAudit
@@ -103,7 +103,7 @@ def _scaled_down(config: Config, model: ModelSource, num_ranks: int) -> Config:
     if not config.is_online:
         size = min(train.batch_size, _OFFLINE_ROWS * num_ranks)
         return config.model_copy(update={"train": train.model_copy(update={"batch_size": size})})
-    at_a_time = rollout.max_concurrent or default_max_rows(model.device)
+    at_a_time = rollout.max_concurrent or default_max_concurrent(model.device)
     num_prompts = max(1, at_a_time // rollout.samples_per_prompt) * num_ranks
     changes = {"prompts_per_step": min(rollout.prompts_per_step, num_prompts)}
     sections = {

@@ -44,7 +44,7 @@ def try_server(
     options: dict[str, Any] = {
         "max_new_tokens": rollout.max_new_tokens,
         "temperature": rollout.temperature,
-        "stop_token_ids": stop_tokens,
+        "stop_tokens": stop_tokens,
         "stop": rollout.stop[:4],
     }
     prompts = [Prompt(task.prompt_ids, seed=seed, **options) for seed, task in enumerate(tasks)]

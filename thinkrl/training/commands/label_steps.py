@@ -58,7 +58,7 @@ def write_labels(values: Mapping[str, Any], out: Path) -> Tally:
         workshop = Workshop(config, cleanup)
         tasks = workshop.tasks(held_in_rows(config.data, workshop.context.renderer))
         for task in tasks:
-            if workshop.context.environment.is_correct(task, ()) is None:
+            if workshop.context.problem.is_correct(task, ()) is None:
                 raise InputError(f"{task.row.place} has no gold answer to label by. Remove it.")
         fingerprint = _fingerprint(config, tasks)
         tally = _resumed(progress, rows_file, fingerprint)

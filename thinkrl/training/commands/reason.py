@@ -102,7 +102,7 @@ def _held_out(data: DataConfig, workshop: Workshop) -> list[Task]:
         raise InputError("data.eval is null. Give a question with --prompt, or rows with --data.")
     if data.eval.path == "auto":
         context = workshop.context
-        if tasks := open_splits(data, context.renderer, 0, context.environment.check).eval:
+        if tasks := open_splits(data, context.renderer, 0, context.problem.check).eval:
             return tasks
         raise InputError("No rows of data.train are held out. Name the rows with --data.")
     rows = list(read_rows(data.eval, "eval"))
@@ -148,7 +148,7 @@ def _line(
     line = {
         "row": task.row.place,
         "prompt": str(task.messages[-1]["content"]),
-        "gold": explorer.environment.gold(task),
+        "gold": explorer.problem.gold(task),
         "solution": solution,
         "reply": split_thought(solution).reply,
         "answer": chosen and explorer.answer(chosen),

@@ -8,13 +8,13 @@ from thinkrl.data.config import DataConfig
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import load_for_inference
-from thinkrl.registry import SAMPLER_REGISTRY
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.training.config.schema import Config
 from thinkrl.training.config.sections import RolloutConfig, TrainConfig
 from thinkrl.training.pairings import asked_by_rollout, check_pairing
 from thinkrl.training.saving.layout import CONFIG, MODEL
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.imports import import_object
 from thinkrl.utils.logging import logger
 from thinkrl.utils.settings import Settings
 
@@ -55,10 +55,10 @@ def load_sampler(model: ModelSource, config: CommandConfig) -> Sampler:
     policy = model.family.make_policy(
         load_for_inference(model), model, fast_path=settings.fast_path, compile=settings.compile
     )
-    sampler: Sampler = SAMPLER_REGISTRY[model.family.sampler](
+    sampler: Sampler = import_object(model.family.sampler)(
         policy,
         model.tokenizer,
-        max_rows=config.rollout.max_concurrent,
+        max_concurrent=config.rollout.max_concurrent,
         max_tokens=config.train.max_tokens_per_microbatch,
     )
     return sampler

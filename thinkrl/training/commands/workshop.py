@@ -15,12 +15,12 @@ from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import load_for_inference, usable_length
-from thinkrl.reasoning.environment import StepEnvironment
 from thinkrl.reasoning.explorer import Explorer, SearchContext
 from thinkrl.reasoning.labelling import Labeller, MonteCarloLabeller
+from thinkrl.reasoning.problem import Problem
 from thinkrl.reasoning.search import ChainOfThought, Search
 from thinkrl.registry.base import Registry
-from thinkrl.registry.reasoning import LABELLER_REGISTRY, SEARCH_REGISTRY, STEP_ENVIRONMENT_REGISTRY
+from thinkrl.registry.reasoning import LABELLER_REGISTRY, PROBLEM_REGISTRY, SEARCH_REGISTRY
 from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.sampling.vllm import VLLMSampler, check_server
@@ -34,17 +34,17 @@ from thinkrl.utils.seeding import derive_seed
 
 
 class ProblemConfig(ComponentConfig):
-    """Names a step environment. Other keys go to its constructor."""
+    """Names a kind of problem. Other keys go to its constructor."""
 
-    name: str | type[StepEnvironment] = "math"
+    name: str | type[Problem] = "math"
     """`math`, `game24`, `FILE.py:CLASS`, or from Python the class itself."""
 
-    def build(self) -> StepEnvironment:
-        """Import the environment, and give it its options."""
+    def build(self) -> Problem:
+        """Import the class, and give it its options."""
         with blaming("problem"):
-            found = _subclass(STEP_ENVIRONMENT_REGISTRY, self.name, StepEnvironment)
-            environment: StepEnvironment = construct(found, self.model_extra or {})
-        return environment
+            found = _subclass(PROBLEM_REGISTRY, self.name, Problem)
+            problem: Problem = construct(found, self.model_extra or {})
+        return problem
 
 
 class ReasoningConfig(CommandConfig):
@@ -90,14 +90,14 @@ class Workshop:
         renderer = PromptRenderer(
             self._model.tokenizer, config.data, length, rollout.max_new_tokens
         )
-        environment = cleanup.enter_context(closing(config.problem.build()))
+        problem = cleanup.enter_context(closing(config.problem.build()))
         self.context = SearchContext(
-            environment, renderer, rollout.params(), rollout.step_separator, length
+            problem, renderer, rollout.params(), rollout.step_separator, length
         )
 
     def tasks(self, rows: Sequence[Row]) -> list[Task]:
         """Render and check the rows."""
-        checked = usable_rows(rows, self.context.renderer, self.context.environment.check)
+        checked = usable_rows(rows, self.context.renderer, self.context.problem.check)
         return [task for _, task in checked]
 
     def explorer(self, task: Task, index: int, budget: int | None = None) -> Explorer:
@@ -115,7 +115,10 @@ class Workshop:
         check_server(config.rollout.vllm)
         policy = CausalPolicy(load_for_inference(model), fast_path=config.model.fast_path)
         server = VLLMSampler(
-            policy, model.tokenizer, config.rollout.vllm, max_rows=config.rollout.max_concurrent
+            policy,
+            model.tokenizer,
+            config.rollout.vllm,
+            max_concurrent=config.rollout.max_concurrent,
         )
         self._cleanup.enter_context(closing(server)).sync_weights(0)
         return server

@@ -15,7 +15,7 @@ from thinkrl.rewards.math.reward import MathReward
 Steps = Sequence[str]
 
 
-class StepEnvironment(ABC):
+class Problem(ABC):
     """The rules of a kind of problem. It holds no state: a state is a task and its steps so far.
 
     Only `is_correct` and `gold` may read the gold answer, and no search calls them.
@@ -82,7 +82,7 @@ class StepEnvironment(ABC):
         """Release processes."""
 
 
-class MathSteps(StepEnvironment):
+class MathSteps(Problem):
     """Problems with one final answer, which is read and compared as by the `math` reward.
 
     Args:
@@ -96,11 +96,11 @@ class MathSteps(StepEnvironment):
         self._math = MathReward(column=column, timeout=timeout)
 
     def answer(self, task: Task, steps: Steps) -> str | None:
-        """See `StepEnvironment.answer`."""
+        """See `Problem.answer`."""
         return self._math.final_answer("\n".join(steps))
 
     def is_correct(self, task: Task, steps: Steps) -> bool | None:
-        """See `StepEnvironment.is_correct`."""
+        """See `Problem.is_correct`."""
         verdict = self._math.grade("\n".join(steps), self._gold(task))
         return bool(verdict.value) if isinstance(verdict, Verdict) else None
 
@@ -110,16 +110,16 @@ class MathSteps(StepEnvironment):
         return bool(boxes(step) or answer_tags(step) or hash_lines(step) or "answer is" in step)
 
     def propose_prompt(self, task: Task, steps: Steps) -> str:
-        """See `StepEnvironment.propose_prompt`."""
+        """See `Problem.propose_prompt`."""
         return f"{super().propose_prompt(task, steps)} Put a final answer in \\boxed{{}}."
 
     def gold(self, task: Task) -> str | None:
-        """See `StepEnvironment.gold`."""
+        """See `Problem.gold`."""
         gold = self._gold(task)
         return None if gold is None else self._math.final_answer(str(gold)) or str(gold)
 
     def equivalent(self, first: str, second: str) -> bool:
-        """See `StepEnvironment.equivalent`."""
+        """See `Problem.equivalent`."""
         return self._math.equivalent(first, second)
 
     def check(self, task: Task) -> None:
@@ -128,7 +128,7 @@ class MathSteps(StepEnvironment):
             self._math.check(task)
 
     def close(self) -> None:
-        """See `StepEnvironment.close`."""
+        """See `Problem.close`."""
         self._math.close()
 
     def _gold(self, task: Task) -> Any:
