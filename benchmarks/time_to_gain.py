@@ -16,7 +16,8 @@ from workloads import GAIN, Job, Rows, chat_rows, has_gained
 from thinkrl.data.tasks.arithmetic import arithmetic
 
 QUICKSTART = HERE.parent / "configs" / "algos" / "grpo.yaml"
-TRL_SETTINGS = {"per_device_train_batch_size": 8}
+# These rows are short, and 4 at a time are as fast as 8 and faster than 16.
+TRL_SETTINGS = {"per_device_train_batch_size": 4}
 
 
 def quickstart_job(seed: int, options: argparse.Namespace) -> Job:

@@ -15,6 +15,8 @@ Rows = Sequence[Mapping[str, Any]]
 GRPO_WORKLOADS = {"short": (3, 4, 8, 16), "reasoning": (0, 4, 8, 128), "long": (27, 2, 4, 64)}
 DPO_PAIRS, DPO_PAIRS_PER_STEP = 32, 8
 GAIN = 0.2
+# One row is enough to keep a CPU busy, and it is faster than 2, 4 or TRL's default of 8.
+TRL_ON_A_CPU: dict[str, Any] = {"per_device_train_batch_size": 1}
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def grpo_job(workload: str, gsm8k: Rows, model: str, steps: int) -> Job:
         )
         question = row["question"]
         prompts.append(f"{examples}Question: {question}\nAnswer:" if examples else question)
-    trl = {"per_device_train_batch_size": 1 if workload == "long" else 8}
+    trl = TRL_ON_A_CPU | ({} if workload == "short" else {"cache_implementation": "static"})
     rows = chat_rows(prompts)
     return Job(model, rows, steps, num_prompts, "grpo", num_samples, new_tokens, trl=trl)
 
@@ -105,8 +107,8 @@ def dpo_job(pairs: Rows, model: str) -> Job:
         }
         for pair in pairs[:DPO_PAIRS]
     ]
-    steps, trl = DPO_PAIRS // DPO_PAIRS_PER_STEP, {"per_device_train_batch_size": 2}
-    return Job(model, rows, steps, DPO_PAIRS_PER_STEP, "dpo", trl=trl)
+    steps = DPO_PAIRS // DPO_PAIRS_PER_STEP
+    return Job(model, rows, steps, DPO_PAIRS_PER_STEP, "dpo", trl=TRL_ON_A_CPU)
 
 
 def length_reward(completions: Sequence[Any], **_: Any) -> list[float]:

@@ -1,8 +1,8 @@
 """Float32 matrix products on a CPU, by the library that is faster there.
 
 torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN, which torch also
-holds, uses it and is twice as fast. The choice follows from the processor and not from a timing,
-so that a run repeats bit for bit.
+holds, uses it, and is a tenth faster on Zen 4 and twice as fast on Zen 5. The choice follows from
+the processor and not from a timing, so that a run repeats bit for bit.
 """
 
 from collections.abc import Callable
