@@ -240,16 +240,23 @@ class Algorithm(ABC, Generic[ConfigT]):
         share = share_of(batch, self.policy, self.max_tokens_per_microbatch, self.engine)
         own: dict[str, Tensor] = {}
         for number, rows in enumerate(share.parts + share.idle_parts):
-            terms, counts = self.loss(batch.select(rows)), number < len(share.parts)
-            if torch.is_grad_enabled():
-                self.engine.backward(terms["loss"] * counts)
+            counts = number < len(share.parts)
+            terms = self._make_pass(batch.select(rows), counts)
             if counts:
-                own |= {name: term.detach() + own.get(name, 0) for name, term in terms.items()}
+                own |= {name: term + own.get(name, 0) for name, term in terms.items()}
         sums = {name: float(total) for name, total in own.items()}
         totals = {"loss": 0.0}
         for of_rank in self.engine.ranks.on_each(lambda: sums, "updating the weights"):
             totals |= {name: totals.get(name, 0.0) + value for name, value in of_rank.items()}
         return totals
+
+    def _make_pass(self, part: Batch, counts: bool) -> dict[str, Tensor]:
+        terms = self.loss(part)
+        if torch.is_grad_enabled():
+            self.engine.backward(terms["loss"] * counts)
+        # The graph's small nodes lie among the freed activations, which the next pass could not
+        # reuse as one block while they live.
+        return {name: term.detach() for name, term in terms.items()}
 
     def _as_policy(self, model: PreTrainedModel | Policy) -> Policy:
         return model if isinstance(model, Policy) else self.make_policy(model)
