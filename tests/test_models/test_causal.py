@@ -3,6 +3,7 @@ import torch
 
 from tests import tiny
 from thinkrl import InputError
+from thinkrl.algorithms.sft import SFT
 from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy
 
@@ -85,6 +86,28 @@ def test_activation_checkpointing_recomputes_and_gives_the_same_gradient(archite
     assert len(calls) == 2
     expected = tiny.gradient_of(tiny.score_one_by_one(model, rows)[0].sum(), model)
     tiny.assert_same_direction(gradient, expected)
+
+
+@pytest.mark.parametrize(
+    ("budget", "setting", "num_runs"),
+    [(15, None, 2), (16, None, 1), (15, False, 1), (16, True, 2)],
+)
+def test_a_pass_well_over_the_token_budget_is_checkpointed(budget, setting, num_runs):
+    model, calls = tiny.make_model(), []
+    input_ids = torch.arange(3, 23)[None]
+    rows = {
+        "input_ids": input_ids,
+        "attention_mask": torch.ones_like(input_ids),
+        "labels": input_ids.masked_fill(input_ids < 10, -100),
+    }
+    policy = CausalPolicy(model, activation_checkpointing=setting)
+    algorithm = SFT(policy, max_tokens_per_microbatch=budget)
+    model.model.layers[0].input_layernorm.register_forward_pre_hook(lambda *_: calls.append(1))
+
+    gradient = tiny.gradient_of(algorithm.compute_loss(rows)["loss"], model)
+
+    assert len(calls) == num_runs
+    tiny.assert_same_direction(gradient, tiny.gradient_of(model.eval()(**rows).loss, model))
 
 
 def test_the_model_is_left_as_it_was():

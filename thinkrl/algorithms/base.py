@@ -98,6 +98,9 @@ class Algorithm(ABC, Generic[ConfigT]):
         budget = max_tokens_per_microbatch or default_token_budget(list(policies))
         self.max_tokens_per_microbatch = budget
         self.engine = make_engine(self.trainables(), self.config, list(policies))
+        for policy in policies:
+            # Ranks in lockstep must all run a layer as often, however long their own passes are.
+            policy.token_budget = None if self.engine.in_lockstep else budget
 
     @classmethod
     def make_policy(

@@ -71,6 +71,12 @@ class Scores:
 class Policy(nn.Module, ABC):
     """A model that scores token sequences. Logits and packing never leave it."""
 
+    token_budget: int | None = None
+    """The tokens whose activations a pass has room for. An algorithm sets it.
+
+    :meta private:
+    """
+
     @property
     def device(self) -> torch.device:
         """Where the weights are."""

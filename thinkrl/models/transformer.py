@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -38,6 +38,9 @@ from thinkrl.models.spans import SpanAttention
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
 
+# Checkpointing costs a third more time, which a pass that is only just too long is not worth.
+_MOST_OF_THE_BUDGET = 1.25
+
 
 class TransformerPolicy(Policy):
     """Scores sequences with a transformers decoder, always with dropout off.
@@ -50,7 +53,8 @@ class TransformerPolicy(Policy):
         model: A transformers model, with or without a peft adapter.
         fast_path: False forces the plain path.
         compute_dtype: Run matrix products in this precision, under autocast.
-        activation_checkpointing: Recompute activations in the backward pass, to save memory.
+        activation_checkpointing: Recompute activations in the backward pass, to save memory. By
+            default, the fast path does so in a pass that is well over an algorithm's token budget.
         compile: Run the MLPs and norms through `torch.compile`.
 
     Attributes:
@@ -65,7 +69,7 @@ class TransformerPolicy(Policy):
         *,
         fast_path: bool = True,
         compute_dtype: torch.dtype | None = None,
-        activation_checkpointing: bool = False,
+        activation_checkpointing: bool | None = None,
         compile: bool = False,
     ) -> None:
         super().__init__()
@@ -207,7 +211,8 @@ class TransformerPolicy(Policy):
             if self.is_fast_for(_longest(batch)):
                 tree = PrefixTree.build(batch.sequences(), self.device)
                 attention = self.tree_attention(tree)
-                hidden = self.hidden_states(tree.token_ids, tree.positions, attention)
+                with self._keeping_to_the_budget(len(tree.token_ids)):
+                    hidden = self.hidden_states(tree.token_ids, tree.positions, attention)
                 per_token = self._score_packed(batch, tree, hidden, want)
             else:
                 per_token = self._score_plain(batch, want)
@@ -250,6 +255,13 @@ class TransformerPolicy(Policy):
     def _packed_outputs(self, hidden: Tensor) -> Tensor:
         """Return what the probe compares, from the fast path's hidden states."""
         return hidden
+
+    def _keeping_to_the_budget(self, num_tokens: int) -> AbstractContextManager[None]:
+        """Checkpoint a pass that no split could make small enough, as with one long prompt."""
+        is_too_long = self.token_budget and num_tokens > _MOST_OF_THE_BUDGET * self.token_budget
+        if is_too_long and self.activation_checkpointing is None and torch.is_grad_enabled():
+            return checkpointed_layers(self.model)
+        return nullcontext()
 
     def _find_obstacle(self) -> str | None:
         if self.num_virtual_tokens:

@@ -95,8 +95,9 @@ class TrainConfig(Settings):
     max_tokens_per_microbatch: PositiveInt | None = None
     """The most tokens in one forward pass. It affects memory and speed, and not the result. By
     default 1280 on a CPU, and on a GPU what should fit, up to 16384."""
-    activation_checkpointing: bool = False
-    """Recompute activations in the backward pass: much less memory, for about a third more time."""
+    activation_checkpointing: bool | None = None
+    """Recompute activations in the backward pass: much less memory, for about a third more time.
+    By default, only in a pass that a long row takes more than a quarter over the token budget."""
     max_reward_failure_rate: Share = 0.5
     """Stop, with a checkpoint, if a reward fails on more than this share of a batch."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
