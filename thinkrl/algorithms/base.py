@@ -100,7 +100,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         self.engine = make_engine(self.trainables(), self.config, list(policies))
         for policy in policies:
             # Ranks in lockstep must all run a layer as often, however long their own passes are.
-            policy.token_budget = None if self.engine.in_lockstep else budget
+            policy.set_token_budget(None if self.engine.in_lockstep else budget)
 
     @classmethod
     def make_policy(

@@ -71,11 +71,7 @@ class Scores:
 class Policy(nn.Module, ABC):
     """A model that scores token sequences. Logits and packing never leave it."""
 
-    token_budget: int | None = None
-    """The tokens whose activations a pass has room for. An algorithm sets it.
-
-    :meta private:
-    """
+    _token_budget: int | None = None
 
     @property
     def device(self) -> torch.device:
@@ -121,6 +117,13 @@ class Policy(nn.Module, ABC):
     @abstractmethod
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the weights for `from_pretrained`."""
+
+    def set_token_budget(self, tokens: int | None) -> None:
+        """Say how many tokens' activations a pass has room for. None is no limit.
+
+        :meta private:
+        """
+        self._token_budget = tokens
 
     def set_up_masking(self, masking: MaskingConfig) -> None:
         """Add any weights that `algorithm.masking` trains.

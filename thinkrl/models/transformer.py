@@ -258,7 +258,7 @@ class TransformerPolicy(Policy):
 
     def _keeping_to_the_budget(self, num_tokens: int) -> AbstractContextManager[None]:
         """Checkpoint a pass that no split could make small enough, as with one long prompt."""
-        is_too_long = self.token_budget and num_tokens > _MOST_OF_THE_BUDGET * self.token_budget
+        is_too_long = self._token_budget and num_tokens > _MOST_OF_THE_BUDGET * self._token_budget
         if is_too_long and self.activation_checkpointing is None and torch.is_grad_enabled():
             return checkpointed_layers(self.model)
         return nullcontext()
