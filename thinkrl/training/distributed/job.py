@@ -59,6 +59,9 @@ class Job:
                 f"model.device is {config.model.device}, but each process needs a device of its "
                 "own. Use auto, and choose the GPUs with CUDA_VISIBLE_DEVICES."
             )
+        # accelerate launch sets it, and transformers then leaves weights at zero on all but one
+        # rank, for a broadcast that only its own trainer makes. Here each rank loads the model.
+        os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
         on_cpu = choose_device(config.model.device.replace("cuda", "auto")).type == "cpu"
         ranks = _connect(on_cpu, config.train.rank_timeout)
         if ranks.count != num_processes:
