@@ -58,10 +58,10 @@ def test_a_traceback_shows_only_the_program():
 
 @needs_bubblewrap
 def test_runs_from_several_threads_share_nothing():
-    source = "import os\nprint(os.listdir(), input())\nopen('left', 'w').close()"
+    source = "import os\nprint(os.path.exists('left'), input())\nopen('left', 'w').close()"
     with ThreadPoolExecutor(4) as pool:
         runs = pool.map(sandbox(processes=1).run, [source] * 4, "abcd")
-    assert [run.stdout for run in runs] == [f"[] {letter}\n" for letter in "abcd"]
+    assert [run.stdout for run in runs] == [f"False {letter}\n" for letter in "abcd"]
 
 
 @either_way

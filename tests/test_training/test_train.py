@@ -74,7 +74,8 @@ def test_the_run_folder_keeps_the_contract(config):
     ]
     stored = yaml.safe_load((folder / "config.yaml").read_text())
     assert (stored["format_version"], stored["algorithm"]["clip_high"]) == (1, 0.2)
-    assert stored["library_versions"]["torch"] == torch.__version__
+    # A wheel's version may lack the tag of its build, such as +cu130.
+    assert torch.__version__.split("+")[0] == stored["library_versions"]["torch"].split("+")[0]
     assert thinkrl.load_config(folder / "config.yaml").train.steps == 5
 
 
