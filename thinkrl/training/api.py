@@ -17,7 +17,7 @@ from thinkrl.training.saving.layout import METRICS
 from thinkrl.training.saving.resuming import with_earlier_defaults
 from thinkrl.training.saving.run_folder import RunFolder
 from thinkrl.training.trainer import Trainer
-from thinkrl.utils.allocator import keeping_freed_memory
+from thinkrl.utils.allocator import bound_kernel_caches, keeping_freed_memory
 from thinkrl.utils.files import WriteError
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
@@ -60,6 +60,7 @@ def train(
         run = cleanup.enter_context(RunFolder.claim(config, job.ranks, resume=resume))
         model = ModelSource.open(config.model)
         if model.device.type == "cpu":
+            bound_kernel_caches()
             cleanup.enter_context(keeping_freed_memory())
         algorithm, source = build(config, model, job, cleanup)
         trainer = Trainer(algorithm, source, run, config.train)

@@ -1,4 +1,4 @@
-"""Keeping freed memory in the process while a model trains on a CPU."""
+"""Keeping the heap reusable while a model trains on a CPU."""
 
 import ctypes
 import os
@@ -9,6 +9,20 @@ from contextlib import contextmanager
 # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, and the values that they grow to by themselves.
 _USUAL = {-1: 64 << 20, -3: 32 << 20}
 _KEEPING = {-1: -1, -3: 2**31 - 1}
+# The sizes of oneDNN's cache of kernels and of torch's own before it. Both are 1024 by default.
+_KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+_KERNELS = 64
+
+
+def bound_kernel_caches() -> None:
+    """Keep oneDNN's kernels for only the last few passes, unless the user has set a number.
+
+    A kernel serves one shape, and nearly every pass has a new number of tokens. Those that are kept
+    lie among the freed activations, and break up the space that the next pass needs. The sizes are
+    read once, so this has no effect after the process's first call to oneDNN.
+    """
+    for variable in _KERNEL_CACHES:
+        os.environ.setdefault(variable, str(_KERNELS))
 
 
 @contextmanager
