@@ -277,7 +277,9 @@ def test_progress_shows_the_reward_and_the_time_left(is_terminal):
     tracker.log(0, {"eval/reward": 0.125})
     tracker.log(1, {"reward/mean": 0.5, "loss": 0.0})
     tracker.close()
-    assert "reward 0.500  held-out reward 0.125  0:0" in output.getvalue()
+    kept_in_view = "held-out reward 0.125  " if is_terminal else ""
+    assert "held-out reward 0.125" in output.getvalue()
+    assert f"reward 0.500  {kept_in_view}0:0" in output.getvalue()
     assert " left" in output.getvalue()
 
 

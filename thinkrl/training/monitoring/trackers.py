@@ -65,6 +65,9 @@ class ProgressTracker:
         # Ctrl-C also ends a `tee` that reads the output, and a broken pipe would prevent the save.
         if is_stopping():
             return
+        # A bar keeps the last evaluation in view. In a log, it would read as a new one each step.
+        if self._bar.disable:
+            self._latest.clear()
         self._latest |= {key: metrics[key] for key in _HEADLINES if key in metrics}
         # An on-policy loss is near 0 by construction, so it is shown only where there is no reward.
         if "reward/mean" in self._latest:
