@@ -3,6 +3,7 @@ import pytest
 
 from tests import tiny
 from thinkrl import InputError
+from thinkrl.data.columns import fill_template
 from thinkrl.data.config import DataConfig
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row
@@ -145,3 +146,16 @@ def test_a_template_builds_the_prompt_and_leaves_other_braces():
         render("{qestion}", question="a")
     with pytest.raises(InputError, match="the same prompt"):
         render(r"Use \boxed{answer}.")
+    with pytest.raises(InputError, match=r"names no column.*braces: question"):
+        render("Sum {1, 2}.", question="a")
+
+
+def test_a_template_takes_a_spreadsheets_column_names():
+    columns = {"id": 7, "Review Text": "Good.", "答案": "好", "answer": "yes"}
+
+    filled = fill_template("{id}: {Review Text} {答案} {1, 2} {your answer}", columns, "key")
+
+    assert filled == "7: Good. 好 {1, 2} {your answer}"
+    for slip in ("review text", "Reveiw Text"):
+        with pytest.raises(InputError, match="Did you mean 'Review Text'"):
+            fill_template(f"{{id}}: {{{slip}}}", columns, "key")

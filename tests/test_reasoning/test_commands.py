@@ -78,11 +78,18 @@ def test_named_rows_are_all_answered_and_a_question_gets_the_template(
         "on 21 problems"
         in cli(*command("reason", "beam", byte_model, "--data", rows, "--out", "a"))[1]
     )
-    template = "data.prompt_template=What is {prompt} + 4?"
-    assert (
-        "> What is 1 + 2 + 3 + 4?"
-        in cli(*command("reason", "cot", byte_model, template, "-p", "1 + 2 + 3"))[1]
-    )
+
+
+@pytest.mark.usefixtures("adder")
+@pytest.mark.parametrize(
+    ("places", "asked"),
+    [("{prompt}", "1 + 2 + 3"), ("{The Sum}", "1 + 2 + 3"), ("{a} {b}", "What is 1 + 2 + 3 + 4?")],
+)
+def test_a_prompt_fills_a_template_that_has_one_place(cli, byte_model, places, asked):
+    template = f"data.prompt_template=What is {places} + 4?"
+    _, output, errors = cli(*command("reason", "cot", byte_model, template, "-p", asked))
+    assert "> What is 1 + 2 + 3 + 4?" in output
+    assert ("sent without it" in errors) == (places == "{a} {b}")
 
 
 @pytest.mark.usefixtures("adder")

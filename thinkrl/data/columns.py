@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from typing import Any
 
 from thinkrl.data.config import TEMPLATE_PLACE
@@ -12,6 +13,8 @@ from thinkrl.utils.errors import InputError, suggest
 
 # `input` comes last, as it may only be the context of another column.
 PROMPT_COLUMNS = (*OWN_PROMPT_COLUMNS, "input")
+# High enough that `{your answer}` is not taken for the column `answer`.
+_SLIP_SIMILARITY = 0.85
 
 
 def prompt_in(columns: Mapping[str, Any], name: str) -> str | list[Message]:
@@ -29,7 +32,7 @@ def fill_template(template: str, columns: Mapping[str, Any], key: str) -> str:
     """Replace each `{column}`. Other braces stay, so that LaTeX and JSON need no escaping."""
 
     def value(place: re.Match[str]) -> str:
-        if place[1] is None:
+        if place[1] is None or not _means_a_column(place[1], columns):
             return place[0]
         if columns.get(place[1]) is None:
             raise InputError(
@@ -38,6 +41,14 @@ def fill_template(template: str, columns: Mapping[str, Any], key: str) -> str:
         return str(columns[place[1]])
 
     return TEMPLATE_PLACE.sub(value, template)
+
+
+def _means_a_column(name: str, columns: Mapping[str, Any]) -> bool:
+    """Tell `{question}`, `{Review Text}` and a slip in either from braces such as `{1, 2}`."""
+    if name in columns or (name.isascii() and name.isidentifier()):
+        return True
+    known = [str(column).casefold() for column in columns]
+    return bool(get_close_matches(name.casefold(), known, cutoff=_SLIP_SIMILARITY))
 
 
 def check_text_or_messages(value: Any, column: str) -> str | list[Message]:

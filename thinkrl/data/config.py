@@ -7,12 +7,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from thinkrl.utils.logging import logger
 from thinkrl.utils.settings import Settings
 
 BUILTIN_PREFIX = "builtin:"
 TEXT_OPTIONS = ("encoding", "delimiter", "header_line")
 # Braces after a command, as in \boxed{answer}, are LaTeX's: they match without a group.
-TEMPLATE_PLACE = re.compile(r"\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([A-Za-z_]\w*)\}")
+TEMPLATE_PLACE = re.compile(r"\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([^{}\n\"]+)\}")
 
 
 class DataSource(Settings):
@@ -126,8 +127,15 @@ class DataConfig(Settings):
 
     def for_bare_prompts(self) -> Self:
         """Return the settings for rows that hold just a `prompt`, as from the command line."""
-        places = set(TEMPLATE_PLACE.findall(self.prompt_template or "")) - {""}
-        template = self.prompt_template if places == {"prompt"} else None
+        template = self.prompt_template
+        if template is not None and len(set(TEMPLATE_PLACE.findall(template)) - {""}) > 1:
+            logger.warning(
+                "data.prompt_template has several places, so --prompt is sent without it. "
+                "Write the whole prompt."
+            )
+            template = None
+        if template is not None:
+            template = TEMPLATE_PLACE.sub(lambda at: "{prompt}" if at[1] else at[0], template)
         return self.model_copy(update={"columns": {}, "prompt_template": template})
 
     @model_validator(mode="after")

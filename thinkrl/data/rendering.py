@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.columns import PROMPT_COLUMNS, fill_template, prompt_in
-from thinkrl.data.config import DataConfig
+from thinkrl.data.config import TEMPLATE_PLACE, DataConfig
 from thinkrl.data.image_places import (
     column_images,
     has_images,
@@ -77,8 +77,14 @@ class Renderer(ABC, Generic[T]):
 
     def find_prompt(self, columns: Mapping[str, Any]) -> str | list[Message]:
         """Return the prompt: from the template, or the first of the usual columns in the row."""
-        if self.config.prompt_template is not None:
-            return fill_template(self.config.prompt_template, columns, "data.prompt_template")
+        if (template := self.config.prompt_template) is not None:
+            prompt = fill_template(template, columns, "data.prompt_template")
+            if columns.keys().isdisjoint(TEMPLATE_PLACE.findall(template)):
+                raise InputError(
+                    "data.prompt_template names no column, so every row would get the same prompt. "
+                    f"Put one of these in braces: {', '.join(map(str, columns))}."
+                )
+            return prompt
         name = next((name for name in PROMPT_COLUMNS if name in columns), None)
         if name is None:
             raise InputError(
