@@ -11,6 +11,7 @@ from pathlib import Path
 from thinkrl.utils.errors import InputError, ThinkRLError, first_line
 
 _PARTIAL, _REPLACED = ".partial", ".replaced"
+_READ_AND_WRITE = 0o666
 
 
 class WriteError(ThinkRLError):
@@ -38,6 +39,10 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     staging.mkdir(parents=True)
     try:
         yield staging
+        # safetensors ignores the umask, and lets only the owner read. Not every disk has modes.
+        for weights in staging.rglob("*.safetensors"):
+            with suppress(OSError):
+                weights.chmod(staging.stat().st_mode & _READ_AND_WRITE)
         for file in staging.rglob("*"):
             if file.is_file():
                 flush_to_disk(file)
