@@ -90,6 +90,7 @@ def test_a_prompt_fills_a_template_that_has_one_place(cli, byte_model, places, a
     _, output, errors = cli(*command("reason", "cot", byte_model, template, "-p", asked))
     assert "> What is 1 + 2 + 3 + 4?" in output
     assert ("sent without it" in errors) == (places == "{a} {b}")
+    assert ("goes into data.prompt_template" in errors) == (places != "{a} {b}")
 
 
 @pytest.mark.usefixtures("adder")

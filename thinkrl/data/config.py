@@ -136,6 +136,7 @@ class DataConfig(Settings):
             template = None
         if template is not None:
             template = TEMPLATE_PLACE.sub(lambda at: "{prompt}" if at[1] else at[0], template)
+            logger.info("--prompt goes into data.prompt_template: %r", template)
         return self.model_copy(update={"columns": {}, "prompt_template": template})
 
     @model_validator(mode="after")
