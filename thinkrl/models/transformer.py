@@ -21,6 +21,7 @@ from thinkrl.models.attention import (
 )
 from thinkrl.models.compiling import compilable_blocks, compiled_blocks
 from thinkrl.models.exactness import exact_length, find_obstacle
+from thinkrl.models.experts.mixture import Mixture
 from thinkrl.models.flash import FlashTreeAttention, find_kernel
 from thinkrl.models.fusing import cheaper_forwards
 from thinkrl.models.loading import Head, context_length
@@ -84,6 +85,7 @@ class TransformerPolicy(Policy):
         self.activation_checkpointing = activation_checkpointing
         self.compiles = compile
         self._warn = WarnOnce()
+        self._mixture = Mixture(model)
         self._exact_length = exact_length(model.config)
         self._head_shapes: set[HeadShapes] = set()
         self.obstacle = self._find_obstacle() if fast_path else "it was turned off"
@@ -109,6 +111,14 @@ class TransformerPolicy(Policy):
         """
         dtype: torch.dtype = self.model.dtype
         return dtype if self.compute_dtype in (None, torch.float32) else self.compute_dtype
+
+    @property
+    def mixture(self) -> Mixture:
+        """The model's experts and routers.
+
+        :meta private:
+        """
+        return self._mixture
 
     @property
     def is_adapted(self) -> bool:
@@ -177,6 +187,7 @@ class TransformerPolicy(Policy):
             elif self.fast_path:
                 forwards = cheaper_forwards(self.model) | faster_linears(self.model)
                 stack.enter_context(forwards_replaced(forwards))
+            stack.enter_context(self._mixture.running(fast_path=self.fast_path))
             if self.activation_checkpointing and torch.is_grad_enabled():
                 stack.enter_context(checkpointed_layers(self.model))
             yield
@@ -211,11 +222,15 @@ class TransformerPolicy(Policy):
             if self.is_fast_for(_longest(batch)):
                 tree = PrefixTree.build(batch.sequences(), self.device)
                 attention = self.tree_attention(tree)
-                with self._keeping_to_the_budget(len(tree.token_ids)):
+                with (
+                    self._keeping_to_the_budget(len(tree.token_ids)),
+                    self._mixture.scoring(batch, tree),
+                ):
                     hidden = self.hidden_states(tree.token_ids, tree.positions, attention)
                 per_token = self._score_packed(batch, tree, hidden, want)
             else:
-                per_token = self._score_plain(batch, want)
+                with self._mixture.scoring(batch, None):
+                    per_token = self._score_plain(batch, want)
         if missing := [name for name in want if name not in per_token]:
             raise InputError(f"This {type(self).__name__} gives no {missing[0]}.")
         return Scores({name: spread_over_batch(per_token[name], batch) for name in want})

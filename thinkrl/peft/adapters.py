@@ -1,7 +1,5 @@
 """Loading a model with its adapter: a new one, a saved one, or none."""
 
-import math
-import re
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +9,8 @@ from thinkrl.models.loading import Head, ModelSource
 from thinkrl.models.opening import read_adapter_config
 from thinkrl.models.placement import is_offloaded
 from thinkrl.peft.config import PeftConfig
-from thinkrl.utils.errors import InputError, first_line
+from thinkrl.peft.new_adapter import attach_new_adapter
+from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
 
@@ -121,16 +120,7 @@ def load_for_training(
     if source.adapter_dir is not None:
         adapted = attach_saved_adapter(model, source.adapter_dir, trainable=True)
     elif config is not None:
-        import peft
-
-        task_type = "CAUSAL_LM" if head == "language" else "SEQ_CLS"
-        try:
-            settings = _peft_config(config, task_type, num_updates)
-            if names := "|".join(map(re.escape, source.family.frozen_modules(model, source))):
-                settings.exclude_modules = rf"({names})(\..*)?"
-            adapted = peft.get_peft_model(model, settings, revision=source.settings.revision).eval()
-        except ValueError as error:
-            raise InputError(f"peft: {first_line(error)}") from error
+        adapted = attach_new_adapter(model, source, head, config, num_updates)
     source.family.freeze(model, source)
     return adapted
 
@@ -188,41 +178,3 @@ def attach_saved_adapter(model: PreTrainedModel, folder: Path, *, trainable: boo
             f"{folder} has no adapter_model.safetensors; pickled weights are not read."
         )
     return peft.PeftModel.from_pretrained(model, str(folder), is_trainable=trainable).eval()
-
-
-def _peft_config(config: PeftConfig, task_type: str, num_updates: int) -> Any:
-    import peft
-
-    if config.prefix_length:
-        kind = peft.PrefixTuningConfig
-        if config.method == "p_tuning":
-            kind = peft.PromptEncoderConfig
-        return kind(task_type=task_type, num_virtual_tokens=config.num_virtual_tokens)
-    targets = config.target_modules and list(config.target_modules)
-    if config.method == "ia3":
-        feedforward = config.feedforward_modules and list(config.feedforward_modules)
-        if targets and feedforward is None:
-            feedforward = []
-        return peft.IA3Config(
-            task_type=task_type, target_modules=targets, feedforward_modules=feedforward
-        )
-    shared = {
-        "task_type": task_type,
-        "target_modules": targets or "all-linear",
-        "lora_alpha": config.alpha or 2 * config.r,
-    }
-    if config.method != "adalora":
-        return peft.LoraConfig(r=config.r, use_dora=config.method == "dora", **shared)
-    # Pruning needs the gradient of one earlier update.
-    num_updates = max(2, num_updates)
-    # The first tenth of the run has the full rank, and the last third the final one.
-    return peft.AdaLoraConfig(
-        target_r=config.r,
-        init_r=config.initial_r or math.ceil(1.5 * config.r),
-        orth_reg_weight=config.orthogonality_coef,
-        total_step=num_updates,
-        tinit=num_updates // 10,
-        tfinal=num_updates // 3,
-        deltaT=max(1, num_updates // 100),
-        **shared,
-    )
