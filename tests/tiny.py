@@ -27,14 +27,67 @@ FAST_ARCHITECTURES = {
     "opt": {"num_attention_heads": 4, "ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
     "mixtral": {**_ATTENTION, "num_local_experts": 4},
 }
+# Windows are shorter than the tests' rows, and caps are low enough to bite.
+_WINDOWED = {**_HEADS, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA_NET = {
+    **_ATTENTION,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+FAST_ARCHITECTURES |= {
+    "mistral": {**_ATTENTION, "sliding_window": 5},
+    "olmo3": _WINDOWED,
+    "gemma2": {**_WINDOWED, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    "gemma3_text": _WINDOWED,
+    "gemma4_text": {  # Its last two layers reuse the keys of the first two.
+        **_WINDOWED,
+        "num_hidden_layers": 4,
+        "layer_types": _WINDOWED["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 16,
+        "final_logit_softcapping": 2.0,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "hidden_size_per_layer_input": 8,
+    },
+    "gpt_oss": {**_WINDOWED, "num_local_experts": 4, "num_experts_per_tok": 2},  # It has sinks.
+    "qwen3_moe": {**_HEADS, **_EXPERTS},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": {**_DELTA_NET, **_EXPERTS, "shared_expert_intermediate_size": 16},
+    "deepseek_v3": {  # Its keys are wider than its values.
+        **_ATTENTION,
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 8,
+        "q_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 8,
+        "v_head_dim": 8,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "n_group": 1,
+        "topk_group": 1,
+    },
+    "granitemoehybrid": {  # Mamba2, and scaled logits.
+        **_ATTENTION,
+        "layer_types": ["linear_attention", "full_attention"],
+        "mamba_n_heads": 4,
+        "mamba_d_state": 8,
+        "mamba_chunk_size": 8,
+        "num_local_experts": 4,
+        "shared_intermediate_size": 16,
+        "logits_scaling": 2.0,
+    },
+    "lfm2": {**_ATTENTION, "layer_types": ["conv", "full_attention"]},
+}
 FALLBACK_ARCHITECTURES = {
     "bloom": {"num_attention_heads": 4},  # ALiBi
-    "mamba": {"state_size": 4},  # recurrent
-    "lfm2": {**_ATTENTION, "layer_types": ["conv", "full_attention"]},  # convolution
-    "gemma2": {**_HEADS, "attn_logit_softcapping": 1.0},
-    "gpt_oss": {**_HEADS, "num_local_experts": 2, "num_experts_per_tok": 1},  # attention sinks
-    "granite": {**_ATTENTION, "logits_scaling": 2.0},  # scales the head's output
-    "mistral": {**_ATTENTION, "sliding_window": 5},  # exact only up to its window
+    "mamba": {"state_size": 4},  # Its scan takes no initial state.
 }
 ARCHITECTURES = FAST_ARCHITECTURES | FALLBACK_ARCHITECTURES
 
@@ -54,8 +107,7 @@ def make_model(architecture="llama", *, seed=0, auto_class=AutoModelForCausalLM,
         **changes,
     }
     torch.manual_seed(seed)
-    options = {"attn_implementation": "eager"} if architecture == "gemma2" else {}
-    return auto_class.from_config(AutoConfig.for_model(architecture, **settings), **options)
+    return auto_class.from_config(AutoConfig.for_model(architecture, **settings))
 
 
 def make_tokenizer(*, chat_template=CHAT_TEMPLATE, adds_bos=True, reverse=False):

@@ -225,9 +225,11 @@ def test_a_sampler_that_reports_other_logprobs_is_found(config, monkeypatch):
     [(lambda x: 1.05 * x, "scores"), (lambda x: x + 0.1 * (x - x.detach()), "gradients")],
 )
 def test_a_fast_path_that_differs_is_found(config, monkeypatch, spoil, subject):
-    chunked = causal.chunked_logprobs
+    packed = causal.CausalPolicy._score_packed
     monkeypatch.setattr(
-        causal, "chunked_logprobs", lambda x, *rest, **options: chunked(spoil(x), *rest, **options)
+        causal.CausalPolicy,
+        "_score_packed",
+        lambda policy, batch, tree, hidden, want: packed(policy, batch, tree, spoil(hidden), want),
     )
     item = check(config)["fast path"]
     assert item.status == "fault"

@@ -34,7 +34,7 @@ def set_interval(monkeypatch):
 
 @on_each_device
 @pytest.mark.parametrize(("interval", "max_concurrent"), [(3, 5), (8, 12), (8, 64)])
-@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gpt_oss", "qwen3_5_text"])
 def test_results_equal_those_of_the_plain_path_whatever_the_interval(
     architecture, interval, max_concurrent, device, set_interval
 ):
@@ -68,9 +68,10 @@ def test_no_row_runs_past_the_end_of_the_context(device, set_interval):
     assert trace.completion_ids == traces[1].completion_ids[:2]
 
 
-def test_an_overflow_after_a_rows_end_harms_no_one(set_interval):
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3_5_text"])
+def test_an_overflow_after_a_rows_end_harms_no_one(architecture, set_interval):
     set_interval(8)
-    model = tiny.make_model("qwen2")
+    model = tiny.make_model(architecture)
     stop_tokens = range(tiny.VOCAB_SIZE - 10, tiny.VOCAB_SIZE)
     sampler = make_sampler(model, stop_tokens=stop_tokens, max_concurrent=4)
     requests = make_requests(max_new_tokens=20)
@@ -122,7 +123,10 @@ def endless_requests():
     return [request for settings in changed for request in make_requests(1, **settings)]
 
 
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "qwen3", "phi", "opt"])
+@pytest.mark.parametrize(
+    "architecture",
+    ["gpt2", "llama", "qwen3", "phi", "opt", "gemma2", "gemma4_text", "qwen3_5_text", "lfm2"],
+)
 @pytest.mark.parametrize(("interval", "expected"), [(1, range(18)), (8, [0, 1, 9, 17])])
 def test_the_host_waits_for_the_device_only_between_runs(
     interval, expected, architecture, set_interval
@@ -184,7 +188,8 @@ def passes(monkeypatch):
 
 @on_each_device
 @pytest.mark.parametrize(
-    ("architecture", "max_concurrent"), [("gpt2", 12), ("qwen3", 64), ("mixtral", 9)]
+    ("architecture", "max_concurrent"),
+    [("gpt2", 12), ("qwen3", 64), ("mixtral", 9), ("gemma4_text", 12), ("granitemoehybrid", 12)],
 )
 def test_idle_rows_and_replayed_passes_change_nothing(
     architecture, max_concurrent, device, passes, set_interval

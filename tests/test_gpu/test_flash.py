@@ -13,16 +13,33 @@ from tests.test_gpu.helpers import (
     in_each_half_precision,
     on_each_device,
 )
-from tests.test_models.test_packing import CPU, saved_elements, sequence_lists
+from tests.test_models.test_packing import (
+    CPU,
+    assert_attends_as_each_row_alone,
+    saved_elements,
+    sequence_lists,
+    softcaps,
+    windows,
+)
 from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy, flash
-from thinkrl.models.attention import TreeAttention
+from thinkrl.models.attention import AttentionOptions
 from thinkrl.models.packing import PrefixTree
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
 
 
 def reference_kernel(
-    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, softmax_scale, causal
+    q,
+    k,
+    v,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    softmax_scale,
+    causal,
+    window_size,
+    softcap,
 ):
     """What flash-attn 2.8 documents for `flash_attn_varlen_func`, and checks of its arguments."""
     assert q.dtype == k.dtype == v.dtype
@@ -34,8 +51,12 @@ def reference_kernel(
     outputs = []
     for (a, b), (c, d) in zip(pairwise(cu_seqlens_q), pairwise(cu_seqlens_k), strict=True):
         scores = softmax_scale * torch.einsum("qhd,khd->hqk", q[a:b], k[c:d])
+        if softcap > 0:
+            scores = softcap * (scores / softcap).tanh()
         if causal:
-            visible = torch.ones(b - a, d - c).tril((d - c) - (b - a)).bool()
+            left, offset = window_size[0], (d - c) - (b - a)
+            visible = torch.ones(b - a, d - c).tril(offset).bool()
+            visible = visible if left == -1 else visible.triu(offset - left)
             scores = scores.masked_fill(~visible, -torch.inf)
         outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[c:d]))
     return torch.cat(outputs)
@@ -67,18 +88,27 @@ def install(monkeypatch):
     return run
 
 
-@given(sequence_lists)
-def test_chains_see_what_the_masked_tree_sees(sequences):
+@given(sequence_lists, windows, softcaps)
+def test_chains_equal_attention_over_each_sequence(sequences, window, softcap):
     tree = PrefixTree.build(sequences, CPU)
-    torch.manual_seed(0)
-    states = [
-        torch.randn(1, heads, len(tree.token_ids), 4, dtype=torch.float64, requires_grad=True)
-        for heads in (4, 2, 2)
-    ]
-    chains = flash.FlashTreeAttention(tree, reference_kernel, torch.float64)
-    results = [attention(*states, 0.3) for attention in (chains, TreeAttention(tree))]
-    torch.testing.assert_close(*results)
-    torch.testing.assert_close(*(torch.autograd.grad(r.square().sum(), states) for r in results))
+    chains = flash.FlashTreeAttention(tree, reference_kernel, torch.float64, window=window)
+    assert_attends_as_each_row_alone(chains, tree, sequences, window, softcap, has_sinks=False)
+
+
+@pytest.mark.parametrize(("architecture", "num_calls"), [("gemma2", 2), ("gpt_oss", 0)])
+def test_windows_and_caps_go_to_the_kernel_and_sinks_do_not(architecture, num_calls, install):
+    calls, policy = install(), CausalPolicy(tiny.make_model(architecture))
+    calls.clear()
+    assert_scores_as_transformers(policy)
+    assert len(calls) == num_calls
+
+
+@pytest.mark.parametrize("ignored", [{"window_size": (-1, -1)}, {"softcap": 0.0}])
+def test_a_kernel_that_ignores_a_window_or_a_cap_is_not_used(ignored, install, caplog):
+    install(lambda *states, **options: reference_kernel(*states, **options | ignored))
+    policy = CausalPolicy(tiny.make_model("gemma2", attn_logit_softcapping=50.0))
+    assert "off by" in caplog.text
+    assert_scores_as_transformers(policy)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
@@ -119,7 +149,7 @@ def test_many_answers_to_a_long_prompt_take_memory_linear_in_the_pack():
         return reference_kernel(q, k, v, **options)
 
     attention = flash.FlashTreeAttention(tree, kernel, torch.float32)
-    assert sum(saved_elements(lambda: attention(*states, 1.0))) <= 3 * 150 * 4
+    assert sum(saved_elements(lambda: attention(*states, AttentionOptions(1.0)))) <= 3 * 150 * 4
     assert sum(gathered) == 50 * 101
     assert max(gathered) <= 8 * 150
 
@@ -165,9 +195,9 @@ def test_half_precision_without_flash_attn_stays_near_float32(dtype, device, mon
     monkeypatch.setitem(sys.modules, "flash_attn", None)
     model = tiny.make_model(initializer_range=0.05).to(device)
     policy = CausalPolicy(model, compute_dtype=dtype)
-    attention = policy.tree_attention(PrefixTree.build([[1, 2]], policy.device))
+    (kind,) = policy.mixing_layers.attention_kinds
     has_flash = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
-    assert isinstance(attention, flash.FlashTreeAttention) == has_flash
+    assert (flash.find_kernel(policy.device, dtype, kind) is not None) == has_flash
     assert_scores_as_transformers(policy, 0.03, 0.03)
 
 

@@ -51,27 +51,11 @@ def test_a_fallback_is_announced_once(architecture, initializer_range, caplog):
     assert caplog.text.count("takes the plain path") == 1
 
 
-def test_a_sliding_window_keeps_the_fast_path_for_sequences_within_it():
-    policy = CausalPolicy(tiny.make_model("mistral", sliding_window=40))
-    assert policy.is_fast_for(40)
-    assert not policy.is_fast_for(41)
-
-
 def test_length_dependent_rotary_frequencies_limit_the_fast_path():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     policy = CausalPolicy(tiny.make_model(rope_parameters=rope))
     assert policy.is_fast_for(128)
     assert not policy.is_fast_for(129)
-
-
-def test_the_probe_catches_mixing_between_tokens_that_no_config_declares():
-    model = tiny.make_model()
-
-    def leak_previous_token(module, inputs, output):
-        return output + 0.1 * torch.nn.functional.pad(output, (0, 0, 1, -1))
-
-    model.model.layers[0].mlp.register_forward_hook(leak_previous_token)
-    assert "differ" in CausalPolicy(model).obstacle
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "opt", "llama", "bloom"])

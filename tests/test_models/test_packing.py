@@ -3,14 +3,17 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests import tiny
 from thinkrl.data.batch import Batch
-from thinkrl.models.attention import TreeAttention
+from thinkrl.models.attention import AttentionOptions
 from thinkrl.models.causal import CausalPolicy
-from thinkrl.models.head import chunked_logprobs
+from thinkrl.models.head import LogitTransform, chunked_logprobs
+from thinkrl.models.masked import MaskedAttention
 from thinkrl.models.packing import PrefixTree, split_as_rectangles, split_as_trees
 from thinkrl.models.spans import SpanAttention
+from thinkrl.models.tree_attention import TreeAttention
 
 CPU = torch.device("cpu")
 # Three token values make shared prefixes, duplicates and nested sequences common.
@@ -72,27 +75,64 @@ def test_packed_rows_score_as_they_do_alone_whatever_is_trained(model, sequences
     tiny.assert_same_direction(*(tiny.gradient_of(result.sum(), model) for result in results))
 
 
-@pytest.mark.parametrize("kind", [TreeAttention, SpanAttention])
-@given(sequence_lists, st.sampled_from([1, 3, 256]))
-def test_tree_attention_equals_causal_attention_over_each_sequence(kind, sequences, block_size):
-    tree = PrefixTree.build(sequences, CPU)
+def random_states(tree):
+    """Queries, keys and values with grouped heads, and sinks."""
     torch.manual_seed(0)
-    states = [
-        torch.randn(1, heads, len(tree.token_ids), 4, dtype=torch.float64, requires_grad=True)
-        for heads in (4, 2, 2)
-    ]
-    packed = kind(tree, block_size)(*states, 0.5)[0]
+    shapes = [*((1, heads, len(tree.token_ids), 4) for heads in (4, 2, 2)), (4,)]
+    return [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+
+def assert_attends_as_each_row_alone(attention, tree, sequences, window, softcap, has_sinks):
+    *states, sinks = inputs = random_states(tree)
+    options = AttentionOptions(0.5, window, softcap, sinks if has_sinks else None)
+    packed = attention(*states, options)[0]
 
     actual, expected = [], []
     for row, nodes in zip(sequences, tree.nodes, strict=True):
         query, key, value = (state[0][:, nodes[: len(row)]] for state in states)
         scores = 0.5 * query @ key.repeat_interleave(2, 0).mT
-        scores = scores.masked_fill(torch.ones(len(row), len(row)).triu(1).bool(), -torch.inf)
-        expected.append((scores.softmax(-1) @ value.repeat_interleave(2, 0)).transpose(0, 1))
+        scores = softcap * (scores / softcap).tanh() if softcap else scores
+        visible = torch.ones(len(row), len(row)).tril().triu(1 - (window or len(row))).bool()
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if has_sinks:
+            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(row), 1)], dim=2)
+        weights = scores.softmax(-1)[..., : len(row)]
+        expected.append((weights @ value.repeat_interleave(2, 0)).transpose(0, 1))
         actual.append(packed[nodes[: len(row)]])
     results = [torch.cat(outputs) for outputs in (actual, expected)]
     torch.testing.assert_close(*results)
-    torch.testing.assert_close(*(torch.autograd.grad(r.square().sum(), states) for r in results))
+    inputs = inputs if has_sinks else states
+    torch.testing.assert_close(*(torch.autograd.grad(r.square().sum(), inputs) for r in results))
+
+
+block_sizes = st.sampled_from([1, 3, 256])
+windows = st.sampled_from([None, 1, 2, 5])
+softcaps = st.sampled_from([None, 0.7])
+
+
+@given(sequence_lists, block_sizes, windows, softcaps, st.booleans())
+def test_masked_blocks_equal_attention_over_each_sequence(sequences, size, window, cap, has_sinks):
+    tree = PrefixTree.build(sequences, CPU)
+    attention = MaskedAttention(tree, size, window=window)
+    assert_attends_as_each_row_alone(attention, tree, sequences, window, cap, has_sinks)
+
+
+@given(sequence_lists, block_sizes, st.booleans())
+def test_spans_equal_attention_over_each_sequence(sequences, size, has_sinks):
+    tree = PrefixTree.build(sequences, CPU)
+    attention = SpanAttention(tree, size)
+    assert_attends_as_each_row_alone(attention, tree, sequences, None, None, has_sinks)
+
+
+def test_the_work_of_a_windowed_layer_is_linear_in_the_length():
+    def flops(length):
+        tree = PrefixTree.build([[0] * length + [1], [0] * length + [2]], CPU)
+        # With a cap, the matmuls are ones that torch counts.
+        with FlopCounterMode(display=False) as counter:
+            TreeAttention(tree, torch.float32)(*random_states(tree)[:3], AttentionOptions(1, 8, 5))
+        return counter.get_total_flops()
+
+    assert 0 < flops(4000) <= 4.3 * flops(1000)
 
 
 def saved_elements(function):
@@ -109,12 +149,12 @@ def saved_elements(function):
     return list(sizes.values())
 
 
-@pytest.mark.parametrize("kind", [TreeAttention, SpanAttention])
+@pytest.mark.parametrize("kind", [MaskedAttention, SpanAttention])
 def test_what_tree_attention_stores_is_linear_in_the_length(kind):
     def stored(length):
         tree = PrefixTree.build([[0] * length], CPU)
         states = [torch.randn(1, 1, length, 4, requires_grad=True) for _ in range(3)]
-        return sum(saved_elements(lambda: kind(tree, 4)(*states, 1.0)))
+        return sum(saved_elements(lambda: kind(tree, 4)(*states, AttentionOptions(1.0))))
 
     assert stored(400) <= 4 * stored(100)
 
@@ -143,16 +183,29 @@ def test_a_shared_prompt_counts_once_against_the_budget():
     assert split_as_trees(units, 108) == [list(range(8))]
 
 
+@pytest.mark.parametrize(
+    ("transform", "to_logits"),
+    [
+        (LogitTransform(), lambda z: z),
+        (LogitTransform(scale=0.3), lambda z: 0.3 * z),
+        (LogitTransform(scale=2, softcap=3, vocab_size=50), lambda z: 3 * (z[:, :50] / 1.5).tanh()),
+    ],
+)
 @pytest.mark.parametrize("chunk_size", [1, 70, 10_000])
-def test_the_chunked_head_equals_a_whole_softmax(chunk_size):
+def test_the_chunked_head_equals_a_whole_softmax(chunk_size, transform, to_logits):
     torch.manual_seed(0)
     head = torch.nn.Linear(8, 53).double()
     hidden = (torch.randn(10, 8, dtype=torch.float64) * 5).requires_grad_()
-    targets, factors = torch.tensor([0, 52, *range(8)]), torch.randn(2, 10)
+    targets, factors = (
+        torch.tensor([0, (transform.vocab_size or 53) - 1, *range(8)]),
+        torch.randn(2, 10),
+    )
 
-    actual = chunked_logprobs(hidden, head, targets, 0.6, with_entropy=True, chunk_size=chunk_size)
+    actual = chunked_logprobs(
+        hidden, head, targets, 0.6, transform=transform, with_entropy=True, chunk_size=chunk_size
+    )
 
-    distribution = torch.distributions.Categorical(logits=head(hidden) / 0.6)
+    distribution = torch.distributions.Categorical(logits=to_logits(head(hidden)) / 0.6)
     results = [
         torch.stack(actual),
         torch.stack([distribution.log_prob(targets), distribution.entropy()]),

@@ -1,71 +1,105 @@
-"""Giving a stock transformers model another attention, and attention over a prefix tree."""
+"""Giving a stock transformers model another attention function."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedConfig
 
-from thinkrl.models.packing import PrefixTree
-
-Attention = Callable[[Tensor, Tensor, Tensor, float], Tensor]
-"""Takes queries `[1, H, N, D]`, keys and values `[1, Hkv, N, D]` and the scale of the scores, and
-returns `[1, N, H, D]`. It is called once per layer, in order."""
-
-HeadShapes = tuple[tuple[int, int], ...]
-"""The number and the size of the heads of a layer's queries, keys and values."""
-
-_NAME = "thinkrl"
-_UNSUPPORTED = {"softcap": "soft-capping", "s_aux": "sinks", "position_bias": "a position bias"}
-_active: ContextVar[Attention | None] = ContextVar("attention", default=None)
+from thinkrl.models.head import at_least_float32
 
 
-class UnsupportedAttentionError(Exception):
-    """The model asks its attention for something that ours does not reproduce."""
+class AttentionOptions(NamedTuple):
+    """How a layer turns its queries and keys into attention weights.
+
+    Attributes:
+        scale: What the dot products are multiplied by.
+        window: A query sees only this many positions, its own included. None is no limit.
+        softcap: The scaled scores `s` become `softcap * tanh(s / softcap)` (arXiv 2408.00118).
+        sinks: `[H]`, a score for each head that joins the softmax but has no value
+            (arXiv 2508.10925).
+    """
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
 
 
-def _dispatch(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    for option, description in _UNSUPPORTED.items():
-        if options.get(option) is not None:
-            raise UnsupportedAttentionError(f"its attention uses {description}")
-    if attention_mask is not None:
-        raise UnsupportedAttentionError("it builds an attention mask of its own")
-    attention = _active.get()
-    if attention is None:
+class AttentionKind(NamedTuple):
+    """What decides which kernels can compute a layer.
+
+    Attributes:
+        heads: The number and the size of the heads of its queries, keys and values.
+        window: As in `AttentionOptions`.
+        softcap: Likewise.
+        has_sinks: Whether it has sinks.
+    """
+
+    heads: tuple[tuple[int, int], ...]
+    window: int | None
+    softcap: float | None
+    has_sinks: bool
+
+    @classmethod
+    def of(
+        cls, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> "AttentionKind":
+        """Describe the layer that calls an `Attention` with these arguments."""
+        heads = tuple((states.shape[1], states.shape[3]) for states in (query, key, value))
+        return cls(heads, options.window, options.softcap, options.sinks is not None)
+
+
+Attention = Callable[[Tensor, Tensor, Tensor, AttentionOptions], Tensor]
+"""Takes queries `[1, H, N, D]`, keys and values `[1, Hkv, N, D]` and the layer's options, and
+returns `[1, N, H, D]`. It is called once per attention layer, in order."""
+
+AttentionFunction = Callable[..., Tensor]
+"""Takes what transformers passes: the module, queries, keys, values, the mask and keywords."""
+
+# transformers builds no mask for an implementation that has no mask function under its name.
+_WITHOUT_MASKS = "thinkrl"
+_active: ContextVar[AttentionFunction | None] = ContextVar("attention", default=None)
+
+
+class UnsupportedLayerError(Exception):
+    """The model does something that the fast path does not reproduce."""
+
+
+def dispatch(module: nn.Module, *inputs: Any, **keywords: Any) -> tuple[Tensor, None]:
+    """What is registered with transformers: it calls the enclosing `use_attention`'s function."""
+    function = _active.get()
+    if function is None:
         raise RuntimeError("The model was called from another thread while ThinkRL was using it.")
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    # Under autocast, rotary embeddings leave queries and keys in float32, but not values.
-    return attention(query.to(value.dtype), key.to(value.dtype), value, scale), None
+    return function(module, *inputs, **keywords), None
 
 
-AttentionInterface.register(_NAME, _dispatch)
+AttentionInterface.register(_WITHOUT_MASKS, dispatch)
 
 
-def active_attention() -> Attention | None:
-    """Return the attention of the enclosing `use_attention` block."""
+def active_attention() -> AttentionFunction | None:
+    """Return the function of the enclosing `use_attention` block."""
     return _active.get()
 
 
 @contextmanager
-def use_attention(config: PreTrainedConfig, attention: Attention | None) -> Iterator[None]:
-    """Make the model with this config use `attention` within the block; None changes nothing."""
+def use_attention(
+    config: PreTrainedConfig, function: AttentionFunction | None, name: str = _WITHOUT_MASKS
+) -> Iterator[None]:
+    """Make the model with this config call `function` within the block; None changes nothing.
+
+    Args:
+        config: The model's config.
+        function: Computes the attention.
+        name: A name under which `dispatch` is registered, which also chooses the masks.
+    """
     config = config.get_text_config()
-    original, token = config._attn_implementation, _active.set(attention)
-    if attention is not None:
-        config._attn_implementation = _NAME
+    original, token = config._attn_implementation, _active.set(function)
+    if function is not None:
+        config._attn_implementation = name
     try:
         yield
     finally:
@@ -73,70 +107,35 @@ def use_attention(config: PreTrainedConfig, attention: Attention | None) -> Iter
         _active.reset(token)
 
 
-class TreeAttention:
-    """Each node of a prefix tree attends to itself and its ancestors.
-
-    A dense mask would be quadratic in the pack. So queries go in blocks: in depth-first order, a
-    block can only see itself and the ancestors of its first node. A block with many keys stores
-    nothing for the backward pass and is computed again, which keeps memory linear in the pack.
-
-    Args:
-        tree: The packed sequences.
-        block_size: Queries per block. By default it suits the device.
-    """
-
-    _MAX_STORED_KEYS_IN_BLOCKS = 12
-
-    def __init__(self, tree: PrefixTree, block_size: int | None = None) -> None:
-        self._ends = tree.subtree_ends
-        self._on_cpu = self._ends.device.type == "cpu"
-        self._block_size = block_size or (192 if self._on_cpu else 1024)
-        nodes = torch.arange(len(self._ends), device=self._ends.device)
-        self._queries = nodes.split(self._block_size)
-        self._keys = [
-            torch.cat([nodes[(nodes < block[0]) & (block[0] < self._ends)], block])
-            for block in self._queries
-        ]
-        self._masks: dict[int, Tensor] = {}
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """See `Attention`."""
-        outputs = []
-        for block, queries in enumerate(query.split(self._block_size, dim=2)):
-            attend = partial(self._attend, block, queries, key, value, scale)
-            if torch.is_grad_enabled() and self._is_large(block):
-                outputs.append(checkpoint(attend, use_reentrant=False))
-            else:
-                outputs.append(attend())
-        return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
-
-    def _is_large(self, block: int) -> bool:
-        return len(self._keys[block]) > self._MAX_STORED_KEYS_IN_BLOCKS * self._block_size
-
-    def _attend(
-        self, block: int, query: Tensor, key: Tensor, value: Tensor, scale: float
-    ) -> Tensor:
-        key, value = (states.index_select(2, self._keys[block]) for states in (key, value))
-        if not self._on_cpu:
-            # CUDA's fused kernels take a mask or grouped heads, but not both.
-            repeats = query.shape[1] // key.shape[1]
-            key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
-        mask = self._mask(block, query.dtype)
-        return nn.functional.scaled_dot_product_attention(
-            query, key, value, attn_mask=mask, scale=scale, enable_gqa=self._on_cpu
-        )
-
-    def _mask(self, block: int, dtype: torch.dtype) -> Tensor:
-        if block in self._masks:
-            return self._masks[block]
-        queries, keys = self._queries[block][:, None], self._keys[block]
-        # Additive, as torch would otherwise convert a boolean mask, and store it, in every layer.
-        mask = additive_mask((keys <= queries) & (queries < self._ends[keys]), dtype)
-        if not self._is_large(block):
-            self._masks[block] = mask
-        return mask
-
-
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     """Return 0 where `visible` and minus infinity elsewhere, to be added to attention scores."""
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def attend_unfused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions
+) -> tuple[Tensor, Tensor]:
+    """Attend with the scores in memory, which works for any sizes and with a soft cap.
+
+    Args:
+        query: `[..., Q, D]`.
+        key: `[..., K, D]`.
+        value: `[..., K, Dv]`.
+        mask: Added to the scores `[..., Q, K]`. It includes any window.
+        options: The scale and the cap. Sinks are left to `apply_sinks`.
+
+    Returns:
+        The output `[..., Q, Dv]`, and the log of the softmax's denominator `[..., Q, 1]`.
+    """
+    # Half precision is too coarse for scores. The fused kernels avoid it too.
+    with torch.autocast(key.device.type, enabled=False):
+        scores = (at_least_float32(query) * options.scale) @ at_least_float32(key).mT
+    if options.softcap:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    scores = scores + mask
+    return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1, keepdim=True)
+
+
+def apply_sinks(output: Tensor, log_mass: Tensor, sinks: Tensor) -> Tensor:
+    """Shrink an output by the share of the softmax that the sinks take. The shapes broadcast."""
+    return output * (log_mass - sinks).sigmoid().to(output.dtype)

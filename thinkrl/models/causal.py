@@ -1,6 +1,7 @@
 """Any transformers causal language model as a policy."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,8 +9,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
-from thinkrl.models.attention import UnsupportedAttentionError
-from thinkrl.models.head import at_least_float32, chunked_logprobs
+from thinkrl.models.attention import UnsupportedLayerError
+from thinkrl.models.head import LogitTransform
+from thinkrl.models.logits import find_logit_transform
+from thinkrl.models.logprobs import logprobs_from_logits, token_logprobs
+from thinkrl.models.modes import dropout_off
 from thinkrl.models.packing import PrefixTree
 from thinkrl.models.policy import Quantity
 from thinkrl.models.transformer import (
@@ -40,12 +44,32 @@ class CausalPolicy(TransformerPolicy):
             )
         super().__init__(model, **options)
         self.value_head: nn.Module | None = None
+        # It runs the model, which a single rank cannot once the weights are sharded.
+        _ = self._transform
 
     @property
     def head(self) -> nn.Linear:
         """The output projection."""
         head: nn.Linear = self.transformer.get_output_embeddings()
         return head
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Return `[N, vocabulary]` for what `hidden_states` gave.
+
+        :meta private:
+        """
+        if self._transform is None:
+            raise UnsupportedLayerError("it does more to its logits than scale or cap them")
+        return self._transform(self.head(self._head_input(hidden)))
+
+    @cached_property
+    def _transform(self) -> LogitTransform | None:
+        with dropout_off(self.model), self._autocast():
+            return find_logit_transform(self.transformer, self.device)
+
+    def _head_input(self, hidden: Tensor) -> Tensor:
+        scale = self._transform.input_scale if self._transform else 1
+        return hidden if scale == 1 else hidden * scale
 
     def _score_packed(
         self, batch: Batch, tree: PrefixTree, hidden: Tensor, want: Sequence[Quantity]
@@ -54,52 +78,69 @@ class CausalPolicy(TransformerPolicy):
         nodes, node_of_token = at_trained_tokens(tree.nodes, batch).unique(return_inverse=True)
         parents = torch.empty_like(nodes)
         parents[node_of_token] = before_trained_tokens(tree.nodes, batch)
-        hidden = hidden.index_select(0, parents)
-        scores: dict[Quantity, Tensor] = {}
-        if "logprobs" in want or "entropy" in want:
-            scores["logprobs"], entropy = chunked_logprobs(
-                hidden.to(self.compute_dtype or hidden.dtype),
-                self.head,
-                tree.token_ids[nodes],
-                temperature_of(batch),
-                with_entropy="entropy" in want,
-            )
-            if entropy is not None:
-                scores["entropy"] = entropy
-        if "values" in want and self.value_head is not None:
-            scores["values"] = apply_scalar_head(self.value_head, hidden)
+        hidden = self._head_input(hidden.index_select(0, parents))
+        scores = self._read(hidden, tree.token_ids[nodes], batch, want)
         return {name: values.index_select(0, node_of_token) for name, values in scores.items()}
 
     def _score_plain(self, batch: Batch, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
         input_ids, head_inputs = batch["input_ids"], []
-        with self.head.register_forward_pre_hook(lambda _, inputs: head_inputs.append(inputs[0])):
+
+        def take_input(_: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+            if inputs[0].ndim != 3:
+                return None
+            head_inputs.append(inputs[0])
+            return inputs[0][:1, -1:]
+
+        with self.head.register_forward_pre_hook(take_input):
             logits = self._plain_outputs(input_ids, batch["attention_mask"])
-        logits = at_least_float32(before_trained_tokens(logits, batch))
-        logprobs = (logits / temperature_of(batch)).log_softmax(-1)
+        # An adapter's virtual tokens may come first. Under a device map, the head may be elsewhere.
+        outputs = (head_inputs[0] if head_inputs else logits)[:, -input_ids.shape[1] :]
+        outputs = before_trained_tokens(outputs.to(self.device), batch)
         targets = at_trained_tokens(input_ids, batch)
-        scores: dict[Quantity, Tensor] = {"logprobs": logprobs.gather(1, targets[:, None])[:, 0]}
-        if "entropy" in want:
-            scores["entropy"] = -(logprobs.exp() * logprobs).sum(-1)
+        if head_inputs:
+            return self._read(outputs, targets, batch, want)
+        # The model has not called its head on a state for each token, and has made all the logits.
+        return _named(
+            *logprobs_from_logits(outputs, targets, temperature_of(batch), "entropy" in want)
+        )
+
+    def _read(
+        self, hidden: Tensor, targets: Tensor, batch: Batch, want: Sequence[Quantity]
+    ) -> dict[Quantity, Tensor]:
+        """Return each quantity `[N]` from the head's inputs `[N, hidden]`."""
+        scores: dict[Quantity, Tensor] = {}
+        if "logprobs" in want or "entropy" in want:
+            temperature, with_entropy = temperature_of(batch), "entropy" in want
+            scores = _named(*self._logprobs(hidden, targets, temperature, with_entropy))
         if "values" in want and self.value_head is not None:
-            hidden = before_trained_tokens(head_inputs[0][:, -input_ids.shape[1] :], batch)
             scores["values"] = apply_scalar_head(self.value_head, hidden)
         return scores
+
+    def _logprobs(
+        self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        return token_logprobs(
+            self.transformer,
+            self._transform,
+            hidden,
+            targets,
+            temperature,
+            with_entropy=with_entropy,
+        )
 
     def _plain_outputs(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         output = self.model(
             input_ids=input_ids, attention_mask=attention_mask.long(), use_cache=False
         )
-        # An adapter's virtual tokens may come first.
-        logits: Tensor = output.logits[:, -input_ids.shape[1] :]
+        logits: Tensor = output.logits
         return logits
 
     def _packed_outputs(self, hidden: Tensor) -> Tensor:
-        if type(self.head) is not nn.Linear:
-            raise UnsupportedAttentionError("its output head is not a plain linear layer")
-        # A cap barely shows in the probe's small logits, and not at all in bfloat16.
-        if getattr(self.model.config.get_text_config(), "final_logit_softcapping", None):
-            raise UnsupportedAttentionError("its logits are soft-capped")
-        return nn.functional.linear(hidden, self.head.weight, self.head.bias)
+        return self.logits(hidden)
+
+
+def _named(logprobs: Tensor, entropy: Tensor | None) -> dict[Quantity, Tensor]:
+    return {"logprobs": logprobs} if entropy is None else {"logprobs": logprobs, "entropy": entropy}
 
 
 def temperature_of(batch: Batch) -> float:

@@ -6,68 +6,64 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from thinkrl.models.attention import UnsupportedAttentionError
-from thinkrl.utils.errors import first_line
+from thinkrl.models.attention import UnsupportedLayerError
 
 Outputs = Callable[[Sequence[Sequence[int]]], Tensor]
 """Takes sequences of equal length and returns the model's outputs for them, `[B, T, width]`."""
 
-_PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention"}
-
 
 def exact_length(config: PreTrainedConfig) -> int | None:
-    """Return the length up to which the model's attention is plain causal attention, if limited.
+    """Return the length beyond which the model's rotary frequencies change, if they do.
 
-    A probe is too short to notice a sliding window, or rotary frequencies that change with the
-    length, so these are read from the config.
+    They then depend on the longest row of a pass, which a probe is too short to notice.
     """
     text = config.get_text_config()
-    limits = []
-    layer_types = getattr(text, "layer_types", None)
-    if layer_types is None or "sliding_attention" in layer_types:
-        limits.append(getattr(text, "sliding_window", None))
     rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") in ("dynamic", "longrope"):
-        limits.append(rope.get("original_max_position_embeddings", text.max_position_embeddings))
-    return min((limit for limit in limits if limit), default=None)
+    # A model with several kinds of layer may have a set for each.
+    sets = [rope, *(value for value in rope.values() if isinstance(value, dict))]
+    limits = [
+        parameters.get("original_max_position_embeddings", text.max_position_embeddings)
+        for parameters in sets
+        if parameters.get("rope_type") in ("dynamic", "longrope")
+    ]
+    return min(limits, default=None)
 
 
-def find_obstacle(config: PreTrainedConfig, packed: Outputs, plain: Outputs) -> str | None:
-    """Return why the fast path would not be exact for a model, or None if it is.
+def check_paths_agree(
+    config: PreTrainedConfig, packed: Outputs, plain: Outputs, precision: torch.dtype
+) -> None:
+    """Compare the two paths on a small tree.
 
     Args:
         config: The model's config.
         packed: Runs the fast path.
         plain: Runs the model's own forward pass.
+        precision: That of their matmuls.
+
+    Raises:
+        UnsupportedLayerError: They differ by more than rounding.
     """
-    text = config.get_text_config()
-    if unusual := set(getattr(text, "layer_types", None) or ()) - _PLAIN_LAYERS:
-        return f"it has {' and '.join(sorted(unusual))} layers"
-    sequences = _probe_sequences(text.vocab_size, min(12, exact_length(config) or 12))
+    length = min(12, exact_length(config) or 12)
+    sequences = _probe_sequences(config.get_text_config().vocab_size, length)
     with torch.no_grad():
-        expected = plain(sequences)
-        try:
-            actual = packed(sequences)
-        except UnsupportedAttentionError as error:
-            return str(error)
-        except Exception as error:
-            # Whatever a model that we have never seen may raise, the plain path still works.
-            return f"it does not run on packed sequences ({first_line(error)})"
+        actual, expected = packed(sequences), plain(sequences)
     if actual.shape != expected.shape:
-        return "its outputs are not those of its trunk and head"
-    tolerance = 1e-4 if torch.finfo(actual.dtype).bits >= 32 else 5e-2
+        raise UnsupportedLayerError("its outputs are not those of its trunk and head")
+    tolerance = 1e-4 if torch.finfo(precision).bits >= 32 else 5e-2
     if actual.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest":
         tolerance = max(tolerance, 1e-2)
     gap = float((actual.float() - expected.float()).norm() / expected.float().norm())
-    return None if gap <= tolerance else f"packed and padded outputs differ by {gap:.2%} on a probe"
+    if not gap <= tolerance:
+        raise UnsupportedLayerError(f"packed and padded outputs differ by {gap:.2%} on a probe")
 
 
 def _probe_sequences(vocab_size: int, length: int) -> list[list[int]]:
-    """Return sequences that branch late, early and at the root."""
+    """Return sequences that branch late, early, below a branch and at the root."""
     generator = torch.Generator().manual_seed(0)
     # The last ids are often reserved for images or padding.
-    rows = torch.randint(max(2, vocab_size // 2), (4, length), generator=generator, device="cpu")
+    rows = torch.randint(max(2, vocab_size // 2), (5, length), generator=generator, device="cpu")
     rows[1, : length // 2] = rows[0, : length // 2]
     rows[2, :1] = rows[0, :1]
+    rows[3, : 3 * length // 4] = rows[1, : 3 * length // 4]
     sequences: list[list[int]] = rows.tolist()
     return sequences

@@ -87,5 +87,5 @@ def _agree(kind: Any, own: Forward, other: Forward) -> bool:
     block.down_proj = nn.AvgPool1d(2, stride=1)
     try:
         return torch.allclose(own(block, hidden), other(block, hidden), atol=1e-5)
-    except (TypeError, AttributeError, RuntimeError):
+    except (TypeError, AttributeError, RuntimeError, ValueError):
         return False

@@ -1,7 +1,7 @@
 """Temporary changes to how a model runs. Each is undone when its block ends."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -54,28 +54,33 @@ def checkpointed_layers(model: PreTrainedModel) -> AbstractContextManager[None]:
     """
     return forwards_replaced(
         {
-            layer: partial(_run_checkpointed, layer, layer.forward, model.config)
+            layer: partial(run_checkpointed, layer, model.config, layer.forward)
             for layer in checkpointable_layers(model)
         }
     )
 
 
-def _run_checkpointed(
+def run_checkpointed(
     layer: nn.Module,
-    forward: Callable[..., Any],
     config: PreTrainedConfig,
+    forward: Callable[..., Any],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """Call `forward` now, and again in the backward pass with the modules in `layer` as now."""
     attention, was_compiling = active_attention(), is_compiling()
     inner = (module for module in layer.modules() if module is not layer)
     replaced = {module: module.forward for module in inner if "forward" in vars(module)}
 
     def run(*inputs: Any) -> Any:
         # The second call comes in the backward pass, after the caller's blocks have ended.
-        compiling = compiled_blocks(layer) if was_compiling else forwards_replaced(replaced)
-        with dropout_off(layer), use_attention(config, attention), compiling:
+        with (
+            dropout_off(layer),
+            use_attention(config, attention),
+            forwards_replaced(replaced),
+            compiled_blocks(layer) if was_compiling else nullcontext(),
+        ):
             return forward(*inputs, **kwargs)
 
     return checkpoint(run, *args, use_reentrant=False)

@@ -4,7 +4,7 @@ In depth-first order, the queries that see a span of keys directly follow its st
 of the kernel takes plain slices, and a shared prompt's keys are neither copied nor masked.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from thinkrl.models.attention import HeadShapes, additive_mask
+from thinkrl.models.attention import AttentionKind, AttentionOptions, additive_mask
 from thinkrl.models.head import at_least_float32
 from thinkrl.models.packing import PrefixTree
 
@@ -30,7 +30,7 @@ class _Span(NamedTuple):
 
 
 class SpanAttention:
-    """Each node of a prefix tree attends to itself and its ancestors, as in `TreeAttention`.
+    """Each node of a prefix tree attends to itself and its ancestors, as in `MaskedAttention`.
 
     It stores only its inputs and its output for the backward pass.
 
@@ -44,14 +44,17 @@ class SpanAttention:
         self._spans = list(_spans(tree.subtree_ends, span_size))
 
     @staticmethod
-    def suits(device: torch.device, layers: Collection[HeadShapes]) -> bool:
-        """Whether the kernel takes such layers: it wants keys and values of one size."""
-        return device.type == "cpu" and all(key == value for _, key, value in layers)
+    def suits(device: torch.device, kind: AttentionKind) -> bool:
+        """Whether the kernel takes such a layer: it has no cap, and wants heads of one size."""
+        _, key, value = kind.heads
+        return device.type == "cpu" and key == value and not kind.softcap
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """See `Attention`."""
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        """See `Attention`. Any window must be longer than the sequences."""
         output: Tensor = _OverSpans.apply(  # type: ignore[no-untyped-call]
-            query, key, value, scale, self._spans
+            query, key, value, options.sinks, options.scale, self._spans
         )
         return output
 
@@ -80,12 +83,21 @@ def _options(span: _Span, dtype: torch.dtype, scale: float) -> dict[str, Any]:
 class _OverSpans(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float, spans: Sequence[_Span]
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        scale: float,
+        spans: Sequence[_Span],
     ) -> Tensor:
         # The kernel reads the last dimension as dense without checking.
         query, key, value = (s if s.stride(3) == 1 else s.contiguous() for s in (query, key, value))
         output = at_least_float32(query.new_zeros(query.transpose(1, 2).shape)).transpose(1, 2)
         log_mass = output.new_full(output.shape[:3], -torch.inf)
+        if sinks is not None:
+            # A sink is a span of one key, whose value is 0.
+            log_mass[:] = sinks[:, None]
         for span in spans:
             rows, columns = span.queries, span.keys
             states = query[:, :, rows], key[:, :, columns], value[:, :, columns]
@@ -95,14 +107,15 @@ class _OverSpans(torch.autograd.Function):
             output[:, :, rows].lerp_(part.to(output.dtype), share[..., None])
             log_mass[:, :, rows] = log_mass[:, :, rows].logaddexp(part_log_mass)
         output = output.to(query.dtype).transpose(1, 2)
-        ctx.save_for_backward(query, key, value, output, log_mass)
+        ctx.save_for_backward(query, key, value, sinks, output, log_mass)
         ctx.options = scale, spans
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        (query, key, value, output, log_mass), (scale, spans) = ctx.saved_tensors, ctx.options
+        query, key, value, sinks, output, log_mass = ctx.saved_tensors
+        scale, spans = ctx.options
         output, grad_output = output.transpose(1, 2), grad_output.contiguous().transpose(1, 2)
         # The kernel gives each key head to one thread, and there are too few to share out evenly.
         repeats = query.shape[1] // key.shape[1]
@@ -122,4 +135,8 @@ class _OverSpans(torch.autograd.Function):
             grad_query[:, :, rows] += of_query
             grad_key[:, :, columns] = of_key.unflatten(1, (-1, repeats)).sum(2)
             grad_value[:, :, columns] = of_value.unflatten(1, (-1, repeats)).sum(2)
-        return grad_query.to(query.dtype), grad_key, grad_value, None, None
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            along = (at_least_float32(grad_output) * output).sum(3)
+            grad_sinks = -((sinks[:, None] - log_mass).exp() * along).sum((0, 2)).to(sinks.dtype)
+        return grad_query.to(query.dtype), grad_key, grad_value, grad_sinks, None, None

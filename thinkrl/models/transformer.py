@@ -12,18 +12,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
-from thinkrl.models.attention import (
-    Attention,
-    HeadShapes,
-    TreeAttention,
-    UnsupportedAttentionError,
-    use_attention,
-)
+from thinkrl.models.attention import UnsupportedLayerError
 from thinkrl.models.compiling import compilable_blocks, compiled_blocks
-from thinkrl.models.exactness import exact_length, find_obstacle
+from thinkrl.models.exactness import check_paths_agree, exact_length
 from thinkrl.models.experts.mixture import Mixture
-from thinkrl.models.flash import FlashTreeAttention, find_kernel
+from thinkrl.models.flash import find_kernel
 from thinkrl.models.fusing import cheaper_forwards
+from thinkrl.models.inspection import inspect_layers
+from thinkrl.models.layers import MixingLayers, TokenMixing
 from thinkrl.models.loading import Head, context_length
 from thinkrl.models.modes import (
     checkpointable_layers,
@@ -35,8 +31,9 @@ from thinkrl.models.packing import PrefixTree, split_as_rectangles, split_as_tre
 from thinkrl.models.placement import input_device, is_spread
 from thinkrl.models.policy import Policy, Quantity, Scores, units_of
 from thinkrl.models.products import faster_linears
-from thinkrl.models.spans import SpanAttention
-from thinkrl.utils.errors import InputError
+from thinkrl.models.tree_attention import TreeAttention
+from thinkrl.models.tree_recurrence import TreeRecurrence
+from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.logging import WarnOnce
 
 # Checkpointing costs a third more time, which a pass that is only just too long is not worth.
@@ -87,13 +84,13 @@ class TransformerPolicy(Policy):
         self._warn = WarnOnce()
         self._mixture = Mixture(model)
         self._exact_length = exact_length(model.config)
-        self._head_shapes: set[HeadShapes] = set()
+        self.mixing_layers = MixingLayers()
         self.obstacle = self._find_obstacle() if fast_path else "it was turned off"
         if fast_path and self.obstacle:
             self._explain_fallback(self.obstacle)
-        if self.obstacle is None:
+        for kind in self.mixing_layers.attention_kinds if self.obstacle is None else ():
             # Probed now, so that a faulty flash-attn is reported before the run starts.
-            find_kernel(self.device, self.precision, self._head_shapes)
+            find_kernel(self.device, self.precision, kind)
         if compile and not list(compilable_blocks(model)):
             name = type(self.transformer).__name__
             self._warn("compile", f"model.compile has no effect: {name} has no block to compile.")
@@ -154,13 +151,11 @@ class TransformerPolicy(Policy):
         text = self.model.config.get_text_config()
         # Stacked experts are three-dimensional, and a token visits only a few of them.
         visits = getattr(text, "num_experts_per_tok", None) or 1
-        total = sum(
+        return sum(
             sum(weight.shape[-2:]) * (visits if weight.ndim == 3 else 1)
             for weight in self.parameters()
             if weight.ndim > 1 and text.vocab_size not in weight.shape
         )
-        # Only the plain path holds the logits, and it holds them several times in float32.
-        return total + (0 if self.obstacle is None else 4 * int(text.vocab_size))
 
     def is_fast_for(self, length: int) -> bool:
         """Whether sequences of this length take the fast path.
@@ -168,7 +163,9 @@ class TransformerPolicy(Policy):
         :meta private:
         """
         if self.obstacle is None and self._exact_length and length > self._exact_length:
-            self._explain_fallback(f"its attention changes beyond {self._exact_length} tokens")
+            self._explain_fallback(
+                f"its rotary frequencies change beyond {self._exact_length} tokens"
+            )
             return False
         return self.obstacle is None
 
@@ -180,8 +177,7 @@ class TransformerPolicy(Policy):
         """
         with ExitStack() as stack:
             stack.enter_context(dropout_off(self.model))
-            if self.compute_dtype not in (None, torch.float32):
-                stack.enter_context(torch.autocast(self.device.type, self.compute_dtype))
+            stack.enter_context(self._autocast())
             if self.compiles:
                 stack.enter_context(compiled_blocks(self.model))
             elif self.fast_path:
@@ -192,28 +188,20 @@ class TransformerPolicy(Policy):
                 stack.enter_context(checkpointed_layers(self.model))
             yield
 
-    def tree_attention(self, tree: PrefixTree) -> Attention:
-        """Return the attention over `tree`: on a fused kernel where one works, else with masks.
+    def mixing_over(self, tree: PrefixTree) -> TokenMixing:
+        """Return the mixing in which each node of `tree` sees its ancestors.
 
         :meta private:
         """
-        if kernel := find_kernel(self.device, self.precision, self._head_shapes):
-            return FlashTreeAttention(tree, kernel, self.precision)
-        if SpanAttention.suits(self.device, self._head_shapes):
-            return SpanAttention(tree)
-        return TreeAttention(tree)
+        return TokenMixing(TreeAttention(tree, self.precision), TreeRecurrence(tree))
 
-    def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """Return `[N, hidden]` for `[N]` tokens, which see each other as `attention` says.
+    def hidden_states(self, token_ids: Tensor, positions: Tensor, mixing: TokenMixing) -> Tensor:
+        """Return `[N, hidden]` for `[N]` tokens, which see each other as `mixing` says.
 
         :meta private:
         """
-        with use_attention(self.model.config, attention):
-            output = self.transformer.base_model(
-                input_ids=token_ids[None], position_ids=positions[None], use_cache=False
-            )
-        hidden: Tensor = output.last_hidden_state[0]
-        return hidden
+        with self.mixing_layers.using(self.model.config, mixing):
+            return self._run_trunk(token_ids, positions)
 
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
         """See `Policy.score`."""
@@ -221,12 +209,12 @@ class TransformerPolicy(Policy):
         with self.running():
             if self.is_fast_for(_longest(batch)):
                 tree = PrefixTree.build(batch.sequences(), self.device)
-                attention = self.tree_attention(tree)
+                mixing = self.mixing_over(tree)
                 with (
                     self._keeping_to_the_budget(len(tree.token_ids)),
                     self._mixture.scoring(batch, tree),
                 ):
-                    hidden = self.hidden_states(tree.token_ids, tree.positions, attention)
+                    hidden = self.hidden_states(tree.token_ids, tree.positions, mixing)
                 per_token = self._score_packed(batch, tree, hidden, want)
             else:
                 with self._mixture.scoring(batch, None):
@@ -278,13 +266,41 @@ class TransformerPolicy(Policy):
             return checkpointed_layers(self.model)
         return nullcontext()
 
+    def _run_trunk(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        output = self.transformer.base_model(
+            input_ids=token_ids[None], position_ids=positions[None], use_cache=False
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def _autocast(self) -> AbstractContextManager[None]:
+        if self.compute_dtype in (None, torch.float32):
+            return nullcontext()
+        return torch.autocast(self.device.type, self.compute_dtype)
+
     def _find_obstacle(self) -> str | None:
         if self.num_virtual_tokens:
             return "its adapter adds virtual tokens"
         if is_spread(self.model):
             return "a device map has spread its layers"
-        with dropout_off(self.model):
-            return find_obstacle(self.model.config, self._probe_packed, self._probe_plain)
+        try:
+            with dropout_off(self.model):
+                self._probe()
+        except UnsupportedLayerError as error:
+            return str(error)
+        except Exception as error:
+            # Whatever a model that we have never seen may raise, the plain path still works.
+            return f"it does not run on packed sequences ({first_line(error)})"
+        return None
+
+    def _probe(self) -> None:
+        with self._autocast():
+            self.mixing_layers = inspect_layers(self.transformer)
+        # The weights' precision is the finer test, but recurrent layers' GPU kernels may refuse it.
+        narrows = bool(self.mixing_layers.recurrent) and self.device.type != "cpu"
+        with self._autocast() if narrows else nullcontext():
+            precision = self.precision if narrows else self.model.dtype
+            check_paths_agree(self.model.config, self._probe_packed, self._probe_plain, precision)
 
     def _probe_plain(self, sequences: Sequence[Sequence[int]]) -> Tensor:
         input_ids = torch.tensor(sequences, device=self.device)
@@ -292,17 +308,9 @@ class TransformerPolicy(Policy):
 
     def _probe_packed(self, sequences: Sequence[Sequence[int]]) -> Tensor:
         tree = PrefixTree.build(sequences, self.device)
-        attention, num_calls = TreeAttention(tree), 0
-
-        def counted(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            nonlocal num_calls
-            num_calls += 1
-            self._head_shapes.add(tuple((s.shape[1], s.shape[3]) for s in (query, key, value)))
-            return attention(query, key, value, scale)
-
-        hidden = self.hidden_states(tree.token_ids, tree.positions, counted)
-        if num_calls < getattr(self.model.config.get_text_config(), "num_hidden_layers", 1):
-            raise UnsupportedAttentionError("not all its layers use the attention interface")
+        # In float32 no flash kernel is chosen. Those have a probe of their own.
+        mixing = TokenMixing(TreeAttention(tree, torch.float32), TreeRecurrence(tree, min_shared=2))
+        hidden = self.hidden_states(tree.token_ids, tree.positions, mixing)
         return self._packed_outputs(hidden)[tree.nodes]
 
     def _explain_fallback(self, reason: str) -> None:

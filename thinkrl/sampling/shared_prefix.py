@@ -9,17 +9,15 @@ import torch
 from torch import Tensor
 
 from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.layers import TokenMixing
 from thinkrl.models.packing import PrefixTree, split_as_trees
-from thinkrl.sampling.cache import (
-    ALIGNMENT,
-    KeysAndValues,
-    Prompt,
-    Seating,
-    SharedPrefixCache,
-    round_up,
-)
+from thinkrl.models.tree_attention import TreeAttention
+from thinkrl.models.tree_recurrence import TreeRecurrence
+from thinkrl.sampling.cache import ALIGNMENT, Prefill, Prompt, SharedPrefixCache, round_up
+from thinkrl.sampling.decode_attention import Seating
 from thinkrl.sampling.drawing import Draft, Drawer, extend_drafts
 from thinkrl.sampling.graphs import Graphs
+from thinkrl.sampling.states import RecurrentStates
 
 # Tokens drawn for each row before the host reads them. A read makes the host wait for a GPU, which
 # then idles until more work is queued. On a CPU it is free.
@@ -54,7 +52,8 @@ class SharedPrefixDecoder:
         self._waiting = deque(sorted(drafts, key=_prompt))
         self._live: list[Draft] = []
         longest = max(draft.request.params.max_new_tokens for draft in drafts)
-        self._cache = SharedPrefixCache(self._max_concurrent, longest)
+        self._cache = SharedPrefixCache(self._max_concurrent, longest, self._device)
+        self._states = RecurrentStates(self._max_concurrent)
         self._graphs = Graphs(self._device)
         self._last_hidden: dict[Prompt, Tensor] = {}
 
@@ -64,7 +63,7 @@ class SharedPrefixDecoder:
             if count := self._num_to_admit():
                 hidden = [self._start_decoding()(self._newest_tokens())] if self._live else []
                 hidden += self._admit(count)
-                extend_drafts(self._live, self._policy.head(torch.cat(hidden)))
+                extend_drafts(self._live, self._policy.logits(torch.cat(hidden)))
             else:
                 self._extend()
             self._retire()
@@ -77,7 +76,7 @@ class SharedPrefixDecoder:
             num_steps = min(self._interval, room)
             drawer = Drawer(self._live, num_steps, self._device)
             for _ in range(num_steps):
-                tokens = drawer.draw(self._policy.head(decode(tokens)))
+                tokens = drawer.draw(self._policy.logits(decode(tokens)))
             drawer.commit()
             room -= num_steps
 
@@ -127,8 +126,9 @@ class SharedPrefixDecoder:
     def _forward(
         self, tokens: Tensor, positions: Tensor, newest: Tensor, places: Tensor, *seating: Tensor
     ) -> Tensor:
-        attention = self._cache.attention(newest, places, Seating(*seating))
-        return self._policy.hidden_states(tokens, positions, attention)
+        attention = self._cache.attention(newest, len(places), Seating(*seating))
+        mixing = TokenMixing(attention, self._states.recurrence())
+        return self._policy.hidden_states(tokens, positions, mixing)
 
     def _num_to_admit(self) -> int:
         count = min(self._max_concurrent - len(self._live), len(self._waiting))
@@ -145,24 +145,20 @@ class SharedPrefixDecoder:
             self._drop_unused_prompts()
         for part in split_as_trees([[prompt] for prompt in new], self._max_tokens):
             self._prefill([new[index] for index in part])
+        for slot, draft in enumerate(admitted, len(self._live) - count):
+            self._states.start_row(slot, _prompt(draft))
         return [self._last_hidden[_prompt(draft)] for draft in admitted]
 
     def _prefill(self, prompts: list[Prompt]) -> None:
         tree = PrefixTree.build(prompts, self._device)
-        attention = self._policy.tree_attention(tree)
-        layers: list[KeysAndValues] = []
-
-        def by_prompt(states: Tensor) -> Tensor:
-            return states[0][:, tree.nodes].transpose(0, 1).contiguous()
-
-        def attend_and_record(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            layers.append((by_prompt(key), by_prompt(value)))
-            return attention(query, key, value, scale)
-
-        hidden = self._policy.hidden_states(tree.token_ids, tree.positions, attend_and_record)
-        self._cache.add_prompts(prompts, layers)
-        for prompt, nodes in zip(prompts, tree.nodes, strict=True):
-            self._last_hidden[prompt] = hidden.index_select(0, nodes[len(prompt) - 1, None])
+        ends = tree.nodes[range(len(prompts)), [len(prompt) - 1 for prompt in prompts]]
+        prefill = Prefill(tree, TreeAttention(tree, self._policy.precision))
+        recurrence = TreeRecurrence(tree, ends.tolist())
+        mixing = TokenMixing(prefill, recurrence)
+        hidden = self._policy.hidden_states(tree.token_ids, tree.positions, mixing)
+        self._cache.add_prompts(prompts, prefill)
+        self._states.add_prompts(prompts, recurrence.final_states)
+        self._last_hidden.update(zip(prompts, hidden[ends].split(1), strict=True))
 
     def _retire(self) -> None:
         """Fill each finished row's slot with the last live row, and drop unused prompts."""
@@ -174,6 +170,7 @@ class SharedPrefixDecoder:
             last = self._live.pop()
             if slot < len(self._live):
                 self._cache.move_row(len(self._live), slot, len(last.tokens))
+                self._states.move_row(len(self._live), slot)
                 self._live[slot] = last
         # Moving the other prompts would void the graphs, so with those it waits for an admission.
         if finished and not self._graphs.is_on:
@@ -184,6 +181,7 @@ class SharedPrefixDecoder:
         if self._waiting:
             needed.add(_prompt(self._waiting[0]))
         self._cache.keep_prompts(needed)
+        self._states.keep_prompts(needed)
         self._last_hidden = {p: self._last_hidden[p] for p in self._cache.prompts}
 
 

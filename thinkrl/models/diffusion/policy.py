@@ -12,7 +12,8 @@ from thinkrl.models.diffusion.config import DiffusionConfig, MaskingConfig
 from thinkrl.models.diffusion.estimators import with_estimator_masks
 from thinkrl.models.diffusion.masking import mask_answers
 from thinkrl.models.diffusion.ranking import set_up_rank_head, with_rank_columns
-from thinkrl.models.head import at_least_float32, chunked_logprobs
+from thinkrl.models.head import UNCHANGED
+from thinkrl.models.logprobs import token_logprobs
 from thinkrl.models.packing import split_as_rectangles
 from thinkrl.models.policy import Quantity, Scores, units_of
 from thinkrl.models.transformer import TransformerPolicy, apply_scalar_head, at_trained_tokens
@@ -31,7 +32,7 @@ class DiffusionPolicy(TransformerPolicy):
         model: Dream or LLaDA, with or without a peft adapter.
         settings: The estimator.
         tokenizer: Needed only to find the depths of code.
-        fast_path: False computes the scored tokens' logits whole, and not in slices.
+        fast_path: False keeps the model's own forward passes for its norms and MLPs.
         **options: The other arguments of `TransformerPolicy`.
     """
 
@@ -169,18 +170,9 @@ class DiffusionPolicy(TransformerPolicy):
     def _read(
         self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool
     ) -> dict[Quantity, Tensor]:
-        if self.fast_path and type(self.head) is nn.Linear:
-            logprobs, entropy = chunked_logprobs(
-                hidden.to(self.precision),
-                self.head,
-                targets,
-                temperature,
-                with_entropy=with_entropy,
-            )
-        else:
-            every = (at_least_float32(self.head(hidden)) / temperature).log_softmax(-1)
-            logprobs = every.gather(1, targets[:, None])[:, 0]
-            entropy = -(every.exp() * every).sum(-1) if with_entropy else None
+        logprobs, entropy = token_logprobs(
+            self.transformer, UNCHANGED, hidden, targets, temperature, with_entropy=with_entropy
+        )
         scores: dict[Quantity, Tensor] = {"logprobs": logprobs}
         if entropy is not None:
             scores["entropy"] = entropy

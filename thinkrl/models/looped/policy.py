@@ -10,7 +10,6 @@ from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
 from thinkrl.models.causal import CausalPolicy, temperature_of
-from thinkrl.models.head import at_least_float32, chunked_logprobs
 from thinkrl.models.looped.config import LoopedConfig
 from thinkrl.models.packing import PrefixTree
 from thinkrl.models.policy import Quantity, Scores
@@ -69,30 +68,25 @@ class LoopedPolicy(CausalPolicy):
             return scores
         parents = before_trained_tokens(tree.nodes, batch)
         states = torch.stack([state[0].index_select(0, parents) for state in self._loop_states], 1)
-        if "loop_logprobs" in want:
-            logprobs, _ = chunked_logprobs(
-                states.flatten(0, 1).to(self.compute_dtype or states.dtype),
-                self.head,
-                at_trained_tokens(batch["input_ids"], batch).repeat_interleave(self.depth),
-                temperature_of(batch),
-            )
-            scores["loop_logprobs"] = logprobs.view(states.shape[:2])
-        return scores | self._exit_scores(states, want)
+        return scores | self._read_loops(states, batch, want)
 
     def _score_plain(self, batch: Batch, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
         scores = super()._score_plain(batch, want)
         if "loop_logprobs" not in want and "exit_probs" not in want:
             return scores
-        input_ids = batch["input_ids"]
         # An adapter's virtual tokens may come first.
-        states = torch.stack(self._loop_states, 2)[:, -input_ids.shape[1] :]
-        states = before_trained_tokens(states, batch)
-        if "loop_logprobs" in want:
-            logits = at_least_float32(self.head(states)) / temperature_of(batch)
-            targets = at_trained_tokens(input_ids, batch)[:, None, None].expand(-1, self.depth, 1)
-            scores["loop_logprobs"] = logits.log_softmax(-1).gather(2, targets)[..., 0]
-        return scores | self._exit_scores(states, want)
+        states = torch.stack(self._loop_states, 2)[:, -batch["input_ids"].shape[1] :]
+        return scores | self._read_loops(before_trained_tokens(states, batch), batch, want)
 
-    def _exit_scores(self, states: Tensor, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
-        trunk = self.transformer.base_model
-        return {"exit_probs": trunk.exit_probs(states)} if "exit_probs" in want else {}
+    def _read_loops(
+        self, states: Tensor, batch: Batch, want: Sequence[Quantity]
+    ) -> dict[Quantity, Tensor]:
+        """Return the quantities of each loop from the trained tokens' `[N, loops, hidden]`."""
+        scores: dict[Quantity, Tensor] = {}
+        if "loop_logprobs" in want:
+            targets = at_trained_tokens(batch["input_ids"], batch).repeat_interleave(self.depth)
+            logprobs, _ = self._logprobs(states.flatten(0, 1), targets, temperature_of(batch))
+            scores["loop_logprobs"] = logprobs.view(states.shape[:2])
+        if "exit_probs" in want:
+            scores["exit_probs"] = self.transformer.base_model.exit_probs(states)
+        return scores

@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 from thinkrl.data.batch import Batch
 from thinkrl.data.images import Image
 from thinkrl.data.processor import Processor, blank_image
-from thinkrl.models.attention import Attention, use_attention
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.modes import dropout_off
 from thinkrl.models.packing import PrefixTree
@@ -118,25 +117,6 @@ class VisionPolicy(CausalPolicy):
         finally:
             self._table = None
 
-    def hidden_states(self, token_ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
-        """See `TransformerPolicy.hidden_states`. It never waits for the device.
-
-        :meta private:
-        """
-        if self._table is None:
-            return super().hidden_states(token_ids, positions, attention)
-        rows, real_ids = token_ids // self.head.out_features, token_ids % self.head.out_features
-        text = self.transformer.get_input_embeddings()(real_ids)
-        embeddings = torch.where(
-            rows[:, None] > 0, self._table.index_select(0, rows).to(text), text
-        )
-        with use_attention(self.model.config, attention):
-            output = self.transformer.get_decoder()(
-                inputs_embeds=embeddings[None], position_ids=positions[None], use_cache=False
-            )
-        hidden: Tensor = output.last_hidden_state[0]
-        return hidden
-
     def image_inputs(self, input_ids: Tensor, images: Sequence[Image]) -> dict[str, Tensor]:
         """See `Policy.image_inputs`.
 
@@ -151,6 +131,20 @@ class VisionPolicy(CausalPolicy):
             matches = input_ids[..., None] == run
             inputs[name] = (matches * inputs[name][0]).amax(-1)
         return inputs
+
+    def _run_trunk(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        if self._table is None:
+            return super()._run_trunk(token_ids, positions)
+        rows, real_ids = token_ids // self.head.out_features, token_ids % self.head.out_features
+        text = self.transformer.get_input_embeddings()(real_ids)
+        embeddings = torch.where(
+            rows[:, None] > 0, self._table.index_select(0, rows).to(text), text
+        )
+        output = self.transformer.get_decoder()(
+            inputs_embeds=embeddings[None], position_ids=positions[None], use_cache=False
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
 
     def _packs_images(self, batch: Batch) -> bool:
         return any(batch.images) and self.is_fast_for(int(batch["attention_mask"].sum(1).max()))

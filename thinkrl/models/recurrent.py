@@ -1,0 +1,109 @@
+"""Running a model's own recurrent layers (DeltaNet, Mamba2, convolutions) from a given state.
+
+The layer's code is transformers', so it takes the GPU kernels that are installed for it.
+"""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+States = dict[tuple[str, int, int], Tensor]
+"""A layer's convolution and recurrent states, each `[rows, ...]`."""
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrentLayer:
+    """A module that mixes tokens through states which it keeps in transformers' cache.
+
+    Attributes:
+        module: The module.
+        input_name: The argument that takes its input `[rows, T, width]`.
+        cache_name: The argument that takes the cache.
+        arguments: Its other arguments.
+        input_projections: Its linear layers that take its input as it is.
+        output_projection: Its linear layer that gives its output, if one does.
+    """
+
+    module: nn.Module
+    input_name: str
+    cache_name: str
+    arguments: Mapping[str, Any]
+    input_projections: tuple[str, ...] = ()
+    output_projection: str | None = None
+
+    def run(self, hidden: Tensor, states: States, **attributes: Any) -> tuple[Tensor, States]:
+        """Continue each row from its state.
+
+        Args:
+            hidden: `[rows, T, width]`.
+            states: Empty at the start of a sequence. If T is 1, they may be changed in place.
+            **attributes: What stands in for some of the module's attributes.
+
+        Returns:
+            The output `[rows, T, width]`, and the states after the last token.
+        """
+        module, cache = self.module, StateCache(states)
+        if attributes:
+            module = copy.copy(module)
+            vars(module).update(attributes)
+        inputs = {self.input_name: hidden, self.cache_name: cache}
+        return type(module).forward(module, **{**self.arguments, **inputs}), cache.states
+
+
+Recurrence = Callable[[RecurrentLayer, Tensor], Tensor]
+"""Takes a layer and its input `[1, N, width]`, and returns its output `[1, N, width]`. It is
+called once per recurrent layer, in order."""
+
+
+class StateCache:
+    """What recurrent layers use of transformers' `Cache`, whose copies in place lose gradients."""
+
+    def __init__(self, states: States) -> None:
+        self.states = dict(states)
+
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        """Return the convolution's last inputs `[rows, channels, kernel]`, if there are any."""
+        return self.states.get(("conv", layer_idx, state_idx))
+
+    def update_conv_state(
+        self,
+        conv_states: Tensor,
+        layer_idx: int,
+        state_idx: int = 0,
+        conv_kernel_size: int | None = None,
+    ) -> Tensor:
+        """Return the new inputs `[rows, channels, T]` behind the last ones, and keep the end."""
+        earlier = self.get_conv_state(layer_idx, state_idx)
+        size = conv_kernel_size or (conv_states if earlier is None else earlier).shape[-1]
+        if earlier is None:
+            inputs = nn.functional.pad(conv_states, (max(0, size - conv_states.shape[-1]), 0))
+        else:
+            inputs = torch.cat([earlier, conv_states], dim=-1)
+        self.states["conv", layer_idx, state_idx] = inputs[..., -size:].contiguous()
+        return inputs
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
+        """Return the state `[rows, ...]`, or None at the start of a sequence."""
+        return self.states.get(("recurrent", layer_idx, state_idx))
+
+    def update_recurrent_state(
+        self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0
+    ) -> Tensor:
+        """Keep the state after the last token."""
+        self.states["recurrent", layer_idx, state_idx] = recurrent_states
+        return recurrent_states
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        """Nothing is ever rolled back."""
+        return False
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        """Only the last state is needed."""
+        return 0
+
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        """Positions come from the position ids, so nothing is counted."""
