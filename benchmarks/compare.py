@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from gpu_workloads import GPU_WORKLOADS, gpu_job
+from patterns import PATTERNS, save_pattern
 from running import (
     HUB_GSM8K,
     MODEL,
@@ -75,6 +76,9 @@ def make_job(workload: str, options: argparse.Namespace, folder: Path) -> Job:
     """Build a workload from the data that the options name."""
     if workload in GPU_WORKLOADS:
         return gpu_job(workload, folder, options.steps)
+    if workload in PATTERNS:
+        model = save_pattern(workload, options.model, folder)
+        return grpo_job("short", read_columns(options.data), model, options.steps)
     if workload != "dpo":
         return grpo_job(workload, read_columns(options.data), options.model, options.steps)
     if options.pairs is None:
@@ -89,14 +93,15 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--pairs", help="PandaLM's pairs, for dpo")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--gpu", action="store_true", help="run the GPU workloads")
-    parser.add_argument("--workloads", nargs="+", choices=[*GRPO_WORKLOADS, "dpo", *GPU_WORKLOADS])
+    choices = [*GRPO_WORKLOADS, *PATTERNS, "dpo", *GPU_WORKLOADS]
+    parser.add_argument("--workloads", nargs="+", choices=choices)
     parser.add_argument("--steps", type=int, default=4, help="the first one is not counted")
     parser.add_argument("--vllm-python", help="a Python that has vLLM, to time its sampling too")
     add_side_options(parser)
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps must be at least 2, as the first step is not counted")
-    on_cpu = [*GRPO_WORKLOADS, *["dpo"] * bool(options.pairs)]
+    on_cpu = [*GRPO_WORKLOADS, *PATTERNS, *["dpo"] * bool(options.pairs)]
     options.workloads = options.workloads or (list(GPU_WORKLOADS) if options.gpu else on_cpu)
     options.gpu = any(workload in GPU_WORKLOADS for workload in options.workloads)
     if options.gpu and not torch.cuda.is_available():
