@@ -4,6 +4,7 @@ import statistics
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
@@ -13,6 +14,7 @@ from transformers import PreTrainedModel
 
 from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.engine import Engine, EngineFactory, Trainable
+from thinkrl.algorithms.routing import Routing, TrainedMixture
 from thinkrl.algorithms.sharing import share_of
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
@@ -48,6 +50,7 @@ class Algorithm(ABC, Generic[ConfigT]):
 
     As the weights are fixed before the split, how the rows are split changes only rounding. On
     several ranks, each runs the first two on all the rows, and the third on its share of them.
+    For a mixture of experts, the balancing loss that its config asks for is added to `loss`.
 
     Args:
         model: A transformers model, or a `Policy`.
@@ -97,7 +100,9 @@ class Algorithm(ABC, Generic[ConfigT]):
         policies = dict.fromkeys(item for item in vars(self).values() if isinstance(item, Policy))
         budget = max_tokens_per_microbatch or default_token_budget(list(policies))
         self.max_tokens_per_microbatch = budget
-        self.engine = make_engine(self.trainables(), self.config, list(policies))
+        trainables = self.trainables()
+        self._mixtures = TrainedMixture.among(trainables)
+        self.engine = make_engine(trainables, self.config, list(policies))
         for policy in policies:
             # Ranks in lockstep must all run a layer as often, however long their own passes are.
             policy.set_token_budget(None if self.engine.in_lockstep else budget)
@@ -190,11 +195,14 @@ class Algorithm(ABC, Generic[ConfigT]):
 
     def compute_loss(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
         """Return the differentiable `loss` of a whole batch, and its parts. Nothing is updated."""
-        batch = self.weigh(self.prepare(batch))
+        routing = self._routing(self.prepare(batch))
+        batch = self.weigh(routing.batch)
         if batch.num_rows == 0:
             weights = (weight for weight in self.policy.parameters() if weight.requires_grad)
-            return {"loss": next(weights).flatten()[:0].sum()}
-        return self.loss(batch)
+            return routing.finish_whole({"loss": next(weights).flatten()[:0].sum()})
+        with routing.recording():
+            terms = self.loss(batch)
+        return routing.finish_whole(terms)
 
     @torch.enable_grad()
     def training_step(self, batch: Mapping[str, Any]) -> dict[str, float]:
@@ -239,27 +247,34 @@ class Algorithm(ABC, Generic[ConfigT]):
 
     def _accumulate(self, batch: Batch) -> dict[str, float]:
         """Add up the terms of the loss part by part, and its gradient unless gradients are off."""
-        batch = self.weigh(batch)
+        routing = self._routing(batch)
+        batch = routing.without_repeats(self.weigh(routing.batch))
         share = share_of(batch, self.policy, self.max_tokens_per_microbatch, self.engine)
+        routing.count_ahead(len(share.parts))
         own: dict[str, Tensor] = {}
         for number, rows in enumerate(share.parts + share.idle_parts):
             counts = number < len(share.parts)
-            terms = self._make_pass(batch.select(rows), counts)
+            terms = self._make_pass(batch.select(rows), counts, routing)
             if counts:
                 own |= {name: term + own.get(name, 0) for name, term in terms.items()}
         sums = {name: float(total) for name, total in own.items()}
         totals = {"loss": 0.0}
         for of_rank in self.engine.ranks.on_each(lambda: sums, "updating the weights"):
             totals |= {name: totals.get(name, 0.0) + value for name, value in of_rank.items()}
-        return totals
+        return routing.finish(totals)
 
-    def _make_pass(self, part: Batch, counts: bool) -> dict[str, Tensor]:
-        terms = self.loss(part)
+    def _make_pass(self, part: Batch, counts: bool, routing: Routing) -> dict[str, Tensor]:
+        with routing.recording() if counts else nullcontext():
+            terms = self.loss(part)
         if torch.is_grad_enabled():
-            self.engine.backward(terms["loss"] * counts)
+            self.engine.backward(routing.plus_latest(terms["loss"] * counts))
         # The graph's small nodes lie among the freed activations, which the next pass could not
         # reuse as one block while they live.
         return {name: term.detach() for name, term in terms.items()}
+
+    def _routing(self, batch: Batch) -> Routing:
+        frozen, budget = self.frozen_trainables(), self.max_tokens_per_microbatch
+        return Routing(self._mixtures, frozen, batch, self.engine, budget)
 
     def _as_policy(self, model: PreTrainedModel | Policy) -> Policy:
         return model if isinstance(model, Policy) else self.make_policy(model)
