@@ -1,8 +1,16 @@
 """The `peft` section of a config."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    model_validator,
+)
 
 from thinkrl.utils.settings import Settings
 
@@ -31,7 +39,8 @@ class PeftConfig(Settings):
     alpha: PositiveFloat | None = None
     """The update is scaled by alpha / r. By default, twice r."""
     target_modules: Names | None = None
-    """The layers to adapt. By default every linear layer but the head; for IA3, peft's choice."""
+    """The layers to adapt. By default every linear layer but the head, which under LoRA and QLoRA
+    includes routed experts and routers; for IA3, peft's choice."""
     feedforward_modules: Names | None = None
     """For IA3, the targets that are scaled at their input."""
     initial_r: PositiveInt | None = None
@@ -40,6 +49,7 @@ class PeftConfig(Settings):
     """For AdaLoRA, the weight of the penalty that keeps its factors orthogonal."""
     num_virtual_tokens: PositiveInt = 16
     """For prefix tuning and P-tuning, the length of the trained prefix."""
+    _checkpoint_tensors: frozenset[str] | None = PrivateAttr(None)
 
     @model_validator(mode="after")
     def _reject_idle_keys(self) -> Self:
@@ -56,3 +66,20 @@ class PeftConfig(Settings):
         :meta private:
         """
         return self.num_virtual_tokens if "num_virtual_tokens" in _KEYS[self.method] else 0
+
+    @property
+    def checkpoint_tensors(self) -> frozenset[str] | None:
+        """The names of the tensors that will be loaded into the adapter, if any will.
+
+        :meta private:
+        """
+        return self._checkpoint_tensors
+
+    def for_checkpoint(self, tensors: Iterable[str]) -> Self:
+        """Return the section for an adapter that must fit a checkpoint with these tensors.
+
+        :meta private:
+        """
+        section = self.model_copy()
+        section._checkpoint_tensors = frozenset(tensors)
+        return section

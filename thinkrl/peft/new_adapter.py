@@ -8,6 +8,7 @@ from transformers import PreTrainedModel
 
 from thinkrl.models.loading import Head, ModelSource
 from thinkrl.peft.config import PeftConfig
+from thinkrl.peft.expert_targets import ExpertTargets
 from thinkrl.utils.errors import InputError, first_line
 
 
@@ -20,7 +21,10 @@ def attach_new_adapter(
     task_type = "CAUSAL_LM" if head == "language" else "SEQ_CLS"
     try:
         settings = _peft_config(config, task_type, num_updates)
-        if names := "|".join(map(re.escape, source.family.frozen_modules(model, source))):
+        frozen = source.family.frozen_modules(model, source)
+        experts = ExpertTargets(model, config, frozen)
+        experts.apply(settings)
+        if names := "|".join(map(re.escape, [*frozen, *experts.linear_routers])):
             settings.exclude_modules = rf"({names})(\..*)?"
         return peft.get_peft_model(model, settings, revision=source.settings.revision).eval()
     except ValueError as error:
