@@ -22,6 +22,7 @@ from transformers import (
 from thinkrl.data.processor import Processor
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.devices import choose_device, choose_dtype, main_device
+from thinkrl.models.experts.mixture import make_runnable
 from thinkrl.models.family import Family, find_family, known_families
 from thinkrl.models.opening import hub_options, open_model, read_adapter_config
 from thinkrl.models.placement import is_spread
@@ -136,6 +137,7 @@ class ModelSource:
                 f"{self.key}: could not load '{self.location}' as a {kind} with safetensors "
                 f"weights: {first_line(error)}"
             ) from error
+        make_runnable(model)
         missing = set(report["missing_keys"])
         if head == "scalar" and "score.weight" in missing:
             missing.remove("score.weight")

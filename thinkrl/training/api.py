@@ -16,6 +16,7 @@ from thinkrl.training.saving.ending import heeding_late_signals, save_outputs, w
 from thinkrl.training.saving.layout import METRICS
 from thinkrl.training.saving.resuming import with_earlier_defaults
 from thinkrl.training.saving.run_folder import RunFolder
+from thinkrl.training.saving.saved_adapter import with_saved_adapter
 from thinkrl.training.trainer import Trainer
 from thinkrl.utils.allocator import bound_kernel_caches, keeping_freed_memory
 from thinkrl.utils.files import WriteError
@@ -51,6 +52,7 @@ def train(
     config = load_config(config, overrides)
     if resume:
         config = with_earlier_defaults(config)
+        config = with_saved_adapter(config, config.train.output_dir.expanduser())
     for name in config.train.trackers:
         require_extra(name, extra=name)
     job = Job.join(config)

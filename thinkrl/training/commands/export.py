@@ -14,6 +14,7 @@ from thinkrl.training.saving.checkpoint_files import DAMAGE, STATE_FILE, load_ch
 from thinkrl.training.saving.checkpoints import Checkpoints
 from thinkrl.training.saving.ending import save_output
 from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, MODEL
+from thinkrl.training.saving.saved_adapter import with_saved_adapter
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.logging import logger
 
@@ -42,7 +43,7 @@ def _save_policy_of(checkpoint: Path, folder: Path, trust_remote_code: bool) -> 
     plain = {"device": "cpu", "dtype": "float32", "compile": False}
     values = read_config(stored)
     values["model"] |= {**plain, "trust_remote_code": trust_remote_code}
-    config = Config.from_mapping(values)
+    config = with_saved_adapter(Config.from_mapping(values), stored.parent)
     try:
         saved = load_checkpoint(checkpoint)["algorithm"]["engine"]["weights"]
     except DAMAGE as error:
