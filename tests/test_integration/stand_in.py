@@ -49,7 +49,8 @@ class Engine:
             self.tensors["lm_head.weight"] = embeddings.weight.detach().clone()
             self.config.tie_word_embeddings = False
         self.model = self.build(self.tensors)
-        self.context = self.config.max_position_embeddings
+        self.text = self.config.get_text_config()
+        self.context = self.text.max_position_embeddings
         self.turn = threading.Condition()
         self.label, self.group, self.received = "default", None, None
         self.is_paused = self.is_broken = False
@@ -70,7 +71,7 @@ class Engine:
     def get_server_info(self, config_format):
         model = {
             "dtype": f"torch.{self.settings['dtype']}",
-            "quantization": None,
+            "quantization": self.settings.get("quantization"),
             "logprobs_mode": self.settings["logprobs_mode"],
         }
         backend = self.settings["backend"]
@@ -159,7 +160,7 @@ class Engine:
     def post_v1_completions(self, prompt, **options):
         prompts = prompt if prompt and isinstance(prompt[0], list) else [prompt]
         for tokens in prompts:
-            if not 0 < len(tokens) < self.context or max(tokens) >= self.config.vocab_size:
+            if not 0 < len(tokens) < self.context or max(tokens) >= self.text.vocab_size:
                 raise Refusal(400, "the prompt is empty, too long or out of vocabulary")
         return {"choices": [self.complete(tokens, options) for tokens in prompts]}
 
@@ -167,7 +168,7 @@ class Engine:
         request = {"cache": None, "is_aborted": False, "id": object()}
         generator = torch.Generator().manual_seed(options.get("seed") or 0)
         stop_ids = set(options.get("stop_token_ids", ()))
-        stop_ids |= set() if options.get("ignore_eos") else {self.config.eos_token_id}
+        stop_ids |= set() if options.get("ignore_eos") else {self.text.eos_token_id}
         limit = min(options.get("max_tokens", 16), self.context - len(prompt))
         tokens, logprobs, reason = [], [], None
         with self.turn:
@@ -200,7 +201,7 @@ class Engine:
                 self.prefixes[key] = self.model(torch.tensor([tokens[:BLOCK]])).past_key_values
             request["cache"] = copy.deepcopy(self.prefixes[key])
         seen = 0 if request["cache"] is None else request["cache"].get_seq_length()
-        output = self.model(torch.tensor([tokens[seen:]]), None, None, request["cache"])
+        output = self.model(torch.tensor([tokens[seen:]]), past_key_values=request["cache"])
         request["cache"] = output.past_key_values
         logits = output.logits[:, -1].float()
         return logits.flip(-1) if self.is_broken else logits

@@ -137,6 +137,19 @@ def test_a_checkpoint_that_also_loads_for_text_takes_images_only_if_asked(run, s
     assert [family_of(tmp_path / name / "model") for name in ("run", "lora")] == ["vision"] * 2
 
 
+def test_without_a_vision_section_images_are_taken_unless_the_run_rules_them_out(run, tmp_path):
+    config = run("grpo", steps=1)
+    del config["model"]["vision"]
+    assert train(config)[1]["grad_norm"] > 0
+    ppo = {"algorithm.name": "ppo", "train.output_dir": str(tmp_path / "ppo")}
+    with pytest.raises(thinkrl.InputError, match=r"line 2: it has images.*model\.vision"):
+        train(config, **ppo)
+    assert train(config, **ppo, **{"data.columns": {"image": None}})[1]["critic/grad_norm"] > 0
+    assert (
+        AutoProcessor.from_pretrained(tmp_path / "ppo/model").image_processor.crop_size.width == 16
+    )
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
 from thinkrl.algorithms.loss_scale import LossScale
+from thinkrl.algorithms.migration import migrate_state
 from thinkrl.models.policy import Policy
 from thinkrl.peft.adalora import AdaLoraHook
 from thinkrl.utils.errors import InputError
@@ -154,6 +155,7 @@ class Engine:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what the `state_dict` of any engine returned, on any number of ranks."""
+        state = migrate_state(state, {name: t.module for name, t in self._trainables.items()})
         weights = self._named_weights()
         shapes = {name: self._shape(weight) for name, weight in weights.items()}
         if shapes != {name: weight.shape for name, weight in state["weights"].items()}:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from thinkrl.models.vision.tower import freeze_tower, has_tower, tower_modules
 from thinkrl.registry import FAMILY_REGISTRY
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ Feature = Literal[
 class Family:
     """A kind of model: how it loads, scores and samples. This base is a causal language model.
 
-    A subclass in `FAMILY_REGISTRY` is chosen for the models that it `accepts`.
+    A subclass in `FAMILY_REGISTRY` is chosen for the models that it `accepts`. The base also takes
+    a model with a tower when that is used for text, and leaves the tower as it is.
 
     Attributes:
         name: Its name in the registry, and that of its own settings under `model`, if it has any.
@@ -59,6 +61,13 @@ class Family:
         """Return why a feature cannot work with this model, if it cannot."""
         return self.refuses.get(feature)
 
+    def for_text(self) -> "Family":
+        """Return the family that runs such a model when it has no processor.
+
+        :meta private:
+        """
+        return self
+
     def settle(self, source: "ModelSource") -> None:
         """Correct a freshly read config and tokenizer in place, and check the settings."""
 
@@ -67,13 +76,14 @@ class Family:
 
         :meta private:
         """
-        return ()
+        return tower_modules(model).keys() if has_tower(model.config) else ()
 
     def freeze(self, model: PreTrainedModel, source: "ModelSource") -> None:
         """Freeze what the settings keep from training, once any adapter is in the model.
 
         :meta private:
         """
+        freeze_tower(model)
 
     def make_policy(
         self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any
@@ -87,6 +97,7 @@ class Family:
         """
         from thinkrl.models.causal import CausalPolicy  # It needs this module, through `loading`.
 
+        freeze_tower(model)
         return CausalPolicy(model, **options)
 
 

@@ -2,8 +2,9 @@
 
 import copy
 import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,7 +13,8 @@ from typing import Any, Literal
 import torch
 from safetensors import SafetensorError
 from transformers import (
-    AutoModelForSequenceClassification,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     GenerationConfig,
     PreTrainedConfig,
     PreTrainedModel,
@@ -20,14 +22,17 @@ from transformers import (
 )
 
 from thinkrl.data.processor import Processor
+from thinkrl.models.classifier import classifier_class, has_classifier
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.devices import choose_device, choose_dtype, main_device
 from thinkrl.models.experts.mixture import make_runnable
 from thinkrl.models.family import Family, find_family, known_families
-from thinkrl.models.opening import hub_options, open_model, read_adapter_config
+from thinkrl.models.opening import ADAPTER_CONFIG, hub_options, open_model, read_adapter_config
 from thinkrl.models.placement import is_spread
+from thinkrl.models.quantization import ask_to_dequantize, dequantized
 from thinkrl.models.quiet import expecting_a_new_head, without_bars
-from thinkrl.models.vision.opening import open_processor
+from thinkrl.models.vision.opening import TEXT_MARK, open_processor, takes_images
+from thinkrl.models.vision.tower import decoder_of, has_tower
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.tokenizer import encode, find_stop_tokens, render_chat
 
@@ -65,6 +70,7 @@ class ModelSource:
     device: torch.device
     compute_dtype: torch.dtype
     processor: Processor | None = None
+    _processor_files: dict[str, bytes] = field(default_factory=dict, repr=False)
 
     @classmethod
     def open(cls, settings: ModelConfig, key: str = "model.name") -> "ModelSource":
@@ -79,7 +85,7 @@ class ModelSource:
             device = main_device(settings.device_map)
         dtype, families = choose_dtype(settings.dtype, device), known_families()
         opened = open_model(settings, key)
-        source = cls(opened.settings, key, *opened[1:], device, dtype, open_processor(*opened))
+        source = cls(opened.settings, key, *opened[1:], device, dtype, *open_processor(opened))
         for name in {family.name for family in families} - {source.family.name}:
             if getattr(settings, name, None) is not None:
                 raise InputError(
@@ -92,7 +98,8 @@ class ModelSource:
     @property
     def family(self) -> Family:
         """The kind of model."""
-        return find_family(self.architecture)
+        family = find_family(self.architecture)
+        return family.for_text() if self.processor is None else family
 
     @property
     def context_length(self) -> int | None:
@@ -122,23 +129,32 @@ class ModelSource:
                 "trained. Remove any peft section, or name a trained model in its place."
             )
         is_language = head == "language"
-        auto_class = self.family.auto_class if is_language else AutoModelForSequenceClassification
         kind = f"{self.family.name} language model" if is_language else "sequence classifier"
+        # The family may have corrected the config, which reading it again would undo.
+        architecture = copy.deepcopy(self.architecture)
+        if trainable or self.device.type == "cpu":
+            ask_to_dequantize(architecture)
+        dtype = torch.float32 if trainable else self.compute_dtype
         try:
-            with expecting_a_new_head():
-                model, report = self._from_pretrained(
-                    auto_class,
-                    dtype=torch.float32 if trainable else self.compute_dtype,
-                    **({"num_labels": 1} if head == "scalar" else {}),
-                    **options,
-                )
+            with expecting_a_new_head(), without_bars():
+                model, missing = self._read(head, architecture, dtype=dtype, **options)
+        except ImportError as error:
+            reason = " ".join(str(error).split())[:300]
+            raise InputError(f"{self.key}: '{self.location}' needs a package: {reason}") from error
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(
                 f"{self.key}: could not load '{self.location}' as a {kind} with safetensors "
                 f"weights: {first_line(error)}"
             ) from error
+        if getattr(model, "_hf_peft_config_loaded", False):
+            # transformers adds an adapter that lies beside the weights, whether it fits or not.
+            raise InputError(
+                f"{self.key}: '{self.location}' holds an adapter as well as a model. Put the "
+                "adapter into a folder of its own, and name that."
+            )
+        if trainable and "quantization_config" not in options:
+            model = dequantized(model)
         make_runnable(model)
-        missing = set(report["missing_keys"])
         if head == "scalar" and "score.weight" in missing:
             missing.remove("score.weight")
             torch.nn.init.zeros_(model.score.weight)
@@ -169,50 +185,89 @@ class ModelSource:
         self.tokenizer.save_pretrained(folder)
         if self.processor is not None:
             self.processor.save_pretrained(folder)
+            return
+        for name, content in self._processor_files.items():
+            (folder / name).write_bytes(content)
+        if has_tower(self.architecture) and (folder / ADAPTER_CONFIG).is_file():
+            (folder / TEXT_MARK).touch()
 
-    @without_bars()
-    def _from_pretrained(self, auto_class: Any, **options: Any) -> tuple[PreTrainedModel, Any]:
-        # The family may have corrected the config, which reading it again would undo.
-        architecture = copy.deepcopy(self.architecture)
-        if "num_labels" in options:
-            architecture.num_labels = options.pop("num_labels")
+    @property
+    def language_class(self) -> Any:
+        """The Auto class that loads the language model: with its tower, as it was published.
+
+        :meta private:
+        """
+        auto_class = self.family.auto_class
+        is_whole = has_tower(self.architecture) or takes_images(self.architecture)
+        is_default = auto_class is AutoModelForCausalLM
+        return AutoModelForImageTextToText if is_whole and is_default else auto_class
+
+    def _read(
+        self, head: Head, architecture: PreTrainedConfig, **options: Any
+    ) -> tuple[PreTrainedModel, set[str]]:
+        """Return the model, and the names of the tensors that the checkpoint lacks."""
+        if head == "language":
+            return self._read_as(self.language_class, architecture, **options)
+        is_saved = "SequenceClassification" in str(architecture.architectures)
+        if has_tower(architecture) and not has_classifier(architecture) and not is_saved:
+            return self._read_decoder_as_classifier(architecture, **options)
+        if head == "scalar":
+            architecture.num_labels = 1
+        return self._read_as(classifier_class(architecture), architecture, **options)
+
+    def _read_decoder_as_classifier(
+        self, architecture: PreTrainedConfig, **options: Any
+    ) -> tuple[PreTrainedModel, set[str]]:
+        """Only the checkpoint's own class knows its tensors' names, so that reads them first."""
+        ask_to_dequantize(architecture)
+        on_cpu = replace(self, settings=self.settings.model_copy(update={"device_map": None}))
+        whole, missing = on_cpu._read_as(self.language_class, architecture, dtype=options["dtype"])
+        decoder = decoder_of(dequantized(whole))
+        decoder.config.num_labels = 1
+        with torch.device("meta"):
+            classifier = type(classifier_class(decoder.config).from_config(decoder.config))
+        tensors = decoder.state_dict(prefix=f"{classifier.base_model_prefix}.")
+        read = partial(classifier.from_pretrained, None, state_dict=tensors)
+        model, new = self._place(partial(read, config=decoder.config, **options))
+        # An adapter records this as its base.
+        model.name_or_path = model.config.name_or_path = self.location
+        return model, missing | new
+
+    def _read_as(
+        self, auto_class: Any, architecture: PreTrainedConfig, **options: Any
+    ) -> tuple[PreTrainedModel, set[str]]:
         if self.settings.from_scratch is not None:
             dtype = options.pop("dtype")
             architecture.update(options)
             with self.device:
-                return auto_class.from_config(architecture, dtype=dtype), {"missing_keys": []}
-        read = partial(
-            auto_class.from_pretrained,
-            self.location,
-            config=architecture,
-            use_safetensors=True,
-            output_loading_info=True,
-            **hub_options(self.settings),
-            **options,
-        )
+                return auto_class.from_config(architecture, dtype=dtype), set()
+        options |= {"config": architecture, "use_safetensors": True, **hub_options(self.settings)}
+        return self._place(partial(auto_class.from_pretrained, self.location, **options))
+
+    def _place(self, read: Callable[..., Any]) -> tuple[PreTrainedModel, set[str]]:
+        read = partial(read, output_loading_info=True)
         if self.settings.device_map is None:
             model, report = read()
-            return model, report
+            return model, set(report["missing_keys"])
         # Weights left on the disk are read from the checkpoint, except those that transformers
         # converts as it loads them, such as experts.
         with ExitStack() as cleanup:
             folder = cleanup.enter_context(TemporaryDirectory(prefix="thinkrl-offload-"))
             model, report = read(device_map=self.settings.device_map, offload_folder=folder)
             weakref.finalize(model, cleanup.pop_all().close)
-        return model, report
+        return model, set(report["missing_keys"])
 
 
 def _settle_generation_config(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Store the stop tokens with the model, so that it stops alike wherever it is served."""
-    stop_tokens = find_stop_tokens(
-        tokenizer, [model.generation_config, model.config.get_text_config()]
-    )
+    text = model.config.get_text_config()
+    stop_tokens = find_stop_tokens(tokenizer, [model.generation_config, text])
     try:
         model.generation_config.validate(strict=True)
     except ValueError:
         # Contradictory defaults, which load, would make transformers refuse to save the result.
         model.generation_config = GenerationConfig(bos_token_id=tokenizer.bos_token_id)
-    if getattr(model.config, "bos_token_id", None) == tokenizer.bos_token_id is not None:
+    if getattr(text, "bos_token_id", None) == tokenizer.bos_token_id is not None:
         model.generation_config.bos_token_id = tokenizer.bos_token_id
     model.generation_config.eos_token_id = sorted(stop_tokens) or None
 

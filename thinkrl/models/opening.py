@@ -13,7 +13,7 @@ from thinkrl.models.config import ModelConfig
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.tokenizer import load_tokenizer
 
-_ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 
 
 class Opened(NamedTuple):
@@ -34,9 +34,9 @@ def open_model(settings: ModelConfig, key: str) -> Opened:
 def read_adapter_config(folder: Path) -> dict[str, Any]:
     """Return the config of a saved peft adapter."""
     try:
-        return dict(json.loads((folder / _ADAPTER_CONFIG).read_bytes()))
+        return dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
     except (ValueError, TypeError) as error:
-        raise InputError(f"{folder / _ADAPTER_CONFIG} is damaged: {error}") from error
+        raise InputError(f"{folder / ADAPTER_CONFIG} is damaged: {error}") from error
 
 
 def hub_options(settings: ModelConfig) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def _read_saved(settings: ModelConfig, key: str) -> Opened:
     if settings.name == scratch.CHARACTERS:
         raise InputError(f"{key}: {settings.name} is only a tokenizer. Set model.from_scratch.")
     location = tokenizer_location = _locate(settings.name, key)
-    adapter_dir = Path(location) if Path(location, _ADAPTER_CONFIG).is_file() else None
+    adapter_dir = Path(location) if Path(location, ADAPTER_CONFIG).is_file() else None
     if adapter_dir is not None:
         saved = read_adapter_config(adapter_dir)
         base, revision = saved.get("base_model_name_or_path"), saved.get("revision")
@@ -75,7 +75,9 @@ def _read_new(settings: ModelConfig, key: str) -> Opened:
             tokenizer = _tokenizer(folder, settings)
     else:
         tokenizer = _tokenizer(location, settings)
-    architecture = scratch.new_architecture(settings.from_scratch or {}, tokenizer)
+    architecture = scratch.new_architecture(
+        settings.from_scratch or {}, tokenizer, takes_images=settings.vision is not None
+    )
     return Opened(settings, location, None, architecture, tokenizer)
 
 
@@ -91,7 +93,7 @@ def _tokenizer(location: str, settings: ModelConfig) -> PreTrainedTokenizerBase:
 def _locate(name: str, key: str) -> str:
     folder = Path(name).expanduser()
     if folder.is_dir():
-        if not any((folder / file).is_file() for file in ("config.json", _ADAPTER_CONFIG)):
+        if not any((folder / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
             inner = folder / "model"
             hint = f"Did you mean {inner}?" if inner.is_dir() else "Name a saved model's folder."
             raise InputError(f"{key}: {folder} holds no config.json. {hint}")

@@ -7,8 +7,8 @@ from logging import LogRecord
 
 from transformers.utils import logging
 
-_REPORTED_TENSOR = re.compile(r"^(\S+) *\|[^A-Z\n]*([A-Z]{5,})", re.MULTILINE)
-_CHANGE_OF_HEAD = {("lm_head.weight", "UNEXPECTED"), ("score.weight", "MISSING")}
+_REPORTED_TENSOR = re.compile(r"^\S*?([^\s.]+)(?:\.weight)? *\|[^A-Z\n]*([A-Z]{5,})", re.MULTILINE)
+_CHANGE_OF_HEAD = {("lm_head", "UNEXPECTED"), ("score", "MISSING")}
 
 
 @contextmanager

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, PreTrainedModel
+from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
+from thinkrl.models.classifier import classifier_class
 from thinkrl.models.packing import PrefixTree
 from thinkrl.models.policy import Quantity
 from thinkrl.models.transformer import (
@@ -19,6 +20,7 @@ from thinkrl.models.transformer import (
     at_trained_tokens,
     before_trained_tokens,
 )
+from thinkrl.models.vision.tower import decoder_of, freeze_tower, has_tower
 from thinkrl.utils.errors import InputError
 
 
@@ -26,8 +28,8 @@ class ScalarPolicy(TransformerPolicy):
     """A decoder for sequence classification with one label, read at every token.
 
     It gives `values`, from the state before each token, and `rewards`, from the state after it.
-    What it saves loads with `AutoModelForSequenceClassification`. The arguments are those of
-    `TransformerPolicy`.
+    What it saves loads with `AutoModelForSequenceClassification`, for the architectures that this
+    knows. The arguments are those of `TransformerPolicy`.
     """
 
     head_kind = "scalar"
@@ -38,22 +40,25 @@ class ScalarPolicy(TransformerPolicy):
                 f"{type(model).__name__} is not a decoder with one score. Load it with "
                 "AutoModelForSequenceClassification and num_labels=1."
             )
+        freeze_tower(model)
         super().__init__(model, **options)
 
     @classmethod
     def from_trunk_of(cls, policy: TransformerPolicy) -> "ScalarPolicy":
-        """Copy a policy's trunk, under a new head that gives 0."""
+        """Copy a policy's trunk without any tower, under a new head that gives 0."""
         source = policy.transformer
-        config = copy.deepcopy(source.config)
+        is_nested = has_tower(source.config) or source.base_model is source
+        trunk = decoder_of(source) if is_nested else source.base_model
+        config = copy.deepcopy(trunk.config if is_nested else source.config)
         config.num_labels = 1
         try:
-            model = AutoModelForSequenceClassification.from_config(config, dtype=source.dtype)
+            model = classifier_class(config).from_config(config, dtype=source.dtype)
         except ValueError as error:
             raise InputError(
                 f"transformers has no sequence classifier for {config.model_type} to use as a "
                 "critic. Set algorithm.share_trunk=true."
             ) from error
-        model.base_model.load_state_dict(source.base_model.state_dict())
+        model.base_model.load_state_dict(trunk.state_dict())
         nn.init.zeros_(model.score.weight)
         return cls.like(policy, model)
 

@@ -1,15 +1,26 @@
 """Loading a model with its adapter: a new one, a saved one, or none."""
 
-from pathlib import Path
-from typing import Any
+import copy
+from dataclasses import replace
 
+import torch
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from thinkrl.models.loading import Head, ModelSource
 from thinkrl.models.opening import read_adapter_config
 from thinkrl.models.placement import is_offloaded
+from thinkrl.models.quantization import (
+    BITSANDBYTES,
+    DEQUANTIZED_AT_LOAD,
+    ask_to_dequantize,
+    quantization_method,
+)
+from thinkrl.models.vision.tower import has_tower, tower_modules
 from thinkrl.peft.config import PeftConfig
+from thinkrl.peft.merging import check_layers_merge
 from thinkrl.peft.new_adapter import attach_new_adapter
+from thinkrl.peft.saved_adapter import attach_saved_adapter
+from thinkrl.peft.virtual_tokens import settle_virtual_tokens
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
@@ -62,6 +73,7 @@ def check_trainable(source: ModelSource, head: Head, config: PeftConfig | None =
     method = adapter_method(source, config)
     if method == "qlora":
         require_extra("bitsandbytes", extra="bitsandbytes")
+    _check_quantization(source, method)
     if method is not None and source.settings.special_tokens:
         raise InputError(
             "model.special_tokens: under an adapter, the new tokens' embeddings would never be "
@@ -122,6 +134,8 @@ def load_for_training(
     elif config is not None:
         adapted = attach_new_adapter(model, source, head, config, num_updates)
     source.family.freeze(model, source)
+    settle_virtual_tokens(adapted)
+    check_layers_merge(adapted)
     return adapted
 
 
@@ -142,13 +156,18 @@ def load_for_inference(source: ModelSource, head: Head = "language") -> PreTrain
             f"{source.key}: an adapter cannot be used while device_map keeps weights on the CPU or "
             "the disk. Merge it with thinkrl export, and name the result."
         )
-    return attach_saved_adapter(model, source.adapter_dir, trainable=False)
+    adapted = attach_saved_adapter(model, source.adapter_dir, trainable=False)
+    settle_virtual_tokens(adapted)
+    return adapted
 
 
 def load_base(
     source: ModelSource, head: Head, method: str | None, *, trainable: bool
 ) -> PreTrainedModel:
     """Load the model under an adapter: for QLoRA in NF4 (arXiv 2305.14314), else as it is."""
+    if method is not None:
+        source = replace(source, architecture=copy.deepcopy(source.architecture))
+        ask_to_dequantize(source.architecture)
     if method != "qlora":
         return source.load(head, trainable=trainable)
     require_extra("bitsandbytes", extra="bitsandbytes")
@@ -157,6 +176,7 @@ def load_base(
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=source.compute_dtype,
+        llm_int8_skip_modules=_unquantized_modules(source),
     )
     device_map = source.settings.device_map or {"": str(source.device)}
     model = source.load(
@@ -169,12 +189,25 @@ def load_base(
     return model
 
 
-def attach_saved_adapter(model: PreTrainedModel, folder: Path, *, trainable: bool) -> Any:
-    """Wrap `model` in the adapter that `folder` holds."""
-    import peft
+def _unquantized_modules(source: ModelSource) -> list[str] | None:
+    """A tower that is never run must reach an export unrounded. None leaves out only the head."""
+    if source.processor is not None or not has_tower(source.architecture):
+        return None
+    with torch.device("meta"):
+        model = source.language_class.from_config(copy.deepcopy(source.architecture))
+    return [*tower_modules(model), "lm_head", "score"]
 
-    if not (folder / "adapter_model.safetensors").is_file():
+
+def _check_quantization(source: ModelSource, method: str | None) -> None:
+    stored = quantization_method(source.architecture)
+    if stored not in (None, BITSANDBYTES, *DEQUANTIZED_AT_LOAD):
         raise InputError(
-            f"{folder} has no adapter_model.safetensors; pickled weights are not read."
+            f"{source.key}: the weights of '{source.location}' are quantised by {stored}, so they "
+            "can be neither trained nor merged with an adapter. Name the unquantised model; "
+            "peft.method=qlora then trains it in 4 bits."
         )
-    return peft.PeftModel.from_pretrained(model, str(folder), is_trainable=trainable).eval()
+    if stored in DEQUANTIZED_AT_LOAD and method == "qlora":
+        raise InputError(
+            f"{source.key}: the weights of '{source.location}' are in {stored}, and qlora cannot "
+            "quantise them again. Set peft.method=lora, which dequantises them."
+        )

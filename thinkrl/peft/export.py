@@ -13,12 +13,10 @@ from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.opening import read_adapter_config
 from thinkrl.models.quiet import without_bars
-from thinkrl.peft.adapters import (
-    adapter_method,
-    attach_saved_adapter,
-    load_base,
-    load_for_inference,
-)
+from thinkrl.models.vision.tower import tower_modules
+from thinkrl.peft.adapters import adapter_method, load_base, load_for_inference
+from thinkrl.peft.merging import check_layers_merge, merge_adapter
+from thinkrl.peft.saved_adapter import adapter_tensor_names, attach_saved_adapter
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.files import atomic_folder
 
@@ -60,19 +58,22 @@ def export(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCh
 
     source = open_folder(run / "model" if (run / "model").is_dir() else run)
     head, method = source.head_kind, adapter_method(source)
-    if method in ("prefix_tuning", "p_tuning", "prompt_tuning"):
+    if source.adapter_dir and read_adapter_config(source.adapter_dir).get("num_virtual_tokens"):
         raise InputError(
             f"A {method} adapter cannot be merged: it adds virtual tokens, and changes no weights. "
             f"Use {source.adapter_dir} as it is, with thinkrl generate or peft.PeftModel."
         )
-    probe = partial(_probe, processor=source.processor if _adapts_tower(source) else None)
-    trained = probe(load_for_inference(source, head))
+    model = load_for_inference(source, head)
+    check_layers_merge(model)
+    probe = partial(_probe, processor=source.processor if _adapts_tower(source, model) else None)
+    trained = probe(model)
+    del model
     model, base = load_base(source, head, method, trainable=True), None
     if source.adapter_dir is not None:
         # QLoRA's adapter was trained on the rounded weights, so those are what it is merged into.
         model = model.dequantize() if method == "qlora" else model
         base = probe(model)
-        model = attach_saved_adapter(model, source.adapter_dir, trainable=False).merge_and_unload()
+        model = merge_adapter(attach_saved_adapter(model, source.adapter_dir, trainable=False))
     with atomic_folder(out.resolve()) as folder, without_bars():
         model.save_pretrained(folder)
         source.save_preprocessors(folder)
@@ -93,11 +94,12 @@ def check_destination(out: Path) -> None:
         raise InputError(f"--out: {out} exists and is not an empty folder. Name a new one.")
 
 
-def _adapts_tower(source: ModelSource) -> bool:
+def _adapts_tower(source: ModelSource, model: PreTrainedModel) -> bool:
     """Text alone would not show whether such an adapter was merged."""
     if source.processor is None or source.adapter_dir is None:
         return False
-    return not read_adapter_config(source.adapter_dir).get("exclude_modules")
+    tower = tuple(f"{name}." for name in tower_modules(model.get_base_model()))
+    return any(name.startswith(tower) for name in adapter_tensor_names(source.adapter_dir))
 
 
 @torch.no_grad()

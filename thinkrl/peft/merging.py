@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from thinkrl.utils.errors import InputError
+from thinkrl.utils.errors import InputError, first_line
 
 Whole = Callable[[Tensor], Tensor]
 NamedTensors = Iterator[tuple[str, Tensor]]
@@ -31,13 +31,48 @@ def check_mergeable(model: PreTrainedModel) -> None:
             "An adapter with virtual tokens cannot be merged, as it changes no weights. "
             "Choose another peft.method, or set rollout.sampler=local."
         )
-    base = model.get_base_model()
-    ends = (base.get_input_embeddings(), base.get_output_embeddings())
-    if base.config.get_text_config().tie_word_embeddings and any(map(_is_adapted, ends)):
+    if _adapts_tied_weights(model.get_base_model()):
         raise InputError(
             "An adapter on the embeddings or the head cannot be merged, as this model ties the "
             "two. Remove them from peft.target_modules, or set rollout.sampler=local."
         )
+
+
+def check_layers_merge(model: PreTrainedModel) -> None:
+    """Merge a copy of one adapted layer of each kind, so that no run ends in a failed export."""
+    kinds = {
+        (type(layer), type(layer.base_layer), name.rpartition(".")[2]): layer
+        for name, layer in model.named_modules()
+        if _is_adapted(layer)
+    }
+    for (_, _, name), layer in kinds.items():
+        try:
+            _merged_copy(layer, identity)
+        except torch.OutOfMemoryError:
+            # An export merges on the CPU.
+            continue
+        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+            raise InputError(
+                f"peft: an adapter on {name} could not be exported, as it cannot be merged "
+                f"({first_line(error)}). Leave it out of peft.target_modules."
+            ) from error
+
+
+def merge_adapter(model: PreTrainedModel) -> PreTrainedModel:
+    """Merge an adapter in place, and return its base, untied if the head must now differ."""
+    base = model.get_base_model()
+    if not _adapts_tied_weights(base):
+        return model.merge_and_unload()
+    head = _original(base.get_output_embeddings())
+    head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+    # peft would warn of a tie that is gone.
+    _declare_tied(base, False)
+    model.merge_and_unload()
+    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
+    if torch.equal(embeddings.weight, head.weight):
+        head.weight = embeddings.weight
+        _declare_tied(base, True)
+    return base
 
 
 def merged_tensors(
@@ -58,6 +93,27 @@ def merged_tensors(
     # A conversion may fuse several tensors, but only within a layer.
     for _, layer in groupby(tensors, key=lambda item: _layer_of(item[0])):
         yield from revert_weight_conversion(base, dict(layer)).items()
+
+
+def _adapts_tied_weights(model: PreTrainedModel) -> bool:
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    if ends[1] is None:
+        return False
+    embeddings, head = map(_original, ends)
+    return embeddings.weight is head.weight and (embeddings, head) != ends
+
+
+def _declare_tied(model: PreTrainedModel, is_tied: bool) -> None:
+    for config in (model.config, model.config.get_text_config()):
+        config.tie_word_embeddings = is_tied
+
+
+def _original(module: Any) -> Any:
+    """Return the layer inside any of peft's wrappers."""
+    for key in ("token_adapter", "original_module", "base_layer"):
+        if key in module._modules:
+            return _original(module._modules[key])
+    return module
 
 
 def _tied_head(model: PreTrainedModel) -> str | None:

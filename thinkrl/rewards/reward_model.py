@@ -111,7 +111,8 @@ class RewardModelReward(Reward):
         )
         # transformers reads a classifier at its last token that is not the pad token.
         token_ids = list(trace.token_ids)
-        while len(token_ids) > 2 and token_ids[-1] == self._model.config.pad_token_id:
+        pad_token_id = self._model.config.get_text_config().pad_token_id
+        while len(token_ids) > 2 and token_ids[-1] == pad_token_id:
             token_ids.pop()
         return Trace(tuple(token_ids), (False,) * (len(token_ids) - 1) + (True,))
 

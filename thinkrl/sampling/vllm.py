@@ -35,12 +35,15 @@ from thinkrl.utils.tokenizer import decode, find_stop_tokens
 _MAX_STOP_STRINGS = 4
 
 
-def check_server(config: VLLMConfig, max_length: int | None = None) -> None:
+def check_server(
+    config: VLLMConfig, max_length: int | None = None, quantization: str | None = None
+) -> None:
     """Wait for the server, and check that it can be trained against.
 
     Args:
         config: The server.
         max_length: The most tokens that a prompt and its answer will take.
+        quantization: How the trainer's checkpoint is quantised, if it is.
 
     Raises:
         InputError: Names what is wrong with it, and the fix.
@@ -55,6 +58,12 @@ def check_server(config: VLLMConfig, max_length: int | None = None) -> None:
         raise InputError(
             f"The vLLM server at {config.url} reports {info.logprobs_mode}, which ignore the "
             "temperature. Start it with 'thinkrl serve'."
+        )
+    if quantization is not None and info.is_quantized:
+        raise InputError(
+            f"The vLLM server at {config.url} is quantised, as is the checkpoint ({quantization}), "
+            "but it would be sent dequantised weights. Write those with 'thinkrl export FOLDER "
+            "--out DIR', and serve and train DIR."
         )
     info.check_length(max_length or 0)
 

@@ -4,13 +4,13 @@ import logging
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
-from thinkrl.models.loading import ModelSource
 from thinkrl.training.building import build
 from thinkrl.training.config.files import ConfigSource, Overrides, load_config
 from thinkrl.training.config.schema import Config
 from thinkrl.training.distributed.job import Job
 from thinkrl.training.monitoring.diagnosis import Diagnosis
 from thinkrl.training.monitoring.trackers import TRACKERS, ProgressTracker, Tracker
+from thinkrl.training.pairings import asked_by_run, open_paired
 from thinkrl.training.result import TrainResult
 from thinkrl.training.saving.ending import heeding_late_signals, save_outputs, winding_up
 from thinkrl.training.saving.layout import METRICS
@@ -60,7 +60,7 @@ def train(
         logger.setLevel(logging.ERROR)
     with job.leaving_cleanly(), ExitStack() as cleanup:
         run = cleanup.enter_context(RunFolder.claim(config, job.ranks, resume=resume))
-        model = ModelSource.open(config.model)
+        model = open_paired(config.model, asked_by_run(config, job.strategy))
         if model.device.type == "cpu":
             bound_kernel_caches()
             cleanup.enter_context(keeping_freed_memory())

@@ -18,6 +18,7 @@ from thinkrl.data.splits import open_splits
 from thinkrl.environments.rollout import Rollout
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.loading import ModelSource
+from thinkrl.models.quantization import quantization_method
 from thinkrl.models.transformer import TransformerPolicy
 from thinkrl.peft.adapters import check_trainable, load_for_training, usable_length
 from thinkrl.rewards.weighted import WeightedRewards
@@ -118,7 +119,8 @@ def _build_online(
     rewards.finish_checks()
     if rollout.sampler == "vllm":
         longest = max(lengths) + rollout.max_new_tokens
-        ranks.on_main(partial(check_server, rollout.vllm, longest), "connecting to vLLM")
+        stored = quantization_method(model.architecture)
+        ranks.on_main(partial(check_server, rollout.vllm, longest, stored), "connecting to vLLM")
 
     algorithm = load()
     runner = _build_runner(config, model, algorithm, cleanup)

@@ -9,11 +9,12 @@ from thinkrl.models.family import Family, Feature
 from thinkrl.models.vision.config import VisionConfig
 from thinkrl.models.vision.opening import takes_images
 from thinkrl.models.vision.policy import VisionPolicy
-from thinkrl.models.vision.tower import tower_modules, tower_weights
+from thinkrl.models.vision.tower import freeze_tower, tower_modules, tower_weights
 from thinkrl.utils.errors import InputError
 
 if TYPE_CHECKING:
     from thinkrl.models.loading import ModelSource
+    from thinkrl.models.transformer import TransformerPolicy
 
 
 class VisionFamily(Family):
@@ -41,6 +42,10 @@ class VisionFamily(Family):
         """See `Family.accepts`."""
         return takes_images(architecture)
 
+    def for_text(self) -> Family:
+        """See `Family.for_text`."""
+        return Family()
+
     def frozen_modules(self, model: PreTrainedModel, source: "ModelSource") -> Collection[str]:
         """See `Family.frozen_modules`."""
         return tower_modules(model).keys() if _settings(source).tower == "frozen" else ()
@@ -60,10 +65,14 @@ class VisionFamily(Family):
 
     def make_policy(
         self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any
-    ) -> VisionPolicy:
+    ) -> "TransformerPolicy":
         """See `Family.make_policy`."""
         if source is None:
+            # Without a processor it takes only text.
+            freeze_tower(model)
             return VisionPolicy(model, **options)
+        if source.processor is None:
+            return self.for_text().make_policy(model, source, **options)
         megabytes = _settings(source).cache_mb
         return VisionPolicy(model, source.processor, cache_mb=megabytes, **options)
 

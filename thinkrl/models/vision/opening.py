@@ -1,9 +1,8 @@
 """Telling a vision-language checkpoint, and reading its processor."""
 
-from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
@@ -11,14 +10,23 @@ from transformers.models.auto.modeling_auto import (
 
 from thinkrl.data.processor import Processor
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.opening import hub_options
+from thinkrl.models.opening import Opened, hub_options
+from thinkrl.models.scratch import CHARACTERS
 from thinkrl.models.vision.config import VisionConfig
+from thinkrl.models.vision.processor_files import (
+    PROCESSOR_CONFIG,
+    read_processor_files,
+    read_processor_template,
+)
+from thinkrl.models.vision.tower import has_tower
 from thinkrl.utils.errors import InputError, first_line, suggest
 from thinkrl.utils.imports import require_extra
+from thinkrl.utils.logging import logger
 
 # Set in the config of a model that could also load as a text model, and saved with it.
 _MARK = "thinkrl_takes_images"
-_PROCESSOR_FILE = "processor_config.json"
+# Beside an adapter, a processor says that it takes images, unless this file is there too.
+TEXT_MARK = "trained_on_text"
 
 
 def takes_images(architecture: PreTrainedConfig) -> bool:
@@ -29,26 +37,39 @@ def takes_images(architecture: PreTrainedConfig) -> bool:
     )
 
 
-def open_processor(
-    settings: ModelConfig,
-    location: str,
-    adapter_dir: Path | None,
-    architecture: PreTrainedConfig,
-    tokenizer: PreTrainedTokenizerBase,
-) -> Processor | None:
-    """Return the processor of a model that is to take images, and None for any other.
+def open_processor(opened: Opened) -> tuple[Processor | None, dict[str, bytes]]:
+    """Return the processor of a model that is to take images, and the files of any processor.
 
-    The processor gets `tokenizer`, which gets its chat template. The arguments are the attributes
-    of a `ModelSource`.
+    `model.vision` demands a processor. Without that section, one that cannot be loaded leaves the
+    model to be used for text. The processor gets the tokenizer, which gets its chat template.
     """
+    settings, location, adapter_dir, architecture, tokenizer = opened
     if architecture.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-        return None
-    has_own = adapter_dir is not None and (adapter_dir / _PROCESSOR_FILE).is_file()
-    if not takes_images(architecture):
-        if settings.vision is None and not has_own:
-            return None
+        return None, {}
+    has_own = adapter_dir is not None and (adapter_dir / PROCESSOR_CONFIG).is_file()
+    is_for_text = adapter_dir is not None and (adapter_dir / TEXT_MARK).exists()
+    location = str(adapter_dir) if has_own else location
+    files = {} if location == CHARACTERS else read_processor_files(location, settings.revision)
+    is_asked = settings.vision is not None
+    if (is_asked or (has_own and not is_for_text)) and not takes_images(architecture):
         setattr(architecture, _MARK, True)
-    processor = _load(str(adapter_dir) if has_own else location, settings)
+    if is_asked:
+        return _open(location, opened), files
+    if files and takes_images(architecture) and not is_for_text:
+        try:
+            return _open(location, opened), files
+        except InputError as error:
+            if not has_tower(architecture):
+                raise
+            logger.info(f"{settings.name} takes only text here. For images: {error}")
+    if not tokenizer.chat_template:
+        tokenizer.chat_template = read_processor_template(location, settings.revision)
+    return None, files
+
+
+def _open(location: str, opened: Opened) -> Processor:
+    settings, architecture, tokenizer = opened.settings, opened.architecture, opened.tokenizer
+    processor = _load(location, settings)
     token_id = getattr(architecture, "image_token_id", None)
     has_marker = getattr(processor, "image_token", None) is not None
     if token_id is None or not has_marker or architecture.is_encoder_decoder:
@@ -76,7 +97,7 @@ def _load(location: str, settings: ModelConfig) -> Any:
         processor = AutoProcessor.from_pretrained(  # nosec B615
             location, **hub_options(settings)
         )
-    except (OSError, ValueError, TypeError, ImportError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
         reason = " ".join(str(error).split())[:200]
         raise InputError(
             f"Could not load a processor from '{location}': {reason} Install what it needs, or "

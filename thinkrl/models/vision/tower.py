@@ -7,14 +7,36 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
 from thinkrl.data.images import Image
 
 
+def has_tower(architecture: PreTrainedConfig) -> bool:
+    """Whether a checkpoint holds its language model beside a tower."""
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(architecture.model_type)
+    text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(architecture.model_type)
+    # Some tools save the text class under the config of the whole.
+    is_stripped = text_class != whole and text_class in (architecture.architectures or ())
+    is_nested = architecture.get_text_config() is not architecture
+    return bool(whole) and is_nested and not is_stripped and not architecture.is_encoder_decoder
+
+
+def decoder_of(model: PreTrainedModel) -> PreTrainedModel:
+    """Return the language model without its head, which `get_decoder` leaves on for some."""
+    decoder = model.get_decoder()
+    inner = (child for child in decoder.children() if isinstance(child, PreTrainedModel))
+    has_head = isinstance(decoder, PreTrainedModel) and decoder.get_output_embeddings() is not None
+    return next(inner, decoder) if has_head else decoder
+
+
 def tower_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
-    """Return the outermost modules of the tower by name: the image encoder and its projector."""
-    language = (model.get_decoder(), model.get_output_embeddings())
+    """Return the outermost modules of the tower by name: the encoders and their projectors."""
+    language = _language_modules(model)
     found: dict[str, nn.Module] = {}
 
     def visit(module: nn.Module, prefix: str) -> None:
@@ -30,8 +52,20 @@ def tower_modules(model: PreTrainedModel) -> dict[str, nn.Module]:
 
 def tower_weights(model: PreTrainedModel) -> list[nn.Parameter]:
     """Return the tower's weights, with those of any adapter in it."""
-    language = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+    language = {weight for module in _language_modules(model) for weight in module.parameters()}
     return [weight for weight in model.parameters() if weight not in language]
+
+
+def freeze_tower(model: PreTrainedModel) -> None:
+    """Keep any tower from the optimiser. A frozen copy of the policy then shares it too."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    for weight in tower_weights(base) if has_tower(base.config) else ():
+        weight.requires_grad_(False)
+
+
+def _language_modules(model: PreTrainedModel) -> list[nn.Module]:
+    modules = (model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None))
+    return [module for module in modules if module is not None]
 
 
 class _Reached(Exception):

@@ -27,6 +27,11 @@ class QwenFormat(ScalarFormat):
     def __init__(self, source: ModelSource, data: DataConfig) -> None:
         system_prompt = data.system_prompt or _SYSTEM_PROMPT
         super().__init__(source, data.model_copy(update={"system_prompt": system_prompt}))
+        if source.adapter_dir is not None:
+            raise InputError(
+                "an adapter cannot be applied to a Qwen PRM. Merge it with the tool that trained "
+                "it, and name the result."
+            )
         if _TAG not in (vocabulary := source.tokenizer.get_vocab()):
             raise InputError(f"its tokenizer lacks {_TAG}. Save the PRM's own tokenizer with it.")
         self._tag_id = vocabulary[_TAG]

@@ -5,14 +5,13 @@ import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 
-from thinkrl.models.loading import ModelSource
 from thinkrl.training.checking.data import DataAudit
 from thinkrl.training.checking.rehearsal import Rehearsal
 from thinkrl.training.checking.result import CheckResult, Item, without_warnings
 from thinkrl.training.config.files import ConfigSource, Overrides, load_config
 from thinkrl.training.config.schema import Config
 from thinkrl.training.distributed.job import Job
-from thinkrl.training.pairings import asked_by_run, check_pairing
+from thinkrl.training.pairings import asked_by_run, check_pairing, open_paired
 from thinkrl.utils.errors import ThinkRLError
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
@@ -50,8 +49,9 @@ def rehearse(config: Config) -> Iterator[Item]:
         if not job.ranks.is_main:
             logger.setLevel(logging.ERROR)
         with job.leaving_cleanly(), ExitStack() as cleanup:
-            model = ModelSource.open(config.model)
-            check_pairing(model, asked_by_run(config, job.strategy))
+            asked = asked_by_run(config, job.strategy)
+            model = open_paired(config.model, asked)
+            check_pairing(model, asked)
             with without_warnings(), warn_once.collected() as guesses:
                 audit = DataAudit(config, model)
             yield from (Item("file", "warning", text) for text in guesses.values())

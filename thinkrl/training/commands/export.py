@@ -5,11 +5,12 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from thinkrl.models.loading import ModelSource
+from thinkrl.algorithms.migration import migrate_state
 from thinkrl.peft.export import ExportCheck, check_destination, export
 from thinkrl.training.building import load_policy
 from thinkrl.training.config.files import read_config
 from thinkrl.training.config.schema import Config
+from thinkrl.training.pairings import asked_by_run, open_paired
 from thinkrl.training.saving.checkpoint_files import DAMAGE, STATE_FILE, load_checkpoint
 from thinkrl.training.saving.checkpoints import Checkpoints
 from thinkrl.training.saving.ending import save_output
@@ -45,12 +46,13 @@ def _save_policy_of(checkpoint: Path, folder: Path, trust_remote_code: bool) -> 
     values["model"] |= {**plain, "trust_remote_code": trust_remote_code}
     config = with_saved_adapter(Config.from_mapping(values), stored.parent)
     try:
-        saved = load_checkpoint(checkpoint)["algorithm"]["engine"]["weights"]
+        state = load_checkpoint(checkpoint)["algorithm"]["engine"]
     except DAMAGE as error:
         raise InputError(f"{checkpoint} is damaged ({first_line(error)}). Name another.") from error
-    model = ModelSource.open(config.model)
+    model = open_paired(config.model, asked_by_run(config, "single"))
     policy = load_policy(config, model)
     config.algorithm.extend_policy(policy)
+    saved = migrate_state(state, {"policy": policy})["weights"]
     weights = {name: w for name, w in policy.named_parameters(prefix="policy") if w.requires_grad}
     # Weights that an algorithm has added to its policy must not be left out unnoticed.
     for name in sorted({*weights, *(name for name in saved if name.startswith("policy."))}):

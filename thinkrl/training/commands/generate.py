@@ -9,9 +9,13 @@ from thinkrl.data.records import Episode, Row
 from thinkrl.data.splits import usable_rows
 from thinkrl.environments.rollout import episode_seeds
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import usable_length
-from thinkrl.training.commands.shared import CommandConfig, load_sampler, trained_model
+from thinkrl.training.commands.shared import (
+    CommandConfig,
+    load_sampler,
+    open_to_sample,
+    trained_model,
+)
 from thinkrl.training.rollouts import make_rollout
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
@@ -49,7 +53,7 @@ def sample_answers(
         data = data.for_bare_prompts()
     elif data.eval is not None:
         rows = list(read_rows(data.eval, "eval"))
-    model, rollout = ModelSource.open(trained_model(config.model)), config.rollout
+    model, rollout = open_to_sample(trained_model(config.model), config), config.rollout
     length = usable_length(model)
     render, play = make_rollout(model.tokenizer, data, rollout, length, model.processor)
     tasks = [task for _, task in usable_rows(rows, render)]

@@ -11,7 +11,7 @@ from thinkrl.peft.adapters import load_for_inference
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.training.config.schema import Config
 from thinkrl.training.config.sections import RolloutConfig, TrainConfig
-from thinkrl.training.pairings import asked_by_rollout, check_pairing
+from thinkrl.training.pairings import Asked, asked_by_rollout, check_pairing, open_paired
 from thinkrl.training.saving.layout import CONFIG, MODEL
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import import_object
@@ -47,10 +47,15 @@ def trained_model(model: ModelConfig) -> ModelConfig:
     return model.model_copy(update={"name": str(run / MODEL)})
 
 
+def open_to_sample(settings: ModelConfig, config: CommandConfig) -> ModelSource:
+    """Open a model for `load_sampler`."""
+    return open_paired(settings, _asked_by(config))
+
+
 def load_sampler(model: ModelSource, config: CommandConfig) -> Sampler:
     """Load a model for inference, with any adapter, and return a sampler of it."""
     settings = model.settings
-    check_pairing(model, {**asked_by_rollout(config.rollout), "vllm": None})
+    check_pairing(model, _asked_by(config))
     logger.info(f"Loading {settings.name} on {model.device}.")
     policy = model.family.make_policy(
         load_for_inference(model), model, fast_path=settings.fast_path, compile=settings.compile
@@ -62,3 +67,7 @@ def load_sampler(model: ModelSource, config: CommandConfig) -> Sampler:
         max_tokens=config.train.max_tokens_per_microbatch,
     )
     return sampler
+
+
+def _asked_by(config: CommandConfig) -> Asked:
+    return {**asked_by_rollout(config.rollout), "vllm": None}

@@ -13,11 +13,10 @@ from thinkrl.evaluation.prompts import MessageRenderer
 from thinkrl.integration.chat.client import ChatClient, ChatConfig, ChatError
 from thinkrl.integration.http.client import map_in_threads
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import usable_length
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.training.commands.eval_config import EvalConfig
-from thinkrl.training.commands.shared import load_sampler
+from thinkrl.training.commands.shared import load_sampler, open_to_sample
 from thinkrl.training.memory import explaining_memory
 from thinkrl.training.rollouts import make_rollout
 from thinkrl.utils.errors import InputError
@@ -45,7 +44,7 @@ class LocalSolver:
 
     def __init__(self, model: ModelConfig, config: EvalConfig) -> None:
         self._config = config
-        self._model = source = ModelSource.open(model)
+        self._model = source = open_to_sample(model, config)
         self.renderer: Renderer[Task]
         self.renderer, self._rollout = make_rollout(
             source.tokenizer, config.data, config.rollout, usable_length(source), source.processor

@@ -13,7 +13,6 @@ from thinkrl.data.records import Row, Task
 from thinkrl.data.splits import usable_rows
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import load_for_inference, usable_length
 from thinkrl.reasoning.explorer import Explorer, SearchContext
 from thinkrl.reasoning.labelling import Labeller, MonteCarloLabeller
@@ -25,7 +24,7 @@ from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.sampling.vllm import VLLMSampler, check_server
 from thinkrl.training.commands.shared import CommandConfig, load_sampler
-from thinkrl.training.pairings import check_pairing
+from thinkrl.training.pairings import Asked, check_pairing, open_paired
 from thinkrl.utils.components import ComponentConfig
 from thinkrl.utils.errors import InputError, blaming
 from thinkrl.utils.imports import construct
@@ -84,8 +83,9 @@ class Workshop:
 
     def __init__(self, config: ReasoningConfig, cleanup: ExitStack) -> None:
         self._config, self._cleanup = config, cleanup
-        self._model = ModelSource.open(config.model)
-        check_pairing(self._model, {"tree_search": "A search over steps"})
+        asked: Asked = {"tree_search": "A search over steps"}
+        self._model = open_paired(config.model, asked)
+        check_pairing(self._model, asked)
         rollout, length = config.rollout, usable_length(self._model)
         renderer = PromptRenderer(
             self._model.tokenizer, config.data, length, rollout.max_new_tokens

@@ -1,0 +1,23 @@
+# GRPO on Mistral 3, with an adapter. It wants a GPU, and has not been run on this checkpoint.
+# The rows are text, so the vision tower is left as it is.
+
+model:
+  name: mistralai/Ministral-3-3B-Instruct-2512  # its FP8 weights are dequantised as they load
+
+algorithm:
+  name: grpo
+  learning_rate: 1.0e-5
+  kl_coef: 0.0
+
+peft: {method: lora, r: 16}
+
+data:
+  train: {path: openai/gsm8k, subset: main}
+
+rewards: [math]
+
+rollout: {prompts_per_step: 16, samples_per_prompt: 8, max_new_tokens: 512}
+
+train:
+  steps: 200
+  output_dir: runs/mistral3

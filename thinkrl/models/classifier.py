@@ -1,0 +1,41 @@
+"""Sequence classifiers, also for the decoders that transformers has none for."""
+
+from functools import cache
+from typing import Any
+
+from transformers import (
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_MAPPING,
+    AutoModelForSequenceClassification,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.modeling_layers import GenericForSequenceClassification
+
+
+def has_classifier(config: PreTrainedConfig) -> bool:
+    """Whether `AutoModelForSequenceClassification` loads this architecture."""
+    is_remote = AutoModelForSequenceClassification.__name__ in getattr(config, "auto_map", ())
+    return is_remote or type(config) in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+
+def classifier_class(config: PreTrainedConfig) -> Any:
+    """Return what has `from_config` and `from_pretrained` for a classifier of this architecture."""
+    if has_classifier(config) or type(config) not in MODEL_MAPPING:
+        return AutoModelForSequenceClassification
+    return _generic_classifier(MODEL_MAPPING[type(config)], type(config))
+
+
+@cache
+def _generic_classifier(trunk: Any, config_class: type) -> type:
+    """Compose the class as transformers does its own, so that a later release can load ours."""
+    parent: Any = next(base for base in trunk.__bases__ if issubclass(base, PreTrainedModel))
+    members = {
+        # transformers reads a class's module to tell which kernels and conversions it takes.
+        "__module__": trunk.__module__,
+        "config_class": config_class,
+        "base_model_prefix": parent.base_model_prefix or "model",
+        "from_config": vars(PreTrainedModel)["_from_config"],
+    }
+    name = f"{trunk.__name__.removesuffix('Model')}ForSequenceClassification"
+    return type(name, (GenericForSequenceClassification, parent), members)
