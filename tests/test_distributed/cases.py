@@ -4,6 +4,7 @@ import shutil
 from functools import cache
 
 import thinkrl
+from tests import tiny
 from tests.test_distributed import jobs
 from tests.test_looped import ouro
 from thinkrl.registry import ALGORITHM_REGISTRY
@@ -42,6 +43,15 @@ CASES = {
     "dpo_one_pair": ("dpo", {"train.batch_size": 1}),
     "dpo_dora": ("dpo", {"peft": {"method": "dora", "r": 2}}),
     "sft_ia3": ("sft", {"peft": {"method": "ia3"}}),
+    "sft_adapted_head": ("sft", {"peft": {"r": 2, "target_modules": ["v_proj", "lm_head"]}}),
+    "ppo_delta_net": ("ppo", {}),
+    "grpo_mamba2": ("grpo", {**LORA, "train.activation_checkpointing": True}),
+    "grpo_shared_keys": ("grpo", {}),
+}
+ARCHITECTURES = {
+    "ppo_delta_net": "qwen3_5_text",
+    "grpo_mamba2": "granitemoehybrid",
+    "grpo_shared_keys": "gemma4_text",
 }
 
 
@@ -63,9 +73,16 @@ def make_run(inputs, case, folder, resume=False, **changes):
         config["train"]["batch_size"] = 5
     if name in ("rltt", "looped_sft"):
         config["model"]["name"] = str(looped_model(inputs))
+    if case in ARCHITECTURES:
+        config["model"]["name"] = str(other_model(inputs, ARCHITECTURES[case]))
     if "ppo" in name or name == "vapo":
         config["algorithm"]["critic_learning_rate"] = 1e-3
     return {"config": config, "overrides": {**overrides, **changes}, "resume": resume}
+
+
+@cache
+def other_model(inputs, architecture):
+    return tiny.save_model(inputs / architecture, architecture, initializer_range=0.1)
 
 
 @cache

@@ -25,7 +25,7 @@ BESIDES = {
     "ddp": ("kto",),
     "fsdp": ("grpo_kl", "grpo_adalora", "grpo_qlora", "ppo_lora", "reward_model"),
     "zero2": ("grpo_adalora",),
-    "zero3": ("grpo_kl", "grpo_checkpointed", "ppo_lora", "looped_sft"),
+    "zero3": ("grpo_kl", "grpo_checkpointed", "ppo_lora", "looped_sft", "ppo_delta_net"),
 }
 RESUMED = ("vapo_warmup", "dpo_one_pair")
 

@@ -85,6 +85,20 @@ def test_scores_equal_the_models_own_and_come_in_chunks(kind, fast_path, monkeyp
     tiny.assert_same_direction(gradient, tiny.gradient_of(sum(expected).sum(), model))
 
 
+def test_ranks_in_lockstep_run_the_model_once_whatever_its_head(monkeypatch):
+    monkeypatch.setattr(logprobs, "_CPU_CHUNK", 20 * VOCAB_SIZE)
+    model, rows, passes = changing_logits(torch.asinh), tiny.grouped_rows(), []
+    policy = CausalPolicy(model)
+    policy.set_token_budget(64, in_lockstep=True)
+
+    with model.model.register_forward_hook(lambda *_: passes.append(1)):
+        actual = policy.score(Batch.from_mapping(rows)).logprobs
+        actual.sum().backward()
+
+    assert len(passes) == 1
+    torch.testing.assert_close(actual, tiny.score_one_by_one(model, rows)[0], atol=1e-4, rtol=0)
+
+
 def test_a_high_cap_is_found_in_half_precision_and_with_tiny_logits():
     model = make("gemma2", final_logit_softcapping=30.0, initializer_range=1e-4)
     policy = CausalPolicy(model.to(torch.bfloat16))

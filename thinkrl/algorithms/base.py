@@ -104,8 +104,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         self._mixtures = TrainedMixture.among(trainables)
         self.engine = make_engine(trainables, self.config, list(policies))
         for policy in policies:
-            # Ranks in lockstep must all run a layer as often, however long their own passes are.
-            policy.set_token_budget(None if self.engine.in_lockstep else budget)
+            policy.set_token_budget(budget, in_lockstep=self.engine.in_lockstep)
 
     @classmethod
     def make_policy(

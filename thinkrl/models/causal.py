@@ -86,7 +86,8 @@ class CausalPolicy(TransformerPolicy):
         input_ids, head_inputs = batch["input_ids"], []
 
         def take_input(_: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
-            if inputs[0].ndim != 3:
+            # Without a known transform, each chunk of logits would take another pass of the model.
+            if inputs[0].ndim != 3 or (self._transform is None and self._in_lockstep):
                 return None
             head_inputs.append(inputs[0])
             return inputs[0][:1, -1:]
@@ -99,7 +100,7 @@ class CausalPolicy(TransformerPolicy):
         targets = at_trained_tokens(input_ids, batch)
         if head_inputs:
             return self._read(outputs, targets, batch, want)
-        # The model has not called its head on a state for each token, and has made all the logits.
+        # The head's input was not taken, so the model has made all the logits.
         return _named(
             *logprobs_from_logits(outputs, targets, temperature_of(batch), "entropy" in want)
         )

@@ -57,8 +57,7 @@ def token_logprobs(
 
 
 def _run(head: nn.Module, transform: LogitTransform, hidden: Tensor) -> Tensor:
-    # Not a call of the module: under ZeRO-3, all ranks must fire its hooks equally often.
-    return transform(head.forward(hidden))
+    return transform(head(hidden))
 
 
 def _own_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:

@@ -72,6 +72,7 @@ class Policy(nn.Module, ABC):
     """A model that scores token sequences. Logits and packing never leave it."""
 
     _token_budget: int | None = None
+    _in_lockstep = False
 
     @property
     def device(self) -> torch.device:
@@ -118,12 +119,14 @@ class Policy(nn.Module, ABC):
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the weights for `from_pretrained`."""
 
-    def set_token_budget(self, tokens: int | None) -> None:
-        """Say how many tokens' activations a pass has room for. None is no limit.
+    def set_token_budget(self, tokens: int, *, in_lockstep: bool = False) -> None:
+        """Say how many tokens' activations a pass has room for.
+
+        Ranks `in_lockstep` must all run a layer equally often, however long their own passes are.
 
         :meta private:
         """
-        self._token_budget = tokens
+        self._token_budget, self._in_lockstep = None if in_lockstep else tokens, in_lockstep
 
     def set_up_masking(self, masking: MaskingConfig) -> None:
         """Add any weights that `algorithm.masking` trains.

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -84,6 +84,7 @@ class DeepSpeedEngine(ShardedEngine):
             if isinstance(policy, TransformerPolicy) and exact_length(policy.model.config):
                 # Ranks on different paths would ask for different weights, and wait for ever.
                 policy.obstacle = "ZeRO-3 needs one path for all lengths"
+        owned = list(_run_unevenly(policies, everything)) if self._shards_weights else []
         # DeepSpeed's default is 2 GB, which it allocates in every pass however little is trained.
         bucket = min(sum(w.numel() for w in self._named_weights().values()), _MAX_BUCKET)
         zero = {"reduce_bucket_size": bucket, **settings["zero_optimization"]}
@@ -91,10 +92,9 @@ class DeepSpeedEngine(ShardedEngine):
         try:
             if self._shards_weights:
                 self._partition(everything, config)
-                # The fast path reads a head without calling it. DeepSpeed may notice that too late.
-                for head in (p.head for p in policies if isinstance(p, CausalPolicy)):
-                    for weight in head.parameters():
-                        self._deepspeed.zero.register_external_parameter(everything, weight)
+            for owner, part in owned:
+                for weight in part.parameters():
+                    self._deepspeed.zero.register_external_parameter(owner, weight)
             root, *_ = self._deepspeed.initialize(
                 model=everything,
                 optimizer=self.optimizer,
@@ -103,6 +103,10 @@ class DeepSpeedEngine(ShardedEngine):
         except (AssertionError, ValueError) as error:
             reason = " ".join(str(error).split()[:40]) or first_line(error)
             raise InputError(f"DeepSpeed refused train.deepspeed_config: {reason}") from error
+        # DeepSpeed's leaf modules would do this too, but lose the gradients of a keyword call.
+        for module in (module for _, part in owned for module in part.modules()):
+            module._forward_pre_hooks.clear()
+            module._forward_hooks.clear()
         in_force = (root.zero_optimization_stage(), root.dp_world_size)
         if in_force != (settings["zero_optimization"]["stage"], self.ranks.count):
             raise ThinkRLError(
@@ -197,6 +201,24 @@ class DeepSpeedEngine(ShardedEngine):
         size = math.ceil(value.numel() / self.ranks.count)
         own = value.flatten()[size * self.ranks.index :][:size]
         return nn.functional.pad(own, (0, size - len(own)))
+
+
+def _run_unevenly(
+    policies: Sequence[Policy], root: nn.Module
+) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Yield the modules whose number of calls depends on a rank's rows, each after an owner.
+
+    ZeRO-3 needs the same hooks to fire on all ranks, so the owner's must gather their weights.
+    """
+    for policy in policies:
+        if isinstance(policy, CausalPolicy):
+            yield root, policy.head
+        for layer in (
+            policy.mixing_layers.recurrent if isinstance(policy, TransformerPolicy) else ()
+        ):
+            once = {*layer.input_projections, layer.output_projection}
+            children = layer.module.named_children()
+            yield from ((layer.module, child) for name, child in children if name not in once)
 
 
 def _import_deepspeed(device: torch.device) -> Any:
