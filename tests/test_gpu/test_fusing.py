@@ -28,10 +28,10 @@ def with_uneven_norms(architecture):
 
 @pytest.mark.parametrize(
     ("architecture", "count"),
-    # Gemma's norms add 1 to their weight, and Seed-OSS's MLPs have dropout.
-    [("llama", 7), ("qwen3", 11), ("gemma2", 2), ("seed_oss", 5), ("gpt2", 0)],
+    # Gemma's norms add 1 to their weight, so they run their own code. Seed-OSS's MLPs have dropout.
+    [("llama", 7), ("qwen3", 11), ("gemma2", 11), ("seed_oss", 5), ("gpt2", 0)],
 )
-def test_only_plain_blocks_are_replaced_and_the_gradient_stays(architecture, count):
+def test_norms_and_plain_mlps_are_replaced_and_the_gradient_stays(architecture, count):
     model, rows = with_uneven_norms(architecture), tiny.grouped_rows(1, 2)
     expected = tiny.gradient_of(tiny.score_one_by_one(model, rows)[0].sum(), model)
     norms = fusing.cheaper_forwards(model)
@@ -46,8 +46,9 @@ def test_only_plain_blocks_are_replaced_and_the_gradient_stays(architecture, cou
 
 @on_each_device
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_a_policy_scores_as_transformers_does(checkpointing, device):
-    model = with_uneven_norms("qwen3").to(torch.device(device))
+@pytest.mark.parametrize("architecture", ["qwen3", "qwen3_5_text"])
+def test_a_policy_scores_as_transformers_does(architecture, checkpointing, device):
+    model = with_uneven_norms(architecture).to(torch.device(device))
     assert_scores_as_transformers(CausalPolicy(model, activation_checkpointing=checkpointing))
 
 

@@ -146,6 +146,7 @@ def test_a_shared_prompt_is_scanned_once(monkeypatch):
 
     def logged(query, *args, **kwargs):
         scanned.append((*query.shape[:2], kwargs["initial_state"] is not None))
+        assert kwargs["chunk_size"] == query.shape[1]
         return scan(query, *args, **kwargs)
 
     monkeypatch.setattr(source, "torch_chunk_gated_delta_rule", logged)
@@ -239,3 +240,22 @@ def test_bfloat16_stays_near_float32_in_training_and_in_sampling(architecture):
     for logprobs in (results[0], batch["sampler_logprobs"]):
         assert 0 < (logprobs - results[1]).abs().max() < 0.05
     tiny.assert_same_direction(*(tiny.gradient_of(r.sum(), model) for r in results), 0.05)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", FAMILIES)
+def test_on_a_gpu_each_family_samples_and_scores_as_on_the_cpu(architecture):
+    model = tiny.make_model(architecture, initializer_range=0.05, num_experts_per_tok=4)
+    policy = CausalPolicy(model.cuda(), compute_dtype=torch.bfloat16)
+    sampler = LocalSampler(policy, tiny.make_tokenizer(), stop_tokens=[])
+    requests = [Request(tuple(row), SamplingParams(max_new_tokens=20)) for row in deep_tree()]
+
+    batch = Batch.from_traces(sampler.sample(requests))
+    logprobs = policy.score(batch).logprobs.cpu()
+    gradient = tiny.gradient_of(logprobs.sum(), model).cpu()
+
+    assert policy.obstacle is None
+    expected = tiny.score_one_by_one(model.cpu(), batch)[0]
+    for actual in (logprobs, batch["sampler_logprobs"]):
+        assert (actual - expected).abs().max() < 0.05
+    tiny.assert_same_direction(gradient, tiny.gradient_of(expected.sum(), model), 0.05)

@@ -21,12 +21,14 @@ _LEAST_RECOMPUTED = 2**16
 
 
 def cheaper_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
-    """Return another forward pass for each plain RMS norm and gated MLP."""
+    """Return another forward pass for each norm and each plain gated MLP."""
     forwards: dict[nn.Module, Callable[..., Tensor]] = {}
     for block in compilable_blocks(model):
         forward = _normalise if type(block).__name__.endswith("Norm") else _gate
         if _suits(forward, block):
             forwards[block] = partial(forward, block)
+        elif forward is _normalise and not any(block.children()):
+            forwards[block] = partial(_recompute, block)
     return forwards
 
 
@@ -40,6 +42,12 @@ def _normalise(norm: Any, hidden: Tensor) -> Tensor:
         return nn.functional.rms_norm(states, weight.shape, weight, norm.variance_epsilon)
 
     return run(hidden) if hidden.is_cuda else _storing_nothing(run, hidden)
+
+
+def _recompute(norm: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    """Run any other norm, such as Gemma's with `1 + weight`, by its own code."""
+    run = partial(type(norm).forward, norm, **kwargs)
+    return _storing_nothing(run, *args) if args else run()
 
 
 def _gate(mlp: Any, hidden: Tensor) -> Tensor:

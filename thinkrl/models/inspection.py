@@ -7,7 +7,7 @@ half precision and for fresh random weights, whose layers barely affect the outp
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -48,9 +48,10 @@ def inspect_layers(model: PreTrainedModel) -> MixingLayers:
         raise UnsupportedLayerError(
             "it mixes tokens outside transformers' attention interface and cache"
         )
+    recurrent = []
     for layer, hidden in observer.recurrent.values():
         _check_reads_its_states(layer, torch.zeros_like(hidden))
-    recurrent = [layer for layer, _ in observer.recurrent.values()]
+        recurrent.append(_with_any_chunk_size(layer, torch.zeros_like(hidden)))
     return MixingLayers(observer.windows, list(dict.fromkeys(observer.kinds)), recurrent)
 
 
@@ -193,3 +194,14 @@ def _check_reads_its_states(layer: RecurrentLayer, hidden: Tensor) -> None:
         output, _ = layer.run(hidden, states | {name: torch.full_like(state, torch.nan)})
         if not output.isnan().any():
             raise UnsupportedLayerError("its recurrent layers cannot go on from a given state")
+
+
+@torch.no_grad()
+def _with_any_chunk_size(layer: RecurrentLayer, hidden: Tensor) -> RecurrentLayer:
+    """A layer's signature does not tell: it passes its keywords on to its kernels."""
+    taking = replace(layer, takes_chunk_size=True)
+    try:
+        taking.run(hidden, {})
+    except TypeError:
+        return layer
+    return taking

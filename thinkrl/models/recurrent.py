@@ -14,6 +14,9 @@ from torch import Tensor, nn
 States = dict[tuple[str, int, int], Tensor]
 """A layer's convolution and recurrent states, each `[rows, ...]`."""
 
+# The default of transformers' delta rule, which is an argument and not an attribute of the layer.
+_DEFAULT_CHUNK_SIZE = 64
+
 
 @dataclass(frozen=True, eq=False)
 class RecurrentLayer:
@@ -26,6 +29,7 @@ class RecurrentLayer:
         arguments: Its other arguments.
         input_projections: Its linear layers that take its input as it is.
         output_projection: Its linear layer that gives its output, if one does.
+        takes_chunk_size: Whether its forward pass accepts that keyword.
     """
 
     module: nn.Module
@@ -34,6 +38,7 @@ class RecurrentLayer:
     arguments: Mapping[str, Any]
     input_projections: tuple[str, ...] = ()
     output_projection: str | None = None
+    takes_chunk_size: bool = False
 
     def run(self, hidden: Tensor, states: States, **attributes: Any) -> tuple[Tensor, States]:
         """Continue each row from its state.
@@ -47,10 +52,17 @@ class RecurrentLayer:
             The output `[rows, T, width]`, and the states after the last token.
         """
         module, cache = self.module, StateCache(states)
+        inputs: dict[str, Any] = {self.input_name: hidden, self.cache_name: cache}
+        length = hidden.shape[1]
+        if hidden.is_cpu and 1 < length < getattr(module, "chunk_size", _DEFAULT_CHUNK_SIZE):
+            # The scan would pad short rows to a whole chunk. A GPU's kernels fix their own size.
+            if hasattr(module, "chunk_size"):
+                attributes["chunk_size"] = length
+            elif self.takes_chunk_size:
+                inputs["chunk_size"] = length
         if attributes:
             module = copy.copy(module)
             vars(module).update(attributes)
-        inputs = {self.input_name: hidden, self.cache_name: cache}
         return type(module).forward(module, **{**self.arguments, **inputs}), cache.states
 
 
