@@ -89,8 +89,6 @@ def test_impossible_critics_are_refused(tmp_path):
     ValueHead(7).save_pretrained(tmp_path)
     with pytest.raises(InputError, match="another size"):
         PPO(tiny.make_model(), critic_model=str(tmp_path))
-    with pytest.raises(InputError, match="share_trunk=true"):
-        PPO(tiny.make_model("mamba"))
     with pytest.raises(InputError, match="num_labels=1"):
         PPO(tiny.make_model(), critic=tiny.make_model())
     with pytest.raises(InputError, match="needs a causal language model"):

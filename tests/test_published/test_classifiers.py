@@ -35,6 +35,8 @@ def test_a_score_reads_the_states_that_the_language_models_head_reads(checkpoint
     source = ModelSource.open(ModelConfig(name=str(checkpoint(kind)), device="cpu"))
     loaded = ScalarPolicy(load_for_training(source, "scalar"))
     for policy in (loaded, ScalarPolicy.from_trunk_of(CausalPolicy(model))):
+        # Llama 4 attends in chunks.
+        assert (policy.obstacle is None) == (kind != "llama4")
         policy.transformer.score.weight.copy_(direction := torch.linspace(-1, 1, 32))
         scores = policy.score(ROW, ("rewards",)).rewards
         torch.testing.assert_close(scores[0, 1:], states[0][0, 1:] @ direction, atol=1e-4, rtol=0)

@@ -25,12 +25,12 @@ from thinkrl.data.processor import Processor
 from thinkrl.models.classifier import classifier_class, has_classifier
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.devices import choose_device, choose_dtype, main_device
-from thinkrl.models.experts.mixture import make_runnable
 from thinkrl.models.family import Family, find_family, known_families
 from thinkrl.models.opening import ADAPTER_CONFIG, hub_options, open_model, read_adapter_config
 from thinkrl.models.placement import is_spread
 from thinkrl.models.quantization import ask_to_dequantize, dequantized
-from thinkrl.models.quiet import expecting_a_new_head, without_bars
+from thinkrl.models.quiet import expecting_a_new_head, hide_kernel_advice, without_bars
+from thinkrl.models.runnable import make_runnable
 from thinkrl.models.vision.opening import TEXT_MARK, open_processor, takes_images
 from thinkrl.models.vision.tower import decoder_of, has_tower
 from thinkrl.utils.errors import InputError, first_line
@@ -155,6 +155,8 @@ class ModelSource:
         if trainable and "quantization_config" not in options:
             model = dequantized(model)
         make_runnable(model)
+        if self.device.type == "cpu":
+            hide_kernel_advice()
         if head == "scalar" and "score.weight" in missing:
             missing.remove("score.weight")
             torch.nn.init.zeros_(model.score.weight)

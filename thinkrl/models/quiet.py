@@ -35,3 +35,12 @@ def expecting_a_new_head() -> Iterator[None]:
         yield
     finally:
         source.removeFilter(is_news)
+
+
+def hide_kernel_advice() -> None:
+    """Drop transformers' advice to install recurrent layers' kernels, which no CPU can run."""
+    logging.get_logger("transformers.integrations.hub_kernels").addFilter(_is_not_kernel_advice)
+
+
+def _is_not_kernel_advice(record: LogRecord) -> bool:
+    return "falling back to its reference PyTorch implementation" not in record.getMessage()

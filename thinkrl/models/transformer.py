@@ -31,6 +31,7 @@ from thinkrl.models.packing import PrefixTree, split_as_rectangles, split_as_tre
 from thinkrl.models.placement import input_device, is_spread
 from thinkrl.models.policy import Policy, Quantity, Scores, units_of
 from thinkrl.models.products import faster_linears
+from thinkrl.models.runnable import make_runnable
 from thinkrl.models.tree_attention import TreeAttention
 from thinkrl.models.tree_recurrence import TreeRecurrence
 from thinkrl.utils.errors import InputError, first_line
@@ -76,6 +77,7 @@ class TransformerPolicy(Policy):
                 f"{type(model).__name__} has no layers that can be checkpointed. "
                 "Turn train.activation_checkpointing off."
             )
+        make_runnable(model)
         self.model = model
         self.fast_path = fast_path
         self.compute_dtype = compute_dtype

@@ -179,14 +179,9 @@ def load_base(
         llm_int8_skip_modules=_unquantized_modules(source),
     )
     device_map = source.settings.device_map or {"": str(source.device)}
-    model = source.load(
+    return source.load(
         head, trainable=False, quantization_config=quantization, device_map=device_map
     )
-    for module in model.modules():
-        # On such CPUs, bitsandbytes would repack a layer into a form that has no backward pass.
-        if getattr(module, "support_avx512bf16_for_cpu", False):
-            module.support_avx512bf16_for_cpu = False
-    return model
 
 
 def _unquantized_modules(source: ModelSource) -> list[str] | None:

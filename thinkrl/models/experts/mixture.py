@@ -13,9 +13,9 @@ from thinkrl.models.experts.balancing import BalancingLoss, asked_loss, count_ch
 from thinkrl.models.experts.finding import find_experts, find_routers, takes_choices
 from thinkrl.models.experts.recording import Notes, recording, token_repeats
 from thinkrl.models.experts.tally import Tally
-from thinkrl.models.experts.weights import ExpertWeights, loop_over_odd_experts
+from thinkrl.models.experts.weights import ExpertWeights
 from thinkrl.models.modes import forwards_replaced
-from thinkrl.models.outputs import drop_unusable_outputs, extra_outputs_off
+from thinkrl.models.outputs import extra_outputs_off
 from thinkrl.models.packing import PrefixTree
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
@@ -23,17 +23,10 @@ from thinkrl.utils.logging import logger
 Repeats = Callable[[tuple[int, ...]], Tensor | None]
 
 
-def make_runnable(model: PreTrainedModel) -> None:
-    """Change the settings of a valid config under which the model's own code would fail."""
-    drop_unusable_outputs(model)
-    loop_over_odd_experts(model)
-
-
 class Mixture:
     """The experts and the routers of a model. A dense model has none."""
 
     def __init__(self, model: PreTrainedModel) -> None:
-        make_runnable(model)
         self._model = model
         self._experts = list(find_experts(model).values())
         self._choosing = list(filter(takes_choices, self._experts))

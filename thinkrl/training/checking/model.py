@@ -67,7 +67,7 @@ class SelfTests:
         if not isinstance(policy, TransformerPolicy):
             return Item("fast path", "skipped", "This policy has only one path.")
         if not policy.is_fast_for(self._rows["input_ids"].shape[1]):
-            reason = policy.obstacle or "the rows are longer than the model's plain attention"
+            reason = policy.obstacle or "its rotary frequencies change in rows this long"
             return Item("fast path", "skipped", f"The plain path is taken, because {reason}.")
         fix = "Set model.fast_path=false."
         try:
@@ -138,7 +138,7 @@ class SelfTests:
 
     @contextmanager
     def _plain_path(self, policy: TransformerPolicy) -> Iterator[None]:
-        """It holds a pass's logits whole, so each row gets a pass to itself."""
+        """It shares nothing, so each row gets a pass to itself."""
         algorithm, budget = self._algorithm, self._algorithm.max_tokens_per_microbatch
         policy.fast_path, policy.obstacle = False, "it is being compared with the fast one"
         algorithm.max_tokens_per_microbatch = 1
