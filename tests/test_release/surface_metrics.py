@@ -21,6 +21,8 @@ RANK_HEAD = {
     "model": {"name": "builtin:characters", "from_scratch": DREAM, "device": "cpu"},
     "algorithm.masking": {"rank_head": "joint"},
 }
+MIXTRAL = {**DREAM, "model_type": "mixtral", "output_router_logits": True}
+MIXTURE = {"model": {"name": "builtin:characters", "from_scratch": MIXTRAL, "device": "cpu"}}
 OPTIONS = {
     "algorithm.kl_coef": 0.1,
     "algorithm.entropy_coef": 0.1,
@@ -55,6 +57,7 @@ def metrics(scratch):
         train(name, name)
     train("grpo+options", "grpo", OPTIONS | {"rewards": [own, "exact_match"]})
     train("sft+rank_head", "sft", RANK_HEAD)
+    train("ppo+experts", "ppo", MIXTURE)
     with StandIn(MODEL) as server:
         vllm = {"url": server.url, "bridge_port": 0}
         served = {"rollout.sampler": "vllm", "rollout.vllm": vllm, "rollout.max_staleness": 1}

@@ -23,7 +23,8 @@ def classifier_class(config: PreTrainedConfig) -> Any:
     """Return what has `from_config` and `from_pretrained` for a classifier of this architecture."""
     if has_classifier(config) or type(config) not in MODEL_MAPPING:
         return AutoModelForSequenceClassification
-    return _generic_classifier(MODEL_MAPPING[type(config)], type(config))
+    config_class: Any = type(config)
+    return _generic_classifier(MODEL_MAPPING[config_class], config_class)
 
 
 @cache

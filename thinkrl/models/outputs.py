@@ -36,7 +36,7 @@ def extra_outputs_off(model: PreTrainedModel) -> Iterator[None]:
     """
     asked = [
         (settings, key, settings[key])
-        for settings in map(vars, configs_of(model))
+        for settings in (config.__dict__ for config in configs_of(model))
         for key in _EXTRA_OUTPUTS
         if settings.get(key)
     ]

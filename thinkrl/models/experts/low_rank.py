@@ -49,7 +49,7 @@ class LowRankWeight(Tensor):
         if name == "__get__":
             name = func.__self__.__name__  # type: ignore[attr-defined]
         if name in _METADATA:
-            return super().__torch_function__(func, types, args, kwargs)
+            return super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         places = [place for place, arg in enumerate(args) if isinstance(arg, cls)]
         if name in _PRODUCTS and places == [1]:
             weight, left, right = args[1].parts

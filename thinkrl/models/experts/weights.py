@@ -30,7 +30,7 @@ class ExpertWeights:
 
     def forwards(self, model: nn.Module, modules: Collection[nn.Module]) -> Forwards:
         """Return forward passes for `modules`, and for peft's wrappers around their parameters."""
-        wrappers = defaultdict(list)
+        wrappers: dict[nn.Module, list[Any]] = defaultdict(list)
         for wrapper in model.modules():
             if "parameter_name" in vars(wrapper):
                 wrappers[wrapper.get_base_layer()].append(wrapper)  # type: ignore[operator]
