@@ -5,6 +5,7 @@ from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.engine import Trainable
+from thinkrl.algorithms.episodes import Episodes
 from thinkrl.algorithms.offline import PairAlgorithm, split_pairs, sum_over_answers
 from thinkrl.algorithms.policy_gradient import PolicyGradient
 from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
@@ -12,6 +13,7 @@ from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
 __all__ = [
     "Algorithm",
     "AlgorithmConfig",
+    "Episodes",
     "PairAlgorithm",
     "PolicyGradient",
     "PolicyGradientConfig",

@@ -12,6 +12,7 @@ from torch import Tensor
 from thinkrl.algorithms import advantages, objectives, step_credit
 from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
 from thinkrl.algorithms.base import Algorithm
+from thinkrl.algorithms.episodes import Episodes
 from thinkrl.algorithms.kl import adapt_kl_coef, kl_estimate
 from thinkrl.algorithms.objectives import log_ratio, to_ratio
 from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
@@ -59,27 +60,44 @@ class PolicyGradient(Algorithm[ConfigT]):
         """Add the reference and old log-probs that the settings need, and `advantages`."""
         config = self.config
         batch.require("rewards", *["group_ids"] * config.compares_groups)
-        rewards = at_least_float32(batch["rewards"])
-        if config.overlong_buffer and "max_new_tokens" in batch:
-            lengths, limit = batch["loss_mask"].sum(1), batch["max_new_tokens"].to(rewards.dtype)
-            penalty = advantages.overlong_penalty(lengths, limit, config.overlong_buffer * limit)
-            rewards = rewards + config.overlong_penalty * penalty
-        trained = rewards.isfinite()
+        trained = batch["rewards"].isfinite()
         if config.mask_truncated:
             batch.require("truncated")
             trained &= ~batch["truncated"].bool()
-        mask = batch["loss_mask"] & trained[:, None]
-        batch = self.add_old_scores(batch.with_columns(loss_mask=mask))
+        episodes = Episodes(batch)
+        rewards = self._shaped_rewards(episodes.join_batch(batch))
+        batch = batch.with_columns(loss_mask=batch["loss_mask"] & trained[:, None])
+        batch = self.add_old_scores(batch)
         if config.needs_reference:
             batch = batch.with_columns(ref_logprobs=self.reference_logprobs(batch))
+        joined = episodes.join_batch(batch)
+        mask = joined["loss_mask"]
         penalties = torch.zeros_like(mask, dtype=rewards.dtype)
         if self._has_kl("reward"):
-            penalties = self.kl_coef * log_ratio(batch["old_logprobs"], batch["ref_logprobs"], mask)
-        batch = self.add_advantages(batch, rewards, penalties)
+            drift = log_ratio(joined["old_logprobs"], joined["ref_logprobs"], mask)
+            penalties = self.kl_coef * drift
+        batch = episodes.split_batch(self.add_advantages(joined, rewards, penalties), batch)
+        if episodes.have_several_rows and self._needs_whole_episodes:
+            batch = batch.with_columns(unit_ids=batch["episode_ids"])
         if config.advantage_scale == "whiten":
             whitened = advantages.whiten(batch["advantages"], batch["loss_mask"])
             batch = batch.with_columns(advantages=whitened)
         return batch
+
+    def _shaped_rewards(self, episodes: Batch) -> Tensor:
+        config, rewards = self.config, at_least_float32(episodes["rewards"])
+        if not config.overlong_buffer or "max_new_tokens" not in episodes:
+            return rewards
+        lengths, limit = episodes["loss_mask"].sum(1), episodes["max_new_tokens"].to(rewards.dtype)
+        penalty = advantages.overlong_penalty(lengths, limit, config.overlong_buffer * limit)
+        return rewards + config.overlong_penalty * penalty
+
+    @property
+    def _needs_whole_episodes(self) -> bool:
+        """A ratio over a sequence, as a subclass's objective may take, spans an episode's rows."""
+        ratios = (self.config.objective, self.config.mismatch_correction or "")
+        is_own = type(self).objective is not PolicyGradient.objective
+        return is_own or any(name.startswith("sequence") for name in ratios)
 
     def add_old_scores(self, batch: Batch) -> Batch:
         """Add `old_logprobs`, unless the one update can use its own log-probs for them."""
@@ -99,7 +117,7 @@ class PolicyGradient(Algorithm[ConfigT]):
         """Add `advantages` `[B, T]`, before any whitening.
 
         Args:
-            batch: The rows, with their final loss mask.
+            batch: One row for each episode, with its final loss mask.
             rewards: `[B]`, after the length penalty; NaN where there is none.
             penalties: `[B, T]`, the KL to take off each token's reward.
         """
@@ -139,22 +157,26 @@ class PolicyGradient(Algorithm[ConfigT]):
 
     def minibatches(self, batch: Batch) -> Iterator[Batch]:
         """Shuffle the groups for each epoch. Their rows stay neighbours, to share their prompt."""
-        group_ids = batch.get("group_ids", torch.arange(batch.num_rows)).cpu().numpy()
-        groups = [np.flatnonzero(group_ids == group_id) for group_id in np.unique(group_ids)]
+        row_numbers = torch.arange(batch.num_rows)
+        group_ids, episode_ids = (
+            batch.get(name, row_numbers).cpu().numpy() for name in ("group_ids", "episode_ids")
+        )
+        groups = [np.unique(episode_ids[group_ids == group]) for group in np.unique(group_ids)]
         rng = np.random.default_rng(derive_seed(self.seed, "minibatches", self.num_updates))
         for _ in range(self.config.epochs):
-            rows = list(itertools.chain(*(groups[i] for i in rng.permutation(len(groups)))))
-            for part in np.array_split(rows, max(1, min(self.config.minibatches, len(rows)))):
-                yield batch.select(part.tolist())
+            order = list(itertools.chain(*(groups[i] for i in rng.permutation(len(groups)))))
+            for part in np.array_split(order, max(1, min(self.config.minibatches, len(order)))):
+                yield batch.select([int(r) for e in part for r in np.flatnonzero(episode_ids == e)])
 
     def weigh(self, batch: Batch) -> Batch:
         """Fix the weights over all rows, then leave out those that have no gradient."""
         config = self.config
+        episodes, mask = Episodes(batch), batch["loss_mask"]
         length: float | Tensor = config.constant_length or SamplingParams().max_new_tokens
         if config.constant_length is None and "max_new_tokens" in batch:
-            length = batch["max_new_tokens"][:, None]
-        mask = batch["loss_mask"]
-        weights = loss_weights(mask, config.aggregation, constant_length=length)
+            length = episodes.join(batch["max_new_tokens"])[:, None]
+        weights = loss_weights(episodes.join(mask), config.aggregation, constant_length=length)
+        weights = episodes.split(weights)
         only_advantages = not (self._has_kl("loss") or config.entropy_coef or config.has_critic)
         needed = batch["advantages"] != 0 if only_advantages else mask
         batch = batch.with_columns(loss_weights=weights).select(needed.any(1).nonzero()[:, 0])
@@ -176,16 +198,20 @@ class PolicyGradient(Algorithm[ConfigT]):
         old_logprobs = part.get("old_logprobs", logprobs).detach()
         log_ratios = log_ratio(logprobs, old_logprobs, mask)
         credited = self.credited_logprobs(scores)
-        per_token, clipped = self.objective(credited, log_ratios, part["advantages"], mask)
+        episodes = Episodes(part)
+        joined = map(episodes.join, (credited, log_ratios, part["advantages"], mask))
+        per_token, clipped = map(episodes.split, self.objective(*joined))
         per_token_metrics = {"clip_fraction": clipped}
         if config.mismatch_correction or "sampler_logprobs" in part:
             part.require("sampler_logprobs")
             gap = log_ratio(old_logprobs, part["sampler_logprobs"], mask)
             per_token_metrics["mismatch_gap"] = gap.abs()
         if config.mismatch_correction:
-            per_token_metrics["mismatch_weight"] = weights = objectives.mismatch_weights(
-                gap, config.mismatch_correction, config.mismatch_min, config.mismatch_max
+            bounds = config.mismatch_min, config.mismatch_max
+            weights = objectives.mismatch_weights(
+                episodes.join(gap), config.mismatch_correction, *bounds
             )
+            per_token_metrics["mismatch_weight"] = weights = episodes.split(weights)
             per_token = per_token * weights
         policy_loss = weighted_sum(per_token, part["loss_weights"])
         if self._has_kl("loss"):
@@ -228,13 +254,14 @@ class PolicyGradient(Algorithm[ConfigT]):
     def after_update(self, batch: Batch) -> dict[str, float]:
         """Move the running baseline and the adaptive KL coefficient, for the next rollout."""
         config, mask = self.config, batch["loss_mask"]
+        episodes = Episodes(batch)
         metrics = _describe_advantages(batch["advantages"][mask])
         if config.advantage == "running_mean":
             decay = config.baseline_decay ** (1 / config.updates_per_step)
-            self._baseline.update(batch["rewards"], decay)
+            self._baseline.update(episodes.join(batch["rewards"]), decay)
         if self._has_kl("reward") and mask.any():
             kl = float(log_ratio(batch["old_logprobs"], batch["ref_logprobs"], mask).sum())
-            num_rows = int(mask.any(1).sum())
+            num_rows = int(episodes.join(mask).any(1).sum())
             metrics |= {"kl": kl / int(mask.sum()), "kl_coef": self.kl_coef}
             if config.kl_target is not None and math.isfinite(kl):
                 num_new = num_rows / config.epochs

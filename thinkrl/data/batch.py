@@ -26,7 +26,8 @@ class Batch(Mapping[str, Tensor]):
 
     Position t of every column describes token t. `input_ids`, `attention_mask` and `loss_mask`
     are always there. Sampled batches add `sampler_logprobs` `[B, T]`, and `rewards` (NaN for no
-    score), `group_ids`, `truncated`, `temperature` and `max_new_tokens`, each `[B]`. Traces
+    score), `group_ids`, `episode_ids`, `truncated`, `temperature` and `max_new_tokens`, each `[B]`.
+    An episode has several rows if its turns do not extend each other. Traces
     that are divided into steps add `step_ids`, `step_ends` and any `step_rewards`, each `[B, T]`.
     Denoised traces add `commit_steps` `[B, T]`.
 
@@ -131,11 +132,13 @@ class Batch(Mapping[str, Tensor]):
             for episode in group
             for trace in episode.traces
         ]
+        sizes = torch.tensor([len(e.traces) for group in groups for e in group], dtype=torch.long)
         rewards = [math.nan if e.reward is None else e.reward for _, e, _ in rows]
         return cls.from_traces(
             [trace for _, _, trace in rows],
             rewards=torch.tensor(rewards, dtype=torch.float32),
             group_ids=torch.tensor([group_id for group_id, _, _ in rows], dtype=torch.long),
+            episode_ids=torch.arange(len(sizes)).repeat_interleave(sizes),
             truncated=torch.tensor([e.truncated for _, e, _ in rows], dtype=torch.bool),
             **{name: torch.full((len(rows),), value) for name, value in constants.items()},
         )

@@ -30,7 +30,7 @@ def try_update(
     settings = config.algorithm
     if config.is_online:
         # Flat groups are skipped, so a weak model's first step is cheaper than its later ones.
-        rewards = torch.arange(batch.num_rows) % 2 + 1.0
+        rewards = batch["episode_ids"] % 2 + 1.0
         batch = batch.with_columns(rewards=rewards, truncated=torch.zeros_like(batch["truncated"]))
     algorithm.num_updates = settings.num_frozen_steps * settings.updates_per_step
     with explaining_memory("updating the weights"):
