@@ -2,6 +2,7 @@ PYTHON ?= python3
 # A second environment: make test PYTHON=python3.12 VENV=.venv-3.12
 VENV := .venv
 CONSTRAINTS := constraints.txt
+TRL := trl==1.20.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable
 
@@ -62,4 +63,6 @@ $(VENV)/.base: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 $(VENV)/.dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	@echo "Installing ThinkRL and its development tools into $(VENV)."
 	$(INSTALL) ".[dev]"
+	@# The tests read its chat templates, and never import it.
+	$(BIN)/python -m pip install --quiet --no-deps $(TRL)
 	@touch $@ $(VENV)/.base

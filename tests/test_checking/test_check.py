@@ -62,10 +62,11 @@ def test_a_healthy_run_passes_and_nothing_is_written(config, cli, tmp_path):
     assert (status, set(tmp_path.rglob("*"))) == (0, before)
     assert out.endswith("No faults, and no warnings.\n")
     assert re.findall(r"^ok +(\w.*?)  ", out, re.MULTILINE) == [
-        *("data", "output", "tokens", "cut off", "rewards", "flat groups"),
+        *("data", "columns", "output", "tokens", "cut off", "rewards", "flat groups"),
         *("sampler", "fast path", "KL at start", "update", "time", "memory"),
     ]
     assert "64 usable rows in data.train, of which 6 are held out to evaluate on" in out
+    assert "The prompt comes from 'prompt'. Columns that only" in out
     prompt = r"'<bos>' 'u' ':' '\d' '\+' '\d' '=' '<end>' '\\n' 'a' ':'"
     assert re.search(f"read {prompt} TRAINED '", " ".join(out.split()))
     assert "1,000 steps" in out

@@ -46,15 +46,6 @@ def test_a_template_that_rewrites_earlier_turns_gives_a_sequence_per_turn():
     ]
 
 
-def test_reasoning_that_the_template_would_drop_is_trained_as_it_would_be_sampled():
-    template = tiny.CHAT_TEMPLATE.replace("m.content", "m.content.split('?')[-1]")
-    template = template.replace("%}a:{%", "%}a:<unk>{%")
-    texts, _ = render(
-        "demonstrations", {"prompt": "a", "completion": "<unk>why?b"}, template=template
-    )
-    assert texts == ["<bos>u:a<end>\na:<unk>[why?b<end>]"]
-
-
 @pytest.mark.parametrize(
     ("columns", "options", "expected"),
     [

@@ -9,12 +9,12 @@ from transformers import AutoConfig, AutoModel
 from tests import tiny
 from tests.test_diffusion.helpers import KINDS, MASK, byte_tokenizer, make_model
 from thinkrl import InputError
-from thinkrl.data.answers import encode_answer
+from thinkrl.data.chat.format import ChatFormat
+from thinkrl.data.chat.messages import Conversation
 from thinkrl.models import DiffusionPolicy
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import load_base
-from thinkrl.utils.tokenizer import find_stop_tokens
 
 WIDTH, HEADS, INNER, VOCAB, THETA = 16, 2, 24, tiny.VOCAB_SIZE, 500.0
 PUBLIC_CONFIGS = {
@@ -203,8 +203,8 @@ def test_an_answer_is_not_followed_by_the_turn_that_lladas_template_always_opens
     settings = ModelConfig(name=tmp_path, chat_template=template, special_tokens=["<|eot_id|>"])
     tokenizer = ModelSource.open(settings).tokenizer
 
-    prompt = [{"role": "user", "content": "Hi"}]
-    (trace,) = encode_answer(tokenizer, prompt, "Yes", find_stop_tokens(tokenizer, []))
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    (trace,) = ChatFormat(tokenizer).traces(Conversation(chat), 1)
 
     assert tokenizer.decode(trace.completion_ids) == "Yes<|eot_id|>"
     assert tokenizer.decode(trace.token_ids).endswith(f"Hi<|eot_id|>{opening}Yes<|eot_id|>")

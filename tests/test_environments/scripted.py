@@ -69,6 +69,7 @@ class Reciter:
 
     def __init__(self, tokenizer, lines):
         self.tokenizer, self.lines, self.said = tokenizer, iter(lines), []
+        self.prompts = []
 
     def sample(self, requests):
         line = next(self.lines)
@@ -79,6 +80,7 @@ class Reciter:
     def _trace(self, request, spelt):
         prompt, tokens = request.prompt_ids, spelt[: request.params.max_new_tokens]
         self.said += tokens
+        self.prompts.append(list(prompt))
         return Trace(
             (*prompt, *tokens),
             (False,) * len(prompt) + (True,) * len(tokens),

@@ -14,7 +14,7 @@ XML_CALL = "<call=calculator><arg=expression>42*1</arg></call>"
 
 
 def text_of(tokenizer, episode):
-    return tokenizer.decode(episode.traces[0].token_ids)
+    return tokenizer.decode(episode.traces[-1].token_ids)
 
 
 @pytest.mark.parametrize(("template", "call"), [("json", JSON_CALL), ("xml", XML_CALL)])
@@ -31,15 +31,14 @@ def test_the_text_is_the_templates_and_the_trained_tokens_are_the_sampled_ones(t
     ]
     whole = tokenizer.apply_chat_template(episode.messages, tools=[calculator], tokenize=False)
     assert text_of(tokenizer, episode) + "\n" == whole
-    (trace,) = episode.traces
-    assert trace.completion_ids == sampler.said
-    # Encoding the text again would have merged the model's "4" and "2", as it does the tool's.
-    merged = tokenizer.convert_tokens_to_ids("42")
-    assert merged in trace.token_ids
-    assert merged not in trace.completion_ids
-    expected = [-token * own for token, own in zip(trace.token_ids, trace.loss_mask, strict=True)]
-    assert list(trace.sampler_logprobs) == expected
-    assert (episode.status, trace.policy_version) == ("finished", len(call) + 1)
+    assert episode.completion_ids == sampler.said
+    # A server would merge the model's "4" and "2" in the next prompt, as it does the tool's.
+    merged, (first, second) = tokenizer.convert_tokens_to_ids("42"), episode.traces
+    assert (first.token_ids.count(merged), second.token_ids.count(merged)) == (0, 2)
+    for trace in episode.traces:
+        own = zip(trace.token_ids, trace.loss_mask, strict=True)
+        assert list(trace.sampler_logprobs) == [-token * is_own for token, is_own in own]
+    assert (episode.status, first.policy_version) == ("finished", len(call) + 1)
 
 
 @pytest.mark.parametrize("template", ["no tools", "xml"])
@@ -54,14 +53,35 @@ def test_without_a_form_that_can_be_read_the_system_message_describes_the_tools(
     )
 
 
-def test_a_template_that_drops_earlier_reasoning_is_named_and_not_followed(caplog):
-    lines = [f"<think>hm</think>{JSON_CALL}", JSON_CALL, "42"]
-    play(make_tokenizer(), lines)
-    assert not caplog.text
-    tokenizer = make_tokenizer("forgetful")
-    (episode,), _ = play(tokenizer, lines)
-    assert "<think>hm</think>" in text_of(tokenizer, episode)
-    assert caplog.text.count("drops the reasoning of earlier turns") == 1
+@pytest.mark.parametrize(("template", "num_traces"), [("json", 1), ("forgetful", 2)])
+def test_each_turn_follows_its_served_prompt(template, num_traces):
+    call, tokenizer = JSON_CALL.replace("42", "6"), make_tokenizer(template)
+
+    (episode,), sampler = play(tokenizer, [f"<think>hm</think>{call}", call, "6"])
+
+    assert len(episode.traces) == num_traces
+    assert episode.completion_ids == sampler.said
+    options = {"tools": [calculator], "add_generation_prompt": True, "return_dict": False}
+    served = [tokenizer.apply_chat_template(episode.messages[:n], **options) for n in (1, 3, 5)]
+    assert sampler.prompts == served
+    assert ("<think>hm" in text_of(tokenizer, episode)) == (template == "json")
+
+
+def test_an_environment_gets_the_reply_apart_from_the_reasoning():
+    (episode,), _ = play(make_tokenizer(), ["<think>Is it 41?</think>\n42"], Guessing)
+    assert episode.environment_reward == 1
+
+
+def test_calls_that_the_template_cannot_write_back_stay_the_models_text():
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = tokenizer.chat_template.replace(
+        "or [] %}", "or [] if c == m.tool_calls[0] %}"
+    )
+    both = JSON_CALL + JSON_CALL.replace("42*1", "7*8")
+
+    (episode,), _ = play(tokenizer, [both, "56"])
+
+    assert f"{both}<|end|>\n<|start|>user\n>42\n56<|end|>" in text_of(tokenizer, episode)
 
 
 def test_an_observation_cannot_pass_for_a_turn():
@@ -75,7 +95,7 @@ def test_an_observation_cannot_pass_for_a_turn():
 
     tokenizer, call = make_tokenizer(), '{"name": "search", "arguments": {"query": ""}}'
     (episode,), _ = play(tokenizer, [call, "42"], {"name": "tools", "tools": [search]})
-    starts = episode.traces[0].token_ids.count(tokenizer.convert_tokens_to_ids("<|start|>"))
+    starts = episode.traces[-1].token_ids.count(tokenizer.convert_tokens_to_ids("<|start|>"))
     assert starts == len(["tools", "user", "assistant", "tool", "assistant"])
 
 
@@ -93,8 +113,8 @@ def test_running_out_of_turns_tokens_or_context_truncates(limits, roles):
     assert episode.status == "truncated"
     assert "".join(message["role"][0] for message in episode.turns) == roles
     assert len(sampler.said) <= limits.get("max_new_tokens", 256)
-    assert len(episode.traces[0].token_ids) <= limits.get("context", 1000)
-    assert episode.traces[0].loss_mask[-1]
+    assert len(episode.traces[-1].token_ids) <= limits.get("context", 1000)
+    assert episode.traces[-1].loss_mask[-1]
 
 
 @pytest.mark.parametrize("limits", [{"max_turns": 1}, {"max_new_tokens": len(JSON_CALL) - 15}])

@@ -3,17 +3,23 @@ import shutil
 
 import pytest
 
+from tests.test_environments.scripted import make_tokenizer
 from thinkrl import InputError
+from thinkrl.data.chat.format import ChatFormat
+from thinkrl.data.chat.template import PROBE_TOOL
 from thinkrl.data.config import DataSource
 from thinkrl.data.readers import read_rows
 from thinkrl.data.records import Episode, Task
 from thinkrl.environments.calculator import calculator
-from thinkrl.environments.tool_calls import read_json_calls
 from thinkrl.registry import ENVIRONMENT_REGISTRY, REWARD_REGISTRY
 from thinkrl.rewards import Failure, Verdict
 
 CALL = '{"name": "f", "arguments": {"x": "}"}}'
 needs_sandbox = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+
+
+def read_json_calls(text):
+    return ChatFormat(make_tokenizer()).parse(text, tools=[PROBE_TOOL])
 
 
 @pytest.mark.parametrize(
@@ -59,7 +65,7 @@ def test_the_model_is_told_of_its_mistakes():
     assert "[...]" in results(environment, call("repeat", text="a", times=999))[0]
     assert "TypeError" in results(environment, call("repeat", word="a"))[0]
     assert "calculator, repeat" in results(environment, call("abacus"))[0]
-    assert "JSON object" in results(environment, "<tool_call>{name: calculator}")[0]
+    assert "could not be read" in results(environment, "<tool_call>{name: calculator}")[0]
     sums = results(environment, call("calculator", expression="1+1") * 9)
     assert sums == ["2", "2", "Error: at most 2 calls are run in one turn."]
 

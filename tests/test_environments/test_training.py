@@ -48,7 +48,7 @@ def looked_it_up(completion, turns, **row):
 def test_a_tool_task_is_learnt_from_exactly_the_sampled_tokens(
     algorithm, beginner, config, monkeypatch
 ):
-    sampled, num_two_turn_rows = [], []
+    sampled, num_second_turns = [], []
 
     def sample(sampler, requests, original=LocalSampler.sample):
         traces = original(sampler, requests)
@@ -66,7 +66,7 @@ def test_a_tool_task_is_learnt_from_exactly_the_sampled_tokens(
         torch.testing.assert_close(
             algorithm.logprobs(batch), batch["sampler_logprobs"], atol=1e-4, rtol=0
         )
-        num_two_turn_rows.append(len(turns) - batch.num_rows)
+        num_second_turns.append(len(turns) - len(batch["episode_ids"].unique()))
         sampled.clear()
         return original(algorithm, batch)
 
@@ -82,7 +82,7 @@ def test_a_tool_task_is_learnt_from_exactly_the_sampled_tokens(
 
     rewards = [line["reward/mean"] for line in result.metrics]
     assert statistics.mean(rewards[-5:]) > statistics.mean(rewards[:5]) + 0.3
-    assert min(num_two_turn_rows) > 0
+    assert min(num_second_turns) > 0
     assert result.metrics[-1]["rollout/turns"] > 1.7
     last = [s for s in tiny.read_jsonl(result.output_dir / "samples.jsonl") if s["reward"] == 1][-1]
     assert [message["role"] for message in last["turns"]][:2] == ["assistant", "tool"]

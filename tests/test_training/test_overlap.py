@@ -12,6 +12,7 @@ from tests import tiny
 from tests.test_integration.stand_in import StandIn
 from thinkrl.data.config import DataConfig
 from thinkrl.data.loader import RowLoader
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Row, Task, Trace
 from thinkrl.environments.rollout import SingleTurnRollout
 from thinkrl.integration.vllm_client import WeightsLostError
@@ -66,7 +67,8 @@ def make_source(max_staleness, steps=5, **changes):
 
     tasks = SimpleNamespace(train=RowLoader(rows, render, DataConfig(shuffle=False), 0), eval=[])
     sampler = ScriptedSampler()
-    runner, plain = ServerRunner(sampler, ALONE, 3), SingleTurnRollout(tiny.make_tokenizer())
+    plain = SingleTurnRollout(PromptRenderer(tiny.make_tokenizer(), DataConfig(), None, 1))
+    runner = ServerRunner(sampler, ALONE, 3)
     rewards = WeightedRewards([RewardConfig(name=tiny.share_of_digits)])
     rollout = RolloutConfig(
         prompts_per_step=1, sampler="vllm", max_staleness=max_staleness, **changes

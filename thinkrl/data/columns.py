@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
 from thinkrl.data.config import TEMPLATE_PLACE
 from thinkrl.data.reading.layouts import OWN_PROMPT_COLUMNS
+from thinkrl.data.reading.turns import as_turns
 from thinkrl.data.records import Message
 from thinkrl.utils.errors import InputError, suggest
 
@@ -17,15 +18,21 @@ PROMPT_COLUMNS = (*OWN_PROMPT_COLUMNS, "input")
 _SLIP_SIMILARITY = 0.85
 
 
+def prompt_column(columns: Mapping[str, Any]) -> str | None:
+    """Return the first of the usual names for a prompt that a row has."""
+    return next((name for name in PROMPT_COLUMNS if name in columns), None)
+
+
 def prompt_in(columns: Mapping[str, Any], name: str) -> str | list[Message]:
-    """Return the prompt in a column, with Alpaca's `input`, and without any answer to it."""
+    """Return the prompt in a column, without any answer to it."""
     prompt = check_text_or_messages(columns[name], name)
-    if name == "instruction" and isinstance(prompt, str) and columns.get("input"):
-        return f"{prompt}\n\n{columns['input']}"
-    if isinstance(prompt, list) and len(prompt) > 1 and prompt[-1]["role"] == "assistant":
-        # The last turn of a whole conversation is the answer, not part of the question.
-        return prompt[:-1]
-    return prompt
+    # The last turn of a whole conversation is the answer, not part of the question.
+    return prompt[: start_of_last_turn(prompt)] if isinstance(prompt, list) else prompt
+
+
+def start_of_last_turn(messages: Sequence[Message]) -> int:
+    """Return the place of the assistant's turn that ends a conversation, or else its length."""
+    return len(messages) - (len(messages) > 1 and messages[-1]["role"] == "assistant")
 
 
 def fill_template(template: str, columns: Mapping[str, Any], key: str) -> str:
@@ -55,10 +62,8 @@ def check_text_or_messages(value: Any, column: str) -> str | list[Message]:
     """Return `value` if it is text or a conversation, and not empty."""
     if value is None or value == [] or (isinstance(value, str) and not value.strip()):
         raise InputError(f"'{column}' is empty. Fill it in, or remove the row.")
-    is_chat = isinstance(value, list) and all(
-        isinstance(message, dict) and isinstance(message.get("role"), str) and "content" in message
-        for message in value
-    )
+    value = as_turns(value)
+    is_chat = isinstance(value, list) and all(map(_is_message, value))
     if not isinstance(value, str) and not is_chat:
         raise InputError(
             f"'{column}' must be text or a list of messages with a role and content, "
@@ -70,3 +75,9 @@ def check_text_or_messages(value: Any, column: str) -> str | list[Message]:
         raise InputError(f"'{column}' holds half of a Unicode pair. Repair the text.") from error
     checked: str | list[Message] = value
     return checked
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict) or not isinstance(value.get("role"), str):
+        return False
+    return not value.keys().isdisjoint(("content", "tool_calls", "function_call", "refusal"))

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from datetime import date
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -100,6 +101,10 @@ class DataConfig(Settings):
     leaves a column out."""
     prompt_template: str | None = None
     """Builds the prompt from a row: each `{column}` in it is replaced with that column."""
+    context: tuple[str, ...] = ("system", "system_prompt", "history", "input", "context", "passage")
+    """The columns that reach the model with the prompt, in rows that have them. `system` and
+    `system_prompt` are a system message, `history` lists earlier turns, and any other follows
+    the question. Alpaca's `instruction` always has its `system`, `history` and `input`."""
     examples: tuple[Shot, ...] = ()
     """Worked examples that the model sees before each prompt that it answers."""
     system_prompt: str | None = None
@@ -108,6 +113,8 @@ class DataConfig(Settings):
     """Whether a text prompt becomes a user message. By default, if the model has a template."""
     chat_template_options: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `{enable_thinking: false}`."""
+    template_date: date | None = None
+    """Today's date, for chat templates that write it. By default, the day that the run began."""
     overlong: Literal["error", "drop", "truncate"] = "error"
     """What to do with a row that is too long. Dropped rows are counted. Only offline
     algorithms can truncate, which cuts the end off."""

@@ -1,26 +1,29 @@
 """Rendering rows that already hold their answers: demonstrations, pairs and labelled answers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import accumulate
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.data.answers import Answer, encode_answer
-from thinkrl.data.columns import PROMPT_COLUMNS, check_text_or_messages
+from thinkrl.data.chat.messages import is_trained, normal_messages
+from thinkrl.data.columns import check_text_or_messages, prompt_column, start_of_last_turn
 from thinkrl.data.config import DataConfig
 from thinkrl.data.image_places import has_images
 from thinkrl.data.processor import Processor
+from thinkrl.data.prompt_format import note_reasoning
+from thinkrl.data.reading.layouts import COMPLETION_COLUMNS
+from thinkrl.data.reading.turns import as_turns
 from thinkrl.data.records import Example, Message, Row, Trace
 from thinkrl.data.rendering import DroppedRowError, Renderer
 from thinkrl.data.steps import StepRenderer
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.reasoning import split_thought
 from thinkrl.utils.sequences import common_prefix_length
-from thinkrl.utils.tokenizer import find_stop_tokens
 
 Prompt = str | list[Message]
+Answer = str | list[Message]
 
-_COMPLETION_COLUMNS = ("completion", "response", "output", "answer", "solution")
 _LABELS = {"true": 1.0, "1": 1.0, "false": 0.0, "0": 0.0}
 
 
@@ -34,6 +37,7 @@ class ExampleRenderer(Renderer[Example]):
         keep_tail: Keep what the chat template writes after an answer's terminator. A reward
             model is read at the last token, and others who load it will render that text too.
         processor: The model's processor, if it takes images.
+        stop_tokens: The ids that the model declares to end a turn.
     """
 
     def __init__(
@@ -44,29 +48,38 @@ class ExampleRenderer(Renderer[Example]):
         *,
         keep_tail: bool = False,
         processor: Processor | None = None,
+        stop_tokens: Collection[int] = (),
     ) -> None:
-        super().__init__(tokenizer, config, processor)
+        super().__init__(tokenizer, config, processor, stop_tokens)
         self._max_length = max_length
         self._keep_tail = keep_tail
-        self._stop_tokens = find_stop_tokens(tokenizer)
 
     def find_prompt(self, columns: Mapping[str, Any]) -> Prompt:
         """Return the prompt, which in a pair may be the start that both answers share."""
         return self.take_apart(columns)[0] or columns["text"]
 
+    def sources(self, columns: Mapping[str, Any]) -> dict[str, list[str]]:
+        """See `Renderer.sources`."""
+        answers, sources = self._answer_columns(columns), super().sources(columns)
+        if answers == ["text"]:
+            return {"completion": answers}
+        is_whole = "chosen" in answers and _is_whole_chat(as_turns(columns.get("chosen")))
+        if answers == ["messages"] or is_whole or not sources["prompt"]:
+            rest = (name for name in sources["prompt"] if name != prompt_column(columns))
+            sources["prompt"] = [answers[0], *rest]
+        return sources | {"completion": answers}
+
     def take_apart(self, columns: Mapping[str, Any]) -> tuple[Prompt, list[Answer]]:
         """Return a row's prompt, and its answers: two for a pair, and otherwise one."""
-        if "chosen" in columns or "rejected" in columns:
+        names = self._answer_columns(columns)
+        if len(names) == 2:
             return self._take_pair_apart(columns)
-        if "messages" in columns:
-            messages = check_text_or_messages(columns["messages"], "messages")
-            roles = [] if isinstance(messages, str) else [m["role"] for m in messages]
-            if "assistant" in roles[1:]:
-                first = roles.index("assistant", 1)
-                return messages[:first], [messages[first:]]
-        name = next((name for name in _COMPLETION_COLUMNS if name in columns), None)
-        if name is not None:
-            return super().find_prompt(columns), [_check_answer(columns, name)]
+        if names == ["messages"]:
+            messages = as_turns(columns["messages"])
+            start = [message["role"] for message in messages].index("assistant", 1)
+            return self.context_of(columns).added_to(messages[:start]), [messages[start:]]
+        if names != ["text"]:
+            return self._with_prompt(columns, [_check_answer(columns, names[0])])
         if isinstance(columns.get("text"), str):
             return "", [columns["text"]]
         raise InputError(
@@ -77,22 +90,18 @@ class ExampleRenderer(Renderer[Example]):
 
     def encode(self, row: Row, prompt: Prompt, answer: Answer) -> list[Trace]:
         """Return the sequences of one of a row's answers, within the length limit."""
+        columns = row.columns
+        has_pictures = self.processor is not None and has_images(columns)
         # Without a prompt column, text is a whole transcript that has its own format already.
-        is_wrapped = self.wraps_text and any(name in row.columns for name in PROMPT_COLUMNS)
-        start: Prompt = self.as_messages(prompt)
-        if self.processor is not None and has_images(row.columns):
-            start, answer = self._with_pictures(row, self.as_messages(prompt), answer)
-        elif isinstance(prompt, str) and isinstance(answer, str) and not is_wrapped:
-            start = self.as_text(prompt)
-        traces = encode_answer(
-            self.tokenizer,
-            start,
-            answer,
-            self._stop_tokens,
-            keep_tail=self._keep_tail,
-            template_options=self.config.chat_template_options,
-            expand=self.expand,
-        )
+        has_prompt = bool(prompt) and bool(self.config.prompt_template or prompt_column(columns))
+        is_chat = has_pictures or (has_prompt and self.is_chat(prompt, columns))
+        if isinstance(prompt, str) and isinstance(answer, str) and not is_chat:
+            text = self.as_text(prompt, columns)
+            traces = [self.chat.text_trace(text, answer, keep_tail=self._keep_tail)]
+        else:
+            traces = self._encode_chat(self.as_messages(prompt, columns), answer, columns)
+        if self._keep_tail and _has_reasoning(answer):
+            note_reasoning(self.tokenizer)
         fitted = [trace for trace in map(self._fit, traces) if any(trace.loss_mask)]
         if not fitted:
             raise DroppedRowError(f"no token of its answer is within {self._max_length} tokens.")
@@ -109,21 +118,51 @@ class ExampleRenderer(Renderer[Example]):
             )
         return tuple(traces[0] for traces in encoded)
 
-    def _with_pictures(
-        self, row: Row, start: list[Message], answer: Answer
-    ) -> tuple[list[Message], list[Message]]:
-        """A later turn of the user may have images too."""
+    def _encode_chat(
+        self, start: list[Message], answer: Answer, columns: Mapping[str, Any]
+    ) -> list[Trace]:
         turns = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
-        chat = self.show_images([*start, *turns], row.columns)
-        return chat[: len(start)], chat[len(start) :]
+        messages = normal_messages([*start, *turns])
+        if not any(map(is_trained, messages[len(start) :])):
+            raise DroppedRowError("its answer has no turn of the assistant that is to be trained.")
+        if self.processor is not None and has_images(columns):
+            # A later turn of the user may have images too.
+            messages = self.show_images(messages, columns)
+        if self._keep_tail:
+            end = max(i for i, message in enumerate(messages) if is_trained(message)) + 1
+            return [self.chat.transcript(self.conversation(messages[:end], columns))]
+        return self.chat.traces(self.conversation(messages, columns), len(start))
+
+    def _answer_columns(self, columns: Mapping[str, Any]) -> list[str]:
+        if "chosen" in columns or "rejected" in columns:
+            return ["chosen", "rejected"]
+        name = next((name for name in COMPLETION_COLUMNS if name in columns), None)
+        if "messages" in columns:
+            messages = check_text_or_messages(columns["messages"], "messages")
+            roles = [] if isinstance(messages, str) else [m["role"] for m in messages]
+            # A conversation that ends in a question goes on in the column beside it.
+            if "assistant" in roles[1:] and (name is None or roles[-1] == "assistant"):
+                return ["messages"]
+        return [name or "text"]
+
+    def _with_prompt(
+        self, columns: Mapping[str, Any], answers: list[Answer]
+    ) -> tuple[Prompt, list[Answer]]:
+        """In TRL's `prompt`, a last turn of the assistant is the start of the answer."""
+        prompt, given = super().find_prompt(columns), columns.get("prompt")
+        if self.config.prompt_template or not isinstance(given, list):
+            return prompt, answers
+        given = as_turns(given)
+        if start_of_last_turn(given) == len(given):
+            return prompt, answers
+        return prompt, [_continuing(given[-1], answer) for answer in answers]
 
     def _take_pair_apart(self, columns: Mapping[str, Any]) -> tuple[Prompt, list[Answer]]:
         chosen, rejected = (_check_answer(columns, name) for name in ("chosen", "rejected"))
         if isinstance(chosen, str) != isinstance(rejected, str):
             raise InputError("'chosen' and 'rejected' must both be text, or both be messages.")
-        is_whole_chat = isinstance(chosen, list) and chosen[0]["role"] != "assistant"
-        if not is_whole_chat and any(name in columns for name in PROMPT_COLUMNS):
-            return super().find_prompt(columns), [chosen, rejected]
+        if not _is_whole_chat(chosen) and (self.config.prompt_template or prompt_column(columns)):
+            return self._with_prompt(columns, [chosen, rejected])
         length = common_prefix_length(chosen[:-1], rejected[:-1])
         if isinstance(chosen, str):
             length = max(chosen.rfind(" ", 0, length), chosen.rfind("\n", 0, length), 0)
@@ -132,7 +171,9 @@ class ExampleRenderer(Renderer[Example]):
                 "'chosen' and 'rejected' share no start, and there is no prompt column. "
                 "Name yours with data.columns.prompt=NAME."
             )
-        return chosen[:length], [chosen[length:], rejected[length:]]
+        start = chosen[:length]
+        prompt = start if isinstance(start, str) else self.context_of(columns).added_to(start)
+        return prompt, [chosen[length:], rejected[length:]]
 
     def _fit(self, trace: Trace) -> Trace:
         limit, length = self._max_length, len(trace.token_ids)
@@ -191,6 +232,35 @@ class LabelledRenderer(ExampleRenderer):
         if (reward := _LABELS.get(str(label).strip().lower().removesuffix(".0"))) is None:
             raise InputError(f"'label' must be true or false, but is {label!r:.40}.")
         return Example(row, traces, (reward,))
+
+    def sources(self, columns: Mapping[str, Any]) -> dict[str, list[str]]:
+        """See `Renderer.sources`."""
+        sources = super().sources(columns)
+        return sources if len(sources["completion"]) == 2 else sources | {"label": ["label"]}
+
+    def encode(self, row: Row, prompt: Prompt, answer: Answer) -> list[Trace]:
+        """See `ExampleRenderer.encode`. A conversation's label is about its last turn."""
+        if self._answer_columns(row.columns) == ["messages"] and not isinstance(answer, str):
+            last = max(i for i, turn in enumerate(answer) if turn["role"] == "assistant")
+            answer = [*({**turn, "weight": 0} for turn in answer[:last]), answer[last]]
+        return super().encode(row, prompt, answer)
+
+
+def _has_reasoning(answer: Answer) -> bool:
+    last = {"content": answer} if isinstance(answer, str) else normal_messages(answer)[-1]
+    return bool(last.get("reasoning_content") or split_thought(str(last["content"])).reasoning)
+
+
+def _is_whole_chat(answer: Any) -> bool:
+    return isinstance(answer, list) and answer[0]["role"] != "assistant"
+
+
+def _continuing(begun: Message, answer: Answer) -> Answer:
+    turns = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
+    begun, first, *rest = normal_messages([begun, *turns])
+    if "tool_calls" in begun or first["role"] != "assistant":
+        return [{**begun, "weight": 0}, first, *rest]
+    return [{**begun, **first, "content": begun["content"] + first["content"]}, *rest]
 
 
 def _check_answer(columns: Mapping[str, Any], name: str) -> Answer:

@@ -10,8 +10,8 @@ from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.config import DataConfig
 
-_NOTE = "thinkrl_prompt_format"
-_KEYS = {"chat", "system_prompt", "chat_template_options"}
+_NOTE, _READS_REASONING = "thinkrl_prompt_format", "thinkrl_reads_reasoning"
+_KEYS = {"chat", "system_prompt", "chat_template_options", "template_date"}
 
 
 def note_prompt_format(tokenizer: PreTrainedTokenizerBase, data: DataConfig) -> None:
@@ -24,3 +24,13 @@ def prompt_format(tokenizer: PreTrainedTokenizerBase, **given: Any) -> DataConfi
     noted = tokenizer.init_kwargs.get(_NOTE, {})
     chosen = {key: value for key, value in given.items() if value is not None}
     return DataConfig.parse({**noted, **chosen}, _NOTE)
+
+
+def note_reasoning(tokenizer: PreTrainedTokenizerBase) -> None:
+    """Have the tokenizer save that a reward model was trained on answers with their reasoning."""
+    tokenizer.init_kwargs[_READS_REASONING] = True
+
+
+def reads_reasoning(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Whether `note_reasoning` was called for this model."""
+    return bool(tokenizer.init_kwargs.get(_READS_REASONING))

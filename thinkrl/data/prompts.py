@@ -1,8 +1,19 @@
 """Rendering rows as prompts to sample from."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from transformers import PreTrainedTokenizerBase
 
+from thinkrl.data.chat.messages import (
+    SYSTEM_ROLES,
+    Conversation,
+    Tool,
+    normal_messages,
+    normal_tools,
+)
 from thinkrl.data.config import DataConfig
+from thinkrl.data.context import with_text_added
 from thinkrl.data.image_places import has_images, images_in, without_images
 from thinkrl.data.processor import Processor
 from thinkrl.data.records import Message, Row, Task
@@ -18,8 +29,8 @@ class PromptRenderer(Renderer[Task]):
         config: The `data` section.
         context_length: The most tokens that the model takes, if it has a limit.
         max_new_tokens: The room to leave for the answer.
-        guide: Text that the model reads after any system message, such as how to call tools.
         processor: The model's processor, if it takes images.
+        tools: Those of an environment, which take the place of a row's.
     """
 
     def __init__(
@@ -28,11 +39,12 @@ class PromptRenderer(Renderer[Task]):
         config: DataConfig,
         context_length: int | None,
         max_new_tokens: int,
-        guide: str | None = None,
         processor: Processor | None = None,
+        tools: Sequence[Tool] | None = None,
     ) -> None:
         super().__init__(tokenizer, config, processor)
-        self._guide = guide
+        self._tools = normal_tools(tools)
+        self.runs_calls = tools is not None
         if context_length is not None and max_new_tokens >= context_length:
             raise InputError(
                 f"rollout.max_new_tokens is {max_new_tokens}, which leaves no room for a prompt "
@@ -45,10 +57,10 @@ class PromptRenderer(Renderer[Task]):
         """Render the row's prompt."""
         prompt = self.find_prompt(row.columns)
         columns = {**row.columns, "prompt": prompt}
-        if images_in(prompt):
+        if isinstance(prompt, list) and images_in(prompt):
             # Logs and judges get the prompt as JSON, so its pictures move to a column.
             placed = self.show_images(self.as_messages(prompt), columns)
-            prompt = without_images(placed)[-len(prompt) :]
+            prompt = without_images(placed)[-len(normal_messages(prompt)) :]
             columns |= {"prompt": prompt, "images": list(images_in(placed))}
         return self._task_for(row._replace(columns=columns), prompt)
 
@@ -57,15 +69,34 @@ class PromptRenderer(Renderer[Task]):
         prompt = task.row.columns["prompt"]
         if isinstance(prompt, str):
             return self._task_for(task.row, f"{prompt}\n\n{text}")
-        last = _with_text_added(prompt[-1], text)
+        last = with_text_added(prompt[-1], text)
         return self._task_for(task.row, [*prompt[:-1], last])
+
+    def conversation(self, messages: Sequence[Message], columns: Mapping[str, Any]) -> Conversation:
+        """See `Renderer.conversation`. Any worked examples follow the system message."""
+        start = int(messages[0]["role"] in SYSTEM_ROLES)
+        examples = [
+            {"role": role, "content": text}
+            for shot in self.config.examples
+            for role, text in (("user", shot.prompt), ("assistant", shot.completion))
+        ]
+        return super().conversation([*messages[:start], *examples, *messages[start:]], columns)
+
+    def tools_for(self, columns: Mapping[str, Any]) -> list[Tool]:
+        """See `Renderer.tools_for`."""
+        return self._tools or super().tools_for(columns)
+
+    def as_text(self, prompt: str, columns: Mapping[str, Any] | None = None) -> str:
+        """See `Renderer.as_text`. Any worked examples follow the system message."""
+        examples = "".join(f"{s.prompt}{s.completion}\n\n" for s in self.config.examples)
+        return super().as_text(examples + prompt, columns)
 
     def _task_for(self, row: Row, prompt: str | list[Message]) -> Task:
         """Render a prompt, and check that it and its answer fit in the model."""
-        shown = prompt
+        shown, messages = prompt, self.as_messages(prompt, row.columns)
         if self.processor is not None and has_images(row.columns):
-            shown = self.show_images(self.as_messages(prompt), row.columns)
-        prompt_ids = self.encode_prompt(self._with_guide(self._with_examples(shown)))
+            shown = self.show_images(messages, row.columns)
+        prompt_ids, opening = self.encode_prompt(shown, row.columns)
         if not prompt_ids:
             raise InputError("the prompt has no tokens. Repair or remove the row.")
         limit = self._context_length
@@ -75,36 +106,4 @@ class PromptRenderer(Renderer[Task]):
                 f"rollout.max_new_tokens={self._max_new_tokens} exceed the model's {limit}.",
                 fix="Shorten it, lower rollout.max_new_tokens, or set data.overlong=drop.",
             )
-        return Task(
-            row, tuple(self.as_messages(prompt)), tuple(prompt_ids), images=images_in(shown)
-        )
-
-    def _with_examples(self, prompt: str | list[Message]) -> str | list[Message]:
-        shots = self.config.examples
-        if not shots:
-            return prompt
-        if isinstance(prompt, str) and not self.wraps_text:
-            return "".join(f"{shot.prompt}{shot.completion}\n\n" for shot in shots) + prompt
-        messages = self.as_messages(prompt)
-        start = int(messages[0]["role"] == "system")
-        turns = [
-            {"role": role, "content": text}
-            for shot in shots
-            for role, text in (("user", shot.prompt), ("assistant", shot.completion))
-        ]
-        return [*messages[:start], *turns, *messages[start:]]
-
-    def _with_guide(self, prompt: str | list[Message]) -> str | list[Message]:
-        if self._guide is None:
-            return prompt
-        first, *rest = self.as_messages(prompt)
-        if first["role"] == "system":
-            return [_with_text_added(first, self._guide), *rest]
-        return [{"role": "system", "content": self._guide}, first, *rest]
-
-
-def _with_text_added(message: Message, text: str) -> Message:
-    content = message["content"]
-    if isinstance(content, list):
-        return {**message, "content": [*content, {"type": "text", "text": f"\n\n{text}"}]}
-    return {**message, "content": f"{content}\n\n{text}"}
+        return Task(row, tuple(messages), prompt_ids, images=images_in(shown), opening=opening)

@@ -28,8 +28,8 @@ def read_rows(
 ) -> Iterator[Row]:
     """Yield a source's rows in order. Values keep the type that they have in the file.
 
-    A column with a name such as `Question ` is also there as `question`, and the rows of ShareGPT,
-    Alpaca and verl gain the usual columns.
+    A column with a name such as `Question ` is also there as `question`, and the rows of other
+    tools gain the usual columns.
 
     Args:
         source: What to read.

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from thinkrl.data.images import Image
+from thinkrl.utils.reasoning import reply_of, split_thought
 
 Message = Mapping[str, Any]
 """One turn of a conversation: its `role`, its `content`, and any `tool_calls`."""
@@ -37,6 +38,7 @@ class Task:
         messages: The conversation so far.
         prompt_ids: The tokens that the model continues.
         images: The pictures that the prompt's placeholder tokens stand for, in order.
+        opening: The mark with which the prompt opens the model's reasoning, such as `<think>`.
     """
 
     row: Row
@@ -44,6 +46,7 @@ class Task:
     prompt_ids: tuple[int, ...]
     _: KW_ONLY
     images: tuple[Image, ...] = ()
+    opening: str = ""
 
 
 @dataclass(frozen=True)
@@ -120,7 +123,9 @@ class Episode:
     Attributes:
         task: What was asked.
         messages: The task's messages, followed by the attempt's.
-        traces: The token sequences to train on.
+        traces: The token sequences to train on: one, unless a turn's prompt did not extend the
+            sequence so far. Each sampled token is trained in just one of them.
+        opening: The mark with which the last turn's prompt opened the model's reasoning.
         rewards: Each reward's score by name; None where it abstained or failed.
         failures: The reason for each reward that failed, by name, or for the rollout's own parts.
         outcomes: The kind of result, such as "timeout", for each reward that names one.
@@ -134,6 +139,7 @@ class Episode:
     messages: tuple[Message, ...]
     traces: tuple[Trace, ...]
     _: KW_ONLY
+    opening: str = ""
     rewards: Mapping[str, float | None] = field(default_factory=dict)
     failures: Mapping[str, str] = field(default_factory=dict)
     outcomes: Mapping[str, str] = field(default_factory=dict)
@@ -144,8 +150,19 @@ class Episode:
 
     @property
     def completion(self) -> str:
-        """The text of the last message."""
+        """The text of the last message, with any reasoning."""
         return str(self.messages[-1]["content"])
+
+    @property
+    def reply(self) -> str:
+        """That text without its reasoning. It is empty if the reasoning was never closed."""
+        return reply_of(self.opening + self.completion)
+
+    @property
+    def reasoning(self) -> str:
+        """The reasoning of the last message, closed or not, without its marks."""
+        written = split_thought(self.opening + self.completion).reasoning
+        return str(self.messages[-1].get("reasoning_content") or written)
 
     @property
     def has_replied(self) -> bool:
@@ -156,6 +173,13 @@ class Episode:
     def turns(self) -> tuple[Message, ...]:
         """The attempt's messages: the model's, and any observations between them."""
         return self.messages[len(self.task.messages) :]
+
+    @property
+    def replies(self) -> tuple[Message, ...]:
+        """The attempt's messages, without the model's reasoning."""
+        *earlier, last = self.turns
+        turns = (*earlier, {**last, "content": self.opening + self.completion})
+        return tuple(_without_reasoning(m) if m["role"] == "assistant" else m for m in turns)
 
     @property
     def completion_ids(self) -> list[int]:
@@ -175,6 +199,13 @@ class Episode:
         return "truncated" if self.truncated else "finished"
 
 
+def _without_reasoning(message: Message) -> Message:
+    text = str(message["content"])
+    reply = text if (rest := reply_of(text)) == text else rest.lstrip("\n")
+    return {k: v for k, v in message.items() if k != "reasoning_content"} | {"content": reply}
+
+
 def answered(task: Task, text: str, trace: Trace) -> Episode:
     """Return the unscored episode in which a task got one answer."""
-    return Episode(task, (*task.messages, {"role": "assistant", "content": text}), (trace,))
+    messages = (*task.messages, {"role": "assistant", "content": text})
+    return Episode(task, messages, (trace,), opening=task.opening)

@@ -2,17 +2,26 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any, ClassVar, Generic, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.data.columns import PROMPT_COLUMNS, fill_template, prompt_in
+from thinkrl.data.chat.format import ChatFormat, Prompt
+from thinkrl.data.chat.messages import (
+    Conversation,
+    Tool,
+    normal_messages,
+    normal_tools,
+    without_absent_arguments,
+)
+from thinkrl.data.columns import fill_template, prompt_column, prompt_in
 from thinkrl.data.config import TEMPLATE_PLACE, DataConfig
+from thinkrl.data.context import OPTIONS, TOOLS, Context, template_options, with_system
 from thinkrl.data.image_places import (
     column_images,
     has_images,
-    images_in,
     place_images,
     read_images,
 )
@@ -20,7 +29,6 @@ from thinkrl.data.images import Image
 from thinkrl.data.processor import Processor
 from thinkrl.data.records import Message, Row
 from thinkrl.utils.errors import InputError, suggest
-from thinkrl.utils.tokenizer import encode, render_chat
 
 T = TypeVar("T")
 
@@ -36,35 +44,51 @@ class Renderer(ABC, Generic[T]):
         tokenizer: The model's tokenizer.
         config: The `data` section.
         processor: The model's processor, if it takes images.
+        stop_tokens: The ids that the model declares to end a turn.
 
     Attributes:
         ignores_images: Whether rows may have images although no model will see them.
+        runs_calls: Whether an environment will run the model's tool calls.
     """
 
     ignores_images: ClassVar[bool] = False
+    runs_calls = False
 
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase,
         config: DataConfig,
         processor: Processor | None = None,
+        stop_tokens: Collection[int] = (),
     ) -> None:
         self.tokenizer = tokenizer
+        self._stop_tokens = stop_tokens
         self.processor = processor
         self.config = config
         self.wraps_text = bool(tokenizer.chat_template) if config.chat is None else config.chat
 
+    @cached_property
+    def chat(self) -> ChatFormat:
+        """The model's chat format."""
+        return ChatFormat(
+            self.tokenizer,
+            stop_tokens=self._stop_tokens,
+            day=self.config.template_date,
+            processor=self.processor,
+            runs_calls=self.runs_calls,
+        )
+
     def __call__(self, row: Row) -> T:
         """Render a row. An `InputError` names the row's place."""
         try:
-            return self.render(self._with_images(self._renamed(row)))
+            return self.render(self._with_images(self.renamed(row)))
         except InputError as error:
             raise type(error)(f"{row.place}: {error}") from error
 
     def identity(self, row: Row) -> str:
         """Return what makes two rows the same problem, for keeping splits apart."""
         try:
-            columns = self._with_images(self._renamed(row)).columns
+            columns = self._with_images(self.renamed(row)).columns
             prompt = self.find_prompt(columns)
             images = [] if self.processor is None else column_images(columns)
             return json.dumps([prompt, *images] if images else prompt, default=_content_of)
@@ -76,7 +100,7 @@ class Renderer(ABC, Generic[T]):
         """Render a row whose columns have their expected names."""
 
     def find_prompt(self, columns: Mapping[str, Any]) -> str | list[Message]:
-        """Return the prompt: from the template, or the first of the usual columns in the row."""
+        """Return the prompt with its context: from the template, or else the first usual column."""
         if (template := self.config.prompt_template) is not None:
             prompt = fill_template(template, columns, "data.prompt_template")
             if columns.keys().isdisjoint(TEMPLATE_PLACE.findall(template)):
@@ -84,25 +108,55 @@ class Renderer(ABC, Generic[T]):
                     "data.prompt_template names no column, so every row would get the same prompt. "
                     f"Put one of these in braces: {', '.join(map(str, columns))}."
                 )
-            return prompt
-        name = next((name for name in PROMPT_COLUMNS if name in columns), None)
-        if name is None:
+            return self.context_of(columns).added_to(prompt)
+        if (name := prompt_column(columns)) is None:
             raise InputError(
                 f"no prompt column among: {', '.join(map(str, columns))}. "
                 "Name yours with data.columns.prompt=NAME."
             )
-        return prompt_in(columns, name)
+        return self.context_of(columns).added_to(prompt_in(columns, name))
 
-    def as_messages(self, prompt: str | list[Message]) -> list[Message]:
-        """Return the prompt as a conversation, with the configured system message."""
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if self.config.system_prompt is None or messages[0]["role"] == "system":
-            return list(messages)
-        return [{"role": "system", "content": self.config.system_prompt}, *messages]
+    def context_of(self, columns: Mapping[str, Any]) -> Context:
+        """Return what a row offers besides its prompt."""
+        return Context.of(columns, self.config)
 
-    def as_text(self, prompt: str) -> str:
-        """Return a text prompt after the configured system message."""
-        return "\n\n".join(message["content"] for message in self.as_messages(prompt))
+    def sources(self, columns: Mapping[str, Any]) -> dict[str, list[str]]:
+        """Return the columns that each part of a row comes from, such as its prompt."""
+        template = self.config.prompt_template
+        named = TEMPLATE_PLACE.findall(template) if template else [prompt_column(columns)]
+        settings = [name for name in (TOOLS, OPTIONS, "images", "image") if columns.get(name)]
+        names = [*named, *self.context_of(columns).values, *settings]
+        return {"prompt": [name for name in dict.fromkeys(names) if name in columns]}
+
+    def as_messages(
+        self, prompt: str | list[Message], columns: Mapping[str, Any] | None = None
+    ) -> list[Message]:
+        """Return a prompt in the normal form, with the row's system message or the config's."""
+        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        system = self.context_of(columns or {}).system or self.config.system_prompt
+        return normal_messages(with_system(given, system))
+
+    def as_text(self, prompt: str, columns: Mapping[str, Any] | None = None) -> str:
+        """Return a text prompt after any system message."""
+        return "\n\n".join(message["content"] for message in self.as_messages(prompt, columns))
+
+    def conversation(self, messages: Sequence[Message], columns: Mapping[str, Any]) -> Conversation:
+        """Return messages in the normal form with a row's tools and template options."""
+        options = {**self.config.chat_template_options, **template_options(columns)}
+        options.pop(TOOLS, None)
+        tools = self.tools_for(columns)
+        return Conversation([without_absent_arguments(m, tools) for m in messages], tools, options)
+
+    def tools_for(self, columns: Mapping[str, Any]) -> list[Tool]:
+        """Return the tools that the model is offered with a row."""
+        options = {**self.config.chat_template_options, **template_options(columns)}
+        return normal_tools(columns.get(TOOLS)) or normal_tools(options.get(TOOLS))
+
+    def is_chat(self, prompt: str | list[Message], columns: Mapping[str, Any]) -> bool:
+        """Whether a prompt goes through the chat template, as one with tools does by default."""
+        if self.wraps_text or not isinstance(prompt, str):
+            return True
+        return self.config.chat is None and bool(self.tools_for(columns))
 
     def overlong_error(self, cause: str, fix: str) -> InputError:
         """Return what to raise for a row that does not fit, by `data.overlong`."""
@@ -123,17 +177,14 @@ class Renderer(ABC, Generic[T]):
             return list(messages)
         return place_images(messages, column_images(columns))
 
-    def expand(self, text: str, messages: Sequence[Message] = ()) -> str:
-        """Return the rendered text of `messages` with the tokens of each of their images."""
-        return text if self.processor is None else self.processor.expand(text, images_in(messages))
-
-    def encode_prompt(self, prompt: str | list[Message]) -> list[int]:
+    def encode_prompt(
+        self, prompt: str | list[Message], columns: Mapping[str, Any] | None = None
+    ) -> Prompt:
         """Return the tokens after which the model's answer begins."""
-        if isinstance(prompt, str) and not self.wraps_text:
-            return encode(self.tokenizer, self.expand(self.as_text(prompt)))
-        messages, options = self.as_messages(prompt), self.config.chat_template_options
-        text = render_chat(self.tokenizer, messages, add_generation_prompt=True, **options)
-        return encode(self.tokenizer, self.expand(text, messages), templated=True)
+        columns = columns or {}
+        if isinstance(prompt, str) and not self.is_chat(prompt, columns):
+            return self.chat.text_prompt(self.as_text(prompt, columns))
+        return self.chat.prompt(self.conversation(self.as_messages(prompt, columns), columns))
 
     def _with_images(self, row: Row) -> Row:
         if self.processor is not None:
@@ -148,7 +199,8 @@ class Renderer(ABC, Generic[T]):
             )
         return row
 
-    def _renamed(self, row: Row) -> Row:
+    def renamed(self, row: Row) -> Row:
+        """Return the row with the columns that `data.columns` names."""
         columns = dict(row.columns)
         for expected, actual in self.config.columns.items():
             if actual is None:

@@ -59,12 +59,19 @@ class StepRenderer(Renderer[Example]):
         """Return the question, which Math-Shepherd keeps in one text with the steps."""
         return super().find_prompt(_untagged(columns))
 
+    def sources(self, columns: Mapping[str, Any]) -> dict[str, list[str]]:
+        """See `Renderer.sources`."""
+        labels = ("labels", "label", *_FIRST_ERROR_COLUMNS)
+        steps = [name for name in ("steps", "completions", "process") if name in columns]
+        own = {"completion": steps[:1], "label": [name for name in labels if name in columns]}
+        return super().sources(columns) | own
+
     def render(self, row: Row) -> Example:
         """Render the row as one sequence."""
         columns = _untagged(row.columns)
         steps = _read_steps(columns)
         labels = _read_labels(columns, len(steps))
-        prompt_ids = self.encode_prompt(self.find_prompt(columns))
+        prompt_ids = self.encode_prompt(self.find_prompt(columns), columns).token_ids
         token_ids, ends = encode_steps(self.tokenizer, prompt_ids, steps)
         self.check_length(len(token_ids), self._max_length)
         ends = [end for end in ends if end < self._max_length]
@@ -104,7 +111,8 @@ def _untagged(columns: Mapping[str, Any]) -> Mapping[str, Any]:
     if (first := re.search(r"\sStep 1\b", steps[0])) is None:
         raise DroppedRowError("'input' has no 'Step 1' to show where its question ends.")
     prompt, steps[0] = steps[0][: first.start()], steps[0][first.end() - len("Step 1") :]
-    return {**columns, "prompt": prompt, "steps": steps, "labels": signs}
+    others = {name: value for name, value in columns.items() if name != "input"}
+    return {**others, "prompt": prompt, "steps": steps, "labels": signs}
 
 
 def _read_steps(columns: Mapping[str, Any]) -> list[str]:

@@ -49,7 +49,7 @@ class Environment(ABC):
 
     @abstractmethod
     def step(self, message: Message) -> Step:
-        """Respond to the model's message: its `content`, and its `tool_calls` if it made any."""
+        """Respond to the model's message: `content`, and any `tool_calls` and reasoning."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the episode held."""

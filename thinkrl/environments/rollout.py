@@ -1,10 +1,12 @@
 """The `Rollout` protocol, and its single-turn form."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from transformers import PreTrainedTokenizerBase
 
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Task, Trace, answered
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.seeding import derive_seed
@@ -31,10 +33,10 @@ def episode_seeds(seed: int, num_tasks: int, group_size: int) -> list[list[int]]
 
 
 class SingleTurnRollout:
-    """A `Rollout` in which the model answers once."""
+    """A `Rollout` in which the model answers once. Its calls of a row's tools are read, not run."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, renderer: PromptRenderer) -> None:
+        self._renderer = renderer
 
     def __call__(
         self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
@@ -48,7 +50,13 @@ class SingleTurnRollout:
         return [[self._episode(task, next(traces), params) for _ in own] for task, own in work]
 
     def _episode(self, task: Task, trace: Trace, params: SamplingParams) -> Episode:
-        return answered(task, answer_text(self._tokenizer, trace, params), trace)
+        renderer = self._renderer
+        episode = answered(task, text := answer_text(renderer.tokenizer, trace, params), trace)
+        tools = renderer.tools_for(task.row.columns)
+        if not tools or not (calls := renderer.chat.read_calls(text, task.opening, tools)[1]):
+            return episode
+        turn = {**episode.messages[-1], "tool_calls": calls}
+        return replace(episode, messages=(*task.messages, turn))
 
 
 def answer_text(tokenizer: PreTrainedTokenizerBase, trace: Trace, params: SamplingParams) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import PositiveInt, validate_call
 from transformers.utils import get_json_schema
 
+from thinkrl.data.chat.json_calls import UNREADABLE
 from thinkrl.data.records import Message
 from thinkrl.environments.base import Environment, Step
 from thinkrl.environments.calculator import calculator
-from thinkrl.environments.tool_calls import UNREADABLE
 from thinkrl.integration.sandbox.runner import Sandbox, SandboxConfig
 from thinkrl.utils.awaiting import result_of
 from thinkrl.utils.errors import InputError, ThinkRLError, describe_exception
@@ -68,7 +68,7 @@ class ToolEnvironment(Environment):
 
     def _run(self, call: Mapping[str, Any]) -> str:
         if call["name"] == UNREADABLE:
-            return 'Error: a call must be a JSON object with "name" and "arguments".'
+            return "Error: the call could not be read. Write it in the form that you were shown."
         if call["name"] not in self._functions:
             return f"Error: there is no such tool. The tools are: {', '.join(self._functions)}."
         try:

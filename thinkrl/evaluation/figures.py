@@ -96,7 +96,7 @@ def _describe(sample: Sample, label: str, reward: Reward | None) -> dict[str, An
     outcome = episode.outcomes.get(label)
     answer = None
     if isinstance(reward, GoldReward) and outcome in (Outcome.CORRECT, Outcome.WRONG):
-        answer = reward.final_answer(episode.completion)
+        answer = reward.final_answer(episode.reply)
     return {
         "completion": episode.completion,
         **({"turns": episode.turns} if len(episode.turns) > 1 else {}),

@@ -1,8 +1,13 @@
 """Tasks for a model whose tokenizer is not at hand."""
 
+from collections.abc import Sequence
+
+from thinkrl.data.chat.messages import with_json_arguments
 from thinkrl.data.config import DataConfig
-from thinkrl.data.records import Row, Task
+from thinkrl.data.context import OPTIONS, TOOLS
+from thinkrl.data.records import Message, Row, Task
 from thinkrl.data.rendering import Renderer
+from thinkrl.utils.errors import InputError
 
 
 class MessageRenderer(Renderer[Task]):
@@ -19,4 +24,25 @@ class MessageRenderer(Renderer[Task]):
         """See `Renderer.render`."""
         prompt = self.find_prompt(row.columns)
         row = Row({**row.columns, "prompt": prompt}, row.place)
-        return Task(row, tuple(self.as_messages(prompt)), ())
+        return Task(row, tuple(self.as_messages(prompt, row.columns)), ())
+
+
+class ServerRenderer(MessageRenderer):
+    """Renders tasks for a chat server, which is sent only their messages."""
+
+    def render(self, row: Row) -> Task:
+        """See `Renderer.render`."""
+        for name in (name for name in (TOOLS, OPTIONS) if row.columns.get(name)):
+            raise InputError(
+                f"its '{name}' cannot be sent to a chat server. Evaluate a local model, or set "
+                f"data.columns.{name}=null, and give one value for all rows in server.extra_body."
+            )
+        return super().render(row)
+
+
+def for_a_server(messages: Sequence[Message]) -> list[Message]:
+    """Return messages in the normal form as OpenAI's API takes them."""
+    sent = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
+    for message in (message for message in sent if "tool_calls" in message):
+        message["tool_calls"] = [*map(with_json_arguments, message["tool_calls"])]
+    return list(sent)

@@ -6,10 +6,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from thinkrl.data.chat.messages import normal_messages
 from thinkrl.data.columns import PROMPT_COLUMNS, check_text_or_messages
 from thinkrl.data.config import DataConfig
 from thinkrl.data.readers import read_rows
 from thinkrl.data.reading.layouts import standardised
+from thinkrl.data.reading.turns import as_turns
 from thinkrl.data.records import Episode, Message, Row, Trace
 from thinkrl.evaluation.prompts import MessageRenderer
 from thinkrl.rewards.config import RewardConfig
@@ -94,7 +96,7 @@ def _answer(row: Row) -> list[Message]:
         return [{"role": "assistant", "content": completion}]
     with blaming(row.place):
         check_text_or_messages(completion, "completion")
-    return list(completion)
+        return normal_messages(as_turns(completion))
 
 
 def _results(

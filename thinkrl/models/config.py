@@ -40,7 +40,8 @@ class ModelConfig(Settings):
     chat_template: str | None = None
     """A Jinja template, or the file of one, to use in place of the tokenizer's."""
     special_tokens: tuple[str, ...] = ()
-    """Tokens to add to the tokenizer. The embeddings grow to match."""
+    """Tokens to add to the tokenizer. The embeddings grow to match. Unlike other special tokens,
+    these are tokens in a message's text too, so name here any that your rows use."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     looped: LoopedConfig | None = None

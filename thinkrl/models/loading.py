@@ -21,6 +21,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from thinkrl.data.chat.supplied import save_supplied
 from thinkrl.data.processor import Processor
 from thinkrl.models.classifier import classifier_class, has_classifier
 from thinkrl.models.config import ModelConfig
@@ -107,6 +108,19 @@ class ModelSource:
         return context_length(self.architecture)
 
     @property
+    def stop_tokens(self) -> frozenset[int]:
+        """The ids that end a turn, with those that the model's configs declare.
+
+        :meta private:
+        """
+        configs = [self.architecture.get_text_config()]
+        if self.settings.from_scratch is None:
+            with suppress(OSError, ValueError):
+                revision = self.settings.revision
+                configs += [GenerationConfig.from_pretrained(self.location, revision=revision)]
+        return find_stop_tokens(self.tokenizer, configs)
+
+    @property
     def head_kind(self) -> Head:
         """What the saved model has on its trunk."""
         if self.adapter_dir is not None:
@@ -187,6 +201,8 @@ class ModelSource:
         self.tokenizer.save_pretrained(folder)
         if self.processor is not None:
             self.processor.save_pretrained(folder)
+        save_supplied(self.tokenizer, folder)
+        if self.processor is not None:
             return
         for name, content in self._processor_files.items():
             (folder / name).write_bytes(content)

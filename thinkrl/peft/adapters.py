@@ -24,6 +24,7 @@ from thinkrl.peft.virtual_tokens import settle_virtual_tokens
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
+from thinkrl.utils.tokenizer import has_new_tokens
 
 # peft's own files do not say that an adapter was trained over a quantised base. This one does.
 QUANTIZED_MARK = "base_is_nf4"
@@ -74,7 +75,7 @@ def check_trainable(source: ModelSource, head: Head, config: PeftConfig | None =
     if method == "qlora":
         require_extra("bitsandbytes", extra="bitsandbytes")
     _check_quantization(source, method)
-    if method is not None and source.settings.special_tokens:
+    if method is not None and has_new_tokens(source.tokenizer):
         raise InputError(
             "model.special_tokens: under an adapter, the new tokens' embeddings would never be "
             "trained. Add them in a run without one, and start from its model."

@@ -125,7 +125,7 @@ class Explorer:
 
     def ask(self, questions: Sequence[str], max_new_tokens: int) -> Work[list[str]]:
         """Put questions about the problem to the model, and return the replies that it can give."""
-        prompts = [tuple(self.context.renderer.encode_prompt(text)) for text in questions]
+        prompts = [self.context.renderer.encode_prompt(text).token_ids for text in questions]
         room = (self.context.context_length or math.inf) - max_new_tokens
         params = self.context.params.model_copy(update={"max_new_tokens": max_new_tokens})
         traces = iter(

@@ -16,6 +16,7 @@ from thinkrl.rewards.steps.base import Solution, StepScorer
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.errors import blaming
 from thinkrl.utils.seeding import derive_seed
+from thinkrl.utils.sequences import common_prefix_length
 
 
 class StepScoredRollout:
@@ -154,13 +155,24 @@ class HintedRollout:
 
 
 def _as_if_unhinted(episode: Episode, task: Task) -> Episode:
-    (trace,), start = episode.traces, len(episode.task.prompt_ids)
-    trace = replace(
-        trace,
-        token_ids=task.prompt_ids + trace.token_ids[start:],
-        loss_mask=(False,) * len(task.prompt_ids) + trace.loss_mask[start:],
-        sampler_logprobs=None,
-        commit_steps=trace.commit_steps
-        and (0,) * len(task.prompt_ids) + trace.commit_steps[start:],
-    )
-    return Episode(task, (*task.messages, *episode.turns), (trace,), notes={"hinted": True})
+    """Put the task's own prompt in the place of the hinted one, in every trace."""
+    hinted = episode.task.prompt_ids
+    # A later trace may end its first prompt otherwise, but the hint comes before that.
+    num_same = common_prefix_length(hinted[::-1], task.prompt_ids[::-1])
+
+    def unhinted(trace: Trace) -> Trace:
+        num_kept = 0 if trace.token_ids[: len(hinted)] == hinted else num_same
+        prompt, start = task.prompt_ids[: len(task.prompt_ids) - num_kept], len(hinted) - num_kept
+        if trace.token_ids[:start] != hinted[:start]:
+            # The template has rewritten the hinted turn, so it cannot be found to be replaced.
+            return replace(trace, loss_mask=(False,) * len(trace.token_ids), sampler_logprobs=None)
+        return replace(
+            trace,
+            token_ids=prompt + trace.token_ids[start:],
+            loss_mask=(False,) * len(prompt) + trace.loss_mask[start:],
+            sampler_logprobs=None,
+            commit_steps=trace.commit_steps and (0,) * len(prompt) + trace.commit_steps[start:],
+        )
+
+    messages, traces = (*task.messages, *episode.turns), tuple(map(unhinted, episode.traces))
+    return replace(episode, task=task, messages=messages, traces=traces, notes={"hinted": True})

@@ -1,8 +1,7 @@
-"""Reading a model's `<think>` block, and putting a budget on it (arXiv 2501.19393)."""
+"""Putting a budget on a model's reasoning (arXiv 2501.19393)."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -10,37 +9,24 @@ from thinkrl.data.records import Task, Trace
 from thinkrl.environments.rollout import Groups, Rollout, Seeds
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.reasoning import (
+    MARKS,
+    THINK,
+    end_of_reasoning,
+    opened_by,
+    rules_out_reasoning,
+)
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.tokenizer import decode
 
-_OPEN, _CLOSE = "<think>", "</think>"
 _TIME_IS_UP, _ASK = "\nI must answer now.\n", "\n\nThe answer is"
-
-
-class Thought(NamedTuple):
-    """A text's reasoning, and its reply, which is empty while the reasoning is not closed."""
-
-    reasoning: str
-    reply: str
-
-
-def split_thought(text: str) -> Thought:
-    """Return a text's `reasoning` and its `reply`, which is empty until `</think>`.
-
-    The opening tag may be missing, as some chat templates write it. Without tags, all is reply.
-    """
-    before, closed, after = text.rpartition(_CLOSE)
-    if closed:
-        return Thought(before.replace(_OPEN, "", 1).strip(), after.strip())
-    _, opened, reasoning = text.partition(_OPEN)
-    return Thought(reasoning.strip(), "") if opened else Thought("", text.strip())
 
 
 class BudgetedSampler:
     """A `Sampler` that closes a thought which runs too long, and asks for the answer.
 
     The inserted tokens are outside the loss mask, and count towards `max_new_tokens`. A model that
-    writes no `<think>` is taken to be thinking until it stops.
+    does not mark its reasoning is taken to be thinking until it stops.
 
     Args:
         sampler: Writes the tokens.
@@ -77,10 +63,10 @@ class BudgetedSampler:
     def _interruption(self, request: Request, trace: Trace) -> tuple[int, ...]:
         written = decode(self._tokenizer, trace.completion_ids)
         opening = decode(self._tokenizer, request.prompt_ids[-16:]).rstrip()
-        if _CLOSE in written or opening.endswith(_CLOSE):
+        if end_of_reasoning(written) or rules_out_reasoning(opening):
             return ()
-        is_tagged = _OPEN in written or opening.endswith(_OPEN)
-        text = f"{_TIME_IS_UP}{_CLOSE}{_ASK}" if is_tagged else _ASK
+        marks = opened_by(opening) or next((m for m in MARKS if m.opening in written), None)
+        text = f"{_TIME_IS_UP}{marks.closing}{_ASK}" if marks else _ASK
         return tuple(self._tokenizer.encode(text, add_special_tokens=False))
 
 
@@ -107,7 +93,7 @@ class BudgetedRollout:
 
 def check_budget(tokenizer: PreTrainedTokenizerBase, budget: int, max_new_tokens: int) -> None:
     """Refuse a budget that leaves no room for the interruption and an answer."""
-    inserted = tokenizer.encode(f"{_TIME_IS_UP}{_CLOSE}{_ASK}", add_special_tokens=False)
+    inserted = tokenizer.encode(f"{_TIME_IS_UP}{THINK.closing}{_ASK}", add_special_tokens=False)
     if max_new_tokens <= budget + len(inserted):
         raise InputError(
             f"rollout.thinking_budget is {budget}, and closing a thought takes {len(inserted)} "

@@ -22,11 +22,6 @@ class Mention(NamedTuple):
     end: int
 
 
-def reply_of(completion: str) -> str:
-    """Return what follows the last `</think>`, up to any `<think>` that is never closed."""
-    return completion.rpartition("</think>")[2].partition("<think>")[0]
-
-
 def standing(mentions: Sequence[Mention], text: str) -> list[str]:
     """Return the distinct answers after the last correction that stands between two of them."""
     first = len(mentions) - 1

@@ -15,9 +15,16 @@ from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.rewards.calling import UserFunction
 from thinkrl.utils.errors import InputError
 
-_ANSWER_PARAMETERS = {"completion", "completions", "prompts", "completion_ids"}
-_SUPPLIED = {"completion", "completion_ids", "truncated", "turns"}
-_SUPPLIED_IN_LISTS = {"prompts", "completions", "completion_ids"}
+_ANSWER_PARAMETERS = {
+    "completion",
+    "completions",
+    "prompts",
+    "completion_ids",
+    "completion_content",
+}
+_PARTS = {"completion_content": "reply", "completion_reasoning": "reasoning"}
+_SUPPLIED = {"completion", "completion_ids", "truncated", "turns", *_PARTS}
+_SUPPLIED_IN_LISTS = {"prompts", "completions", "completion_ids", *_PARTS}
 _SUPPLIED_IN_LISTS |= {"trainer_state", "log_metric", "log_extra"}
 
 
@@ -34,7 +41,8 @@ class FunctionReward(Reward):
     """Calls a user's function, sync or async. The name of a parameter tells its form.
 
     `f(completion, **row)` scores one answer. It gets the text and the row's columns, and
-    `completion_ids`, `truncated` and `turns` if it names them.
+    `completion_ids`, `truncated` and `turns` if it names them. In either form it may also name
+    `completion_content` and `completion_reasoning`, which are the text's two parts.
 
     `f(prompts, completions, completion_ids, **columns)` is TRL's form, and returns a list. For
     chat rows, prompts and completions are lists of messages. A column that a row lacks is None
@@ -59,7 +67,9 @@ class FunctionReward(Reward):
                 "or 'completions' for TRL's form. If it returns the reward function, give its "
                 "arguments as further keys."
             )
-        self._takes_lists = "completion" not in self._function.names
+        self._takes_lists = "completion" not in (names := self._function.names) and (
+            "completion_content" not in names or not names.isdisjoint(("completions", "prompts"))
+        )
         supplied = _SUPPLIED_IN_LISTS if self._takes_lists else _SUPPLIED
         self._function.check_options(supplied)
         self._required_columns = self._function.required - supplied
@@ -89,6 +99,8 @@ class FunctionReward(Reward):
             "log_metric": log.add_metric,
             "log_extra": log.add_column,
         }
+        for name in _PARTS.keys() & self._function.names:
+            arguments[name] = [getattr(episode, _PARTS[name]) for episode in episodes]
         (scores,) = self._function.call_all([arguments])
         if isinstance(scores, Failure):
             return [scores] * len(episodes)
@@ -110,6 +122,7 @@ class FunctionReward(Reward):
             "completion_ids": episode.completion_ids,
             "truncated": episode.truncated,
             "turns": [dict(message) for message in episode.turns],
+            **{name: getattr(episode, part) for name, part in _PARTS.items()},
         }
         wanted = {name: value for name, value in extras.items() if name in self._function.names}
         return {**episode.task.row.columns, "completion": episode.completion, **wanted}

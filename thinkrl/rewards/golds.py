@@ -106,7 +106,7 @@ class GoldReward(Reward):
         return any(self.equivalent(gold, answer) for gold in accepted)
 
     def _text_of(self, episode: Episode) -> str:
-        return episode.completion
+        return episode.reply
 
     def _why_unreadable(self, gold: Any) -> str:
         """Return a clause for a gold that looks readable and is not."""

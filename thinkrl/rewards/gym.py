@@ -7,7 +7,7 @@ from typing import Any
 from thinkrl.data.records import Episode, Task
 from thinkrl.integration.sandbox.runner import Sandbox, SandboxConfig
 from thinkrl.rewards.base import Failure, Reward, Score, Verdict
-from thinkrl.rewards.final_answer import answer_tags, boxes, reply_of
+from thinkrl.rewards.final_answer import answer_tags, boxes
 from thinkrl.rewards.golds import Outcome
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import require_extra
@@ -57,7 +57,7 @@ class ReasoningGymReward(Reward):
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
         """See `Reward.score`."""
-        replies = (reply_of(episode.completion) for episode in episodes)
+        replies = (episode.reply for episode in episodes)
         marked = [answer_tags(reply) or boxes(reply) for reply in replies]
         work = [
             (json.loads(episode.task.row.columns["gym_problem"]), answers[-1].text)

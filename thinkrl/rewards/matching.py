@@ -10,9 +10,10 @@ from pydantic import PositiveFloat, validate_call
 
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Reward, Score
-from thinkrl.rewards.final_answer import Mention, answer_tags, boxes, matches, reply_of, standing
+from thinkrl.rewards.final_answer import Mention, answer_tags, boxes, matches, standing
 from thinkrl.rewards.golds import GoldReward, gold_text
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.reasoning import reply_of
 
 # "A" and "I" before a lower-case word are English, unless that word explains or lists a choice.
 _LETTER = r"(?![AI] (?!or\b|and\b|because\b|since\b|is\b)[a-z])[A-Z](?![\w'])"

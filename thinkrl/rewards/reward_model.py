@@ -8,9 +8,8 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt, validate_call
 from transformers import PreTrainedModel
 
-from thinkrl.data.answers import encode_answer
 from thinkrl.data.batch import Batch
-from thinkrl.data.prompt_format import prompt_format
+from thinkrl.data.prompt_format import prompt_format, reads_reasoning
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Message, Trace
 from thinkrl.models.config import DeviceMap, ModelConfig
@@ -20,7 +19,6 @@ from thinkrl.models.scalar import ScalarPolicy, final_rewards, is_scalar_decoder
 from thinkrl.peft.adapters import load_for_inference
 from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.tokenizer import find_stop_tokens
 
 
 class RewardModelReward(Reward):
@@ -69,7 +67,6 @@ class RewardModelReward(Reward):
         self._class_index = -1 if class_index is None else class_index
         data = prompt_format(source.tokenizer, chat=chat)
         self._renderer = PromptRenderer(source.tokenizer, data, None, 0)
-        self._stop_tokens = find_stop_tokens(source.tokenizer, [])
         self._max_tokens = max_tokens_per_microbatch
         self._max_length = min(
             source.context_length or torch.inf, source.tokenizer.model_max_length
@@ -98,17 +95,16 @@ class RewardModelReward(Reward):
         return ScalarPolicy(self._model) if is_scalar_decoder(self._model) else None
 
     def _encode(self, episode: Episode) -> Trace:
-        *context, answer = episode.messages
-        renderer, context = self._renderer, self._renderer.as_messages(context)
-        is_text = isinstance(episode.task.row.columns["prompt"], str) and not renderer.wraps_text
-        (trace,) = encode_answer(
-            renderer.tokenizer,
-            _as_text(context) if is_text else context,
-            answer["content"],
-            self._stop_tokens,
-            keep_tail=True,
-            template_options=renderer.config.chat_template_options,
-        )
+        renderer, columns = self._renderer, episode.task.row.columns
+        turns = list(episode.replies)
+        if reads_reasoning(renderer.tokenizer):
+            whole = episode.opening + episode.completion
+            turns = [*episode.turns[:-1], {**episode.turns[-1], "content": whole}]
+        *context, answer = renderer.as_messages([*episode.task.messages, *turns])
+        if renderer.is_chat(columns["prompt"], {}):
+            trace = renderer.chat.transcript(renderer.conversation([*context, answer], columns))
+        else:
+            trace = renderer.chat.text_trace(_as_text(context), answer["content"], keep_tail=True)
         # transformers reads a classifier at its last token that is not the pad token.
         token_ids = list(trace.token_ids)
         pad_token_id = self._model.config.get_text_config().pad_token_id
@@ -121,7 +117,8 @@ class RewardModelReward(Reward):
         if hasattr(self._model, "score"):
             inputs = {"input_ids": torch.tensor([self._encode(episode).token_ids])}
         else:
-            prompt, answer = [_as_text(episode.messages[:-1])], [episode.completion]
+            *context, last = *episode.task.messages, *episode.replies
+            prompt, answer = [_as_text(context)], [last["content"]]
             inputs = tokenizer(prompt, answer, return_tensors="pt", verbose=False)
         if failure := self._check_length(inputs["input_ids"].shape[1]):
             return failure

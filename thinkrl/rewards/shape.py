@@ -8,16 +8,19 @@ from pydantic import NonNegativeInt, PositiveInt, validate_call
 from thinkrl.data.records import Episode
 from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.reasoning import with_think_tags
 
 
 class FormatReward(Reward):
     """1 for reasoning in one `<think>...</think>` and then a reply, and otherwise 0.
 
-    Neither may be blank.
+    Neither may be blank. Other models' marks count as those tags, and so does one that the prompt
+    has written.
 
     Args:
         answer_tags: The reply must be one `<answer>...</answer>`, with nothing around it.
-        prefilled: The prompt ends with `<think>`, as some chat templates write it.
+        prefilled: The prompt ended with `<think>`. It is needed only where ThinkRL has not
+            rendered the prompt, as for `thinkrl score`.
     """
 
     @validate_call
@@ -27,7 +30,8 @@ class FormatReward(Reward):
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
         """See `Reward.score`."""
-        return [float(self._fits(self._opening + episode.completion)) for episode in episodes]
+        texts = ((episode.opening or self._opening) + episode.completion for episode in episodes)
+        return [float(self._fits(with_think_tags(text))) for text in texts]
 
     def _fits(self, text: str) -> bool:
         reply = _after_block(text, "think")

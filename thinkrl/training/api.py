@@ -2,8 +2,11 @@
 
 import logging
 from contextlib import ExitStack, closing, suppress
+from datetime import date
 from functools import partial
 
+from thinkrl.data.chat.supplied import supplied_template
+from thinkrl.data.chat.template import fixed_date
 from thinkrl.training.building import build
 from thinkrl.training.config.files import ConfigSource, Overrides, load_config
 from thinkrl.training.config.schema import Config
@@ -59,6 +62,11 @@ def train(
     if not job.ranks.is_main:
         logger.setLevel(logging.ERROR)
     with job.leaving_cleanly(), ExitStack() as cleanup:
+        day = config.data.template_date or job.ranks.on_main(date.today, "reading the date")
+        config = config.model_copy(
+            update={"data": config.data.model_copy(update={"template_date": day})}
+        )
+        cleanup.enter_context(fixed_date(day))
         run = cleanup.enter_context(RunFolder.claim(config, job.ranks, resume=resume))
         model = open_paired(config.model, asked_by_run(config, job.strategy))
         if model.device.type == "cpu":
@@ -69,6 +77,7 @@ def train(
         if resume:
             trainer.restore()
         run.write_config()
+        run.write_template(supplied_template(model.tokenizer))
         with (
             catching_signals(),
             heeding_late_signals(run),

@@ -10,6 +10,7 @@ import torch
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.engine import EngineFactory
+from thinkrl.data.column_use import describe_columns
 from thinkrl.data.examples import RENDERERS
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Example, Task
@@ -90,6 +91,7 @@ def example_renderer(config: Config, model: ModelSource) -> Renderer[Example]:
         min(limit, usable_length(model, config.peft) or limit),
         keep_tail=algorithm_class.policy_class.head_kind != "language",
         processor=model.processor,
+        stop_tokens=model.stop_tokens,
     )
 
 
@@ -116,6 +118,7 @@ def _build_online(
 
     tasks = open_splits(config.data, renderer, seed, check)
     cleanup.callback(tasks.train.close)
+    logger.info(describe_columns(config.data, renderer))
     rewards.finish_checks()
     if rollout.sampler == "vllm":
         longest = max(lengths) + rollout.max_new_tokens
@@ -166,8 +169,10 @@ def _build_runner(
 def _build_offline(
     config: Config, model: ModelSource, load: _Load, cleanup: ExitStack
 ) -> tuple[Algorithm[Any], BatchSource]:
-    examples = open_splits(config.data, example_renderer(config, model), config.train.seed)
+    renderer = example_renderer(config, model)
+    examples = open_splits(config.data, renderer, config.train.seed)
     cleanup.callback(examples.train.close)
+    logger.info(describe_columns(config.data, renderer))
     algorithm = load()
     return algorithm, ExampleSource(examples, algorithm, config.train.batch_size)
 

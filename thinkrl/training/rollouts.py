@@ -10,7 +10,6 @@ from thinkrl.data.config import DataConfig
 from thinkrl.data.processor import Processor
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Task
-from thinkrl.environments.dialect import Dialect
 from thinkrl.environments.multi_turn import MultiTurnRollout
 from thinkrl.environments.rollout import Rollout, SingleTurnRollout
 from thinkrl.reasoning.rollouts import HintedRollout, StepScoredRollout, TreeRollout
@@ -89,12 +88,10 @@ def _plain_rollout(
         processor=processor,
     )
     if rollout.environment is None:
-        return render(data), SingleTurnRollout(tokenizer)
+        return (renderer := render(data)), SingleTurnRollout(renderer)
     if data.chat is False:
         raise InputError("data.chat is false, but an environment's turns are chat. Remove it.")
     make = partial(rollout.environment.resolve(), **rollout.environment.model_extra or {})
     with closing(make()) as example:
-        dialect = Dialect(tokenizer, example.tools, data.chat_template_options)
-    data = data.model_copy(update={"chat": True, "chat_template_options": dialect.options})
-    renderer = render(data, guide=dialect.tool_guide)
-    return renderer, MultiTurnRollout(make, renderer, dialect, rollout.max_turns, context_length)
+        renderer = render(data.model_copy(update={"chat": True}), tools=example.tools)
+    return renderer, MultiTurnRollout(make, renderer, rollout.max_turns, context_length)

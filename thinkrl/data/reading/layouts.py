@@ -1,27 +1,34 @@
-"""Giving rows the usual column names: other spellings, and ShareGPT's, Alpaca's and verl's rows."""
+"""Giving rows the usual column names: other spellings, and the layouts of other tools."""
 
 import re
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
-from thinkrl.data.records import Message, Row
+from thinkrl.data.reading.turns import as_turns
+from thinkrl.data.records import Row
 from thinkrl.utils.errors import InputError
 
 # A prompt is taken from the first of these that a row has.
-_BEFORE_INSTRUCTION = ("prompt", "messages", "question", "problem")
-OWN_PROMPT_COLUMNS = (*_BEFORE_INSTRUCTION, "instruction", "query")
+OWN_PROMPT_COLUMNS = ("prompt", "messages", "question", "problem", "instruction", "query")
+COMPLETION_COLUMNS = ("completion", "response", "output", "answer", "solution")
 USUAL_COLUMNS = frozenset(
     {*OWN_PROMPT_COLUMNS, "input", "text", "completion", "response", "output", "chosen", "rejected"}
     | {"label", "answer", "ground_truth", "final_answer", "solution", "target"}
 )
 _CHAT_COLUMNS = ("prompt", "messages", "completion", "chosen", "rejected")
-_ROLES = {
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
-    **dict.fromkeys(("tool", "observation"), "tool"),
-    "system": "system",
+_REQUEST_KEYS = ("tools", "functions", "chat_template_kwargs")
+_LOG = ("request", "body", "response", "choices", "output")
+SOURCES = {
+    "messages": ("conversations", "conversation", *_LOG, "input"),
+    "chosen": ("preferred_output", "messages", *COMPLETION_COLUMNS),
+    "rejected": ("non_preferred_output", "rejected_messages", "rejected_response"),
+    "label": ("kto_tag",),
+    "tools": ("functions", "request", "body", "input"),
+    "chat_template_kwargs": ("request", "body"),
+    "text": ("messages",),
 }
+"""The columns from which `standardised` may make each usual one."""
 
 
 def standardised(row: Row) -> Row:
@@ -30,11 +37,13 @@ def standardised(row: Row) -> Row:
     try:
         for alias, name in _aliases(tuple(columns)).items():
             columns[alias] = columns[name]
+        _add_logged_messages(columns)
         _add_sharegpt_messages(columns)
         for name in _CHAT_COLUMNS:
             if isinstance(value := columns.get(name), (list, dict)):
-                columns[name] = _as_messages(value)
-        _add_alpaca_prompt(columns)
+                columns[name] = as_turns(value)
+        _add_pair(columns)
+        _add_other_names(columns)
     except InputError as error:
         raise InputError(f"{row.place}: {error}") from error
     # verl keeps the gold answer inside this column.
@@ -71,58 +80,82 @@ def _aliases(names: tuple[Any, ...]) -> dict[str, str]:
     return {alias: own[0] for alias, own in spellings.items() if len(own) == 1 and own != [alias]}
 
 
+def _add_logged_messages(columns: dict[str, Any]) -> None:
+    """Read a request to OpenAI's API, bare or in an envelope, and any response beside it."""
+    envelopes = (columns.get(name) for name in ("request", "body", "input"))
+    inner = (e["body"] if isinstance(e.get("body"), dict) else e for e in envelopes if _is_dict(e))
+    request = next((body for body in inner if body.keys() & {"messages", "input"}), columns)
+    replies = _logged_replies(columns)
+    is_bare_input = replies and "messages" not in request and isinstance(request.get("input"), list)
+    if request is columns and not (replies and ("messages" in columns or is_bare_input)):
+        return
+    asked = request.get("messages") or request.get("input")
+    asked = [{"role": "user", "content": asked}] if isinstance(asked, str) else asked
+    if not isinstance(asked, list) or (request is not columns and "messages" in columns):
+        return
+    system = request.get("instructions") or request.get("system")
+    start = [{"role": "system", "content": system}] if system and request is not columns else []
+    columns["messages"] = [*start, *asked, *replies]
+    columns |= {key: request[key] for key in _REQUEST_KEYS if request.get(key)}
+
+
+def _logged_replies(columns: Mapping[str, Any]) -> list[Any]:
+    response = columns["response"] if _is_dict(columns.get("response")) else columns
+    response = response["body"] if _is_dict(response.get("body")) else response
+    choices, output = response.get("choices"), response.get("output")
+    if isinstance(choices, list) and choices and _is_dict(choices[0]) and "message" in choices[0]:
+        return [choices[0]["message"]]
+    if isinstance(output, list) and all(_is_dict(item) and "type" in item for item in output):
+        return output
+    return [response] if response is not columns and "role" in response else []
+
+
 def _add_sharegpt_messages(columns: dict[str, Any]) -> None:
     turns = columns.get("conversations") or columns.get("conversation")
     if not (turns and isinstance(turns, list)) or columns.keys() & OWN_PROMPT_COLUMNS:
         return
-    messages = _as_messages(turns)
-    if isinstance(messages[0], dict) and "role" in messages[0]:
-        has_system = messages[0]["role"] == "system"
-        columns["messages"] = messages if has_system else [*_system_of(columns), *messages]
+    messages = as_turns(turns)
+    if _is_dict(messages[0]) and "role" in messages[0]:
+        system = columns.get("system")
+        adds_one = isinstance(system, str) and system.strip() and messages[0]["role"] != "system"
+        columns["messages"] = [{"role": "system", "content": system}] * bool(adds_one) + messages
 
 
-def _add_alpaca_prompt(columns: dict[str, Any]) -> None:
-    """Plain Alpaca rows need nothing. LLaMA-Factory's may add `system` and `history`."""
-    instruction = columns.get("instruction")
-    if not isinstance(instruction, str) or any(name in columns for name in _BEFORE_INSTRUCTION):
+def _add_pair(columns: dict[str, Any]) -> None:
+    """ms-swift gives the chosen answer as it does for SFT, and the rejected one beside it."""
+    if "chosen" in columns or "rejected" in columns:
         return
-    messages, history = _system_of(columns), columns.get("history")
-    for pair in history if isinstance(history, list) else []:
-        if not (isinstance(pair, list) and [type(text) for text in pair] == [str, str]):
-            raise InputError(
-                f"'history' must list pairs of an instruction and its answer, but has {pair!r:.60}."
-            )
-        messages += [{"role": "user", "content": pair[0]}]
-        messages += [{"role": "assistant", "content": pair[1]}]
-    if messages and instruction.strip():
-        question = f"{instruction}\n\n{columns['input']}" if columns.get("input") else instruction
-        columns["prompt"] = [*messages, {"role": "user", "content": question}]
+    if columns.get("preferred_output") and columns.get("non_preferred_output"):
+        columns["chosen"] = as_turns(columns["preferred_output"])
+        columns["rejected"] = as_turns(columns["non_preferred_output"])
+        return
+    rejected = as_turns(columns.get("rejected_messages") or columns.get("rejected_response"))
+    chosen = columns.get("messages")
+    if rejected is None:
+        return
+    if isinstance(chosen, list) and chosen and all(_is_dict(m) and "role" in m for m in chosen):
+        if isinstance(rejected, str):
+            rejected = [{"role": "assistant", "content": rejected}]
+        # Unless it is a whole conversation, it takes the place of all after the last question.
+        asked = max((i + 1 for i, m in enumerate(chosen) if m["role"] == "user"), default=0)
+        if isinstance(rejected, list) and _is_dict(rejected[0]):
+            rejected = chosen[:asked] * (rejected[0].get("role") == "assistant") + rejected
+    else:
+        chosen = next((columns[name] for name in COMPLETION_COLUMNS if name in columns), None)
+    if chosen is not None:
+        columns |= {"chosen": chosen, "rejected": rejected}
 
 
-def _system_of(columns: Mapping[str, Any]) -> list[Message]:
-    system = columns.get("system")
-    is_given = isinstance(system, str) and system.strip()
-    return [{"role": "system", "content": system}] if is_given else []
+def _add_other_names(columns: dict[str, Any]) -> None:
+    for usual, other in (("label", "kto_tag"), ("tools", "functions")):
+        if other in columns and (usual != "tools" or "messages" in columns):
+            columns.setdefault(usual, columns[other])
+    # ms-swift gives a text for pretraining as one turn of the assistant.
+    if isinstance(messages := columns.get("messages"), list) and len(messages) == 1:
+        turn = messages[0] if _is_dict(messages[0]) else {}
+        if turn.get("role") == "assistant" and isinstance(turn.get("content"), str):
+            columns.setdefault("text", turn["content"])
 
 
-def _as_messages(value: list[Any] | dict[str, Any]) -> Any:
-    if isinstance(value, list):
-        return [_as_message(turn) if isinstance(turn, dict) else turn for turn in value]
-    # In ShareGPT's pairs, `chosen` and `rejected` are single turns.
-    return [_as_message(value)] if value.keys() >= {"from", "value"} else value
-
-
-def _as_message(turn: dict[str, Any]) -> dict[str, Any]:
-    # A table gives every message the keys of all the others, and templates test for a key.
-    message = {k: v for k, v in turn.items() if v is not None or k in ("content", "value")}
-    if "role" not in message and message.keys() >= {"from", "value"}:
-        speaker, content = message.pop("from"), message.pop("value")
-        if (role := _ROLES.get(str(speaker).strip().lower())) is None:
-            raise InputError(
-                f"a turn is from {speaker!r:.40}. Use human, gpt, system or observation, or write "
-                "the conversation as 'messages' with roles."
-            )
-        return {"role": role, "content": content, **message}
-    if isinstance(role := message.get("role"), str):
-        message["role"] = _ROLES.get(role.strip().lower(), role)
-    return message
+def _is_dict(value: Any) -> TypeGuard[dict[str, Any]]:
+    return isinstance(value, dict)

@@ -6,6 +6,8 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
+from thinkrl.utils.reasoning import OPENING, end_of_reasoning
+
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL)
 
 
@@ -60,9 +62,9 @@ def read_json(text: str) -> Any:
     Raises:
         ValueError: There is none.
     """
-    answer = text.rpartition("</think>")[2]
+    answer = text[end_of_reasoning(text) :]
     fences = _FENCED.findall(answer)
-    is_finished = "<think>" not in answer
+    is_finished = OPENING.search(answer) is None
     for candidate in (text, answer, *(fences if len(fences) == 1 and is_finished else ())):
         try:
             return json.loads(candidate)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from thinkrl.rewards.final_answer import reply_of
+from thinkrl.utils.reasoning import reply_of
 
 _FENCE = re.compile(
     r"```[ \t]*(?P<label>[\w+#-]*)[ \t]*\n(?P<code>.*?)"

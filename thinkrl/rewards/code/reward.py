@@ -16,7 +16,7 @@ class CodeReward(Reward):
     """1 if the answer's Python program passes all of the row's tests in a sandbox, and otherwise 0.
 
     The tests are HumanEval's `test` and `entry_point`, a list of asserts, or cases of standard
-    input and output. The program is the last fenced block after any `</think>`, preferring one that
+    input and output. The program is the last fenced block after any reasoning, preferring one that
     defines the tested function, or else the text itself. It may continue the prompt's function.
 
     Args:
@@ -48,7 +48,7 @@ class CodeReward(Reward):
 
     def _prepare(self, episode: Episode) -> tuple[Program | None, Tests]:
         tests = self._runner.tests(episode.task)
-        return program_for(tests, episode.completion), tests
+        return program_for(tests, episode.reply), tests
 
     def _run(self, job: tuple[Program | None, Tests]) -> Verdict:
         grade = self._runner.grade(*job, keep_going=self._partial_credit)

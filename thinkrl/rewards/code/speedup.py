@@ -81,7 +81,7 @@ class SpeedupReward(Reward):
     def _prepare(self, episode: Episode) -> _Race:
         tests = self._runner.tests(episode.task)
         baseline = self._baseline(episode.task, tests)
-        program = program_for(tests, episode.completion)
+        program = program_for(tests, episode.reply)
         return _Race(program, baseline, tests, _shape(program) == _shape(baseline))
 
     def _run(self, race: _Race) -> Verdict:

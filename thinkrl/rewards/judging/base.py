@@ -23,11 +23,11 @@ class Case:
 
     @classmethod
     def from_episode(cls, episode: Episode, reference_column: str | None) -> "Case":
-        """Take all that followed the task's messages as the answer, tool turns included."""
+        """Take all that followed the task's messages as the answer, without its reasoning."""
         task = episode.task
         return cls(
             simplify(task.messages),
-            simplify(episode.messages[len(task.messages) :]),
+            simplify(episode.replies),
             read_column(task.row.columns, reference_column),
         )
 

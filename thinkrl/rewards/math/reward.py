@@ -6,7 +6,6 @@ from pydantic import PositiveFloat, validate_call
 
 from thinkrl.data.records import Episode
 from thinkrl.rewards.base import Failure
-from thinkrl.rewards.final_answer import reply_of
 from thinkrl.rewards.golds import GoldReward, gold_text
 from thinkrl.rewards.math.checker import CheckError, MathChecker
 from thinkrl.rewards.math.reading import (
@@ -17,6 +16,7 @@ from thinkrl.rewards.math.reading import (
     read_gold,
     tidied,
 )
+from thinkrl.utils.reasoning import reply_of
 
 # A longer answer is compared as text, so that a flood is wrong instead of timing out unscored.
 _MAX_PARSED_CHARACTERS = 400
@@ -25,7 +25,7 @@ _MAX_PARSED_CHARACTERS = 400
 class MathReward(GoldReward):
     r"""1 if the final answer equals the gold one, by math-verify, and otherwise 0.
 
-    Reasoning in `<think>` is not read. The final answer is in `\boxed{...}`, or else in
+    Reasoning is not read. The final answer is in `\boxed{...}`, or else in
     `<answer>...</answer>`, or else after `####`, or else it is the last number or formula.
     Several different answers are one list, unless a correction withdraws the earlier ones. The same
     marks are read in the gold, so GSM8K's and MATH's solutions work as they are.
@@ -77,7 +77,7 @@ class MathReward(GoldReward):
         return f", as brackets may mean a minus: write -{number} or {number}" if number else ""
 
     def _text_of(self, episode: Episode) -> str:
-        return "" if self._require_finished and episode.truncated else episode.completion
+        return "" if self._require_finished and episode.truncated else episode.reply
 
     def _is_correct(self, answer: str, accepted: list[str]) -> bool | Failure:
         return self._compare(accepted[0], answer)

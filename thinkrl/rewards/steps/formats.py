@@ -60,7 +60,7 @@ class ScalarFormat(Format):
 
     def encode(self, prompt: Prompt, steps: Sequence[str]) -> Encoded:
         """See `Format.encode`."""
-        prompt_ids = self.renderer.encode_prompt(prompt)
+        prompt_ids = self.renderer.encode_prompt(prompt).token_ids
         return Encoded(*encode_steps(self.source.tokenizer, prompt_ids, steps))
 
     def logits(self, solutions: Sequence[Encoded], max_tokens: int) -> Tensor:

@@ -38,7 +38,8 @@ class QwenFormat(ScalarFormat):
 
     def encode(self, prompt: Prompt, steps: Sequence[str]) -> Encoded:
         """See `Format.encode`."""
-        tokenizer, token_ids, ends = self.source.tokenizer, self.renderer.encode_prompt(prompt), []
+        tokenizer, ends = self.source.tokenizer, []
+        token_ids = list(self.renderer.encode_prompt(prompt).token_ids)
         for step in steps:
             token_ids += tokenizer.encode(step.strip(), add_special_tokens=False, verbose=False)
             ends.append(len(token_ids))

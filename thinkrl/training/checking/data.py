@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from itertools import islice
 from typing import Any
 
+from thinkrl.data.column_use import describe_columns
 from thinkrl.data.readers import Role, read_rows
 from thinkrl.data.records import Example, Row, Task, Trace, answered
 from thinkrl.data.rendering import DroppedRowError, Renderer
@@ -87,6 +88,8 @@ class DataAudit:
         if not self._counts:
             text += "\nNone is bad, overlong, a duplicate or shared with the held-out rows."
         yield Item("data", "ok" if self.num_rows["train"] else "fault", text)
+        if self.num_rows["train"]:
+            yield Item("columns", "ok", self._columns)
         for kind, meaning in _MEANINGS.items():
             if count := self._counts[kind]:
                 if kind == "overlong" and self._config.data.overlong != "error":
@@ -138,6 +141,7 @@ class DataAudit:
 
     def _read(self, renderer: Renderer[Any], check: Callable[[Any], None]) -> None:
         data = self._config.data
+        self._columns = describe_columns(data, renderer)
         rows = islice(self._rows("train"), self._stream_length() if data.streaming else None)
         for row, item in self._usable(rows, renderer, check):
             identity = derive_seed(renderer.identity(row))
@@ -204,6 +208,7 @@ def _attempt(work: Callable[[Any], Any], argument: Any) -> Any:
 
 def _with_overlong(renderer: Renderer[Any], overlong: str) -> Renderer[Any]:
     other = copy.copy(renderer)
+    other.chat = renderer.chat
     other.config = renderer.config.model_copy(update={"overlong": overlong})
     return other
 

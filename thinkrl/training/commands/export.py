@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from thinkrl.algorithms.migration import migrate_state
+from thinkrl.data.chat.supplied import note_supplied
 from thinkrl.peft.export import ExportCheck, check_destination, export
 from thinkrl.training.building import load_policy
 from thinkrl.training.config.files import read_config
@@ -14,7 +15,7 @@ from thinkrl.training.pairings import asked_by_run, open_paired
 from thinkrl.training.saving.checkpoint_files import DAMAGE, STATE_FILE, load_checkpoint
 from thinkrl.training.saving.checkpoints import Checkpoints
 from thinkrl.training.saving.ending import save_output
-from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, MODEL
+from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, MODEL, TEMPLATE
 from thinkrl.training.saving.saved_adapter import with_saved_adapter
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.logging import logger
@@ -50,6 +51,8 @@ def _save_policy_of(checkpoint: Path, folder: Path, trust_remote_code: bool) -> 
     except DAMAGE as error:
         raise InputError(f"{checkpoint} is damaged ({first_line(error)}). Name another.") from error
     model = open_paired(config.model, asked_by_run(config, "single"))
+    if (template := stored.with_name(TEMPLATE)).is_file():
+        note_supplied(model.tokenizer, template.read_text(encoding="utf-8"))
     policy = load_policy(config, model)
     config.algorithm.extend_policy(policy)
     saved = migrate_state(state, {"policy": policy})["weights"]

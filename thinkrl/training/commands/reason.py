@@ -16,7 +16,7 @@ from thinkrl.reasoning.explorer import Explorer
 from thinkrl.reasoning.mcts import MCTS
 from thinkrl.reasoning.page import render_page
 from thinkrl.reasoning.search import VOTES, ChainOfThought, Search, choose_solution
-from thinkrl.reasoning.thinking import BudgetedSampler, check_budget, split_thought
+from thinkrl.reasoning.thinking import BudgetedSampler, check_budget
 from thinkrl.reasoning.tree import Node
 from thinkrl.rewards.steps.base import StepScorer
 from thinkrl.training.commands.workshop import ReasoningConfig, Workshop
@@ -24,6 +24,7 @@ from thinkrl.training.memory import explaining_memory
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import write_atomically
 from thinkrl.utils.logging import WarnOnce, logger
+from thinkrl.utils.reasoning import split_thought
 
 PAGE = "tree.html"
 _PROBLEMS_AT_A_TIME, _MAX_TREES_ON_PAGE = 64, 1000
@@ -150,7 +151,7 @@ def _line(
         "prompt": str(task.messages[-1]["content"]),
         "gold": explorer.problem.gold(task),
         "solution": solution,
-        "reply": split_thought(solution).reply,
+        "reply": split_thought(task.opening + solution).reply,
         "answer": chosen and explorer.answer(chosen),
         "correct": grades[search.vote],
         "correct_by_vote": grades,

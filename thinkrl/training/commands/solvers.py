@@ -9,7 +9,7 @@ from thinkrl.data.records import Task, Trace, answered
 from thinkrl.data.rendering import Renderer
 from thinkrl.environments.rollout import Seeds
 from thinkrl.evaluation.figures import Sample
-from thinkrl.evaluation.prompts import MessageRenderer
+from thinkrl.evaluation.prompts import ServerRenderer, for_a_server
 from thinkrl.integration.chat.client import ChatClient, ChatConfig, ChatError
 from thinkrl.integration.http.client import map_in_threads
 from thinkrl.models.config import ModelConfig
@@ -71,7 +71,7 @@ class ServerSolver:
     """A `Solver` that asks a chat server. Its episodes have no tokens."""
 
     def __init__(self, server: ChatConfig, config: EvalConfig) -> None:
-        self.renderer: Renderer[Task] = MessageRenderer(config.data)
+        self.renderer: Renderer[Task] = ServerRenderer(config.data)
         self._client = ChatClient(server)
         self._params = config.rollout.params()
         self._warn = WarnOnce()
@@ -90,7 +90,7 @@ class ServerSolver:
         (task, seed), params = work, self._params
         try:
             reply = self._client.complete(
-                task.messages,
+                for_a_server(task.messages),
                 temperature=params.temperature,
                 max_new_tokens=params.max_new_tokens,
                 top_p=params.top_p,

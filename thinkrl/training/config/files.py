@@ -51,6 +51,9 @@ def read_config(source: Any, overrides: Overrides = ()) -> dict[str, Any]:
         values = source.model_dump(exclude_unset=True)
     else:
         raise InputError(f"A config is a path, a dict or a Config, not {type(source).__name__}.")
+    if values.get("library_versions") and isinstance(values.get("data"), dict):
+        # A run that began before the key existed chose its held-out rows without those columns.
+        values["data"] = {"context": [], **values["data"]}
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     for key, value in pairs:
         if key.count(".") >= limits.MAX_NESTING:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from thinkrl.data.config import DataConfig
 from thinkrl.training.config.files import read_config
 from thinkrl.training.config.schema import Config
 from thinkrl.training.saving.layout import CONFIG
@@ -30,16 +31,23 @@ _FIXED = (
 def with_earlier_defaults(config: Config) -> Config:
     """Keep the defaults that followed from the run's first length, such as a critic's warm-up.
 
-    Otherwise, raising `train.steps` could freeze a policy that is learning already.
+    Otherwise, raising `train.steps` could freeze a policy that is learning already. The rows are
+    rendered as they were, too.
     """
-    stored = _stored_config(config.train.output_dir.expanduser())["algorithm"]
+    whole = _stored_config(config.train.output_dir.expanduser())
+    stored, data = whole["algorithm"], whole.get("data", {})
+    keys = data.keys() & {"context", "template_date"} - config.data.model_fields_set
+    rendering = DataConfig.parse({key: data[key] for key in keys}).model_dump(include=keys)
     defaults = type(config.algorithm).model_construct()
     earlier = {
         key: stored[key]
         for key, value in defaults.for_run_of(config.train.steps)
         if key in stored and getattr(defaults, key) != value == getattr(config.algorithm, key)
     }
-    return config.model_copy(update={"algorithm": config.algorithm.model_copy(update=earlier)})
+    algorithm = config.algorithm.model_copy(update=earlier)
+    return config.model_copy(
+        update={"algorithm": algorithm, "data": config.data.model_copy(update=rendering)}
+    )
 
 
 def check_changes(folder: Path, settings: Mapping[str, Any]) -> None:

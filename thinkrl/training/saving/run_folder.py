@@ -18,7 +18,7 @@ from thinkrl.data.records import Episode
 from thinkrl.training.config.schema import Config
 from thinkrl.training.config.yaml_text import dump_yaml
 from thinkrl.training.saving.checkpoints import Checkpoints
-from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, LOGS, METRICS, MODEL
+from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, LOGS, METRICS, MODEL, TEMPLATE
 from thinkrl.training.saving.resuming import check_changes
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.files import explaining_writes, remove_atomically, write_atomically
@@ -27,7 +27,7 @@ from thinkrl.utils.ranks import ALONE, Ranks
 
 _LOCK = ".lock"
 _RESULTS = (CHECKPOINTS, MODEL, "critic")
-_RECORDS = (CONFIG, *LOGS)
+_RECORDS = (CONFIG, TEMPLATE, *LOGS)
 
 
 class RunFolder:
@@ -66,6 +66,11 @@ class RunFolder:
         """Store the resolved config, which can be passed to `--config` as it is."""
         text = dump_yaml(self.settings)
         self.write(lambda: write_atomically(self.path / CONFIG, text), CONFIG)
+
+    def write_template(self, source: str | None) -> None:
+        """Store a chat template that ThinkRL has supplied, for the export of a checkpoint."""
+        if source is not None:
+            self.write(lambda: write_atomically(self.path / TEMPLATE, source), TEMPLATE)
 
     def write(self, work: Callable[[], object], name: str = "") -> None:
         """Have the main rank write the file `name`. A full disk is a `WriteError` on all ranks."""

@@ -1,0 +1,1 @@
+"""One chat format: from a row's messages to tokens, and from a completion back to a message."""

@@ -1,0 +1,158 @@
+"""What a row offers the model besides its question: a system message, earlier turns, passages."""
+
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+from transformers import PreTrainedTokenizerBase
+
+from thinkrl.data.chat.messages import SYSTEM_ROLES
+from thinkrl.data.columns import prompt_column
+from thinkrl.data.config import TEMPLATE_PLACE, DataConfig
+from thinkrl.data.reading.turns import as_turns
+from thinkrl.data.records import Message
+from thinkrl.utils.errors import InputError
+
+TOOLS, OPTIONS = "tools", "chat_template_kwargs"
+_SYSTEM_COLUMNS, _HISTORY = ("system", "system_prompt"), "history"
+_ALPACA = ("system", _HISTORY, "input")
+
+
+@dataclass(frozen=True)
+class Context:
+    """The columns of one row that go with its prompt.
+
+    Attributes:
+        values: Those that are not empty, by name.
+        is_alpaca: Whether the prompt is an `instruction`.
+    """
+
+    values: Mapping[str, Any]
+    is_alpaca: bool
+
+    @classmethod
+    def of(cls, columns: Mapping[str, Any], config: DataConfig) -> Self:
+        """Find the columns that `data.context` names, and that are not part of the row already."""
+        template, own = config.prompt_template, prompt_column(columns)
+        is_alpaca = own == "instruction" and template is None
+        names = dict.fromkeys((*_ALPACA * is_alpaca, *config.context))
+        taken = {own, *(name for name in config.columns.values() if name not in config.columns)}
+        if template is not None:
+            # It says itself what stands in the question.
+            taken = {
+                *TEMPLATE_PLACE.findall(template),
+                *names.keys() - {*_SYSTEM_COLUMNS, _HISTORY},
+            }
+        values = {name: columns.get(name) for name in names if name not in taken}
+        return cls({name: value for name, value in values.items() if _is_given(value)}, is_alpaca)
+
+    @property
+    def system(self) -> str | None:
+        """The system message."""
+        texts = (self.values.get(name) for name in _SYSTEM_COLUMNS)
+        return next((text for text in texts if isinstance(text, str)), None)
+
+    def added_to(self, prompt: str | list[Message]) -> str | list[Message]:
+        """Return the prompt with the passages and the earlier turns. `system` is left for later."""
+        passages = [v for k, v in self.values.items() if k not in (*_SYSTEM_COLUMNS, _HISTORY)]
+        if isinstance(prompt, list):
+            # A request in `input`, or turns in `context`, are what these messages were made from.
+            return _with_passages(prompt, [text for text in passages if isinstance(text, str)])
+        history = _earlier_turns(self.values.get(_HISTORY))
+        for passage in passages:
+            if _is_conversation(turns := as_turns(passage)):
+                history += turns
+            elif (text := _as_text(passage)) not in prompt or self.is_alpaca:
+                prompt += f"\n\n{text}"
+        if history or (self.is_alpaca and self.system):
+            return with_system([*history, {"role": "user", "content": prompt}], self.system)
+        return prompt
+
+
+def with_system(messages: Sequence[Message], system: str | None) -> list[Message]:
+    """Return a conversation that opens with this system message, unless it has its own."""
+    if system is None or messages[0]["role"] in SYSTEM_ROLES:
+        return list(messages)
+    return [{"role": "system", "content": system}, *messages]
+
+
+def template_options(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a row's own variables for the chat template."""
+    options = columns.get(OPTIONS)
+    if not _is_given(options):
+        return {}
+    try:
+        options = dict(json.loads(options) if isinstance(options, str) else options or {})
+    except (ValueError, TypeError) as error:
+        raise InputError(
+            f"'{OPTIONS}' must hold variables for the chat template, but is {options!r:.60}."
+        ) from error
+    if reserved := sorted(options.keys() & _reserved_names()):
+        raise InputError(f"'{OPTIONS}' sets {reserved[0]}, which a row cannot. Remove it.")
+    # A table gives each row the keys of all the others.
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@cache
+def _reserved_names() -> set[str]:
+    names = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+    return {*names, "messages", "tokenizer", "as_prompt"} - {TOOLS, "documents"}
+
+
+def _is_given(value: Any) -> bool:
+    if isinstance(value, str):
+        return bool(value.strip())
+    return value is not None and value != [] and value != {}
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n".join(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _with_passages(messages: list[Message], passages: Sequence[str]) -> list[Message]:
+    first = next((i for i, message in enumerate(messages) if message["role"] == "user"), None)
+    shown = json.dumps(messages, ensure_ascii=False, default=str) if passages else ""
+    new = [p for p in passages if json.dumps(p.strip(), ensure_ascii=False)[1:-1] not in shown]
+    if first is None or not new:
+        return messages
+    added = with_text_added(messages[first], "\n\n".join(new))
+    return [*messages[:first], added, *messages[first + 1 :]]
+
+
+def with_text_added(message: Message, text: str) -> Message:
+    """Return a message with a further paragraph."""
+    content = message["content"]
+    if isinstance(content, list):
+        return {**message, "content": [*content, {"type": "text", "text": f"\n\n{text}"}]}
+    return {**message, "content": f"{content}\n\n{text}"}
+
+
+def _earlier_turns(history: Any) -> list[Message]:
+    if isinstance(history, str):
+        try:
+            history = json.loads(history)
+        except ValueError:
+            history = [history]
+    if _is_conversation(turns := as_turns(history or [])):
+        return list(turns)
+    messages: list[Message] = []
+    for pair in history if isinstance(history, list) else [history]:
+        if not (isinstance(pair, list) and [type(text) for text in pair] == [str, str]):
+            raise InputError(
+                f"'history' must list pairs of an instruction and its answer, but has "
+                f"{pair!r:.60}. If the model is not to see it, set data.columns.history=null."
+            )
+        messages += [
+            {"role": "user", "content": pair[0]},
+            {"role": "assistant", "content": pair[1]},
+        ]
+    return messages

@@ -1,0 +1,107 @@
+"""Giving the turns of other tools the usual roles: ShareGPT's, ms-swift's and OpenAI's."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from thinkrl.utils.errors import InputError
+
+_CALL = "tool_call"
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "tool_response", "function", "ipython"), "tool"),
+    "function_response": "tool",
+    **dict.fromkeys((_CALL, "function_call"), _CALL),
+    "system": "system",
+    "developer": "developer",
+}
+# LlamaFactory lets a thought come before the calls, and tags stand around them.
+_THOUGHT_AND_CALLS = re.compile(
+    r"(?P<thought>\s*<think>.*?</think>\s*)?(?:<tool_call>)?(?P<calls>.*?)(?:</tool_call>\s*)?",
+    re.DOTALL,
+)
+
+
+def as_turns(value: Any) -> Any:
+    """Return a conversation as a list of messages with roles, and any other value as it is."""
+    # In ShareGPT's pairs, `chosen` and `rejected` are single turns.
+    if isinstance(value, dict) and (value.keys() >= {"from", "value"} or "role" in value):
+        value = [value]
+    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
+        return value
+    messages: list[dict[str, Any]] = []
+    is_unfinished = False
+    for message in (message for turn in value for message in _messages_of(turn)):
+        is_call = message.get("role") == _CALL
+        message = _as_calling_turn(message) if is_call else message
+        is_own = bool(messages) and messages[-1].get("role") == message.get("role") == "assistant"
+        if is_own and (is_call or is_unfinished):
+            message = _joined(messages.pop(), message)
+        is_unfinished = message.pop("is_unfinished", False)
+        messages.append(message)
+    return messages
+
+
+def _messages_of(turn: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    # A table gives every message the keys of all the others, and templates test for a key.
+    message = {k: v for k, v in turn.items() if v is not None or k in ("content", "value")}
+    if isinstance(role := message.get("role"), str):
+        yield message | {"role": _ROLES.get(role.strip().lower(), role)}
+    elif message.keys() >= {"from", "value"}:
+        speaker, content = message.pop("from"), message.pop("value")
+        if (role := _ROLES.get(str(speaker).strip().lower())) is None:
+            raise InputError(
+                f"a turn is from {speaker!r:.40}. Use human, gpt, system, function_call or "
+                "observation, or write the conversation as 'messages' with roles."
+            )
+        yield {"role": role, "content": content, **message}
+    elif "human" in message:
+        roles = (("user", "human"), ("assistant", "assistant"))
+        yield from (
+            {"role": role, "content": message[key]} for role, key in roles if key in message
+        )
+    else:
+        yield _from_responses_api(message)
+
+
+def _from_responses_api(item: dict[str, Any]) -> dict[str, Any]:
+    match item.get("type"):
+        case "function_call":
+            return {"role": _CALL, "content": item}
+        case "function_call_output":
+            return {
+                "role": "tool",
+                "content": item.get("output"),
+                "tool_call_id": item.get("call_id"),
+            }
+        case "reasoning":
+            parts = item.get("content") or item.get("summary") or []
+            text = "\n\n".join(part.get("text", "") for part in parts)
+            thought = {"reasoning_content": text, "is_unfinished": True}
+            return {"role": "assistant", "content": "", **thought}
+    return item
+
+
+def _as_calling_turn(message: dict[str, Any]) -> dict[str, Any]:
+    calls, thought = message.get("content"), ""
+    if isinstance(calls, str) and (parts := _THOUGHT_AND_CALLS.fullmatch(calls)):
+        try:
+            calls, thought = json.loads(parts["calls"], strict=False), parts["thought"] or ""
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"a tool call must be JSON with a name and arguments, but is {calls!r:.60}."
+            ) from error
+    listed = calls if isinstance(calls, list) else [calls]
+    return {**message, "role": "assistant", "content": thought, "tool_calls": listed}
+
+
+def _joined(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    """Some tools give a turn's reasoning, its text and each of its calls a message of its own."""
+    contents = [content for m in (first, second) if (content := m.get("content"))]
+    joined = {**first, **second, "content": contents[0] if contents else ""}
+    if len(contents) == 2:
+        joined["content"] = [p for c in contents for p in (c if isinstance(c, list) else [c])]
+    calls = [*first.get("tool_calls", ()), *second.get("tool_calls", ())]
+    return {**joined, "tool_calls": calls} if calls else joined
