@@ -5,6 +5,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 
 import thinkrl
 from tests import tiny
+from tests.test_chat.formats import make_tokenizer
 
 ROOT = Path(__file__).parents[2]
 RECORD = "printf '%s\\0' \"$@\""
@@ -79,3 +81,20 @@ def test_the_slurm_job_points_its_trainers_at_its_server(run_script, tmp_path):
     assert (config.model.name, config.train.steps) == ("my/model", 7)
     assert (config.train.distributed, config.rollout.sampler) == ("fsdp", "vllm")
     assert config.rollout.vllm.url == "http://c:8000"
+
+
+def test_the_tool_example_trains_on_traces_and_then_with_the_tool(run_script, cli, tmp_path):
+    tokenizer = make_tokenizer()
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 1024}
+    model = tiny.save_model(tmp_path / "model", tokenizer=tokenizer, **sizes)
+    programs = {"thinkrl": f"{{ {RECORD}; echo; }} >> commands", "python": ":"}
+    run_script(["examples/tools/run.sh", str(model), "train.steps=1"], programs)
+    runpy.run_path("examples/tools/warehouse.py")["write_rows"](tmp_path / "runs/tools")
+
+    for arguments in recorded(tmp_path / "commands"):
+        status, _, errors = cli(*arguments, *["data.eval_rows=2"] * ("sft" not in arguments[2]))
+        assert status == 0, errors
+
+    assert (
+        "reward/valid_call/mean" in tiny.read_jsonl(tmp_path / "runs/tools/grpo/metrics.jsonl")[1]
+    )
