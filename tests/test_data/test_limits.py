@@ -1,13 +1,18 @@
 import gzip
 import json
+from functools import partial
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
+from tests import tiny
 from thinkrl import InputError
-from thinkrl.data.config import DataSource
+from thinkrl.data.config import DataConfig, DataSource
+from thinkrl.data.examples import RENDERERS
+from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.readers import read_rows
+from thinkrl.data.records import Row
 from thinkrl.utils import limits
 
 
@@ -63,3 +68,37 @@ def test_a_gzip_bomb_is_refused_before_its_first_row(tmp_path, monkeypatch):
         gzip.compress("".join(f'{{"q": "{system} {n}"}}\n' for n in range(400)).encode())
     )
     assert len(list(read_rows(source, "train"))) == 400
+
+
+HUGE = "a b " * 200_000
+
+
+@pytest.mark.parametrize("chat", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "row"),
+    [
+        ("prompts", {"prompt": HUGE}),
+        ("demonstrations", {"prompt": HUGE, "completion": "a"}),
+        ("pairs", {"prompt": "a", "chosen": "a", "rejected": HUGE}),
+        ("steps", {"prompt": "a", "steps": [HUGE, HUGE], "labels": [1, 1]}),
+    ],
+)
+def test_a_row_far_beyond_the_context_is_refused_unread(kind, row, chat, monkeypatch):
+    tokenizer, config, lengths = tiny.make_tokenizer(), DataConfig(chat=chat), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(
+        tokenizer, "encode", lambda t, **o: lengths.append(len(t)) or encode(t, **o)
+    )
+    make = RENDERERS.get(kind, partial(PromptRenderer, max_new_tokens=1))
+
+    with pytest.raises(InputError, match=r"too long: it has at least \d+ tokens"):
+        make(tokenizer, config, 64)(Row(row, "row 1"))
+
+    assert max(lengths) < len(HUGE) / 10
+
+
+def test_such_a_row_is_truncated_to_its_own_first_tokens():
+    tokenizer = tiny.make_tokenizer()
+    render = RENDERERS["demonstrations"](tokenizer, DataConfig(overlong="truncate"), 9)
+    (trace,) = render(Row({"text": HUGE}, "row 1")).traces
+    assert tokenizer.decode(trace.token_ids) == "<bos>a b a b "

@@ -51,7 +51,7 @@ class ExampleRenderer(Renderer[Example]):
         stop_tokens: Collection[int] = (),
     ) -> None:
         super().__init__(tokenizer, config, processor, stop_tokens)
-        self._max_length = max_length
+        self._max_length = self.max_tokens = max_length
         self._keep_tail = keep_tail
 
     def find_prompt(self, columns: Mapping[str, Any]) -> Prompt:

@@ -50,7 +50,7 @@ class PromptRenderer(Renderer[Task]):
                 f"rollout.max_new_tokens is {max_new_tokens}, which leaves no room for a prompt "
                 f"in the model's {context_length} tokens. Lower it."
             )
-        self._context_length = context_length
+        self.max_tokens = context_length
         self._max_new_tokens = max_new_tokens
 
     def render(self, row: Row) -> Task:
@@ -99,11 +99,11 @@ class PromptRenderer(Renderer[Task]):
         prompt_ids, opening = self.encode_prompt(shown, row.columns)
         if not prompt_ids:
             raise InputError("the prompt has no tokens. Repair or remove the row.")
-        limit = self._context_length
+        limit = self.max_tokens
         if limit is not None and len(prompt_ids) + self._max_new_tokens > limit:
             raise self.overlong_error(
-                f"the prompt is too long: its {len(prompt_ids)} tokens and "
-                f"rollout.max_new_tokens={self._max_new_tokens} exceed the model's {limit}.",
+                f"the prompt is too long: it has {self.counted(len(prompt_ids))} tokens, and with "
+                f"rollout.max_new_tokens={self._max_new_tokens} exceeds the model's {limit}.",
                 fix="Shorten it, lower rollout.max_new_tokens, or set data.overlong=drop.",
             )
         return Task(row, tuple(messages), prompt_ids, images=images_in(shown), opening=opening)

@@ -49,10 +49,12 @@ class Renderer(ABC, Generic[T]):
     Attributes:
         ignores_images: Whether rows may have images although no model will see them.
         runs_calls: Whether an environment will run the model's tool calls.
+        max_tokens: The most tokens in one sequence, if there is a limit.
     """
 
     ignores_images: ClassVar[bool] = False
     runs_calls = False
+    max_tokens: int | None = None
 
     def __init__(
         self,
@@ -76,6 +78,7 @@ class Renderer(ABC, Generic[T]):
             day=self.config.template_date,
             processor=self.processor,
             runs_calls=self.runs_calls,
+            max_tokens=self.max_tokens,
         )
 
     def __call__(self, row: Row) -> T:
@@ -158,6 +161,11 @@ class Renderer(ABC, Generic[T]):
             return True
         return self.config.chat is None and bool(self.tools_for(columns))
 
+    def counted(self, length: int) -> str:
+        """Word a number of tokens. A text that is far too long is not tokenised to its end."""
+        is_cut = self.max_tokens is not None and length >= 2 * self.max_tokens
+        return f"at least {length}" if is_cut else str(length)
+
     def overlong_error(self, cause: str, fix: str) -> InputError:
         """Return what to raise for a row that does not fit, by `data.overlong`."""
         is_dropped = self.config.overlong == "drop"
@@ -167,7 +175,8 @@ class Renderer(ABC, Generic[T]):
         """Refuse or drop a sequence with its answer that is too long, unless it is to be cut."""
         if length > limit and self.config.overlong != "truncate":
             raise self.overlong_error(
-                f"the row is too long: it has {length} tokens, and the limit is {limit}.",
+                f"the row is too long: it has {self.counted(length)} tokens, "
+                f"and the limit is {limit}.",
                 fix="Raise train.max_length, or set data.overlong to drop or truncate.",
             )
 

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from thinkrl.data.chat.tokens import encode_within
 from thinkrl.data.columns import check_text_or_messages
 from thinkrl.data.config import DataConfig
 from thinkrl.data.records import Example, Message, Row, Trace
@@ -24,16 +26,23 @@ Label = float | None
 
 
 def encode_steps(
-    tokenizer: PreTrainedTokenizerBase, prompt_ids: Sequence[int], steps: Sequence[str]
+    tokenizer: PreTrainedTokenizerBase,
+    prompt_ids: Sequence[int],
+    steps: Sequence[str],
+    limit: int | None = None,
 ) -> tuple[list[int], list[int]]:
     """Return what a PRM reads, in training and in scoring, and where it is read for each step.
 
-    Steps are tokenised apart, so that no later step can change the tokens of an earlier one.
+    Steps are tokenised apart, so that no later step can change the tokens of an earlier one. Far
+    beyond `limit` tokens, the rest is left out.
     """
+    encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
     token_ids, ends = list(prompt_ids), []
     for step in steps:
-        token_ids += tokenizer.encode(f"{step.strip()}\n", add_special_tokens=False, verbose=False)
+        token_ids += encode_within(encode, limit, f"{step.strip()}\n")
         ends.append(len(token_ids) - 1)
+        if limit is not None and len(token_ids) >= 2 * limit:
+            break
     return token_ids, ends
 
 
@@ -53,7 +62,7 @@ class StepRenderer(Renderer[Example]):
         self, tokenizer: PreTrainedTokenizerBase, config: DataConfig, max_length: int, **_: Any
     ) -> None:
         super().__init__(tokenizer, config)
-        self._max_length = max_length
+        self._max_length = self.max_tokens = max_length
 
     def find_prompt(self, columns: Mapping[str, Any]) -> str | list[Message]:
         """Return the question, which Math-Shepherd keeps in one text with the steps."""
@@ -72,7 +81,7 @@ class StepRenderer(Renderer[Example]):
         steps = _read_steps(columns)
         labels = _read_labels(columns, len(steps))
         prompt_ids = self.encode_prompt(self.find_prompt(columns), columns).token_ids
-        token_ids, ends = encode_steps(self.tokenizer, prompt_ids, steps)
+        token_ids, ends = encode_steps(self.tokenizer, prompt_ids, steps, self._max_length)
         self.check_length(len(token_ids), self._max_length)
         ends = [end for end in ends if end < self._max_length]
         known = {end: label for end, label in zip(ends, labels, strict=False) if label is not None}

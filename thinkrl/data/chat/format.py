@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -13,7 +13,7 @@ from thinkrl.data.chat.call_forms import CallReader, find_reader
 from thinkrl.data.chat.json_calls import Calls, read_json_calls
 from thinkrl.data.chat.messages import SYSTEM_ROLES, Conversation, Tool, is_trained
 from thinkrl.data.chat.template import MARKER, PROBE_CALL, PROBE_TOOL, QUESTION, ChatTemplate
-from thinkrl.data.chat.tokens import ChatTokens, encode_after
+from thinkrl.data.chat.tokens import ChatTokens, encode_after, encode_within
 from thinkrl.data.chat.turns import turn_text
 from thinkrl.data.image_places import images_in
 from thinkrl.data.processor import Processor
@@ -47,6 +47,7 @@ class ChatFormat:
         processor: The model's processor, if it takes images.
         runs_calls: Whether the model's calls will be run. A form that cannot be read is then
             replaced by JSON.
+        max_tokens: The most that a sequence may have. One far beyond is not tokenised to its end.
     """
 
     def __init__(
@@ -57,12 +58,15 @@ class ChatFormat:
         day: date | None = None,
         processor: Processor | None = None,
         runs_calls: bool = False,
+        max_tokens: int | None = None,
     ) -> None:
         self._tokenizer, self._processor, self._runs_calls = tokenizer, processor, runs_calls
         self._declared_stop_tokens = stop_tokens
         self._plain = ChatTemplate(tokenizer, self._source_for(None), day)
         self._own_for_tools = ChatTemplate(tokenizer, self._source_for([PROBE_TOOL]), day)
         self._tokens = ChatTokens(tokenizer, self._plain.source + self._own_for_tools.source)
+        self._encode = partial(encode_within, self._tokens.encode, max_tokens)
+        self._encode_text = partial(encode_within, partial(encode, tokenizer), max_tokens)
 
     def prompt(self, chat: Conversation, start: int = 0) -> Prompt:
         """Return the prompt of the assistant's next turn.
@@ -74,7 +78,7 @@ class ChatFormat:
         template, chat = self._template_for(chat), self._tokens.escape(chat)
         template.check_shows(chat, start)
         text = template.render(chat, as_prompt=True)
-        return _prompt(self._tokens.encode(self._expand(text, chat.messages)), text)
+        return _prompt(self._encode(self._expand(text, chat.messages)), text)
 
     def text_prompt(self, text: str) -> Prompt:
         """Return the prompt of a text that is formatted already, and keeps its control tokens."""
@@ -95,8 +99,8 @@ class ChatFormat:
             prompt, shown = template.render(history, as_prompt=True), index + 1
             text = turn_text(template, history, prompt, chat.messages[index])
             prompt = self._expand(prompt, history.messages)
-            prompt_ids = self._tokens.encode(prompt)
-            own = encode_after(self._tokens.encode, prompt, prompt_ids, text)
+            prompt_ids = self._encode(prompt)
+            own = encode_after(self._encode, prompt, prompt_ids, text)
             ended = self._until_terminator(own, prompt_ids)
             own = ended or own + self._terminator(template, chat, index)
             mask = [False] * len(prompt_ids) + [True] * len(own)
@@ -122,7 +126,7 @@ class ChatFormat:
         history = chat.with_messages(*chat.messages[:-1])
         prompt_ids = self.prompt(history).token_ids
         text = self._template_for(chat).render(self._tokens.escape(chat), as_prompt=False)
-        token_ids = tuple(self._tokens.encode(self._expand(text, chat.messages)))
+        token_ids = tuple(self._encode(self._expand(text, chat.messages)))
         start = max(1, min(common_prefix_length(prompt_ids, token_ids), len(token_ids) - 1))
         mask = tuple(position >= start for position in range(len(token_ids)))
         return Trace(token_ids, mask, images=images_in(chat.messages))
@@ -228,9 +232,6 @@ class ChatFormat:
         processor = self._processor
         return text if processor is None else processor.expand(text, images_in(messages))
 
-    def _encode_text(self, text: str) -> list[int]:
-        return encode(self._tokenizer, text)
-
     def _until_terminator(self, token_ids: list[int], prompt_ids: Sequence[int] = ()) -> list[int]:
         """Cut after the first of the stop tokens that end a text. Without one, return nothing."""
         ends = [t + 1 for t, token in enumerate(token_ids) if token in self._stop_tokens]
@@ -259,7 +260,7 @@ class ChatFormat:
                 for more in ((), (following,))
             )
             after = longer.rpartition(MARKER)[2].removeprefix(ended.rpartition(MARKER)[2])
-            if (first := self._tokens.encode(after.lstrip())[:1]) and first[0] in self._stop_tokens:
+            if (first := self._encode(after.lstrip())[:1]) and first[0] in self._stop_tokens:
                 return first
         return self._eos
 

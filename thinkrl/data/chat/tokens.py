@@ -18,6 +18,7 @@ from thinkrl.utils.tokenizer import users_tokens
 _BEFORE, _, _AFTER = mark_control_tokens("a", re.compile("a")).partition("a")
 _CALL_TAGS = "</?tool_call>"
 _OF_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
+_LEAST_CUT, _CHARACTERS_PER_TOKEN = 2**16, 4
 _ANCHORS = ("\n", "0", "a")
 
 
@@ -79,6 +80,19 @@ class ChatTokens:
 
     def _marked(self, value: Any) -> Any:
         return mark_control_tokens(value, self._controls)
+
+
+def encode_within(encode: Callable[[str], list[int]], limit: int | None, text: str) -> list[int]:
+    """Return a text's tokens, or only twice `limit` of them if it is far longer than that.
+
+    A tokenizer takes over a hundred bytes of memory for each byte of text.
+    """
+    size = max(_LEAST_CUT, _CHARACTERS_PER_TOKEN * 2 * (limit or 0))
+    while limit is not None and size < len(text):
+        if len(token_ids := encode(text[:size])) > 2 * limit:
+            return token_ids[: 2 * limit]
+        size *= 2
+    return encode(text)
 
 
 def encode_after(
