@@ -54,6 +54,7 @@ def assert_is_applied(folder, expected):
     [
         ("qwen3_5", hf.AutoModelForImageTextToText, lora(target_modules="all-linear")),
         ("qwen3_5", hf.AutoModelForCausalLM, lora(modules_to_save=["lm_head", "model.norm"])),
+        ("qwen3_5", hf.AutoModelForCausalLM, lora(modules_to_save=["norm"])),
         ("qwen3_5", hf.AutoModelForCausalLM, lora(target_modules=r"model\.layers\.1\..*_proj")),
         ("qwen3_5", hf.AutoModelForCausalLM, lora(alpha_pattern={"^model.layers.0.*": 64})),
         ("qwen3_5_moe", hf.AutoModelForCausalLM, lora(target_parameters=["experts.down_proj"])),
@@ -165,3 +166,35 @@ def test_a_target_that_cannot_be_merged_is_refused_before_training(checkpoint, t
     """peft adapts a depthwise convolution if the rank is a multiple of its channels."""
     with pytest.raises(thinkrl.InputError, match="conv1d could not be exported"):
         train(checkpoint("qwen3_5_text"), peft={"r": 48, "target_modules": ["conv1d"]})
+
+
+_MAMBA = {"n_groups": 1, "num_heads": 4, "head_dim": 16, "state_size": 4, "chunk_size": 8}
+_ZAMBA = {
+    "num_hidden_layers": 4,
+    "layers_block_type": ["mamba", "hybrid"] * 2,
+    "num_attention_heads": 4, "n_mamba_heads": 4, "mamba_d_state": 4, "chunk_size": 8,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "adapter"),
+    [
+        ("mamba2", _MAMBA, {"r": 2}),
+        ("zamba2", _ZAMBA, {"r": 2}),
+        ("deepseek_v3", {}, {"r": 2, "target_modules": ["o_proj", "up_proj"]}),
+        ("gpt_oss", {}, {"method": "ia3"}),
+        ("qwen3_5_text", {}, {"method": "ia3"}),
+    ],
+)
+def test_a_new_adapter_finds_layers_that_train_and_export(train, tmp_path, kind, changes, adapter):
+    base = tiny.save_model(tmp_path / "base", kind, **changes)
+    thinkrl.export(train(base, peft=adapter), tmp_path / "out")
+    before, after = (logits_of(load_as_published(path)) for path in (base, tmp_path / "out"))
+    assert (after - before).abs().max() > 1e-3
+
+
+def test_an_adapter_of_some_tokens_is_trained_further(train, tmp_path):
+    base = tiny.save_model(tmp_path / "base", "gemma3_text")
+    config = lora(trainable_token_indices=[31, 32])
+    before = save_adapter(tmp_path / "a", load_as_published(base), config)
+    assert not torch.allclose(logits_of(loaded(train(tmp_path / "a", "dpo") / "model")), before)

@@ -48,7 +48,8 @@ def token_logprobs(
     def score(rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
         return logprobs_from_logits(to_logits(rows), tokens, temperature, with_entropy)
 
-    size = max(1, (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // head.out_features)
+    vocabulary = model.config.get_text_config().vocab_size
+    size = max(1, (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // vocabulary)
     chunks = zip(hidden.split(size), targets.split(size), strict=True)
     logprobs, entropy = zip(
         *(run_checkpointed(model, model.config, score, *c) for c in chunks), strict=True

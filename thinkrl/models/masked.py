@@ -1,5 +1,6 @@
 """Attention over a prefix tree in masked blocks, which serves any device and any kind of layer."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -37,6 +38,9 @@ class MaskedAttention:
         nodes = torch.arange(len(self._ends), device=self._ends.device)
         self._queries = nodes.split(self._block_size)
         self._keys = [torch.cat([self._earlier_keys(nodes, q), q]) for q in self._queries]
+        self._is_gathered = window is not None and not any(
+            map(self._is_large, range(len(self._keys)))
+        )
         self._masks: dict[int, Tensor] = {}
 
     def __call__(
@@ -44,13 +48,20 @@ class MaskedAttention:
     ) -> Tensor:
         """See `Attention`."""
         outputs = []
+        keys, values = self._for_each_block(key), self._for_each_block(value)
         for block, queries in enumerate(query.split(self._block_size, dim=2)):
-            attend = partial(self._attend, block, queries, key, value, options)
+            attend = partial(self._attend, block, queries, keys[block], values[block], options)
             if torch.is_grad_enabled() and (options.softcap or self._is_large(block)):
                 outputs.append(checkpoint(attend, use_reentrant=False))
             else:
                 outputs.append(attend())
         return torch.cat([output.transpose(1, 2) for output in outputs], dim=1)
+
+    def _for_each_block(self, states: Tensor) -> Sequence[Tensor]:
+        """Gather small windows at once, as each gather's backward pass fills a whole pack."""
+        if not self._is_gathered:
+            return [states] * len(self._keys)
+        return states.index_select(2, torch.cat(self._keys)).split([*map(len, self._keys)], dim=2)
 
     def _earlier_keys(self, nodes: Tensor, block: Tensor) -> Tensor:
         ancestors = nodes[(nodes < block[0]) & (block[0] < self._ends)]
@@ -67,7 +78,8 @@ class MaskedAttention:
     def _attend(
         self, block: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        key, value = (states.index_select(2, self._keys[block]) for states in (key, value))
+        if not self._is_gathered:
+            key, value = (states.index_select(2, self._keys[block]) for states in (key, value))
         if options.softcap or not self._on_cpu:
             # CUDA's fused kernels take a mask or grouped heads, but not both.
             repeats = query.shape[1] // key.shape[1]

@@ -53,13 +53,13 @@ class ScalarPolicy(TransformerPolicy):
         config.num_labels = 1
         try:
             model = classifier_class(config).from_config(config, dtype=source.dtype)
-        except ValueError as error:
+            nn.init.zeros_(model.score.weight)
+        except (ValueError, AttributeError) as error:
             raise InputError(
                 f"transformers has no sequence classifier for {config.model_type} to use as a "
                 "critic. Set algorithm.share_trunk=true."
             ) from error
         model.base_model.load_state_dict(trunk.state_dict())
-        nn.init.zeros_(model.score.weight)
         return cls.like(policy, model)
 
     @classmethod

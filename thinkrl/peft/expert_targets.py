@@ -77,6 +77,8 @@ class ExpertTargets:
         if targets is not None:
             settings.target_modules = set(targets) - set(self._names_without_a_layer())
         has_both_halves = targets is None or set(_HALVES) <= {_leaf(name) for name in targets}
+        if not has_both_halves and settings.target_modules & set(_HALVES):
+            settings.target_modules = self._linears_alone() - set(self._names_without_a_layer())
         if has_both_halves and _FUSED in map(_leaf, chosen):
             # Two layers in one matrix get the rank of two, as in peft's own conversion.
             pattern = rf".*\.{re.escape(_FUSED)}"

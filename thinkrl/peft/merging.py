@@ -54,7 +54,7 @@ def check_layers_merge(model: PreTrainedModel) -> None:
         except (AttributeError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(
                 f"peft: an adapter on {name} could not be exported, as it cannot be merged "
-                f"({first_line(error)}). Leave it out of peft.target_modules."
+                f"({first_line(error)}). Train one whose target_modules leave it out."
             ) from error
 
 

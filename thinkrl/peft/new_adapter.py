@@ -2,14 +2,19 @@
 
 import math
 import re
+from collections import Counter
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from thinkrl.models.loading import Head, ModelSource
 from thinkrl.peft.config import PeftConfig
 from thinkrl.peft.expert_targets import ExpertTargets
 from thinkrl.utils.errors import InputError, first_line
+
+# peft keeps this list inside a function. Their fused kernels would bypass an adapter there.
+_PEFT_REFUSES_OUT_PROJ = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 def attach_new_adapter(
@@ -24,11 +29,51 @@ def attach_new_adapter(
         frozen = source.family.frozen_modules(model, source)
         experts = ExpertTargets(model, config, frozen)
         experts.apply(settings)
-        if names := "|".join(map(re.escape, [*frozen, *experts.linear_routers])):
+        if config.method == "ia3" and config.target_modules is None:
+            _default_ia3_targets(model, settings)
+        left_out = [*frozen, *experts.linear_routers, *_unadaptable_layers(model, config)]
+        if names := "|".join(map(re.escape, left_out)):
             settings.exclude_modules = rf"({names})(\..*)?"
         return peft.get_peft_model(model, settings, revision=source.settings.revision).eval()
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"peft: {first_line(error)}") from error
+
+
+def _default_ia3_targets(model: PreTrainedModel, settings: Any) -> None:
+    """Where peft lists none, take the paper's: keys, values and the MLP's inner activations."""
+    from peft.utils import TRANSFORMERS_MODELS_TO_IA3_TARGET_MODULES_MAPPING as LISTED
+
+    if model.config.model_type in LISTED:
+        return
+    linears = [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]
+    targets = [name for name in linears if name.endswith((".k_proj", ".v_proj", ".down_proj"))]
+    if not targets:
+        known = ", ".join(sorted({name.rpartition(".")[2] for name in linears}))
+        raise InputError(f"ia3 has no default layers here. Set peft.target_modules, from: {known}.")
+    settings.target_modules = set(targets)
+    settings.feedforward_modules = {name for name in targets if name.endswith(".down_proj")}
+
+
+def _unadaptable_layers(model: PreTrainedModel, config: PeftConfig) -> list[str]:
+    """Return the layers that no adapter gets, or refuse those of them that the config names."""
+    if config.prefix_length:
+        return []
+    linears = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    uses = Counter(layer.weight for layer in linears.values())
+    # Two adapters could not be merged into one weight. A run goes on with those that it began with.
+    is_new = config.checkpoint_tensors is None
+    shared = [name for name, layer in linears.items() if is_new and uses[layer.weight] > 1]
+    for target in config.target_modules or ():
+        if any(f".{name}".endswith(f".{target}") for name in shared):
+            raise InputError(
+                f"peft.target_modules: layers named '{target}' share one weight, so their "
+                "adapters could not be exported. Remove the name."
+            )
+    if config.target_modules is None and model.config.model_type in _PEFT_REFUSES_OUT_PROJ:
+        return shared + [name for name in linears if name.endswith(".out_proj")]
+    return shared
 
 
 def _peft_config(config: PeftConfig, task_type: str, num_updates: int) -> Any:

@@ -38,7 +38,7 @@ def follow_renaming(config: Any, names: Sequence[str], model: PreTrainedModel) -
     _retarget(config, trained_as, modules, names)
     for key in ("modules_to_save", "target_parameters", "feedforward_modules"):
         if entries := getattr(config, key, None):
-            setattr(config, key, _moved_entries(entries, trained_as))
+            setattr(config, key, _moved_entries(entries, trained_as, [*modules, *weights]))
     for key in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
         if isinstance(patterns := getattr(config, key, None), dict):
             setattr(config, key, _moved_patterns(patterns, trained_as, prefixes))
@@ -77,14 +77,17 @@ def _retarget(
                 setattr(config, key, None)
 
 
-def _moved_entries(entries: str | Iterable[str], trained_as: Mapping[str, str]) -> list[str]:
+def _moved_entries(
+    entries: str | Iterable[str], trained_as: Mapping[str, str], names: Sequence[str]
+) -> list[str]:
     """To peft, one string is a pattern for whole names, and a list holds their endings."""
     if isinstance(entries, str):
         return [own for own, old in trained_as.items() if re.fullmatch(entries, old)]
     moved = []
     for entry in entries:
         found = [own for own, old in trained_as.items() if f".{old}".endswith(f".{entry}")]
-        moved += [entry] if all(own.endswith(entry) for own in found) else found
+        matched = {name for name in names if f".{name}".endswith(f".{entry}")}
+        moved += found if found and matched != set(found) else [entry]
     return moved
 
 
