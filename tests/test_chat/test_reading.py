@@ -4,7 +4,7 @@ import pytest
 
 from tests.test_chat.formats import CALLING, TOOL, call, make_tokenizer, task_of
 from thinkrl.data.chat.format import ChatFormat
-from thinkrl.data.chat.json_calls import UNREADABLE
+from thinkrl.data.chat.json_calls import UNREADABLE, read_json_calls
 from thinkrl.data.records import Trace, answered
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards
@@ -105,3 +105,22 @@ def test_a_call_in_the_reasoning_is_none_and_a_broken_one_is_marked():
     assert "tool_calls" not in chat.parse(f"{text}</think>Done.", "<think>", [TOOL])
     (broken,) = chat.parse("<tool_call>forecast", tools=[TOOL])["tool_calls"]
     assert broken["function"]["name"] == UNREADABLE
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "names"),
+    [
+        ('Like {"name": "Bob", "parameters": {}}. So 42.', None, []),
+        ('{"name": "nothing", "parameters": {}}', "", ["nothing"]),
+        ('So {"name": "forecast", "parameters": {}}', "So ", ["forecast"]),
+        (
+            '<tool_call>{"name": "forecast", "arguments": {}}</tool_call><tool_call>{"na',
+            "",
+            ["forecast", "unreadable_call"],
+        ),
+    ],
+)
+def test_json_is_a_call_only_where_one_is_meant(text, content, names):
+    before, calls = read_json_calls(text, [TOOL])
+    assert before == (text if content is None else content)
+    assert [found["function"]["name"] for found in calls] == names

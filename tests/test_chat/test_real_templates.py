@@ -11,6 +11,7 @@ import pytest
 from tests.test_chat.formats import TOOL, call, example, make_tokenizer, say, tags_in
 from thinkrl import InputError
 from thinkrl.data.chat.format import ChatFormat
+from thinkrl.data.chat.messages import Conversation
 from thinkrl.data.chat.supplied import supplied_template
 from thinkrl.utils.tokenizer import find_stop_tokens
 
@@ -147,3 +148,57 @@ def test_a_call_and_a_thought_parse_back(name):
         assert chat.parse(tokenizer.decode(own[:-1]), opening, tools) == turn
     # The calls were in the model's own form.
     assert "set writes_calls = true" not in (supplied_template(tokenizer) or "")
+
+
+def last_turn(name, messages, **columns):
+    tokenizer, declared = open_template(name)
+    traces = example(tokenizer, {"messages": messages, **columns}, stop=declared).traces
+    return tokenizer.decode([*turns_of(traces)][-1][1])
+
+
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if re.match(FAMILIES, name)])
+def test_text_beside_a_call_is_trained_once_and_a_thought_comes_first(name):
+    thinking = {
+        "tools": [TOOL],
+        "chat_template_kwargs": {"enable_thinking": True, "thinking": True},
+    }
+    beside = [FIRST, {**CALLING, "content": "Checking."}, RESULT, say("assistant", "Done")]
+    assert "Checking." not in last_turn(name, beside, **thinking)
+
+    inline = last_turn(
+        name, [FIRST, {**CALLING, "content": f"<think>{THOUGHT}</think>"}], **thinking
+    )
+    assert inline.index(THOUGHT) < inline.index("forecast")
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gptoss", "mistral_medium_3_5"])
+def test_reasoning_in_other_marks_is_written_in_the_templates_own(name):
+    options = {"chat_template_kwargs": {"enable_thinking": True}}
+    inline = last_turn(
+        name, [FIRST, say("assistant", f"<think>{THOUGHT}</think>Yes, very.")], **options
+    )
+    assert inline == last_turn(name, ROWS["reasoning"], **options)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "gptoss"])
+@pytest.mark.parametrize("content", ["Close it with </think> then", "<think>Hm</think>Then"])
+def test_reasoning_in_its_key_takes_nothing_from_the_content(name, content):
+    text = last_turn(name, [FIRST, say("assistant", content, reasoning_content=THOUGHT)])
+    assert all(part in text for part in (THOUGHT, *re.split("</?think>", content)))
+
+
+def test_reasoning_that_is_never_closed_is_no_reply():
+    with pytest.raises(InputError, match="never closed"):
+        last_turn("qwen3", [FIRST, say("assistant", "<think>cut off")])
+
+
+@pytest.mark.parametrize(
+    ("name", "turn"),
+    [
+        ("gptoss", {**CALLING, "tool_calls": [call(ARGUMENTS), call({"city": "Rome"})]}),
+        ("llama3_1", {**CALLING, "content": "Checking."}),
+    ],
+)
+def test_a_reward_model_is_not_trained_on_part_of_a_reply(name, turn):
+    with pytest.raises(InputError, match="leaves out"):
+        ChatFormat(open_template(name)[0]).transcript(Conversation([FIRST, turn], [TOOL]))

@@ -205,7 +205,7 @@ def test_context_reaches_the_model_whichever_column_names_the_prompt(name, conte
 @pytest.mark.parametrize(
     ("row", "settings", "expected"),
     [
-        ({"prompt": "Wet in Oslo?", "context": "Oslo"}, {}, "<user>Wet in Oslo?<end>"),
+        ({"prompt": "Wet in: Oslo", "context": "Oslo"}, {}, "<user>Wet in: Oslo<end>"),
         ({"prompt": "Wet?", "context": "Oslo"}, {"context": []}, "<user>Wet?<end>"),
         ({"prompt": "Wet?", "place": "Oslo"}, {"context": ["place"]}, "<user>Wet?\n\nOslo<end>"),
         ({"q": "Wet", "context": "Oslo"}, {"prompt_template": "{q}?"}, "<user>Wet?<end>"),
@@ -282,3 +282,73 @@ def test_a_text_for_pretraining_may_be_one_turn():
 def test_what_cannot_be_read_is_refused_with_its_row(row, message):
     with pytest.raises(InputError, match=f"row 1: .*{message}"):
         trained(row)
+
+
+@pytest.mark.parametrize("result", [["Paris", "Lyon"], [{"text": "a", "url": "b"}], []])
+def test_a_result_that_is_a_list_stays_one(result):
+    row = {"messages": [*OPENAI[:2], say("tool", result), YES], "tools": [TOOL]}
+    assert f"<tool>{json.dumps(result)}<end>" in trained(row, CALLING)[0]
+
+
+def test_an_argument_that_a_table_has_filled_with_null_is_left_out():
+    calling = say("assistant", "", tool_calls=[call({**OSLO, "days": None})])
+    row = {"messages": [ASK, calling, *OPENAI[2:]], "tools": [TOOL]}
+    assert trained(row, CALLING) == [WITH_A_CALL]
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "expected"),
+    [
+        ({"question": "The following", "input": "low"}, {}, "<user>The following\n\nlow<end>"),
+        ({"prompt": [ASK], "input": "content"}, {}, "<user>Wet?\n\ncontent<end>"),
+        ({"question": "Q", "input": {"input": "1"}}, {}, '<user>Q\n\n{"input": "1"}<end>'),
+        (
+            {"prompt": [ASK], "context": ["P1", "P2"], "history": [["Hi", "Ho"]]},
+            {},
+            "<user>Hi<end><assistant>Ho<end><user>Wet?\n\nP1\nP2<end>",
+        ),
+        (
+            {"prompt": "<user>Q<end><assistant>", "context": "P"},
+            {"chat": False},
+            "P\n\n<user>Q<end>",
+        ),
+        ({"prompt": "Q", "tools": ["search"]}, {"context": []}, "<user>Q<end>"),
+        ({"messages": [ASK], "functions": ["abs", "len"]}, {}, "<user>Wet?<end>"),
+    ],
+)
+def test_context_neither_vanishes_nor_takes_the_questions_place(row, settings, expected):
+    assert asked(row, **settings) == f"{expected}<assistant>"
+
+
+def test_a_formatted_text_gets_no_context():
+    assert trained({"text": "<user>Q<end>", "system": "S"}) == ["<user>{{Q<end>}}"]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        {"choices": [{"message": YES, "finish_reason": "length"}]},
+        {"choices": [{"message": say("assistant", None)}]},
+        {"status": "incomplete", "output": [{"type": "reasoning", "summary": [text("Hm")]}]},
+    ],
+)
+def test_a_logged_reply_that_is_not_whole_is_not_trained(response):
+    with pytest.raises(DroppedRowError):
+        trained({"request": {"messages": [ASK]}, "response": response})
+
+
+@pytest.mark.parametrize("saved", [json.dumps([ASK, YES]), [json.dumps(ASK), json.dumps(YES)]])
+def test_a_conversation_may_be_json_text(saved):
+    assert asked({"messages": saved}) == "<user>Wet?<end><assistant>"
+
+
+def test_a_tables_floats_and_empty_cells_are_undone():
+    calling = say("assistant", "", tool_calls=[call({**OSLO, "days": 2.0})])
+    (row,) = trained({"messages": [ASK, calling], "tools": [TOOL], "input": float("nan")}, CALLING)
+    assert '<user>Wet?<end><assistant>{{RUN forecast {"city": "Oslo", "days": 2}' in row
+
+
+def test_half_of_a_turn_cannot_be_marked():
+    calls = [say("tool_call", json.dumps(FUNCTION), loss=mark) for mark in (False, True)]
+    with pytest.raises(InputError, match="Mark them alike"):
+        trained({"messages": [ASK, *calls], "tools": [TOOL]}, CALLING)

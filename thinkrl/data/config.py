@@ -104,7 +104,8 @@ class DataConfig(Settings):
     context: tuple[str, ...] = ("system", "system_prompt", "history", "input", "context", "passage")
     """The columns that reach the model with the prompt, in rows that have them. `system` and
     `system_prompt` are a system message, `history` lists earlier turns, and any other follows
-    the question. Alpaca's `instruction` always has its `system`, `history` and `input`."""
+    the question. `[]` also leaves out a row's `tools` and `chat_template_kwargs`. Alpaca's
+    `instruction` always has its `system`, `history` and `input`."""
     examples: tuple[Shot, ...] = ()
     """Worked examples that the model sees before each prompt that it answers."""
     system_prompt: str | None = None

@@ -2,16 +2,19 @@
 
 import inspect
 import json
+import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import Any, Self
 
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.data.chat.messages import SYSTEM_ROLES
+from thinkrl.data.chat.messages import SYSTEM_ROLES, normal_messages
 from thinkrl.data.columns import prompt_column
 from thinkrl.data.config import TEMPLATE_PLACE, DataConfig
+from thinkrl.data.reading.layouts import is_request
 from thinkrl.data.reading.turns import as_turns
 from thinkrl.data.records import Message
 from thinkrl.utils.errors import InputError
@@ -19,6 +22,7 @@ from thinkrl.utils.errors import InputError
 TOOLS, OPTIONS = "tools", "chat_template_kwargs"
 _SYSTEM_COLUMNS, _HISTORY = ("system", "system_prompt"), "history"
 _ALPACA = ("system", _HISTORY, "input")
+_LEAST_QUOTED_WORDS = 4
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,12 @@ class Context:
     Attributes:
         values: Those that are not empty, by name.
         is_alpaca: Whether the prompt is an `instruction`.
+        is_continued: Whether the model goes on from the end of a text prompt, under `chat: false`.
     """
 
     values: Mapping[str, Any]
     is_alpaca: bool
+    is_continued: bool
 
     @classmethod
     def of(cls, columns: Mapping[str, Any], config: DataConfig) -> Self:
@@ -47,7 +53,10 @@ class Context:
                 *names.keys() - {*_SYSTEM_COLUMNS, _HISTORY},
             }
         values = {name: columns.get(name) for name in names if name not in taken}
-        return cls({name: value for name, value in values.items() if _is_given(value)}, is_alpaca)
+        if own == "messages" and is_request(values.get("input")):
+            del values["input"]
+        given = {name: value for name, value in values.items() if _is_given(value)}
+        return cls(given, is_alpaca, config.chat is False and not is_alpaca)
 
     @property
     def system(self) -> str | None:
@@ -57,16 +66,20 @@ class Context:
 
     def added_to(self, prompt: str | list[Message]) -> str | list[Message]:
         """Return the prompt with the passages and the earlier turns. `system` is left for later."""
-        passages = [v for k, v in self.values.items() if k not in (*_SYSTEM_COLUMNS, _HISTORY)]
-        if isinstance(prompt, list):
-            # A request in `input`, or turns in `context`, are what these messages were made from.
-            return _with_passages(prompt, [text for text in passages if isinstance(text, str)])
-        history = _earlier_turns(self.values.get(_HISTORY))
-        for passage in passages:
-            if _is_conversation(turns := as_turns(passage)):
+        history, passages = _earlier_turns(self.values.get(_HISTORY)), []
+        shown = prompt if isinstance(prompt, str) else "\n".join(map(_text_of, prompt))
+        for value in (v for k, v in self.values.items() if k not in (*_SYSTEM_COLUMNS, _HISTORY)):
+            if _is_conversation(turns := as_turns(value)):
                 history += turns
-            elif (text := _as_text(passage)) not in prompt or self.is_alpaca:
-                prompt += f"\n\n{text}"
+            elif self.is_alpaca or not _is_quoted(_as_text(value), shown):
+                passages.append(_as_text(value))
+        if isinstance(prompt, list):
+            is_new = not all(_text_of(turn) in shown for turn in history)
+            return _with_context(prompt, history * is_new, passages)
+        if self.is_continued:
+            # Anything after the prompt would stand in the model's own text.
+            return "\n\n".join([*map(_text_of, history), *passages, prompt])
+        prompt = "\n\n".join([prompt, *passages])
         if history or (self.is_alpaca and self.system):
             return with_system([*history, {"role": "user", "content": prompt}], self.system)
         return prompt
@@ -105,6 +118,8 @@ def _reserved_names() -> set[str]:
 def _is_given(value: Any) -> bool:
     if isinstance(value, str):
         return bool(value.strip())
+    if isinstance(value, float):
+        return not math.isnan(value)  # pandas' empty cell.
     return value is not None and value != [] and value != {}
 
 
@@ -118,14 +133,27 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _with_passages(messages: list[Message], passages: Sequence[str]) -> list[Message]:
+def _text_of(message: Message) -> str:
+    content = normal_messages([message])[0]["content"]
+    return content if isinstance(content, str) else "".join(p.get("text") or "" for p in content)
+
+
+def _is_quoted(passage: str, prompt: str) -> bool:
+    """Whether a prompt was made with the passage. A short one may occur in it by chance."""
+    passage = passage.strip()
+    if len(passage.split()) >= _LEAST_QUOTED_WORDS:
+        return passage in prompt
+    return re.search(rf"(?<!\w){re.escape(passage)}[ \t]*$", prompt, re.MULTILINE) is not None
+
+
+def _with_context(
+    messages: list[Message], history: Sequence[Message], passages: Sequence[str]
+) -> list[Message]:
     first = next((i for i, message in enumerate(messages) if message["role"] == "user"), None)
-    shown = json.dumps(messages, ensure_ascii=False, default=str) if passages else ""
-    new = [p for p in passages if json.dumps(p.strip(), ensure_ascii=False)[1:-1] not in shown]
-    if first is None or not new:
+    if first is None:
         return messages
-    added = with_text_added(messages[first], "\n\n".join(new))
-    return [*messages[:first], added, *messages[first + 1 :]]
+    question = reduce(with_text_added, passages, messages[first])
+    return [*messages[:first], *history, question, *messages[first + 1 :]]
 
 
 def with_text_added(message: Message, text: str) -> Message:

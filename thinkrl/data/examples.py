@@ -20,6 +20,7 @@ from thinkrl.data.steps import StepRenderer
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.reasoning import split_thought
 from thinkrl.utils.sequences import common_prefix_length
+from thinkrl.utils.tokenizer import decode
 
 Prompt = str | list[Message]
 Answer = str | list[Message]
@@ -96,11 +97,12 @@ class ExampleRenderer(Renderer[Example]):
         has_prompt = bool(prompt) and bool(self.config.prompt_template or prompt_column(columns))
         is_chat = has_pictures or (has_prompt and self.is_chat(prompt, columns))
         if isinstance(prompt, str) and isinstance(answer, str) and not is_chat:
-            text = self.as_text(prompt, columns)
+            text = self.as_text(prompt, columns if has_prompt else {})
             traces = [self.chat.text_trace(text, answer, keep_tail=self._keep_tail)]
         else:
             traces = self._encode_chat(self.as_messages(prompt, columns), answer, columns)
-        if self._keep_tail and _has_reasoning(answer):
+        thought = _reasoning_in(answer) if self._keep_tail else ""
+        if thought and thought in decode(self.tokenizer, traces[-1].token_ids):
             note_reasoning(self.tokenizer)
         fitted = [trace for trace in map(self._fit, traces) if any(trace.loss_mask)]
         if not fitted:
@@ -246,9 +248,10 @@ class LabelledRenderer(ExampleRenderer):
         return super().encode(row, prompt, answer)
 
 
-def _has_reasoning(answer: Answer) -> bool:
+def _reasoning_in(answer: Answer) -> str:
     last = {"content": answer} if isinstance(answer, str) else normal_messages(answer)[-1]
-    return bool(last.get("reasoning_content") or split_thought(str(last["content"])).reasoning)
+    given = last.get("reasoning_content") or split_thought(str(last["content"])).reasoning
+    return str(given).strip()
 
 
 def _is_whole_chat(answer: Any) -> bool:

@@ -14,7 +14,7 @@ from thinkrl.data.chat.messages import (
     Tool,
     normal_messages,
     normal_tools,
-    without_absent_arguments,
+    with_schema_arguments,
 )
 from thinkrl.data.columns import fill_template, prompt_column, prompt_in
 from thinkrl.data.config import TEMPLATE_PLACE, DataConfig
@@ -127,8 +127,13 @@ class Renderer(ABC, Generic[T]):
         """Return the columns that each part of a row comes from, such as its prompt."""
         template = self.config.prompt_template
         named = TEMPLATE_PLACE.findall(template) if template else [prompt_column(columns)]
-        settings = [name for name in (TOOLS, OPTIONS, "images", "image") if columns.get(name)]
-        names = [*named, *self.context_of(columns).values, *settings]
+        is_text = self.config.chat is False and not isinstance(
+            columns.get(prompt_column(columns) or ""), list
+        )
+        for_template = {} if is_text else self._for_template(columns)
+        settings = [name for name in (TOOLS, OPTIONS) if for_template.get(name)]
+        images = [name for name in ("images", "image") if columns.get(name)]
+        names = [*named, *self.context_of(columns).values, *settings, *images]
         return {"prompt": [name for name in dict.fromkeys(names) if name in columns]}
 
     def as_messages(
@@ -145,13 +150,15 @@ class Renderer(ABC, Generic[T]):
 
     def conversation(self, messages: Sequence[Message], columns: Mapping[str, Any]) -> Conversation:
         """Return messages in the normal form with a row's tools and template options."""
-        options = {**self.config.chat_template_options, **template_options(columns)}
+        own = template_options(self._for_template(columns))
+        options = {**self.config.chat_template_options, **own}
         options.pop(TOOLS, None)
         tools = self.tools_for(columns)
-        return Conversation([without_absent_arguments(m, tools) for m in messages], tools, options)
+        return Conversation([with_schema_arguments(m, tools) for m in messages], tools, options)
 
     def tools_for(self, columns: Mapping[str, Any]) -> list[Tool]:
         """Return the tools that the model is offered with a row."""
+        columns = self._for_template(columns)
         options = {**self.config.chat_template_options, **template_options(columns)}
         return normal_tools(columns.get(TOOLS)) or normal_tools(options.get(TOOLS))
 
@@ -194,6 +201,10 @@ class Renderer(ABC, Generic[T]):
         if isinstance(prompt, str) and not self.is_chat(prompt, columns):
             return self.chat.text_prompt(self.as_text(prompt, columns))
         return self.chat.prompt(self.conversation(self.as_messages(prompt, columns), columns))
+
+    def _for_template(self, columns: Mapping[str, Any]) -> Mapping[str, Any]:
+        """With no `data.context` at all, a row's tools and options are only for the rewards too."""
+        return columns if self.config.context else {}
 
     def _with_images(self, row: Row) -> Row:
         if self.processor is not None:

@@ -36,7 +36,9 @@ def encode_steps(
     Steps are tokenised apart, so that no later step can change the tokens of an earlier one. Far
     beyond `limit` tokens, the rest is left out.
     """
-    encode = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+    encode = partial(
+        tokenizer.encode, add_special_tokens=False, split_special_tokens=True, verbose=False
+    )
     token_ids, ends = list(prompt_ids), []
     for step in steps:
         token_ids += encode_within(encode, limit, f"{step.strip()}\n")

@@ -28,6 +28,8 @@ CLOSING = re.compile(
     + "|".join(re.escape(marks.closing) for marks in MARKS)
 )
 ANY_MARK = re.compile(f"{OPENING.pattern}|{CLOSING.pattern}")
+# What gpt-oss says before a call. Its chat template keeps that as reasoning.
+_PREAMBLE = "<|channel|>commentary<|message|>"
 _LONGEST_ENDING = 128
 
 
@@ -45,7 +47,8 @@ def split_thought(text: str) -> Thought:
     missing, as some chat templates write it. Without marks, all is reply.
     """
     if end := end_of_reasoning(text):
-        return Thought(ANY_MARK.sub("", text[:end]).strip(), reply_of(text).strip())
+        thought = ANY_MARK.sub("", text[:end]).replace(_PREAMBLE, "\n")
+        return Thought(thought.strip(), reply_of(text).strip())
     opened = OPENING.search(text)
     return Thought(text[opened.end() :].strip(), "") if opened else Thought("", text.strip())
 

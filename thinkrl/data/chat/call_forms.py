@@ -19,7 +19,7 @@ from thinkrl.data.chat.messages import Tool, normal_call, parameters_of, tool_ca
 from thinkrl.utils.errors import InputError
 
 CallReader = Callable[[str, Sequence[Tool]], tuple[str, Calls]]
-"""Takes a reply and the tools, and returns the text before any call, and the calls."""
+"""Takes a reply and the tools, and returns the text beside any calls, and the calls."""
 
 _NAME = r"(?P<name>[\w.:/-]+)"
 _AS_CALL = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
@@ -36,11 +36,13 @@ class _Form:
         start: A pattern for where the calls begin.
         field: The response template's field for them.
         rewrite: Brings their text into the shape that the field reads.
+        end: The mark after the calls, if the reply's text follows it.
     """
 
     start: str
     field: Mapping[str, Any]
     rewrite: Callable[[str], str] = str
+    end: str | None = None
 
     def __call__(self, text: str, tools: Sequence[Tool]) -> tuple[str, Calls]:
         if (begun := re.search(self.start, text)) is None:
@@ -51,7 +53,8 @@ class _Form:
             written = self.rewrite(text[begun.start() :])
             parsed = parse_response(written, template, prefix="", tools=list(tools))
             calls = [_typed(normal_call(call), tools) for call in parsed["tool_calls"]]
-        return text[: begun.start()], calls or [tool_call(UNREADABLE, {})]
+        after = text.rpartition(self.end)[2] if self.end and calls and self.end in text else ""
+        return text[: begun.start()] + after, calls or [tool_call(UNREADABLE, {})]
 
 
 def _each(opening: str, closing: str, content: str = "json", **options: Any) -> dict[str, Any]:
@@ -105,6 +108,7 @@ _FORMS = (
             unquoted_keys=True,
             string_delims=[['<|"|>', '<|"|>']],
         ),
+        end="<tool_call|>",
     ),
     # gpt-oss names the function before the channel or after it.
     _Form(

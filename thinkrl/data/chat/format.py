@@ -14,7 +14,7 @@ from thinkrl.data.chat.json_calls import Calls, read_json_calls
 from thinkrl.data.chat.messages import SYSTEM_ROLES, Conversation, Tool, is_trained
 from thinkrl.data.chat.template import MARKER, PROBE_CALL, PROBE_TOOL, QUESTION, ChatTemplate
 from thinkrl.data.chat.tokens import ChatTokens, encode_after, encode_within
-from thinkrl.data.chat.turns import turn_text
+from thinkrl.data.chat.turns import transcript_text, turn_text, with_reasoning_placed
 from thinkrl.data.image_places import images_in
 from thinkrl.data.processor import Processor
 from thinkrl.data.records import Message, Trace
@@ -75,7 +75,7 @@ class ChatFormat:
             chat: The conversation so far.
             start: How many of its messages were shown in an earlier prompt, and may be left out.
         """
-        template, chat = self._template_for(chat), self._tokens.escape(chat)
+        template, chat = self._prepared(chat)
         template.check_shows(chat, start)
         text = template.render(chat, as_prompt=True)
         return _prompt(self._encode(self._expand(text, chat.messages)), text)
@@ -90,7 +90,7 @@ class ChatFormat:
         Each turn follows the tokens of its served prompt, and ends in one terminator. It extends
         the sequence so far if that is still the prompt's start, and otherwise begins another.
         """
-        template, chat = self._template_for(chat), self._tokens.escape(chat)
+        template, chat = self._prepared(chat)
         traces: list[Trace] = []
         shown = 0
         for index in (i for i, m in enumerate(chat.messages) if i >= start and is_trained(m)):
@@ -125,7 +125,7 @@ class ChatFormat:
         """Return a whole conversation as a reward model is served it, with its last turn marked."""
         history = chat.with_messages(*chat.messages[:-1])
         prompt_ids = self.prompt(history).token_ids
-        text = self._template_for(chat).render(self._tokens.escape(chat), as_prompt=False)
+        text = transcript_text(*self._prepared(chat))
         token_ids = tuple(self._encode(self._expand(text, chat.messages)))
         start = max(1, min(common_prefix_length(prompt_ids, token_ids), len(token_ids) - 1))
         mask = tuple(position >= start for position in range(len(token_ids)))
@@ -218,6 +218,12 @@ class ChatFormat:
             raise InputError(
                 "The tokenizer has several chat templates, and no default. Set model.chat_template."
             ) from error
+
+    def _prepared(self, chat: Conversation) -> tuple[ChatTemplate, Conversation]:
+        """Return the template that writes a conversation, and what it is to be given."""
+        template = self._template_for(chat)
+        messages = (with_reasoning_placed(template, message) for message in chat.messages)
+        return template, self._tokens.escape(chat.with_messages(*messages))
 
     def _template_for(self, chat: Conversation) -> ChatTemplate:
         template = self._for_tools[0] if chat.uses_tools else self._plain

@@ -14,9 +14,10 @@ UNREADABLE = "unreadable_call"
 """The name of a call that the model began, but that cannot be read."""
 
 MAX_CALLS = 64
-_OPENING_TAG = re.compile(r"<tool_call>|\[TOOL_CALLS\]")
-_CALL_START = re.compile(r'\{\s*"(?:name|arguments|parameters|type)"\s*:')
-_BEGUN_CALL = re.compile(r'\{\s*"name"\s*:\s*"\w+"\s*,\s*"(?:arguments|parameters)"')
+_TAG_OR_CALL = re.compile(
+    r'(?P<tag><tool_call>|\[TOOL_CALLS\])|\{\s*"(?:name|arguments|parameters|type)"\s*:'
+)
+_BEGUN_CALL = re.compile(r'\{\s*"name"\s*:\s*"(\w+)"\s*,\s*"(?:arguments|parameters)"')
 
 
 def read_json_calls(text: str, tools: Sequence[Tool] = ()) -> tuple[str, Calls]:
@@ -25,17 +26,25 @@ def read_json_calls(text: str, tools: Sequence[Tool] = ()) -> tuple[str, Calls]:
     A call is a JSON object with `name`, and `arguments` or `parameters`, inside any tags or none.
     That covers the Hermes form (Qwen 2.5 and 3, SmolLM3), Llama 3's and Mistral's older one.
     """
-    calls: Calls = []
-    first, end = len(text), 0
-    for match in islice(_CALL_START.finditer(text), MAX_CALLS):
-        if match.start() >= end and (found := _call_at(text, match.start())):
-            calls.append(found[0])
-            first, end = min(first, match.start()), found[1]
-    if not calls and (begun := _BEGUN_CALL.search(text)):
-        first, calls = begun.start(), [tool_call(UNREADABLE, {})]
-    if tag := _OPENING_TAG.search(text):
-        first, calls = min(first, tag.start()), calls or [tool_call(UNREADABLE, {})]
-    return text[:first].removesuffix("<|python_tag|>") if calls else text, calls
+    found: dict[int, dict[str, Any]] = {}
+    offered, end, waiting_tag = {tool["function"]["name"] for tool in tools}, 0, None
+    for match in islice(_TAG_OR_CALL.finditer(text), 2 * MAX_CALLS):
+        if (start := match.start()) < end:
+            continue
+        if match["tag"]:
+            found[start], waiting_tag = tool_call(UNREADABLE, {}), start
+            continue
+        call, stop = _call_at(text, start) or (None, end)
+        if call is None and (begun := _BEGUN_CALL.match(text, start)):
+            call = tool_call(begun[1], {})
+        # Amid prose, an object with a name is more often an example than a call.
+        is_meant = found or not text[:start].removesuffix("<|python_tag|>").strip()
+        if call is not None and (is_meant or call["function"]["name"] in offered):
+            place = start if waiting_tag is None else waiting_tag
+            found[place] = call if stop > end else tool_call(UNREADABLE, {})
+            end, waiting_tag = stop, None
+    before = text[: min(found)].removesuffix("<|python_tag|>") if found else text
+    return before, list(found.values())[:MAX_CALLS]
 
 
 def json_at(text: str, start: int) -> tuple[Any, int]:

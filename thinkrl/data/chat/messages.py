@@ -5,6 +5,7 @@ have `reasoning_content`, `tool_calls` with a dict of arguments, and `weight: 0`
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -18,7 +19,7 @@ Tool = Mapping[str, Any]
 SYSTEM_ROLES = ("system", "developer")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # OpenAI's, ms-swift's and Axolotl's.
-_WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training")
+WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning")
 _IMAGE_PARTS = ("image", "image_url")
@@ -77,7 +78,7 @@ def normal_tools(value: Any, column: str = "tools") -> list[Tool]:
     if not all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions):
         raise InputError(
             f"'{column}' must list the JSON schemas of functions, but is {value!r:.60}. If the "
-            f"model is not to see it, set data.columns.{column}=null."
+            f"model is not to see it, set data.columns.{column}=null, or data.context=[]."
         )
     return [{"type": "function", "function": _normal_schema(function)} for function in functions]
 
@@ -105,15 +106,22 @@ def with_json_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
     return {**call, "function": {**call["function"], "arguments": arguments}}
 
 
-def without_absent_arguments(message: Message, tools: Sequence[Tool]) -> Message:
-    """A table gives each call the arguments of all the others, as nulls."""
-    known = {tool["function"]["name"]: parameters_of(tool) for tool in tools}
+def with_schema_arguments(message: Message, tools: Sequence[Tool]) -> Message:
+    """A table gives each call the arguments of all the others, as nulls, and widens 1 to 1.0."""
+    known = {tool["function"]["name"]: tool for tool in tools}
 
     def cleaned(call: Mapping[str, Any]) -> Mapping[str, Any]:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        own = known.get(name, arguments)
-        kept = {key: value for key, value in arguments.items() if value is not None or key in own}
-        return {**call, **tool_call(name, kept)}
+        if name not in known:
+            return call
+        nullable, schemas = _nullable_parameters(known[name]), parameters_of(known[name])
+        kept = {
+            key: value for key, value in arguments.items() if value is not None or key in nullable
+        }
+        return {
+            **call,
+            **tool_call(name, {k: _narrowed(v, schemas.get(k)) for k, v in kept.items()}),
+        }
 
     calls = message.get("tool_calls")
     return {**message, "tool_calls": [*map(cleaned, calls)]} if calls else message
@@ -131,8 +139,24 @@ def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
+def _narrowed(value: Any, schema: Any) -> Any:
+    is_integer = isinstance(schema, dict) and schema.get("type") == "integer"
+    return int(value) if is_integer and isinstance(value, float) and value.is_integer() else value
+
+
+def _nullable_parameters(tool: Tool) -> list[str]:
+    parameters = parameters_of(tool)
+    required = (parameters and tool["function"]["parameters"].get("required")) or ()
+    return [
+        name
+        for name, schema in parameters.items()
+        if name in required
+        or re.search(r'"null"|"nullable": true', json.dumps(schema, default=str))
+    ]
+
+
 def _normal_message(given: Message) -> dict[str, Any]:
-    own = (*_REASONING_KEYS, *_WEIGHT_KEYS, "tool_calls", "function_call", "refusal")
+    own = (*_REASONING_KEYS, *WEIGHT_KEYS, "tool_calls", "function_call", "refusal")
     message = {key: value for key, value in given.items() if key not in own and value is not None}
     content, thoughts, calls = _read_content(given.get("content"), given["role"])
     message["content"] = content or given.get("refusal") or ""
@@ -144,7 +168,9 @@ def _normal_message(given: Message) -> dict[str, Any]:
     listed = _from_json(given.get("tool_calls") or given.get("function_call") or [])
     if calls := [*calls, *(listed if isinstance(listed, list | tuple) else [listed])]:
         message["tool_calls"] = [normal_call(call) for call in calls]
-    if given["role"] == "assistant" and not _weight_of(given):
+    # An API gives null, and no empty text, for a reply that it has withheld.
+    is_withheld = given.get("content") is None and not (message["content"] or reasoning or calls)
+    if given["role"] == "assistant" and (is_withheld or not _weight_of(given)):
         message["weight"] = 0
     return message
 
@@ -154,9 +180,11 @@ def _read_content(content: Any, role: str) -> tuple[str | list[Any], list[str], 
     if content is None or isinstance(content, str):
         return content or "", [], []
     is_parts = isinstance(content, list) and all(_kind_of(part) for part in content)
-    if not is_parts or (
-        role == "tool" and not {*map(_kind_of, content)} <= {*_TEXT_PARTS, "image"}
-    ):
+    if role == "tool" and is_parts:
+        # A result may itself be a list, of texts or of documents that have one.
+        kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
+        is_parts = bool(kinds) and all(kind in (*_TEXT_PARTS, *_IMAGE_PARTS) for kind in kinds)
+    if not is_parts:
         if role != "tool" and not isinstance(content, int | float):
             raise InputError(f"a turn's content must be text or parts, but is {content!r:.60}.")
         return json.dumps(content, ensure_ascii=False, default=str), [], []
@@ -213,7 +241,7 @@ def _name_of_call(messages: Sequence[Message]) -> dict[str, str]:
 
 
 def _weight_of(message: Message) -> int:
-    for key in (key for key in _WEIGHT_KEYS if message.get(key) is not None):
+    for key in (key for key in WEIGHT_KEYS if message.get(key) is not None):
         if (weight := _WEIGHTS.get(str(message[key]).lower().removesuffix(".0"))) is None:
             raise InputError(
                 f"a turn's '{key}' is {message[key]!r:.20}, but a turn is trained in full or not "

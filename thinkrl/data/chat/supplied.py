@@ -31,7 +31,7 @@ _TOOLS = """\
     {%- set rewritten.text = text_of(message.content) -%}
     {%- for call in message.tool_calls -%}
       {%- set arguments = call.function.arguments -%}
-      {%- set rewritten.text = rewritten.text ~ ('\\n' if rewritten.text else '')
+      {%- set rewritten.text = rewritten.text ~ ('\\n' if rewritten.text[-1:] | trim else '')
         ~ '<tool_call>{"name": ' ~ call.function.name | tojson ~ ', "arguments": '
         ~ (arguments if arguments is string else arguments | tojson) ~ '}</tool_call>' -%}
     {%- endfor -%}
@@ -46,6 +46,10 @@ _TOOLS = """\
     {%- set rewritten.messages = rewritten.messages + [{
       'role': 'user' if message.role == 'tool' else 'assistant',
       'content': [{'type': 'text', 'text': rewritten.text}] if needs_parts else rewritten.text}] -%}
+    {%- if message.reasoning_content -%}
+      {%- set rewritten.messages = rewritten.messages[:-1]
+        + [dict(rewritten.messages[-1], reasoning_content=message.reasoning_content)] -%}
+    {%- endif -%}
     {%- set rewritten.text = '' -%}
   {%- endif -%}
 {%- endfor -%}
@@ -127,6 +131,7 @@ def save_supplied(tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
     """Write any supplied template over that of the tokenizer, which has been saved in `folder`."""
     if (source := supplied_template(tokenizer)) is None:
         return
-    has_own_for_tools = isinstance(own := tokenizer.chat_template, dict) and "tool_use" in own
-    name = f"{CHAT_TEMPLATE_DIR}/tool_use.jinja" if has_own_for_tools else CHAT_TEMPLATE_FILE
+    own = tokenizer.chat_template
+    is_for_tools = isinstance(own, dict) and source.endswith(own.get("tool_use", "\0"))
+    name = f"{CHAT_TEMPLATE_DIR}/tool_use.jinja" if is_for_tools else CHAT_TEMPLATE_FILE
     (folder / name).write_text(source, encoding="utf-8")

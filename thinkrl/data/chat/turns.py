@@ -29,7 +29,8 @@ def turn_text(template: ChatTemplate, history: Conversation, prompt: str, turn: 
         with_turn = history.with_messages(*history.messages, turn)
         template.check_shows(with_turn, len(history.messages), as_prompt=False)
     content = turn["content"]
-    end = reasoning.end_of_reasoning(content) if _starts_with_reasoning(content) else 0
+    is_inline = "reasoning_content" not in turn and _starts_with_reasoning(content, template)
+    end = reasoning.end_of_reasoning(content) if is_inline else 0
     thought = turn.get("reasoning_content") or reasoning.split_thought(content[:end]).reasoning
     if thought and reasoning.rules_out_reasoning(prompt):
         raise InputError(_why_no_reasoning(template, history))
@@ -38,15 +39,21 @@ def turn_text(template: ChatTemplate, history: Conversation, prompt: str, turn: 
         bare["content"] = content[end:].lstrip("\n")
     if not thought:
         text = _whole(template, history, prompt, bare if template.has_reasoning else turn)
-        return _without_thought(text, prompt)
+        text = _without_thought(text, prompt)
+        if is_inline and not end and CLOSING.search(text):
+            raise InputError("a turn's reasoning is never closed. Repair or remove the row.")
+        return text
+    called = [call["function"]["name"] for call in turn.get("tool_calls", ()) if end]
     for version in (turn, {**bare, "reasoning_content": thought})[: 1 + bool(end)]:
         try:
             text = _written(template, history, prompt, version)
         except InputError:
             continue
-        most_closings = max(1, len(CLOSING.findall(content)))
+        most_closings = max(1, len(CLOSING.findall(content)) + (not end))
         is_whole = all(_holds(text, part) for part in (thought, bare["content"]))
-        if is_whole and len(CLOSING.findall(text)) <= most_closings:
+        # Some templates write the content after the calls, and a thought must come before them.
+        is_first = not any(name in text[: max(0, text.find(thought))] for name in called)
+        if is_whole and is_first and len(CLOSING.findall(text)) <= most_closings:
             return text
     rest = _whole(template, history, prompt, bare)
     if empty := _EMPTY_THOUGHT.match(rest):
@@ -59,11 +66,46 @@ def turn_text(template: ChatTemplate, history: Conversation, prompt: str, turn: 
     return _after_opening(written, prompt) + rest.lstrip()
 
 
-def _starts_with_reasoning(content: str) -> bool:
-    """A reply that only speaks of the marks has text before the opening one."""
+def with_reasoning_placed(template: ChatTemplate, message: Message) -> Message:
+    """Move reasoning that opens a turn's content to its own key, if the template needs it there.
+
+    That is so if the turn has that key too, or if the template has other marks.
+    """
+    content, given = message["content"], message.get("reasoning_content")
+    if message["role"] != "assistant" or not isinstance(content, str):
+        return message
+    opened, end = OPENING.match(content.lstrip()), reasoning.end_of_reasoning(content)
+    is_foreign = opened and opened[0] not in template.source and template.has_reasoning
+    if not (opened and end and (given or is_foreign)):
+        return message
+    inline = reasoning.split_thought(content[:end]).reasoning
+    thoughts = dict.fromkeys(filter(None, (given, inline)))
+    placed = {"reasoning_content": "\n\n".join(thoughts)} if thoughts else {}
+    return {**message, **placed, "content": content[end:].lstrip("\n")}
+
+
+def transcript_text(template: ChatTemplate, chat: Conversation) -> str:
+    """Return a whole conversation's text, or raise an `InputError` if it lacks the last reply."""
+    *earlier, last = chat.messages
+    template.check_shows(chat, len(earlier), as_prompt=False)
+    if "reasoning_content" in last and not template.has_reasoning:
+        opening, closing = reasoning.THINK
+        thought = f"{opening}\n{last['reasoning_content'].strip()}\n{closing}\n\n"
+        last = {**last, "content": thought + last["content"]}
+    text = template.render(chat.with_messages(*earlier, last), as_prompt=False)
+    if not _holds(text, reasoning.reply_of(last["content"])):
+        raise InputError(
+            "the chat template leaves out the assistant's text. Set model.chat_template."
+        )
+    return text
+
+
+def _starts_with_reasoning(content: str, template: ChatTemplate) -> bool:
+    """The opening mark may be missing, if the closing one is the template's own."""
     first = reasoning.ANY_MARK.search(content)
     return first is not None and (
-        not content[: first.start()].strip() or CLOSING.fullmatch(first[0]) is not None
+        not content[: first.start()].strip()
+        or (CLOSING.fullmatch(first[0]) is not None and first[0] in template.source)
     )
 
 
@@ -99,6 +141,8 @@ def _written(template: ChatTemplate, history: Conversation, prompt: str, turn: M
         text = whole[len(prompt) :]
     else:
         *earlier, last = history.messages
+        # Gemma 4 puts the text beside a call after its result, where it would pass for this turn.
+        earlier = [{**m, "content": ""} if "tool_calls" in m else m for m in earlier]
         marked = [*earlier, {**last, "content": MARKER[::-1]}]
         opening, text = (
             template.render(

@@ -1,7 +1,9 @@
 """Giving rows the usual column names: other spellings, and the layouts of other tools."""
 
+import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeGuard
 
@@ -19,6 +21,7 @@ USUAL_COLUMNS = frozenset(
 _CHAT_COLUMNS = ("prompt", "messages", "completion", "chosen", "rejected")
 _REQUEST_KEYS = ("tools", "functions", "chat_template_kwargs")
 _LOG = ("request", "body", "response", "choices", "output")
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 SOURCES = {
     "messages": ("conversations", "conversation", *_LOG, "input"),
     "chosen": ("preferred_output", "messages", *COMPLETION_COLUMNS),
@@ -37,6 +40,7 @@ def standardised(row: Row) -> Row:
     try:
         for alias, name in _aliases(tuple(columns)).items():
             columns[alias] = columns[name]
+        _decode_conversations(columns)
         _add_logged_messages(columns)
         _add_sharegpt_messages(columns)
         for name in _CHAT_COLUMNS:
@@ -67,6 +71,13 @@ def without_aliases(columns: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in columns.items() if name not in aliases}
 
 
+def is_request(value: Any) -> bool:
+    """Whether a column holds a request to OpenAI's API, or the list of items that one sends."""
+    if isinstance(value, list):
+        return all(_is_dict(item) and item.keys() & {"role", "type"} for item in value)
+    return _is_dict(value) and bool(value.keys() & {"messages", "input", "body"})
+
+
 @lru_cache(maxsize=256)
 def _aliases(names: tuple[Any, ...]) -> dict[str, str]:
     """Map each plain name that the row lacks to the one column that is spelled like it."""
@@ -80,8 +91,31 @@ def _aliases(names: tuple[Any, ...]) -> dict[str, str]:
     return {alias: own[0] for alias, own in spellings.items() if len(own) == 1 and own != [alias]}
 
 
+def _decode_conversations(columns: dict[str, Any]) -> None:
+    """Tables keep a conversation, or each of its turns, as JSON text."""
+    for name in ("conversations", "conversation", *_CHAT_COLUMNS):
+        value = columns.get(name)
+        # Beside a plain prompt, JSON is what the model is to write.
+        if name == "completion" and not isinstance(columns.get("prompt"), list):
+            continue
+        if isinstance(value, list) and value and all(isinstance(turn, str) for turn in value):
+            value = f"[{','.join(value)}]"
+        if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
+            with suppress(ValueError, RecursionError):
+                turns = json.loads(value, strict=False)
+                if all(_is_dict(turn) and _is_turn(turn) for turn in turns):
+                    columns[name] = turns
+
+
+def _is_turn(turn: Mapping[str, Any]) -> bool:
+    has_text = not turn.keys().isdisjoint(("content", "tool_calls", "function_call"))
+    return ("role" in turn and has_text) or turn.keys() >= {"from", "value"}
+
+
 def _add_logged_messages(columns: dict[str, Any]) -> None:
     """Read a request to OpenAI's API, bare or in an envelope, and any response beside it."""
+    if columns.keys() & {*OWN_PROMPT_COLUMNS} - {"messages"}:
+        return
     envelopes = (columns.get(name) for name in ("request", "body", "input"))
     inner = (e["body"] if isinstance(e.get("body"), dict) else e for e in envelopes if _is_dict(e))
     request = next((body for body in inner if body.keys() & {"messages", "input"}), columns)
@@ -104,10 +138,14 @@ def _logged_replies(columns: Mapping[str, Any]) -> list[Any]:
     response = response["body"] if _is_dict(response.get("body")) else response
     choices, output = response.get("choices"), response.get("output")
     if isinstance(choices, list) and choices and _is_dict(choices[0]) and "message" in choices[0]:
-        return [choices[0]["message"]]
+        is_unfinished = choices[0].get("finish_reason") in ("length", "content_filter")
+        return [{**choices[0]["message"], "weight": 0} if is_unfinished else choices[0]["message"]]
     if isinstance(output, list) and all(_is_dict(item) and "type" in item for item in output):
-        return output
-    return [response] if response is not columns and "role" in response else []
+        replies = as_turns(output)
+    else:
+        replies = [response] if response is not columns and "role" in response else []
+    is_cut = response.get("status") == "incomplete" or response.get("stop_reason") == "max_tokens"
+    return [{**reply, "weight": 0} if is_cut else reply for reply in replies]
 
 
 def _add_sharegpt_messages(columns: dict[str, Any]) -> None:
@@ -147,9 +185,11 @@ def _add_pair(columns: dict[str, Any]) -> None:
 
 
 def _add_other_names(columns: dict[str, Any]) -> None:
-    for usual, other in (("label", "kto_tag"), ("tools", "functions")):
-        if other in columns and (usual != "tools" or "messages" in columns):
-            columns.setdefault(usual, columns[other])
+    if "kto_tag" in columns:
+        columns.setdefault("label", columns["kto_tag"])
+    # Other data sets list mere names there.
+    if "messages" in columns and re.search(r"\bname\W+:", str(columns.get("functions"))):
+        columns.setdefault("tools", columns["functions"])
     # ms-swift gives a text for pretraining as one turn of the assistant.
     if isinstance(messages := columns.get("messages"), list) and len(messages) == 1:
         turn = messages[0] if _is_dict(messages[0]) else {}

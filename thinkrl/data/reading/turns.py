@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from thinkrl.data.chat.messages import WEIGHT_KEYS
 from thinkrl.utils.errors import InputError
 
 _CALL = "tool_call"
@@ -99,6 +100,12 @@ def _as_calling_turn(message: dict[str, Any]) -> dict[str, Any]:
 
 def _joined(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
     """Some tools give a turn's reasoning, its text and each of its calls a message of its own."""
+    marks = [{key: m[key] for key in WEIGHT_KEYS if key in m} for m in (first, second)]
+    if len({all(own.values()) for own in marks}) > 1:
+        raise InputError(
+            "a call and the message before it are one turn, but only one is marked to be trained. "
+            "Mark them alike."
+        )
     contents = [content for m in (first, second) if (content := m.get("content"))]
     joined = {**first, **second, "content": contents[0] if contents else ""}
     if len(contents) == 2:

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from thinkrl.data.batch import Batch
+from thinkrl.data.chat.format import ChatFormat
+from thinkrl.data.chat.messages import Conversation
 from thinkrl.data.records import Trace
 from thinkrl.integration.chat.cache import ReplyCache
 from thinkrl.integration.chat.replies import Usage, read_json
@@ -20,8 +22,9 @@ from thinkrl.rewards.judging.prompts import escape_first
 from thinkrl.sampling.local import LocalSampler
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.reasoning import opened_by
 from thinkrl.utils.sequences import common_prefix_length
-from thinkrl.utils.tokenizer import decode, encode, render_chat
+from thinkrl.utils.tokenizer import decode
 
 Ids = tuple[int, ...]
 
@@ -49,6 +52,7 @@ class LocalJudge:
         self._special = {
             i: t.content for i, t in tokenizer.added_tokens_decoder.items() if t.special
         }
+        self._chat = ChatFormat(tokenizer)
         self._context = usable_length(self._source) or 2**31
         self._max_new_tokens = max_new_tokens
         self._cache = ReplyCache(cache)
@@ -94,10 +98,10 @@ class LocalJudge:
             # A tokenizer that normalises its input can make a special token of other characters.
             return Failure("the text spells one of the judge's special tokens")
         messages = [{"role": "user", "content": question}]
-        text = render_chat(
-            self._tokenizer, messages, add_generation_prompt=True, enable_thinking=False
-        )
-        return tuple(encode(self._tokenizer, text, templated=True))
+        prompt = self._chat.prompt(Conversation(messages, options={"enable_thinking": False}))
+        # Some templates open the reasoning whatever they are told, and the verdict is to follow it.
+        closing = f"\n{marks.closing}\n\n" if (marks := opened_by(prompt.opening)) else ""
+        return (*prompt.token_ids, *self._tokenizer.encode(closing, add_special_tokens=False))
 
     def _choose(self, prompts: Sequence[Ids], form: Form) -> list[Any]:
         options = [{form.field: value} for value in form.schema["enum"]]

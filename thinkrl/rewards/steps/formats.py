@@ -129,7 +129,9 @@ class TagFormat(Format):
     def _encode_after(self, context: str, text: str) -> list[int]:
         """SentencePiece would put a space before `text` if it came first."""
         alone, before, both = (
-            self.source.tokenizer.encode(part, add_special_tokens=False, verbose=False)
+            self.source.tokenizer.encode(
+                part, add_special_tokens=False, split_special_tokens=True, verbose=False
+            )
             for part in (text, context, context + text)
         )
         return list(both[len(before) :] if both[: len(before)] == before else alone)

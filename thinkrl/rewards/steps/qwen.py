@@ -41,7 +41,9 @@ class QwenFormat(ScalarFormat):
         tokenizer, ends = self.source.tokenizer, []
         token_ids = list(self.renderer.encode_prompt(prompt).token_ids)
         for step in steps:
-            token_ids += tokenizer.encode(step.strip(), add_special_tokens=False, verbose=False)
+            token_ids += tokenizer.encode(
+                step.strip(), add_special_tokens=False, split_special_tokens=True, verbose=False
+            )
             ends.append(len(token_ids))
             token_ids.append(self._tag_id)
         return Encoded(token_ids, ends)
