@@ -13,8 +13,10 @@ import thinkrl
 from tests import tiny
 from tests.test_integration.servers import settings
 from tests.test_integration.stand_in import StandIn
+from tests.test_rewards.episodes import make_episode
 from tests.test_vision import models as vision
 from thinkrl.data.batch import Batch
+from thinkrl.environments import Environment, Step
 from thinkrl.environments.calculator import calculator
 from thinkrl.models import causal
 from thinkrl.models.loading import ModelSource
@@ -22,6 +24,7 @@ from thinkrl.models.scalar import ScalarPolicy
 from thinkrl.models.transformer import TransformerPolicy
 from thinkrl.registry import ALGORITHM_REGISTRY
 from thinkrl.sampling import drawing
+from thinkrl.training.checking.answers import judge_answers
 from thinkrl.training.checking.data import DataAudit
 from thinkrl.training.checking.model import SelfTests
 
@@ -342,3 +345,29 @@ def test_an_earlier_run_and_a_full_disk_are_noticed(config, tmp_path, monkeypatc
     (tmp_path / "run").mkdir()
     (tmp_path / "run" / "metrics.jsonl").touch()
     assert "--resume" in check(config)["output"].text
+
+
+def test_rows_without_a_reward_and_a_limit_that_most_reach_are_found_or_ignored(config, tmp_path):
+    class Endless(Environment):
+        def step(self, message):
+            return Step("Go on.")
+
+    rows = [{"prompt": f"{n}+1=", "kind": "Sum" if n % 2 else "sum"} for n in range(8)]
+    tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    config["data"]["eval"], config["rewards"][0]["only"] = None, {"kind": "sum"}
+    config["rollout"] |= {"environment": Endless, "max_turns": 1, "max_new_tokens": 30}
+
+    items = check(config)
+
+    assert named(items, "warning") == {"no reward", "rewards", "out of turns"}
+    assert items["no reward"].text.startswith("4 rows")
+    assert "line 2: it has {'kind': 'Sum'}" in items["no reward"].text
+    ignoring = check(config, train__ignore_diagnoses=["unscored_rows", "out_of_turns"])
+    assert named(ignoring, "warning") == set()
+
+
+@pytest.mark.parametrize(("num_cut_off", "status"), [(5, "ok"), (6, "warning")])
+def test_most_answers_being_cut_off_is_a_warning(num_cut_off, status, config):
+    endings = ["length"] * num_cut_off + ["stop_token"] * (10 - num_cut_off)
+    group = [make_episode("a", finish_reason=ending) for ending in endings]
+    assert next(judge_answers([group], thinkrl.load_config(config), ())).status == status

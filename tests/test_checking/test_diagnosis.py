@@ -260,3 +260,28 @@ def test_a_resumed_run_repeats_nothing_and_misses_nothing(caplog):
         ("cut_off", 3),
     ]
     assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "sick", "healthy"),
+    [
+        ("cut_off", {"rollout/truncated": 0.6}, {"rollout/truncated": 0.4}),
+        ("out_of_turns", {"rollout/out_of_turns": 0.6}, {"rollout/out_of_turns": 0.4}),
+        ("failing_tools", {"tools/look/error_rate": 0.9}, {"tools/look/error_rate": 0.2}),
+        ("unscored_rows", {"reward/abstained": 0.5}, {"reward/abstained": 0.05}),
+        (
+            "failing_rewards",
+            {"reward/rare/failures": 1, "reward/rare/applied": 4},
+            {"reward/rare/failures": 1, "reward/rare/applied": 16},
+        ),
+    ],
+)
+def test_a_share_that_persists_is_named_unless_it_is_ignored(name, sick, healthy):
+    assert names([sick] * 10) == names([sick] * 3, {**GRPO, "train": {"steps": 3}}) == [name]
+    assert names([healthy] * 10) == []
+    assert names([sick] * 10, {**GRPO, "train": {"ignore_diagnoses": [name]}}) == []
+
+
+def test_an_unknown_diagnosis_cannot_be_ignored(config):
+    with pytest.raises(thinkrl.InputError, match="Did you mean 'cut_off'"):
+        thinkrl.load_config(config, ["train.ignore_diagnoses=cutoff"])

@@ -8,6 +8,7 @@ import torch
 from tests.test_rewards.episodes import make_episode
 from thinkrl import InputError
 from thinkrl.data.records import Trace
+from thinkrl.evaluation.summary import summarise_rollouts
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards
 
@@ -160,3 +161,34 @@ def test_what_an_answer_lacks_is_a_failure_and_not_zero():
     untokenised = replace(make_episode("x"), traces=(Trace((), ()),))
     with pytest.raises(InputError, match="have no tokens"):
         score(build(lambda completion_ids: list(map(len, completion_ids))), untokenised)
+
+
+@pytest.mark.parametrize(("value", "weight"), [(1e39, 1), (-1e39, 1), (1e30, 1e9), (1e30, 1e300)])
+def test_a_reward_beyond_float32_is_counted_as_unscored(value, weight):
+    rewards = build({"name": lambda completion: value * int(completion), "weight": weight})
+    fitting, huge = score(rewards, make_episode("0"), make_episode("1"))
+    assert (fitting.reward, huge.reward, huge.status) == (0, None, "failed")
+    with pytest.raises(InputError, match="failed on 1 of 1"):
+        score(rewards, make_episode("1"))
+
+
+@pytest.mark.parametrize("values", [(1e9, 1e9 + 1), (1e-50, 2e-50)])
+def test_rewards_that_float32_cannot_tell_apart_are_a_flat_group(values, caplog):
+    group = score(build(lambda completion: values[int(completion)]), *map(make_episode, "01"))
+    assert summarise_rollouts([group])["reward/flat_groups"] == 1
+    assert "equal in float32" in caplog.text
+
+
+def test_shares_are_of_the_rows_that_a_reward_applies_to(caplog):
+    rewards = build({"name": "exact_match", "only": {"level": 3}})
+    rows = [("7", 3), ("8", "3"), ("7", 4), ("7", "three")]
+    group = [make_episode(text, answer="7", level=level) for text, level in rows]
+    for episode in group:
+        rewards.check(episode.task)
+    rewards.finish_checks()
+
+    metrics = summarise_rollouts(rewards.score([group]))
+
+    assert (metrics["reward/exact_match/applied"], metrics["reward/abstained"]) == (2, 0.5)
+    assert metrics["reward/exact_match/correct"] == 0.5
+    assert "No reward applies to 2 of 4 rows" in caplog.text

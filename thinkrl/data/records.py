@@ -133,6 +133,9 @@ class Episode:
         metrics: The figures that they logged for the call that scored it.
         reward: The weighted sum; None if any reward failed or all abstained.
         environment_reward: The sum of the rewards that an environment's steps gave, if it had one.
+        was_rewarded: Whether any of those steps gave a reward, even one of 0.
+        out_of_turns: Whether it was `rollout.max_turns` that ended the attempt.
+        tool_errors: For each of the environment's tools, what each call raised, or None.
     """
 
     task: Task
@@ -147,6 +150,9 @@ class Episode:
     metrics: Mapping[str, float] = field(default_factory=dict)
     reward: float | None = None
     environment_reward: float | None = None
+    was_rewarded: bool = False
+    out_of_turns: bool = False
+    tool_errors: Mapping[str, list[str | None]] = field(default_factory=dict)
 
     @property
     def completion(self) -> str:
@@ -188,8 +194,13 @@ class Episode:
 
     @property
     def truncated(self) -> bool:
-        """Whether the token limit cut the attempt off."""
+        """Whether the attempt ran out of tokens or turns."""
         return self.traces[-1].finish_reason == "length"
+
+    @property
+    def out_of_tokens(self) -> bool:
+        """Whether the token limit or the end of the context cut the attempt off."""
+        return self.truncated and not self.out_of_turns
 
     @property
     def status(self) -> Status:

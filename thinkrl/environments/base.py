@@ -3,14 +3,17 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from thinkrl.data.records import Message
 from thinkrl.registry import ENVIRONMENT_REGISTRY
-from thinkrl.utils.components import ComponentConfig
-from thinkrl.utils.errors import InputError, blaming
+from thinkrl.utils.awaiting import result_of
+from thinkrl.utils.deadlines import USER_ERRORS, DeadlineError, call_within
+from thinkrl.utils.errors import InputError, blaming, describe_exception
 from thinkrl.utils.imports import construct
+from thinkrl.utils.user_code import UserCodeConfig
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,9 @@ class Step:
 class Environment(ABC):
     """The world of one episode. Each episode gets a new instance, built from the config's options.
 
-    `reset` and `step` may be `async`. Several episodes are stepped at a time, on threads. If either
-    raises, its episode has failed and gets no score.
+    `reset`, `step` and `close` may be `async`. Several episodes are stepped at a time, and each
+    instance is built, stepped and closed on one thread of its own. If a method raises, exits or
+    misses the deadline, its episode has failed and gets no score.
     """
 
     @property
@@ -55,17 +59,38 @@ class Environment(ABC):
         """Release what the episode held."""
 
 
-class EnvironmentConfig(ComponentConfig):
+class EnvironmentConfig(UserCodeConfig):
     """Names an environment. Other keys go to its constructor, and a bare name needs no braces."""
 
     name: str | type[Environment]
     """A registered name, `FILE.py:CLASS`, or from Python the class itself."""
 
     def resolve(self) -> type[Environment]:
-        """Import the class, and check that it can be built with the options."""
+        """Import the class."""
         with blaming("rollout.environment"):
             found = ENVIRONMENT_REGISTRY[self.name] if isinstance(self.name, str) else self.name
             if not (inspect.isclass(found) and issubclass(found, Environment)):
                 raise InputError("it is not a subclass of thinkrl.environments.Environment.")
-            construct(found, self.model_extra or {}).close()
         return found
+
+    def read_tools(self) -> Sequence[Mapping[str, Any]]:
+        """Check that an instance can be built with the options, and return its tools' schemas.
+
+        :meta private:
+        """
+        found = self.resolve()
+
+        def read() -> Sequence[Mapping[str, Any]]:
+            example = construct(found, self.model_extra or {}, ["deadline"])
+            try:
+                return example.tools  # type: ignore[no-any-return]
+            finally:
+                # As after an episode. This instance was never reset, which `close` may expect.
+                with suppress(*USER_ERRORS):
+                    result_of(example.close())
+
+        with blaming("rollout.environment"):
+            try:
+                return call_within(self.deadline, read)
+            except (DeadlineError, SystemExit) as error:
+                raise InputError(f"it could not be built: {describe_exception(error)}.") from error

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from thinkrl.data.chat.format import Prompt
 from thinkrl.data.chat.json_calls import UNREADABLE
@@ -14,12 +15,17 @@ from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Message, Task, Trace
 from thinkrl.environments.base import Environment, Step
 from thinkrl.environments.rollout import Groups, Seeds, answer_text
+from thinkrl.environments.tools import ToolEnvironment
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.awaiting import result_of
+from thinkrl.utils.deadlines import DEFAULT_DEADLINE, DeadlineError, call_on_workers
 from thinkrl.utils.errors import InputError, describe_exception
+from thinkrl.utils.limits import MAX_REWARD
 from thinkrl.utils.seeding import derive_seed
+from thinkrl.utils.workers import Worker
 
-_MAX_THREADS = 32
+_MAX_CONCURRENT_CALLS = 32
+_SECONDS_TO_CLOSE_ON_A_STOP = 2.0
 
 
 class MultiTurnRollout:
@@ -35,6 +41,7 @@ class MultiTurnRollout:
         renderer: The renderer of the tasks.
         max_turns: The most turns of the model.
         context_length: The most tokens in one sequence, if the model has a limit.
+        deadline: The most seconds for one call of an environment.
     """
 
     def __init__(
@@ -43,11 +50,13 @@ class MultiTurnRollout:
         renderer: PromptRenderer,
         max_turns: int,
         context_length: int | None,
+        deadline: float = DEFAULT_DEADLINE,
     ) -> None:
         self._make_environment = make_environment
         self._renderer = renderer
         self._max_turns = max_turns
         self._context_length = context_length or math.inf
+        self._deadline = deadline
 
     def __call__(
         self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
@@ -58,22 +67,49 @@ class MultiTurnRollout:
             for task, own in zip(tasks, seeds, strict=True)
         ]
         plays = [play for group in groups for play in group]
-        with ThreadPoolExecutor(_MAX_THREADS, "thinkrl-environment") as threads:
-            try:
-                list(threads.map(partial(_guarded, self._reset), plays))
-                while live := [play for play in plays if not play.is_over]:
-                    traces = sampler.sample([self._request(play) for play in live])
-                    for play, trace in zip(live, traces, strict=True):
-                        self._take_turn(play, trace)
-                    live = [play for play in live if not play.is_over]
-                    list(threads.map(partial(_guarded, self._step), live))
-            finally:
-                list(threads.map(_Play.close, plays))
+        try:
+            self._ask(plays, self._reset, self._begin)
+            while live := [play for play in plays if not play.is_over]:
+                traces = sampler.sample([self._request(play) for play in live])
+                for play, trace in zip(live, traces, strict=True):
+                    self._take_turn(play, trace)
+                self._ask([play for play in live if not play.is_over], self._step, self._observe)
+            # The episodes are complete by now, and a fault in cleaning up should not cost a score.
+            closings = [(play.worker, play.close) for play in plays if not play.is_stuck]
+            call_on_workers(closings, self._deadline, _MAX_CONCURRENT_CALLS)
+        except BaseException:
+            wait([play.worker.submit(play.close) for play in plays], _SECONDS_TO_CLOSE_ON_A_STOP)
+            raise
+        finally:
+            for play in plays:
+                # One that is stuck is closed if its call ever returns.
+                play.worker.submit(play.close)
+                play.worker.finish()
         return [[play.episode() for play in group] for group in groups]
 
-    def _reset(self, play: "_Play") -> None:
+    def _ask(
+        self,
+        plays: Sequence["_Play"],
+        call: Callable[["_Play"], Any],
+        take_reply: Callable[["_Play", Any], None],
+    ) -> None:
+        """Replies are taken in on this thread, so that one which comes too late changes nothing."""
+        calls = [(play.worker, partial(call, play)) for play in plays]
+        replies = call_on_workers(calls, self._deadline, _MAX_CONCURRENT_CALLS)
+        for play, reply in zip(plays, replies, strict=True):
+            if (error := reply.exception()) is not None:
+                play.fail(error)
+                continue
+            try:
+                take_reply(play, reply.result())
+            except Exception as fault:
+                play.fail(fault)
+
+    def _reset(self, play: "_Play") -> Any:
         play.environment = self._make_environment()
-        opening = result_of(play.environment.reset(dict(play.task.row.columns), play.group_seed))
+        return result_of(play.environment.reset(dict(play.task.row.columns), play.group_seed))
+
+    def _begin(self, play: "_Play", opening: str | None) -> None:
         if opening is not None:
             play.begin(self._renderer.with_addition(play.task, opening))
         play.history = self._renderer.conversation(play.task.messages, play.task.row.columns)
@@ -92,11 +128,15 @@ class MultiTurnRollout:
         with_calls = {"tool_calls": calls} if calls else {}
         play.messages.append({"role": "assistant", "content": text, **with_calls})
 
-    def _step(self, play: "_Play") -> None:
-        step = result_of(play.environment.step(self._renderer.chat.parse(*play.completion)))
+    def _step(self, play: "_Play") -> Any:
+        return result_of(play.environment.step(self._renderer.chat.parse(*play.completion)))
+
+    def _observe(self, play: "_Play", step: object) -> None:
         if not isinstance(step, Step):
             raise TypeError(f"step must return a thinkrl.environments.Step, not {step!r:.60}")
         if step.reward is not None:
+            if not abs(float(step.reward)) <= MAX_REWARD:
+                raise ValueError(f"a step's reward must be finite in float32, not {step.reward}")
             play.rewards.append(float(step.reward))
         if step.observation is None:
             play.is_over = True
@@ -110,6 +150,7 @@ class MultiTurnRollout:
             play.messages += messages
         else:
             play.traces[-1], play.is_over = replace(play.traces[-1], finish_reason="length"), True
+            play.out_of_turns = play.num_turns == self._max_turns
 
     def _next_prompt(self, play: "_Play", seen: list[Message]) -> tuple[Conversation, Prompt]:
         chat, earlier = self._renderer.chat, play.history.messages
@@ -132,6 +173,7 @@ class _Play:
         history: What the chat template is given.
         prompt: Its rendering.
         text: What the model has written after that.
+        worker: The one thread that builds, steps and closes its environment.
     """
 
     environment: Environment
@@ -142,6 +184,8 @@ class _Play:
         self.tokens_left, self.num_turns, self.is_over = params.max_new_tokens, 0, False
         self.rewards: list[float] = []
         self.failure: str | None = None
+        self.is_stuck = self.is_closed = self.out_of_turns = False
+        self.worker = Worker("thinkrl-environment")
         self.text = ""
         self.begin(task)
 
@@ -162,13 +206,18 @@ class _Play:
         self.tokens_left -= sum(sampled.loss_mask)
         self.num_turns += 1
 
+    def fail(self, error: BaseException) -> None:
+        self.failure, self.is_over = describe_exception(error), True
+        self.is_stuck = isinstance(error, DeadlineError)
+
     def close(self) -> None:
-        # The episode is complete by now, and a fault in cleaning up should not cost its score.
-        with suppress(Exception):
+        if hasattr(self, "environment") and not self.is_closed:
+            self.is_closed = True
             result_of(self.environment.close())  # type: ignore[func-returns-value]
 
     def episode(self) -> Episode:
         silence = [] if self.num_turns else [{"role": "assistant", "content": ""}]
+        world = getattr(self, "environment", None)
         return Episode(
             self.task,
             (*self.messages, *silence),
@@ -176,6 +225,9 @@ class _Play:
             opening=self.prompt.opening if self.num_turns else "",
             failures={} if self.failure is None else {"environment": self.failure},
             environment_reward=math.fsum(self.rewards),
+            was_rewarded=bool(self.rewards),
+            out_of_turns=self.out_of_turns,
+            tool_errors=world.tool_errors if isinstance(world, ToolEnvironment) else {},
         )
 
 
@@ -188,10 +240,3 @@ def _encodable(message: Message) -> Message:
         if is_text
         else message
     )
-
-
-def _guarded(work: Callable[[_Play], None], play: _Play) -> None:
-    try:
-        work(play)
-    except Exception as error:
-        play.failure, play.is_over = describe_exception(error), True

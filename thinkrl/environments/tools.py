@@ -1,5 +1,6 @@
 """Environments in which the model calls functions until it answers."""
 
+import inspect
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -24,7 +25,7 @@ class ToolEnvironment(Environment):
     """Runs the model's calls of your functions, until it answers without one.
 
     What a function returns or raises goes back to the model as text, so that it can recover. A
-    `ThinkRLError` means that the tool itself is broken, and fails the episode.
+    `ThinkRLError` or `sys.exit` means that the tool itself is broken, and fails the episode.
 
     Args:
         tools: Functions, sync or async, or `FILE.py:FUNCTION`. Their type hints and Google-style
@@ -46,6 +47,7 @@ class ToolEnvironment(Environment):
         if not tools or len(self._functions) < len(tools):
             raise InputError("its tools must be one or more functions with different names.")
         self._schemas = [_schema_of(function) for function in functions]
+        self._errors: dict[str, list[str | None]] = {name: [] for name in self._functions}
         self._max_calls = max_calls
         self._max_characters = max_characters
 
@@ -53,6 +55,14 @@ class ToolEnvironment(Environment):
     def tools(self) -> Sequence[Mapping[str, Any]]:
         """The JSON schemas of the functions."""
         return self._schemas
+
+    @property
+    def tool_errors(self) -> dict[str, list[str | None]]:
+        """For each function, what each of its calls so far raised, or None.
+
+        :meta private:
+        """
+        return {name: list(errors) for name, errors in self._errors.items()}
 
     def step(self, message: Message) -> Step:
         """Run the message's calls in order. A message without any is the final answer."""
@@ -71,12 +81,16 @@ class ToolEnvironment(Environment):
             return "Error: the call could not be read. Write it in the form that you were shown."
         if call["name"] not in self._functions:
             return f"Error: there is no such tool. The tools are: {', '.join(self._functions)}."
+        function, errors = self._functions[call["name"]], self._errors[call["name"]]
         try:
-            result = result_of(self._functions[call["name"]](**call["arguments"]))
+            result = result_of(function(**call["arguments"]))
         except ThinkRLError:
             raise
         except Exception as error:
+            if _accepts(function, call["arguments"]):
+                errors.append(self._shortened(describe_exception(error)))
             return f"Error: {describe_exception(error)}"
+        errors.append(None)
         return result if isinstance(result, str) else json.dumps(result, default=str)
 
     def _shortened(self, text: str) -> str:
@@ -121,6 +135,15 @@ class PythonEnvironment(ToolEnvironment):
             return "Error: the program ran out of time."
         output = execution.stdout + (execution.stderr if execution.exit_code else "")
         return output.strip() or "The program printed nothing."
+
+
+def _accepts(function: Tool, arguments: Any) -> bool:
+    """A call with the wrong arguments is the model's mistake, and never reaches the tool."""
+    try:
+        inspect.signature(function).bind(**arguments)
+    except TypeError:
+        return False
+    return True
 
 
 @cache

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
 
+import numpy as np
+
 from thinkrl.data.records import Episode, Example
 from thinkrl.utils.metrics import describe, entropy
 
@@ -27,11 +29,13 @@ def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
         "reward/skewness": rewards.skewness,
         "reward/kurtosis": rewards.kurtosis,
         "reward/unscored": _mean(episode.reward is None for episode in episodes),
-        "reward/flat_groups": _mean(len({e.reward for e in g} - {None}) < 2 for g in groups),
+        "reward/abstained": _mean(e.reward is None and not e.failures for e in episodes),
+        "reward/flat_groups": _mean(map(is_flat, groups)),
         **_by_reward(episodes, "reward"),
         **_lengths(episodes, "rollout/length"),
         "rollout/turns": _mean(sum(m["role"] == "assistant" for m in e.turns) for e in episodes),
-        "rollout/truncated": _mean(episode.truncated for episode in episodes),
+        **_limits(episodes, "rollout"),
+        **_by_tool(episodes),
         # The mean surprisal of sampled tokens estimates the entropy, at no cost.
         "rollout/entropy": _mean(surprisals),
         "rollout/answer_entropy": _mean(map(_answer_entropy, groups)),
@@ -46,7 +50,7 @@ def summarise_evaluation(episodes: Sequence[Episode]) -> dict[str, float]:
         "eval/unscored": _mean(episode.reward is None for episode in episodes),
         **_by_reward(episodes, "eval/reward"),
         **_lengths(episodes, "eval/length"),
-        "eval/truncated": _mean(episode.truncated for episode in episodes),
+        **_limits(episodes, "eval"),
     }
 
 
@@ -54,6 +58,32 @@ def length_accuracy(pairs: Sequence[Example]) -> float:
     """Return how often the answer with more tokens is the chosen one. A tie counts half."""
     lengths = ([len(trace.completion_ids) for trace in pair.traces] for pair in pairs)
     return _mean((chosen > rejected) + (chosen == rejected) / 2 for chosen, rejected in lengths)
+
+
+def is_flat(group: Sequence[Episode]) -> bool:
+    """Return whether a group's rewards are all equal in float32, as training sees them."""
+    return len({np.float32(e.reward) for e in group if e.reward is not None}) < 2
+
+
+def errors_by_tool(episodes: Sequence[Episode]) -> dict[str, list[str | None]]:
+    """Return, for each tool, what each of its calls raised, or None."""
+    names = dict.fromkeys(name for episode in episodes for name in episode.tool_errors)
+    return {n: [error for e in episodes for error in e.tool_errors.get(n, ())] for n in names}
+
+
+def _by_tool(episodes: Sequence[Episode]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for name, calls in errors_by_tool(episodes).items():
+        metrics[f"tools/{name}/calls"] = len(calls)
+        metrics[f"tools/{name}/error_rate"] = _mean(error is not None for error in calls)
+    return metrics
+
+
+def _limits(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
+    metrics = {f"{prefix}/truncated": _mean(episode.out_of_tokens for episode in episodes)}
+    if any(episode.environment_reward is not None for episode in episodes):
+        metrics[f"{prefix}/out_of_turns"] = _mean(episode.out_of_turns for episode in episodes)
+    return metrics
 
 
 def _lengths(episodes: Sequence[Episode], name: str) -> dict[str, float]:
@@ -71,10 +101,12 @@ def _by_reward(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
     for label in episodes[0].rewards:
         metrics[f"{prefix}/{label}/mean"] = _mean(episode.rewards[label] for episode in episodes)
         metrics[f"{prefix}/{label}/failures"] = sum(label in e.failures for e in episodes)
+        num_applied = sum(e.rewards[label] is not None or label in e.failures for e in episodes)
+        metrics[f"{prefix}/{label}/applied"] = num_applied
         outcomes = Counter(e.outcomes[label] for e in episodes if label in e.outcomes)
         kinds = {type(outcome) for outcome in outcomes if isinstance(outcome, StrEnum)}
         for outcome in dict.fromkeys([*(member for kind in kinds for member in kind), *outcomes]):
-            metrics[f"{prefix}/{label}/{outcome}"] = outcomes[outcome] / len(episodes)
+            metrics[f"{prefix}/{label}/{outcome}"] = outcomes[outcome] / num_applied
     for name in dict.fromkeys(name for episode in episodes for name in episode.metrics):
         metrics[f"{prefix}/{name}"] = _mean(episode.metrics.get(name) for episode in episodes)
     return metrics

@@ -2,34 +2,53 @@
 
 import asyncio
 import inspect
+import itertools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from thinkrl.rewards.base import Failure
-from thinkrl.utils.awaiting import result_of
+from thinkrl.utils.awaiting import in_background
+from thinkrl.utils.deadlines import (
+    DEFAULT_DEADLINE,
+    USER_ERRORS,
+    Caller,
+    DeadlineError,
+    deadline_for_each,
+)
 from thinkrl.utils.errors import InputError, describe_exception, suggest
+from thinkrl.utils.limits import MAX_REWARD
 
 
 class UserFunction:
-    """A function, sync or async, whose exceptions become failures.
+    """A function, sync or async, for which raising, exiting or hanging is a failure.
 
     Args:
         function: The function. Without `**`, it gets only the arguments that it names.
         options: Further keywords for every call.
+        deadline: The most seconds for one call.
 
     Attributes:
         names: Its parameters that a keyword can fill.
         required: Those that have neither a default nor an option.
     """
 
-    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Mapping[str, Any],
+        deadline: float = DEFAULT_DEADLINE,
+    ) -> None:
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self.names = {p.name for p in named}
         self.required = {p.name for p in named if p.default is p.empty} - options.keys()
         self._function = function
         self._options = options
+        self._deadline = deadline
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._source_file = _source_file(function)
 
@@ -51,28 +70,47 @@ class UserFunction:
 
     def call_all(self, calls: Sequence[Mapping[str, Any]]) -> list[Any]:
         """Return each call's result or `Failure`. The calls of an async function overlap."""
-        results = [self._call(arguments) for arguments in calls]
-        if not any(map(inspect.isawaitable, results)):
-            return results
+        with deadline_for_each(self._deadline) as within:
+            results = [self._call(arguments, within) for arguments in calls]
+        return self._await_all(results) if any(map(inspect.isawaitable, results)) else results
 
-        async def gather() -> list[Any]:
-            return await asyncio.gather(*map(self._finish, results))
-
-        finished: list[Any] = result_of(gather())
-        return finished
-
-    def _call(self, arguments: Mapping[str, Any]) -> Any:
+    def _call(self, arguments: Mapping[str, Any], within: Caller) -> Any:
         accepted = {k: v for k, v in arguments.items() if self._takes_all or k in self.names}
         try:
-            return self._function(**{**accepted, **self._options})
-        except Exception as error:
+            return within(partial(self._function, **{**accepted, **self._options}))
+        except USER_ERRORS as error:
             return Failure(describe_exception(error, self._source_file))
 
-    async def _finish(self, result: Any) -> Any:
-        try:
-            return await result if inspect.isawaitable(result) else result
-        except Exception as error:
-            return Failure(describe_exception(error, self._source_file))
+    def _await_all(self, results: Sequence[Any]) -> list[Any]:
+        """The deadline starts anew whenever a call returns, as calls may queue for a server."""
+        finished: dict[int, Any] = {}
+        returns = threading.Semaphore(0)
+
+        async def finish(index: int, result: Any) -> None:
+            try:
+                finished[index] = await result if inspect.isawaitable(result) else result
+            except USER_ERRORS as error:
+                finished[index] = Failure(describe_exception(error, self._source_file))
+            returns.release()
+
+        async def finish_all() -> None:
+            await asyncio.gather(*itertools.starmap(finish, enumerate(results)))
+
+        late = Failure(describe_exception(DeadlineError.after(self._deadline)))
+        with in_background(finish_all()):
+            for _ in results:
+                if not returns.acquire(timeout=min(self._deadline, threading.TIMEOUT_MAX)):
+                    break
+            return [finished.get(index, late) for index in range(len(results))]
+
+
+@contextmanager
+def refusing_exit(subject: str) -> Iterator[None]:
+    """Turn a call of `sys.exit` in the block into an `InputError`."""
+    try:
+        yield
+    except SystemExit as error:
+        raise InputError(f"{subject} called sys.exit({error.code!r}). Remove that.") from error
 
 
 def as_number(value: Any, wanted: str = "a finite number") -> float | Failure:
@@ -81,6 +119,8 @@ def as_number(value: Any, wanted: str = "a finite number") -> float | Failure:
         return value
     try:
         if not isinstance(value, str) and math.isfinite(value):
+            if abs(float(value)) > MAX_REWARD:
+                return Failure(f"{float(value):.3g} is too large for float32: scale it down")
             return float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         pass

@@ -1,5 +1,6 @@
 """One entry of the `rewards` section of a config."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +10,12 @@ from thinkrl.data.records import Task
 from thinkrl.registry import REWARD_REGISTRY
 from thinkrl.rewards.base import Reward
 from thinkrl.rewards.function import FunctionReward, is_factory
-from thinkrl.utils.components import ComponentConfig
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import construct
+from thinkrl.utils.user_code import UserCodeConfig
 
 
-class RewardConfig(ComponentConfig):
+class RewardConfig(UserCodeConfig):
     """One entry of `rewards`. Other keys go to the reward, and a bare name needs no braces."""
 
     name: str | Callable[..., Any] | Reward
@@ -36,7 +37,7 @@ class RewardConfig(ComponentConfig):
 
     def applies_to(self, task: Task) -> bool:
         """Whether the task's row has the values in `only`."""
-        return all(task.row.columns.get(name) == value for name, value in self.only.items())
+        return all(_matches(task.row.columns.get(name), value) for name, value in self.only.items())
 
     def build(self, num_steps: int = 0) -> Reward:
         """Import the reward, and give it its options. A function may ask for the run's length."""
@@ -46,6 +47,16 @@ class RewardConfig(ComponentConfig):
                 function, options = construct(function, options, RewardConfig.model_fields), {}
                 if not callable(function):
                     raise InputError("it neither takes a 'completion' nor returns a function.")
-            return FunctionReward(function, options, num_steps)
+            return FunctionReward(function, options, num_steps, self.deadline)
 
         return self._instantiate(REWARD_REGISTRY, Reward, wrap)
+
+
+def _matches(cell: Any, wanted: Any) -> bool:
+    """A CSV file has text where JSON and YAML have a number or a truth value."""
+    if isinstance(cell, str) and isinstance(wanted, int | float):
+        try:
+            cell = json.loads(cell.lower())
+        except (ValueError, RecursionError):
+            return False
+    return bool(cell == wanted)

@@ -13,6 +13,7 @@ from transformers import TrainerState
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.rewards.calling import UserFunction
+from thinkrl.utils.deadlines import DEFAULT_DEADLINE
 from thinkrl.utils.errors import InputError
 
 _ANSWER_PARAMETERS = {
@@ -52,15 +53,20 @@ class FunctionReward(Reward):
         function: The function. Without `**`, it gets only the parameters that it names.
         options: Further keywords for every call.
         num_steps: The length of the run, for `trainer_state.max_steps`.
+        deadline: The most seconds for one call.
     """
 
     def __init__(
-        self, function: Callable[..., Any], options: Mapping[str, Any], num_steps: int = 0
+        self,
+        function: Callable[..., Any],
+        options: Mapping[str, Any],
+        num_steps: int = 0,
+        deadline: float = DEFAULT_DEADLINE,
     ) -> None:
         self._num_steps = num_steps
         self._seen_columns: dict[str, None] = {}
         self._original = function
-        self._function = UserFunction(function, options)
+        self._function = UserFunction(function, options, deadline)
         if not self._function.names & _ANSWER_PARAMETERS:
             raise InputError(
                 "it needs a parameter named 'completion', as in f(completion, **row), "

@@ -2,21 +2,25 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from thinkrl.data.records import Episode, Task, Trace, answered
 from thinkrl.rewards.base import Failure, Reward, Score, Verdict
-from thinkrl.rewards.calling import as_number
+from thinkrl.rewards.calling import as_number, refusing_exit
 from thinkrl.rewards.config import RewardConfig
-from thinkrl.rewards.environment import EnvironmentReward
+from thinkrl.rewards.environment import EnvironmentReward, cap_cut_off
 from thinkrl.rewards.function import FunctionReward, Noted
+from thinkrl.utils.deadlines import USER_ERRORS, DeadlineError, call_within
 from thinkrl.utils.errors import InputError, blaming, describe_exception
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.ranks import ALONE, Ranks
 
+_SUM = "weighted sum"
 _MADE_UP_ANSWERS = ("42", "<think>Let me see.</think> <answer>\\boxed{42}</answer>\n#### 42", "{}")
 
 
@@ -41,6 +45,8 @@ class WeightedRewards:
         self._rewards: dict[str, Reward] = {}
         self._configs: dict[str, RewardConfig] = {}
         self._first_tasks: dict[str, Task] = {}
+        self._num_checked = self._num_without_reward = 0
+        self._first_without_reward = ""
         self._max_failure_rate = max_failure_rate
         self._warn = WarnOnce()
         for number, config in enumerate(configs, start=1):
@@ -53,14 +59,21 @@ class WeightedRewards:
 
     def check(self, task: Task) -> None:
         """Check that every reward could score this task."""
+        self._num_checked += 1
+        if not any(config.applies_to(task) for config in self._configs.values()):
+            self._num_without_reward += 1
+            self._first_without_reward = self._first_without_reward or task.row.place
         for label, reward in self._rewards.items():
             if not self._configs[label].applies_to(task):
                 continue
-            with blaming(f"{task.row.place}: reward '{label}' cannot score this row"):
+            with (
+                blaming(f"{task.row.place}: reward '{label}' cannot score this row"),
+                refusing_exit("its check"),
+            ):
                 reward.check(task)
             self._first_tasks.setdefault(label, task)
 
-    def finish_checks(self) -> None:
+    def finish_checks(self, *, warn_of_unscored_rows: bool = True) -> None:
         """After `check` has seen every task, check that each reward can score some of them."""
         for label, reward in self._rewards.items():
             if label not in self._first_tasks:
@@ -74,6 +87,13 @@ class WeightedRewards:
                 )
             if self._configs[label].rehearse:
                 self._rehearse(label, self._first_tasks[label])
+        if self._num_without_reward and warn_of_unscored_rows:
+            self._warn(
+                "no reward",
+                f"No reward applies to {self._num_without_reward:,} of {self._num_checked:,} rows, "
+                f"first {self._first_without_reward}. They are sampled and never trained on. "
+                "Correct 'only' in rewards, or remove the rows.",
+            )
 
     def score(self, groups: Sequence[Sequence[Episode]]) -> list[list[Episode]]:
         """Return the groups with their rewards filled in.
@@ -81,6 +101,7 @@ class WeightedRewards:
         Raises:
             InputError: A reward or the environment failed too often.
         """
+        groups = cap_cut_off(groups)
         episodes = [episode for group in groups for episode in group]
         self._check_rollouts(episodes)
         columns = {}
@@ -94,10 +115,12 @@ class WeightedRewards:
             fix = "Fix it, or have it return None where it cannot judge."
             self._check_failures(f"Reward '{label}'", failures, len(asked), fix)
             columns[label] = iter(scores)
-        return [
+        scored = [
             [self._combine(e, {label: next(c) for label, c in columns.items()}) for e in group]
             for group in groups
         ]
+        self._check_sums(scored)
+        return scored
 
     def first_for(self, task: Task) -> tuple[str, Reward | None]:
         """Return the first reward that applies to a task, with its label."""
@@ -113,19 +136,39 @@ class WeightedRewards:
         own = state["ranks"][self._ranks.index % len(state["ranks"])]
         for label, reward in self._rewards.items():
             if own.get(label):
-                reward.load_state_dict(own[label])
+                with refusing_exit(f"Reward '{label}': its load_state_dict"):
+                    self._call(label, partial(reward.load_state_dict, own[label]))
 
     def close(self) -> None:
         """Close every reward."""
-        for reward in self._rewards.values():
-            reward.close()
+        for label, reward in self._rewards.items():
+            try:
+                self._call(label, reward.close)
+            except (DeadlineError, SystemExit) as error:
+                self._warn(label, f"Closing reward '{label}': {describe_exception(error)}.")
+
+    def _call(self, label: str, method: Callable[[], Any]) -> Any:
+        """Call a reward's method, within the deadline if it is a user's own."""
+        config, reward = self._configs[label], self._rewards[label]
+        is_function = isinstance(reward, FunctionReward)
+        deadline = config.deadline if is_function else config.deadline_of(reward)
+        return method() if deadline is None else call_within(deadline, method)
+
+    def _ask(self, label: str, episodes: Sequence[Episode]) -> Any:
+        reward = self._rewards[label]
+        score = partial(reward.score, episodes)
+        try:
+            # A function's calls each have a deadline of their own.
+            return score() if isinstance(reward, FunctionReward) else self._call(label, score)
+        except USER_ERRORS as error:
+            return [Failure(describe_exception(error))] * len(episodes)
 
     def _own_states(self) -> dict[str, Any]:
         states = {}
         for label, reward in self._rewards.items():
             try:
-                states[label] = json.loads(json.dumps(reward.state_dict()))
-            except Exception as error:
+                states[label] = json.loads(json.dumps(self._call(label, reward.state_dict)))
+            except USER_ERRORS as error:
                 raise InputError(
                     f"Reward '{label}': its state_dict failed with {describe_exception(error)}. "
                     "It must return a dict of numbers, text, lists and dicts."
@@ -150,10 +193,7 @@ class WeightedRewards:
     def _score_with(self, label: str, groups: Sequence[Sequence[Episode]]) -> list[Score | Noted]:
         config, everything = self._configs[label], [e for group in groups for e in group]
         episodes = [episode for episode in everything if _asks(config, episode)]
-        try:
-            returned = self._rewards[label].score(episodes) if episodes else []
-        except Exception as error:
-            returned = [Failure(describe_exception(error))] * len(episodes)
+        returned = self._ask(label, episodes) if episodes else []
         if not hasattr(returned, "__len__") or len(returned) != len(episodes):
             raise InputError(
                 f"Reward '{label}' must return a list with one score for each of the "
@@ -169,6 +209,17 @@ class WeightedRewards:
         is_read = any(isinstance(reward, EnvironmentReward) for reward in self._rewards.values())
         if not is_read and any(episode.environment_reward for episode in episodes):
             self._warn("unread", "The environment's rewards count only with rewards=[environment].")
+
+    def _check_sums(self, groups: Sequence[Sequence[Episode]]) -> None:
+        episodes = [episode for group in groups for episode in group]
+        failures = [(e, e.failures[_SUM]) for e in episodes if _SUM in e.failures]
+        self._check_failures(f"The {_SUM}", failures, len(episodes), "Lower the weights.")
+        for group in filter(_is_flat_by_rounding, groups):
+            self._warn(
+                "rounding",
+                f"The rewards of {group[0].task.row.place} differ, but are equal in float32, so "
+                "such groups are flat. Shift and scale the reward to a size of about 1.",
+            )
 
     def _check_failures(
         self, subject: str, failures: Sequence[tuple[Episode, str]], total: int, fix: str
@@ -188,6 +239,9 @@ class WeightedRewards:
         failures = {k: score.reason for k, score in scores.items() if isinstance(score, Failure)}
         rewards = {label: _value_of(score) for label, score in scores.items()}
         given = [self._configs[k].weight * v for k, v in rewards.items() if v is not None]
+        total = as_number(math.fsum(given) if all(map(math.isfinite, given)) else math.inf)
+        if isinstance(total, Failure):
+            failures[_SUM] = total.reason
         notes = {label: score for label, score in noted.items() if isinstance(score, Noted)}
         metrics = {f"{k}/{name}": v for k, n in notes.items() for name, v in n.metrics.items()}
         return replace(
@@ -197,13 +251,21 @@ class WeightedRewards:
             outcomes={k: s.outcome for k, s in scores.items() if isinstance(s, Verdict)},
             notes={**episode.notes, **{k: v for n in notes.values() for k, v in n.notes.items()}},
             metrics={**episode.metrics, **metrics},
-            reward=math.fsum(given) if given and not failures else None,
+            reward=_value_of(total) if given and not failures else None,
         )
 
 
 def _asks(config: RewardConfig, episode: Episode) -> bool:
     """An episode whose environment or step scorer failed is not put to any reward."""
     return not episode.failures and config.applies_to(episode.task)
+
+
+def _is_flat_by_rounding(group: Sequence[Episode]) -> bool:
+    """Rewards of an ordinary size that differ only in their last digits were meant to be equal."""
+    rewards = [episode.reward for episode in group if episode.reward is not None]
+    if len(set(rewards)) < 2 or len(set(map(np.float32, rewards))) > 1:
+        return False
+    return max(rewards) - min(rewards) > 1e-3 or np.float32(rewards[0]) == 0
 
 
 def _value_of(score: Score) -> float | None:

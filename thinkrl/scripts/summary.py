@@ -1,59 +1,91 @@
 """The lines that `thinkrl train` ends with."""
 
+from collections.abc import Iterator
+from decimal import ROUND_HALF_UP, Decimal
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from thinkrl.training.result import TrainResult
 
-_HEADLINES = {
+_SCORES = {
     "eval/reward": "Held-out reward",
-    "eval/truncated": "Answers cut off",
     "eval/loss": "Held-out loss",
     "eval/accuracy": "Held-out accuracy",
+}
+_SHARES = {
+    "eval/truncated": "Answers cut off",
+    "eval/out_of_turns": "Out of turns",
+    "eval/unscored": "Without a score",
 }
 
 
 def summarise_run(result: "TrainResult") -> str:
     """Compare the model before and after training, and say where it and the report are."""
-    lines = [""]
-    for key, label in _HEADLINES.items():
-        if key in result.eval_after:
-            before, after = result.eval_before.get(key), result.eval_after[key]
-            lines.append(f"{label}: {_figure(before)} before, {_figure(after)} after")
-    if (by_length := result.eval_after.get("eval/length_accuracy")) is not None:
-        lines.append(f"Choosing the longer answer would score {by_length:.3f}")
-    pairs = [
-        (before, after)
-        for before, after in zip(result.samples_before, result.samples_after, strict=False)
-        if before["prompt"] == after["prompt"]
-    ]
-    if pairs:
-        # A reward model's score of the same text can differ by rounding.
-        changed = [(b, a) for b, a in pairs if a["completion"] != b["completion"]]
-        improved = [(b, a) for b, a in changed if (a["reward"] or 0) > (b["reward"] or 0)]
-        worsened = [(b, a) for b, a in changed if (a["reward"] or 0) < (b["reward"] or 0)]
-        before_sample, after_sample = (improved or pairs)[0]
-        prompt = after_sample["prompt"]
-        lines += [
-            f"Of {len(pairs)} answers, {len(improved)} got better and {len(worsened)} got worse. "
-            f"{'One that got better' if improved else 'The first'}:",
-            f"  Prompt: {_shorten(prompt if isinstance(prompt, str) else prompt[-1]['content'])}",
-            f"  Before: {_answer(before_sample)}",
-            f"  After:  {_answer(after_sample)}",
-        ]
+    lines = ["", *_figures(result.eval_before, result.eval_after), *_changed_answers(result)]
     lines.append(f"The model is in {result.model_dir}")
     if result.report.is_file():
         lines.append(f"The report is in {result.report}")
     return "\n".join(lines)
 
 
+def _figures(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
+    """Yield the figures of the report's summary, in its units."""
+    from thinkrl.training.report.gain import means_by_reward  # `--help` has no need of it.
+
+    for key, label in _SCORES.items():
+        if key in after:
+            yield f"{label}: {_figure(before.get(key))} before, {_figure(after[key])} after"
+    for label, first, last in means_by_reward(before, after):
+        yield f"  Reward '{label}': {_figure(first)} before, {_figure(last)} after"
+    for key, label in _SHARES.items():
+        if key in after and (key == "eval/truncated" or before.get(key) or after[key]):
+            yield f"{label}: {_percent(before.get(key))} before, {_percent(after[key])} after"
+    if (by_length := after.get("eval/length_accuracy")) is not None:
+        yield f"Choosing the longer answer would score {_figure(by_length)}"
+
+
+def _changed_answers(result: "TrainResult") -> Iterator[str]:
+    from thinkrl.training.report.gain import by_row, rows_that_moved, scores_by_row
+
+    before, after = scores_by_row(result.samples_before), scores_by_row(result.samples_after)
+    if not (rows := [row for row in before if row in after]):
+        return
+    better, worse = rows_that_moved(before, after)
+    shown = (better or rows)[0]
+    first, last = (dict(by_row(s))[shown] for s in (result.samples_before, result.samples_after))
+    prompt = last["prompt"]
+    yield (
+        f"Of {len(rows)} answers, {len(better)} got better and {len(worse)} got worse. "
+        f"{'One that got better' if better else 'The first'}:"
+    )
+    yield f"  Prompt: {_shorten(prompt if isinstance(prompt, str) else prompt[-1]['content'])}"
+    yield f"  Before: {_answer(first)}"
+    yield f"  After:  {_answer(last)}"
+
+
 def _figure(value: float | None) -> str:
-    return "none" if value is None else f"{value:.3f}"
+    if value is None:
+        return "none"
+    if 0 < abs(value) < 1e-3 or abs(value) >= 1e9:
+        return f"{value:.3g}"
+    return f"{_rounded(value, '1' if abs(value) >= 1000 else '0.001'):,}"
+
+
+def _percent(share: float | None) -> str:
+    if share is None:
+        return "none"
+    return "<0.1%" if 0 < share < 1e-3 else f"{float(_rounded(share * 1000, '1')) / 10:g}%"
+
+
+def _rounded(value: float, unit: str) -> Decimal:
+    """Round a tie, such as 1 in 16, as the report's JavaScript does."""
+    return Decimal(value).quantize(Decimal(unit), ROUND_HALF_UP)
 
 
 def _answer(sample: dict[str, Any]) -> str:
-    cut_off = ", cut off" if sample["status"] == "truncated" else ""
-    return f"{_shorten(sample['completion'])}  (reward {_figure(sample['reward'])}{cut_off})"
+    limit = ", out of turns" if sample.get("out_of_turns") else ", cut off"
+    ending = limit if sample["status"] == "truncated" else ""
+    return f"{_shorten(sample['completion'])}  (reward {_figure(sample['reward'])}{ending})"
 
 
 def _shorten(text: Any, width: int = 240) -> str:

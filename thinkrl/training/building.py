@@ -119,7 +119,9 @@ def _build_online(
     tasks = open_splits(config.data, renderer, seed, check)
     cleanup.callback(tasks.train.close)
     logger.info(describe_columns(config.data, renderer))
-    rewards.finish_checks()
+    rewards.finish_checks(
+        warn_of_unscored_rows="unscored_rows" not in config.train.ignore_diagnoses
+    )
     if rollout.sampler == "vllm":
         longest = max(lengths) + rollout.max_new_tokens
         stored = quantization_method(model.architecture)

@@ -1,6 +1,5 @@
 """From the `data` and `rollout` sections to what renders the prompts and plays them out."""
 
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -92,6 +91,7 @@ def _plain_rollout(
     if data.chat is False:
         raise InputError("data.chat is false, but an environment's turns are chat. Remove it.")
     make = partial(rollout.environment.resolve(), **rollout.environment.model_extra or {})
-    with closing(make()) as example:
-        renderer = render(data.model_copy(update={"chat": True}), tools=example.tools)
-    return renderer, MultiTurnRollout(make, renderer, rollout.max_turns, context_length)
+    tools = rollout.environment.read_tools()
+    renderer = render(data.model_copy(update={"chat": True}), tools=tools)
+    deadline = rollout.environment.deadline
+    return renderer, MultiTurnRollout(make, renderer, rollout.max_turns, context_length, deadline)

@@ -60,7 +60,7 @@ def construct(component: type, options: Mapping[str, Any], other_keys: Iterable[
         raise InputError(f"its option '{fault['loc'][0]}': {fault['msg']}.") from error
     except InputError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"it could not be built: {describe_exception(error)}.") from error
 
 
@@ -90,7 +90,7 @@ def _installed_from(extra: str) -> list[str]:
 def _import_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(
             f"Could not import '{name}': {describe_exception(error)}. "
             "Install it, or name a file instead, as FILE.py:NAME."
@@ -114,7 +114,7 @@ def _import_file(path: Path) -> ModuleType:
         # Running the file is the point: the user named it in their own config.
         code = compile(path.read_bytes(), str(path), "exec")
         exec(code, module.__dict__)  # nosec B102
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         del sys.modules[name]
         reason = describe_exception(error, str(path))
         raise InputError(f"Importing {path} failed with {reason}. Fix that file.") from error

@@ -7,6 +7,9 @@ MAX_ROW_SIZE = 256 * MIB
 MAX_NESTING = 64
 """Levels of lists and objects, in a row or a config."""
 
+MAX_REWARD = 3.4e38
+"""The size of a reward. Training holds rewards in float32, where a larger one is infinite."""
+
 MAX_GZIP_RATIO = 250
 """How many times its size a gzip file may unpack to, once it is past `FREE_GZIP_SIZE`."""
 FREE_GZIP_SIZE = 256 * MIB

@@ -109,6 +109,12 @@ def _on_signal(number: int, _: Any) -> None:
         raise _Interruption
 
 
+def watch_for_a_stop() -> Callable[[], bool]:
+    """Return a function that tells any thread whether this thread's work is to be thrown away."""
+    own = vars(_state)
+    return lambda: bool(own.get("received") and own.get("is_working"))
+
+
 def _replace_handler(number: int, handler: Callable[..., None]) -> None:
     # None is a handler that was not set from Python, and so could not be put back.
     if signal.getsignal(number) is not None:

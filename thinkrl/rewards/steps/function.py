@@ -8,6 +8,7 @@ from thinkrl.rewards.base import Failure
 from thinkrl.rewards.calling import UserFunction, as_number
 from thinkrl.rewards.steps.base import Solution
 from thinkrl.rewards.steps.prefixes import PrefixScorer
+from thinkrl.utils.deadlines import DEFAULT_DEADLINE
 from thinkrl.utils.errors import InputError
 
 
@@ -17,10 +18,16 @@ class FunctionStepScorer(PrefixScorer):
     Args:
         function: The function. Without `**`, it gets only the columns that it names.
         options: Further keywords for every call.
+        deadline: The most seconds for one call.
     """
 
-    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
-        self._function = UserFunction(function, options)
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        options: Mapping[str, Any],
+        deadline: float = DEFAULT_DEADLINE,
+    ) -> None:
+        self._function = UserFunction(function, options, deadline)
         if "steps" not in self._function.names:
             raise InputError("it needs a parameter named 'steps', as in f(steps, **row).")
         self._function.check_options({"steps"})

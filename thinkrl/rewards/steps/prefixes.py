@@ -25,10 +25,11 @@ class PrefixScorer(StepScorer):
             prefixes |= {key: Solution(task, key[1], len(key[1]) - 1) for key in keys}
             wanted.append(keys)
         ratings = dict(zip(prefixes, self.rate_newest(list(prefixes.values())), strict=True))
-        return [_all_or_failure([ratings[key] for key in keys]) for keys in wanted]
+        return [all_or_failure([ratings[key] for key in keys]) for keys in wanted]
 
 
-def _all_or_failure(ratings: Sequence[float | Failure]) -> list[float] | Failure:
+def all_or_failure(ratings: Sequence[float | Failure]) -> list[float] | Failure:
+    """Return a solution's ratings, or the first that failed."""
     scores = []
     for rating in ratings:
         if isinstance(rating, Failure):

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
+from thinkrl.evaluation.summary import is_flat
 from thinkrl.training.checking.result import Item, Status
+from thinkrl.training.checking.tools import judge_tools
 from thinkrl.training.config.schema import Config
-from thinkrl.training.monitoring.symptoms import FLAT_ANSWERS
+from thinkrl.training.monitoring.symptoms import FLAT_ANSWERS, MOST
 from thinkrl.training.sources.base import BatchSource
 
 Groups = Sequence[Sequence[Episode]]
@@ -43,33 +45,52 @@ def sample(source: BatchSource, config: Config) -> Sampled:
         if is_scored and not _num_varied(groups, config):
             needed = FLAT_ANSWERS
         else:
-            needed = _CUT_OFF_ANSWERS * all(episode.truncated for episode in episodes)
+            needed = _CUT_OFF_ANSWERS * all(episode.out_of_tokens for episode in episodes)
         if len(groups) >= _MIN_GROUPS and len(episodes) >= needed:
             return Sampled(batch, seen.metrics, groups)
 
 
 def judge_answers(groups: Groups, config: Config, without_gold: Container[str]) -> Iterator[Item]:
-    """Yield the share cut off, the failures of rewards, and the flat groups."""
+    """Yield the shares at a limit, the failures of tools and rewards, and the flat groups."""
     episodes = [episode for group in groups for episode in group]
-    yield _cut_off(episodes, config, is_flat=not _num_varied(groups, config))
+    yield _cut_off(episodes, config, is_varied=bool(_num_varied(groups, config)))
+    if config.rollout.environment is not None:
+        yield _out_of_turns(episodes, config)
+        yield from judge_tools(episodes)
     yield _failures(episodes, config, without_gold)
     if any(episode.reward is not None for episode in episodes):
         yield _variance(groups, config)
 
 
-def _cut_off(episodes: Sequence[Episode], config: Config, *, is_flat: bool) -> Item:
-    share = statistics.fmean(episode.truncated for episode in episodes)
+def _cut_off(episodes: Sequence[Episode], config: Config, *, is_varied: bool) -> Item:
+    share = statistics.fmean(episode.out_of_tokens for episode in episodes)
     length = statistics.fmean(len(episode.completion_ids) for episode in episodes)
     text = (
         f"{share:.0%} of {len(episodes)} answers are cut off. They have {length:.0f} tokens on "
         f"average, and rollout.max_new_tokens is {config.rollout.max_new_tokens}."
     )
-    if share < 0.9:
+    if share <= MOST:
         return Item("cut off", "ok", text)
     advice = "Raise it, or set rollout.stop if the model never ends its turn."
     # Some tasks want no more than a token or two, and learn although no answer ever ends.
-    is_hopeless = share == 1 and (is_flat or getattr(config.algorithm, "mask_truncated", False))
+    is_hopeless = share == 1 and (
+        not is_varied or getattr(config.algorithm, "mask_truncated", False)
+    )
     return Item("cut off", "fault" if is_hopeless else "warning", f"{text}\n{advice}")
+
+
+def _out_of_turns(episodes: Sequence[Episode], config: Config) -> Item:
+    share = statistics.fmean(episode.out_of_turns for episode in episodes)
+    text = (
+        f"{share:.0%} of {len(episodes)} episodes run out of turns, and rollout.max_turns is "
+        f"{config.rollout.max_turns}."
+    )
+    if share <= MOST:
+        return Item("out of turns", "ok", text)
+    if getattr(config.algorithm, "mask_truncated", False) and all(e.truncated for e in episodes):
+        return Item("out of turns", "fault", f"{text}\nRaise it: mask_truncated leaves all out.")
+    advice = "Raise it, unless the environment is meant to go on until then."
+    return Item("out of turns", "warning", f"{text}\n{advice}")
 
 
 def _failures(episodes: Sequence[Episode], config: Config, without_gold: Container[str]) -> Item:
@@ -80,6 +101,12 @@ def _failures(episodes: Sequence[Episode], config: Config, without_gold: Contain
         first = next(episode for episode in episodes if label in episode.failures)
         reason = first.failures[label]
         lines.append(f"'{label}' failed on {count}, first on {first.task.row.place}: {reason}.")
+    abstained = [e for e in episodes if e.reward is None and not e.failures]
+    if abstained:
+        lines.append(
+            f"Every reward abstained on {len(abstained)}, first on {abstained[0].task.row.place}. "
+            "Such answers are never trained on."
+        )
     # As in a run: a share of the answers that a reward was asked about, and a row that is known
     # to lack its gold answer is not the reward's failure.
     gradable = [episode for episode in episodes if episode.task.row.place not in without_gold]
@@ -89,7 +116,10 @@ def _failures(episodes: Sequence[Episode], config: Config, without_gold: Contain
         for label, entry in zip(episodes[0].rewards, config.rewards, strict=True)
     }
     rates = [count / num_asked.get(label, len(episodes)) for label, count in blamed.items()]
-    status: Status = "warning" if counts else "ok"
+    ignored = config.train.ignore_diagnoses
+    is_failing = counts and "failing_rewards" not in ignored
+    is_unscored = abstained and "unscored_rows" not in ignored
+    status: Status = "warning" if is_failing or is_unscored else "ok"
     if max(rates, default=0) > config.train.max_reward_failure_rate:
         status = "fault"
         lines.append("That is above train.max_reward_failure_rate. Fix it.")
@@ -128,4 +158,4 @@ def _num_varied(groups: Groups, config: Config) -> int:
     """Count the groups whose rewards differ. Without a group baseline, all answers are one."""
     if not _compares_groups(config):
         groups = [[episode for group in groups for episode in group]]
-    return sum(len({episode.reward for episode in group} - {None}) > 1 for group in groups)
+    return sum(not is_flat(group) for group in groups)

@@ -18,6 +18,14 @@ from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import ALONE
 from thinkrl.utils.text_files import warn_once
 
+_DIAGNOSES = {
+    "cut off": "cut_off",
+    "out of turns": "out_of_turns",
+    "tools": "failing_tools",
+    "no reward": "unscored_rows",
+    "flat groups": "flat_rewards",
+}
+
 
 def check(config: ConfigSource, overrides: Overrides = ()) -> CheckResult:
     """Rehearse a run: read all its data, test its model, and take one small step.
@@ -36,6 +44,15 @@ def check(config: ConfigSource, overrides: Overrides = ()) -> CheckResult:
 
 def rehearse(config: Config) -> Iterator[Item]:
     """Yield each item as soon as it is known. A fault that would stop a run is the last."""
+    for item in _items(config):
+        if item.status == "warning" and _DIAGNOSES.get(item.name) in config.train.ignore_diagnoses:
+            seen = item.text.partition("\n")[0].removesuffix(":")
+            yield Item(item.name, "skipped", f"{seen}\nIt is in train.ignore_diagnoses.")
+        else:
+            yield item
+
+
+def _items(config: Config) -> Iterator[Item]:
     try:
         for name in config.train.trackers:
             require_extra(name, extra=name)

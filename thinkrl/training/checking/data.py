@@ -29,6 +29,7 @@ _MEANINGS = {
     "overlong": "too long",
     "dropped": "left out",
     "no gold": "without a readable gold answer, so their answers get no score",
+    "no reward": "that no reward applies to, so they are sampled and never trained on",
     "unknown token": "with text that the tokenizer lacks, which the model never sees",
     "duplicates": "the same as an earlier row, and so trained on more often",
     "shared": "held out but also trained on, which flatters the held-out figures",
@@ -133,6 +134,9 @@ class DataAudit:
             for reward in rewards:
                 reward.check(task)
             rollouts.check(task)
+            if not any(entry.applies_to(task) for entry in config.rewards):
+                named = {k: task.row.columns.get(k) for entry in config.rewards for k in entry.only}
+                self._note("no reward", f"{task.row.place}: it has {named}.")
             if failure := _gold_failure(rewards, task):
                 self._note("no gold", f"{task.row.place}: {failure.reason}.")
                 self.without_gold.add(task.row.place)

@@ -106,10 +106,11 @@ def _scaled_down(config: Config, model: ModelSource, num_ranks: int) -> Config:
     at_a_time = rollout.max_concurrent or default_max_concurrent(model.device)
     num_prompts = max(1, at_a_time // rollout.samples_per_prompt) * num_ranks
     changes = {"prompts_per_step": min(rollout.prompts_per_step, num_prompts)}
+    # So that failures are counted, where a run would stop, and what the audit found is said once.
+    lenient = {"max_reward_failure_rate": 1.0, "ignore_diagnoses": ("unscored_rows",)}
     sections = {
         # A server would need the policy's weights, and another run may be using it.
         "rollout": rollout.model_copy(update={**changes, "sampler": "local", "max_staleness": 0}),
-        # So that failures are counted, where a run would stop at them.
-        "train": train.model_copy(update={"max_reward_failure_rate": 1.0}),
+        "train": train.model_copy(update=lenient),
     }
     return config.model_copy(update=sections)

@@ -16,6 +16,8 @@ from pydantic import (
 from thinkrl.environments.base import EnvironmentConfig
 from thinkrl.integration.vllm_client import VLLMConfig
 from thinkrl.sampling.sampler import SamplingParams
+from thinkrl.training.monitoring.symptoms import SYMPTOMS
+from thinkrl.utils.errors import suggest
 from thinkrl.utils.settings import Settings, Share
 
 
@@ -100,6 +102,8 @@ class TrainConfig(Settings):
     By default, only in a pass that a long row takes more than a quarter over the token budget."""
     max_reward_failure_rate: Share = 0.5
     """Stop, with a checkpoint, if a reward fails on more than this share of a batch."""
+    ignore_diagnoses: tuple[str, ...] = ()
+    """Diagnoses, such as `cut_off`, that the run, its report and `check` are not to warn of."""
     trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Where to send the metrics, besides `metrics.jsonl`."""
     profile: tuple[PositiveInt, ...] = ()
@@ -114,10 +118,17 @@ class TrainConfig(Settings):
     rank_timeout: PositiveFloat = 3600.0
     """The most seconds that one process waits for another."""
 
-    @field_validator("trackers", mode="before")
+    @field_validator("trackers", "ignore_diagnoses", mode="before")
     @classmethod
     def _from_one_name(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str) else value
+
+    @field_validator("ignore_diagnoses")
+    @classmethod
+    def _reject_unknown_diagnoses(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in sorted(set(names) - SYMPTOMS.keys()):
+            raise ValueError(f"there is no diagnosis '{name}'. {suggest(name, SYMPTOMS)}")
+        return names
 
     @field_validator("profile", mode="before")
     @classmethod

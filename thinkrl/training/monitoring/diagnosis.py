@@ -50,7 +50,8 @@ class Diagnosis:
     ) -> None:
         self.findings: list[Finding] = []
         self._trends = Trends(config)
-        self._unseen = dict(SYMPTOMS)
+        ignored = self._trends.setting("train.ignore_diagnoses") or ()
+        self._unseen = {name: symptom for name, symptom in SYMPTOMS.items() if name not in ignored}
         for line in history:
             self._examine(int(line["step"]), line)
 

@@ -11,20 +11,40 @@ from thinkrl.training.monitoring.trends import Evaluation, Trends
 # A model that solves 3% of its problems goes this long without a success once in 2,400 tries.
 FLAT_ANSWERS = 256
 _FLAT_GROUPS = 64
+MOST = 0.5
 # Rounding in bfloat16 stays below the first, and the second is what stops a run on vLLM.
 _NOTABLE_GAP = 0.05
 _LARGE_GAP = 0.15
 
 
 def cut_off(run: Trends) -> str | None:
-    """Nearly all answers reach the token limit."""
-    share = run["rollout/truncated"]
-    if not (share.lasting >= 0.95 or (share.now >= 0.9 and run.step >= 10)):
+    """Most answers reach the token limit."""
+    # A healthy run often starts with most answers cut off, and learns to end them in a few steps.
+    is_early = run.step < min(10, run.setting("train.steps") or 10)
+    if not (share := _share_above(0.95 if is_early else MOST, run, "rollout/truncated")):
         return None
     return (
-        "Nearly all answers are cut off, so the reward sees few finished ones. Raise "
+        f"Most answers are cut off ({share:.0%}), so the reward sees few finished ones. Raise "
         "rollout.max_new_tokens, or set rollout.stop if the model never ends its turn."
     )
+
+
+def out_of_turns(run: Trends) -> str | None:
+    """Most episodes reach the turn limit."""
+    if not (share := _share_above(MOST, run, "rollout/out_of_turns")):
+        return None
+    return (
+        f"Most episodes run out of turns ({share:.0%}). Raise rollout.max_turns, unless the "
+        "environment is meant to go on until then."
+    )
+
+
+def _share_above(limit: float, run: Trends, name: str) -> float | None:
+    """Return a share that is above `limit` for some steps, or in the whole of a shorter run."""
+    series = run[name]
+    is_over = run.step == run.setting("train.steps")
+    shares = (series.lasting, series.now, series.recent if is_over else math.nan)
+    return next((share for share in shares if share > limit), None)
 
 
 def flat_rewards(run: Trends) -> str | None:
@@ -176,11 +196,35 @@ def failing_rewards(run: Trends) -> str | None:
             label = name.removeprefix("reward/").removesuffix("/failures")
             return (
                 f"Reward '{label}' keeps failing, on at least {run[name].lasting:.0%} of the "
-                "answers. They are not trained on, so the model is never corrected for them. The "
-                "reasons are under 'failures' in samples.jsonl: fix that entry of rewards, or "
-                "lower train.max_reward_failure_rate to stop at such a step."
+                "answers that it applies to. They are not trained on, so the model is never "
+                "corrected for them. The reasons are under 'failures' in samples.jsonl: fix that "
+                "entry of rewards, or lower train.max_reward_failure_rate to stop at such a step."
             )
     return None
+
+
+def failing_tools(run: Trends) -> str | None:
+    """One tool raises in most of its calls."""
+    for name in run.line:
+        is_rate = name.startswith("tools/") and name.endswith("/error_rate")
+        if is_rate and (share := _share_above(MOST, run, name)):
+            return (
+                f"The tool '{name.split('/')[1]}' keeps raising, in {share:.0%} of its calls, so "
+                "the model reads errors in place of results. They are under 'turns' in "
+                "samples.jsonl: fix the tool, or its description if the model misuses it."
+            )
+    return None
+
+
+def unscored_rows(run: Trends) -> str | None:
+    """Every reward abstains on a part of the answers. If it is on all, that is `no_scores`."""
+    share = _share_above(0.1, run, "reward/abstained")
+    if not share or run["reward/unscored"].lasting == 1:
+        return None
+    return (
+        f"No reward scores {share:.0%} of the answers, so they are sampled and never trained on. "
+        "Check 'only' in rewards, and when your functions return None."
+    )
 
 
 def no_scores(run: Trends) -> str | None:
@@ -207,6 +251,7 @@ SYMPTOMS: dict[str, Callable[[Trends], str | None]] = {
     symptom.__name__: symptom
     for symptom in (
         cut_off,
+        out_of_turns,
         flat_rewards,
         entropy_collapse,
         kl_blow_up,
@@ -215,6 +260,8 @@ SYMPTOMS: dict[str, Callable[[Trends], str | None]] = {
         reward_falls,
         runaway_length,
         failing_rewards,
+        failing_tools,
+        unscored_rows,
         no_scores,
         skipped_updates,
     )

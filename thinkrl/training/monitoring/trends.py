@@ -11,6 +11,7 @@ _MIN_STEPS = 3
 _PROMPTS_IN_A_WINDOW = 32
 _FOLLOWED = {
     *("kl", "mismatch_gap", "reward/mean", "reward/std", "reward/unscored"),
+    *("reward/abstained", "rollout/out_of_turns"),
     *("rollout/answer_entropy", "rollout/entropy", "rollout/length", "rollout/truncated"),
 }
 
@@ -38,6 +39,11 @@ class Series:
             self.now = sum(latest) / len(latest)
             if math.isnan(self.start):
                 self.start, self._first_scatter = self.now, self._scatter()
+
+    @property
+    def recent(self) -> float:
+        """The mean of the latest window, also if that is not yet full."""
+        return sum(self._latest) / len(self._latest) if self._latest else math.nan
 
     @property
     def scatter(self) -> float:
@@ -84,7 +90,7 @@ class Trends:
         self._series: dict[str, Series] = defaultdict(lambda: Series(self.window))
 
     def __getitem__(self, name: str) -> Series:
-        """Return a followed metric, or a reward's failures as a share of the answers."""
+        """Return a followed metric, or a reward's failures as a share of those it applied to."""
         return self._series[name]
 
     def setting(self, key: str) -> Any:
@@ -105,10 +111,13 @@ class Trends:
         self.line = {k: v for k, v in metrics.items() if v is not None and math.isfinite(v)}
         num_groups = int(self.line.get("rollout/groups") or self.prompts_per_step)
         for name, value in self.line.items():
-            if name in _FOLLOWED:
+            if name in _FOLLOWED or name.startswith("tools/"):
                 self[name].add(value)
             elif name.endswith("/failures"):
-                self[name].add(value / (num_groups * self.group_size))
+                # Older logs do not say how many answers a reward applied to.
+                applied = name.removesuffix("failures") + "applied"
+                if num_applied := self.line.get(applied, num_groups * self.group_size):
+                    self[name].add(value / num_applied)
         if "reward/mean" in self.line:
             is_flat = self._is_flat(before)
             self.num_flat_steps = (self.num_flat_steps + 1) * is_flat

@@ -2,21 +2,24 @@
 
 import hashlib
 import math
+import re
 import statistics
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from thinkrl.training.report.logs import Line, Log
 from thinkrl.utils.pages import encode
 
-Scores = Mapping[tuple[bytes, int], float]
+RowKey = tuple[bytes, int]
+Scores = Mapping[RowKey, float]
 
 _HEADLINES = ("eval/reward", "eval/accuracy", "eval/loss")
 # The bootstrap's cost grows with the rows, and by here the normal interval agrees with it.
 _MAX_BOOTSTRAP_ROWS = 2000
 _Z = statistics.NormalDist().inv_cdf(0.975)
 _HUGE = 1e100
+_MAX_REWARDS = 16
 
 
 def held_out_gain(evaluations: Sequence[Line], log: Log) -> tuple[dict[str, Any] | None, Scores]:
@@ -35,12 +38,16 @@ def held_out_gain(evaluations: Sequence[Line], log: Log) -> tuple[dict[str, Any]
         "steps": [first["step"], last["step"]],
         "before": before,
         "after": after,
-        "truncated": [_finite(line.get("eval/truncated")) for line in (first, last)],
+        **{
+            name: [_finite(line.get(f"eval/{name}")) for line in (first, last)]
+            for name in ("truncated", "out_of_turns", "unscored")
+        },
+        "rewards": means_by_reward(first, last),
         "length_accuracy": _finite(last.get("eval/length_accuracy")),
     }
-    scores = _scores(log, last["step"])
+    scores = scores_by_row(log.lines(log.span(last["step"])))
     if first is not last and before is not None and after is not None:
-        earlier = _scores(log, first["step"])
+        earlier = scores_by_row(log.lines(log.span(first["step"])))
         change = paired_change(earlier, scores) or _unpaired_change(earlier, scores)
         gain["change"] = change or {"mean": after - before}
     return gain, scores
@@ -62,17 +69,35 @@ def paired_change(before: Scores, after: Scores) -> dict[str, Any] | None:
         from thinkrl.evaluation.estimates import bootstrap_interval
 
         _, low, high = bootstrap_interval(changes)
-    # A reward model's score of the same text can differ by rounding.
-    rounding = 1e-5 * max(map(abs, after.values()))
+    better, worse = rows_that_moved(before, after)
     return {
         "mean": mean,
         "interval": [low, high],
         "is_paired": True,
         "rows": len(changes),
         "rows_left_out": len(before.keys() ^ after.keys()),
-        "better": sum(change > rounding for change in changes),
-        "worse": sum(change < -rounding for change in changes),
+        "better": len(better),
+        "worse": len(worse),
     }
+
+
+def rows_that_moved(before: Scores, after: Scores) -> tuple[list[RowKey], list[RowKey]]:
+    """Return the rows whose score rose, and those whose score fell."""
+    # A reward model's score of the same text can differ by rounding.
+    rounding = 1e-5 * max(map(abs, after.values()), default=0)
+    changes = {row: after[row] - before[row] for row in before if row in after}
+    better = [row for row, change in changes.items() if change > rounding]
+    return better, [row for row, change in changes.items() if change < -rounding]
+
+
+def means_by_reward(first: Line, last: Line) -> list[tuple[str, float | None, float | None]]:
+    """Return each reward's label and its two held-out means, if the sum has several parts."""
+    matches = (re.fullmatch("eval/reward/(.{1,200})/failures", name) for name in last)
+    keys = {match[1]: f"eval/reward/{match[1]}/mean" for match in matches if match}
+    means = [
+        (label, _finite(first.get(k)), _finite(last[k])) for label, k in keys.items() if k in last
+    ]
+    return means[:_MAX_REWARDS] if len(means) > 1 else []
 
 
 def _unpaired_change(before: Scores, after: Scores) -> dict[str, Any] | None:
@@ -85,16 +110,19 @@ def _unpaired_change(before: Scores, after: Scores) -> dict[str, Any] | None:
     return {"mean": mean, "interval": [mean - margin, mean + margin], "rows": rows}
 
 
-def _scores(log: Log, step: int) -> Scores:
+def by_row(samples: Iterable[Line]) -> Iterator[tuple[RowKey, Line]]:
     """Name a row by its prompt, as a resumed run may have other rows, and by which repeat it is."""
-    scores = {}
     repeats: Counter[bytes] = Counter()
-    for line in log.lines(log.span(step)):
+    for line in samples:
         prompt = hashlib.sha256(encode(line.get("prompt")).encode()).digest()
         repeats[prompt] += 1
-        if (reward := _finite(line.get("reward"))) is not None:
-            scores[prompt, repeats[prompt]] = reward
-    return scores
+        yield (prompt, repeats[prompt]), line
+
+
+def scores_by_row(samples: Iterable[Line]) -> Scores:
+    """Return the reward of each row that has one."""
+    rewards = ((row, _finite(line.get("reward"))) for row, line in by_row(samples))
+    return {row: reward for row, reward in rewards if reward is not None}
 
 
 def _finite(value: Any) -> float | None:

@@ -12,7 +12,7 @@ _MAX_STEPS = 100
 _MIN_STEPS = 8
 _MIN_BYTES_PER_STEP = 8000
 _SHORT_ANSWER = 1000
-_ANSWER_FIELDS = ("reward", "status", "rewards", "outcomes", "failures", "notes")
+_ANSWER_FIELDS = ("reward", "status", "out_of_turns", "rewards", "outcomes", "failures", "notes")
 
 
 def choose_samples(log: Log, num_bytes: int, notable: Iterable[int] = ()) -> dict[str, Any]:

@@ -93,6 +93,7 @@ class RunFolder:
                 "completion": episode.completion,
                 "reward": episode.reward,
                 "status": episode.status,
+                **({"out_of_turns": True} if episode.out_of_turns else {}),
                 "rewards": episode.rewards,
                 **{k: v for k in ("outcomes", "notes", "failures") if (v := getattr(episode, k))},
                 **({"turns": episode.turns} if len(episode.turns) > 1 else {}),

@@ -1,9 +1,11 @@
 """Where rollouts are played: on every rank with the trained weights, or on a server."""
 
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from thinkrl.data.records import Task
@@ -12,6 +14,7 @@ from thinkrl.integration.vllm_client import WeightsLostError
 from thinkrl.sampling.sampler import Sampler, SamplingParams
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import Ranks
+from thinkrl.utils.workers import fulfil
 
 _MAX_RESTARTS_IN_A_ROW = 3
 
@@ -108,7 +111,7 @@ class ServerRunner:
     def __init__(self, sampler: Sampler, ranks: Ranks, max_orders: int) -> None:
         self._sampler = sampler
         self._ranks = ranks
-        self._threads = ThreadPoolExecutor(max_orders, "thinkrl-rollout")
+        self._slots = threading.Semaphore(max_orders)
         self._started: list[Future[Groups]] = []
         self._version: int | None = None
         self._metrics: dict[str, float] = {}
@@ -148,12 +151,20 @@ class ServerRunner:
 
     def close(self) -> None:
         """Drop the orders that have not begun."""
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for future in self._started:
+            future.cancel()
 
     def _submit(self, order: Order) -> "Future[Groups]":
         if not self._ranks.is_main:
             return Future()
-        arguments = (order.tasks, self._sampler, order.params, order.seeds)
-        future = self._threads.submit(order.rollout, *arguments)
+        future: Future[Groups] = Future()
+        rollout = partial(order.rollout, order.tasks, self._sampler, order.params, order.seeds)
+
+        def play() -> None:
+            with self._slots:
+                fulfil(rollout, future)
+
+        # A daemon, so that a rollout which is stuck in a user's code cannot hold up the exit.
+        threading.Thread(target=play, name="thinkrl-rollout", daemon=True).start()
         self._started = [other for other in self._started if not other.done()] + [future]
         return future

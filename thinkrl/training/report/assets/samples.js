@@ -3,7 +3,8 @@
 const GROUPS_AT_A_TIME = 6;
 const FILTERS = {
   "All answers": () => true,
-  "Cut off": (answer) => answer.status === "truncated",
+  "Cut off": (answer) => answer.status === "truncated" && !answer.out_of_turns,
+  "Out of turns": (answer) => answer.out_of_turns === true,
   "Failed or unscored": (answer) => answer.status === "failed" || answer.reward == null,
   "Better than at first": (answer, first) => difference(answer, first) > 0,
   "Worse than at first": (answer, first) => difference(answer, first) < 0,
@@ -56,7 +57,7 @@ function promptView(prompt) {
 // `lead` is how far the reward lies above what it is compared with.
 function answerView(answer, lead, caption) {
   if (typeof answer === "string") return make("div", "answer", make("span", ""), prose(answer));
-  const status = { truncated: ["warn", "cut off"], failed: ["bad", "failed"] };
+  const status = { truncated: ["warn", answer.out_of_turns ? "out of turns" : "cut off"], failed: ["bad", "failed"] };
   const rewards = entries(answer.rewards);
   const named = (className, [name, value]) => make("span", className, make("bdi", "", name), " ", make("bdi", "value", value));
   const tags = [

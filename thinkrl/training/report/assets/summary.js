@@ -82,6 +82,9 @@ function headline(run) {
     change && fact("Before and after", `${score(gain.before)} \u2192 ${score(gain.after)}`),
     change?.is_paired && fact("Rows better, worse", `${figure(change.better)} \u2191\u2002${figure(change.worse)} \u2193`),
     change && gain.truncated[1] != null && fact("Answers cut off", gain.truncated.map(percent).join(" \u2192 ")),
+    change && gain.out_of_turns.some(Boolean) && fact("Out of turns", gain.out_of_turns.map(percent).join(" \u2192 ")),
+    change && gain.unscored.some(Boolean) && fact("Without a score", gain.unscored.map(percent).join(" \u2192 ")),
+    change && gain.rewards.map(([label, ...means]) => fact(`Reward '${label}'`, means.map(score).join(" \u2192 "))),
     gain?.length_accuracy != null && fact("Choosing the longer answer", score(gain.length_accuracy)),
     run.seconds.length > 0 && fact("Time", duration(totalSeconds(run))),
   );
