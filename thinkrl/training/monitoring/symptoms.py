@@ -20,7 +20,8 @@ _LARGE_GAP = 0.15
 def cut_off(run: Trends) -> str | None:
     """Most answers reach the token limit."""
     # A healthy run often starts with most answers cut off, and learns to end them in a few steps.
-    is_early = run.step < min(10, run.setting("train.steps") or 10)
+    num_answers = run.step * run.prompts_per_step * run.group_size
+    is_early = run.step < 10 and (run.step != run.setting("train.steps") or num_answers < 40)
     if not (share := _share_above(0.95 if is_early else MOST, run, "rollout/truncated")):
         return None
     return (
