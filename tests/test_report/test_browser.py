@@ -165,3 +165,20 @@ def test_the_policy_refuses_a_script_that_is_not_the_pages_own(page, tmp_path):
     out.write_text(out.read_text().replace("</body>", "<script>document.title = 'ran'</script>"))
     page.goto(out.as_uri())
     assert page.title() == "run \u00b7 ThinkRL report"
+
+
+def test_each_reward_and_each_limit_has_its_own_figure(show, page, tmp_path):
+    def evaluation(step, math):
+        line = {"reward": math, "truncated": 0.8125, "out_of_turns": 0.25, "unscored": 0}
+        for label, mean in (("math", math), ("rare", None)):
+            line |= {f"reward/{label}/mean": mean, f"reward/{label}/failures": 0}
+        return {"step": step} | {f"eval/{name}": value for name, value in line.items()}
+
+    show(write_run(tmp_path / "run", [evaluation(0, 0.0625), evaluation(4, 0.5)]))
+
+    assert texts(page, ".facts div")[1:] == [
+        "Answers cut off81.3% \u2192 81.3%",
+        "Out of turns25% \u2192 25%",
+        "Reward 'math'0.063 \u2192 0.500",
+        "Reward 'rare'none \u2192 none",
+    ]
