@@ -172,7 +172,10 @@ _MAMBA = {"n_groups": 1, "num_heads": 4, "head_dim": 16, "state_size": 4, "chunk
 _ZAMBA = {
     "num_hidden_layers": 4,
     "layers_block_type": ["mamba", "hybrid"] * 2,
-    "num_attention_heads": 4, "n_mamba_heads": 4, "mamba_d_state": 4, "chunk_size": 8,
+    "num_attention_heads": 4,
+    "n_mamba_heads": 4,
+    "mamba_d_state": 4,
+    "chunk_size": 8,
 }
 
 

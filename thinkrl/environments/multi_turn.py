@@ -21,6 +21,7 @@ from thinkrl.utils.awaiting import result_of
 from thinkrl.utils.deadlines import DEFAULT_DEADLINE, DeadlineError, call_on_workers
 from thinkrl.utils.errors import InputError, describe_exception
 from thinkrl.utils.limits import MAX_REWARD
+from thinkrl.utils.reasoning import end_of_reasoning
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.workers import Worker
 
@@ -146,6 +147,10 @@ class MultiTurnRollout:
         history, prompt = self._next_prompt(play, [_encodable(message) for message in messages])
         fits = len(prompt.token_ids) < self._context_length
         if fits and play.tokens_left and play.num_turns < self._max_turns:
+            if not end_of_reasoning(play.text):
+                # Only its own prompt says that such a turn is reasoning which was never closed.
+                turn = play.messages.pop()
+                play.messages.append({**turn, "content": play.prompt.opening + turn["content"]})
             play.history, play.prompt = history, prompt
             play.messages += messages
         else:

@@ -91,7 +91,11 @@ class ToolEnvironment(Environment):
                 errors.append(self._shortened(describe_exception(error)))
             return f"Error: {describe_exception(error)}"
         errors.append(None)
-        return result if isinstance(result, str) else json.dumps(result, default=str)
+        return (
+            result
+            if isinstance(result, str)
+            else json.dumps(result, ensure_ascii=False, default=str)
+        )
 
     def _shortened(self, text: str) -> str:
         half = (self._max_characters + 1) // 2

@@ -106,7 +106,7 @@ class FunctionReward(Reward):
             "log_extra": log.add_column,
         }
         for name in _PARTS.keys() & self._function.names:
-            arguments[name] = [getattr(episode, _PARTS[name]) for episode in episodes]
+            arguments[name] = [getattr(episode, _PARTS[name]).strip() for episode in episodes]
         (scores,) = self._function.call_all([arguments])
         if isinstance(scores, Failure):
             return [scores] * len(episodes)
@@ -128,7 +128,7 @@ class FunctionReward(Reward):
             "completion_ids": episode.completion_ids,
             "truncated": episode.truncated,
             "turns": [dict(message) for message in episode.turns],
-            **{name: getattr(episode, part) for name, part in _PARTS.items()},
+            **{name: getattr(episode, part).strip() for name, part in _PARTS.items()},
         }
         wanted = {name: value for name, value in extras.items() if name in self._function.names}
         return {**episode.task.row.columns, "completion": episode.completion, **wanted}
