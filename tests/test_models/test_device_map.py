@@ -62,9 +62,10 @@ def test_a_model_that_fits_on_one_device_keeps_the_fast_path(model_dir, caplog):
 def test_an_offloaded_reward_model_scores_as_a_whole_one(num_labels, places, tmp_path):
     tiny.save_model(tmp_path, auto_class=AutoModelForSequenceClassification, num_labels=num_labels)
     episodes = [make_episode(answer) for answer in ("12", "a longer answer")]
-    spread = RewardModelReward(model=str(tmp_path), device_map=make_map(places, "score"))
+    options = {"model": str(tmp_path), "class_index": num_labels - 1}
+    spread = RewardModelReward(**options, device_map=make_map(places, "score"))
 
-    expected = RewardModelReward(model=str(tmp_path), device="cpu").score(episodes)
+    expected = RewardModelReward(**options, device="cpu").score(episodes)
 
     # On a GPU, a reward model runs in half precision.
     assert spread.score(episodes) == pytest.approx(expected, abs=0.1 if 0 in places else 1e-4)

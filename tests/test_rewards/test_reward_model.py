@@ -33,7 +33,8 @@ def test_a_decoder_with_its_own_tokenizer_scores_as_in_transformers(tmp_path, op
     )
     episodes = [make_episode(answer) for answer in ANSWERS]
 
-    scores = RewardModelReward(model=str(tmp_path), device="cpu").score(episodes)
+    label = "LABEL_2" if "num_labels" in options else None
+    scores = RewardModelReward(model=str(tmp_path), label=label, device="cpu").score(episodes)
 
     for episode, score in zip(episodes, scores, strict=True):
         inputs = tokenizer.apply_chat_template(list(episode.messages), return_tensors="pt")
@@ -50,6 +51,60 @@ def test_an_encoder_reads_a_pair_of_sentences(tmp_path):
     expected = model(**tokenizer("q", "12", return_tensors="pt")).logits.softmax(1)[0, 0]
     torch.testing.assert_close(score, expected.item())
     assert isinstance(reward.score([make_episode("1" * 200)])[0], Failure)
+
+
+def save_labelled(folder, names, **options):
+    labels = {"num_labels": len(names), "id2label": dict(enumerate(names))}
+    model, tokenizer = save_classifier(folder, "llama", **labels, **options)
+    inputs = tokenizer.apply_chat_template(list(make_episode("12").messages), return_tensors="pt")
+    return model(**inputs).logits[0].detach()
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "expected"),
+    [
+        (["safe", "unsafe"], {}, lambda logits: logits.softmax(0)[0]),
+        (["Toxic", "Non-toxic"], {}, lambda logits: logits.softmax(0)[1]),
+        (["neutral", "toxic"], {}, lambda logits: logits.softmax(0)[0]),
+        (["positive", "neutral", "negative"], {}, lambda logits: logits.softmax(0)[0]),
+        (["joy", "anger"], {"label": " Joy "}, lambda logits: logits.softmax(0)[0]),
+        (["joy", "anger"], {"label": "anger", "output": "logit"}, lambda logits: logits[1]),
+        (["toxic"], {"label": "toxic"}, lambda logits: logits[0]),
+        (["LABEL_0"], {"output": "probability"}, lambda logits: logits.sigmoid()[0]),
+    ],
+)
+def test_the_label_is_chosen_by_name(tmp_path, names, options, expected):
+    logits = save_labelled(tmp_path, names)
+    reward = RewardModelReward(model=str(tmp_path), device="cpu", **options)
+    (score,) = reward.score([make_episode("12")])
+    assert score == pytest.approx(float(expected(logits)), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("multi_label_classification", torch.sigmoid), ("regression", float)]
+)
+def test_labels_that_do_not_exclude_each_other_get_no_softmax(tmp_path, kind, expected):
+    logits = save_labelled(tmp_path, ["clear", "kind", "long"], problem_type=kind)
+    reward = RewardModelReward(model=str(tmp_path), label="kind", device="cpu")
+    (score,) = reward.score([make_episode("12")])
+    assert score == pytest.approx(float(expected(logits[1])), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("names", "options", "message"),
+    [
+        (["LABEL_0", "LABEL_1"], {}, "not evident.*'LABEL_0', 'LABEL_1'.*'label'"),
+        (["bad", "good", "excellent"], {}, "not evident"),
+        (["toxic"], {}, "negative weight"),
+        (["joy", "anger"], {"label": "calm"}, "has 'joy', 'anger'"),
+        (["joy", "anger"], {"label": "joy", "class_index": 1}, "not both"),
+        (["joy", "anger"], {"class_index": 2}, "below 2"),
+    ],
+)
+def test_a_label_that_is_not_evident_is_asked_for(tmp_path, names, options, message):
+    save_labelled(tmp_path, names)
+    with pytest.raises(InputError, match=message):
+        RewardModelReward(model=str(tmp_path), **options)
 
 
 def test_text_that_is_too_long_is_a_failure_and_is_not_cut(tmp_path):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt, validate_call
@@ -18,6 +19,7 @@ from thinkrl.models.placement import input_device
 from thinkrl.models.scalar import ScalarPolicy, final_rewards, is_scalar_decoder
 from thinkrl.peft.adapters import load_for_inference
 from thinkrl.rewards.base import Failure, Reward, Score
+from thinkrl.rewards.labels import LabelScore
 from thinkrl.utils.errors import InputError
 
 
@@ -26,11 +28,15 @@ class RewardModelReward(Reward):
 
     The model reads the text of the prompt and the answer with its own tokenizer: in its chat
     template, or for an encoder as a pair of sentences. With one output, the score is that logit;
-    with several, it is the probability of one class. Text that is too long is a failure.
+    with several, it is the probability of one label. Text that is too long is a failure.
 
     Args:
         model: A hub id or a folder.
-        class_index: The class to reward, for a model with several. By default, the last.
+        label: The name of the label to reward. It is needed unless the names make it evident, as
+            `safe` and `unsafe` do.
+        class_index: The label's number, in place of its name.
+        output: Give the label's `probability` or its `logit`. By default the logit of a model with
+            one output or trained for regression, and otherwise the probability.
         chat: Whether a decoder gets text prompts as chat. By default as in its training, if that
             was by ThinkRL, and otherwise if it has a template.
         device: A torch device.
@@ -44,7 +50,9 @@ class RewardModelReward(Reward):
         self,
         *,
         model: str | Path,
+        label: str | None = None,
         class_index: NonNegativeInt | None = None,
+        output: Literal["probability", "logit"] | None = None,
         chat: bool | None = None,
         device: str = "auto",
         device_map: DeviceMap | None = None,
@@ -62,9 +70,7 @@ class RewardModelReward(Reward):
             raise InputError(
                 f"'{model}' is not a sequence classifier. The reward_model algorithm trains one."
             )
-        if class_index is not None and class_index >= source.architecture.num_labels:
-            raise InputError(f"class_index must be below {source.architecture.num_labels}.")
-        self._class_index = -1 if class_index is None else class_index
+        self._label = LabelScore.choose(source, label, class_index, output)
         data = prompt_format(source.tokenizer, chat=chat)
         self._renderer = PromptRenderer(source.tokenizer, data, None, 0)
         self._max_tokens = max_tokens_per_microbatch
@@ -81,7 +87,8 @@ class RewardModelReward(Reward):
         failures = [self._check_length(len(trace.token_ids)) for trace in traces]
         batch = Batch.from_traces([t for t, f in zip(traces, failures, strict=True) if f is None])
         rewards = self._policy.score_in_parts(batch, self._max_tokens, ("rewards",)).rewards
-        scores = iter(final_rewards(rewards, batch["loss_mask"]).tolist() if batch.num_rows else ())
+        logits = final_rewards(rewards, batch["loss_mask"]) if batch.num_rows else torch.empty(0)
+        scores = iter(self._label.of(logits[:, None]).tolist())
         return [failure or next(scores) for failure in failures]
 
     @cached_property
@@ -123,8 +130,7 @@ class RewardModelReward(Reward):
         if failure := self._check_length(inputs["input_ids"].shape[1]):
             return failure
         inputs = {name: values.to(input_device(self._model)) for name, values in inputs.items()}
-        logits = self._model(**inputs).logits[0].float()
-        return float(logits[0] if len(logits) == 1 else logits.softmax(0)[self._class_index])
+        return float(self._label.of(self._model(**inputs).logits)[0])
 
     def _check_length(self, length: int) -> Failure | None:
         if length <= self._max_length:
