@@ -96,7 +96,7 @@ def test_items_come_as_sentences_objects_or_json_text():
         {"description": "b", "weight": -2},
         {"category": "Optional", "description": "c"},
     ]
-    written.append({"category": "pitfall", "description": "d", "weight": -0.6})
+    written.append({"category": "pitfall", "description": "d", "weight": "-0.6"})
     assert [(i.category, i.weight) for i in parse_rubric(json.dumps(written))] == [
         ("essential", 1),
         ("pitfall", 2),

@@ -51,6 +51,24 @@ def outcome(answer, row=ROW, **options):
     return verdict.outcome
 
 
+def test_spaces_around_the_entry_point_are_not_part_of_its_name():
+    assert outcome(WHOLE, {**ROW, "entry_point": " root\n"}) == "correct"
+
+
+@pytest.mark.parametrize(
+    ("printed", "output", "expected"),
+    [
+        ("1 / 3", "0.333333333", "correct"),
+        ("1 / 2", "0.500000", "correct"),
+        ("0.3333", "0.333333333", "wrong"),
+        ("1 / 2", "0.50", "wrong"),
+        ("1 / 3", "0." + "3" * 50, "wrong"),
+    ],
+)
+def test_a_long_decimal_is_compared_as_a_number(printed, output, expected):
+    assert outcome(f"print({printed})", {"tests": [{"input": "", "output": output}]}) == expected
+
+
 @pytest.mark.parametrize(
     "answer",
     [

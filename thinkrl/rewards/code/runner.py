@@ -1,7 +1,9 @@
 """Runs programs against their tests, several at a time."""
 
 import json
+import math
 import os
+import re
 import socket
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,9 @@ from thinkrl.rewards.code.tests import FunctionTests, StdioTests, Tests, read_te
 from thinkrl.utils.errors import InputError, ThinkRLError
 
 _HARNESS = Path(__file__).with_name("harness.py").read_text(encoding="utf-8")
+_LONG_DECIMAL = re.compile(r"-?\d+\.\d{6,}")
+_FLOAT = re.compile(r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
+_MAX_FLOAT_CHARACTERS = 24
 _Job = TypeVar("_Job", bound=Hashable)
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
@@ -150,7 +155,25 @@ def _or_failure(function: Callable[[_In], _Out], argument: _In) -> _Out | Failur
 def _stdio_outcome(run: Execution, expected: str) -> CodeOutcome:
     if not run.ok:
         return CodeOutcome.TIMEOUT if run.timed_out else CodeOutcome.RUNTIME_ERROR
-    return CodeOutcome.CORRECT if _lines(run.stdout) == _lines(expected) else CodeOutcome.WRONG
+    given, wanted = _lines(run.stdout), _lines(expected)
+    is_same = len(given) == len(wanted) and all(map(_is_same_line, given, wanted))
+    return CodeOutcome.CORRECT if is_same else CodeOutcome.WRONG
+
+
+def _is_same_line(given: str, expected: str) -> bool:
+    words, wanted = given.split(" "), expected.split(" ")
+    return len(words) == len(wanted) and all(map(_is_same_word, words, wanted))
+
+
+def _is_same_word(given: str, expected: str) -> bool:
+    """The last digits of a long decimal depend on the order of the arithmetic."""
+    if given == expected or not (_LONG_DECIMAL.fullmatch(expected) and _FLOAT.fullmatch(given)):
+        return given == expected
+    # Past a float's digits, the task is to compute them.
+    if len(expected.lstrip("-0.")) > _MAX_FLOAT_CHARACTERS:
+        return False
+    rounding = 10.0 ** -len(expected.partition(".")[2]) / 2
+    return math.isclose(float(given), float(expected), rel_tol=1e-9, abs_tol=rounding)
 
 
 def _lines(output: str) -> list[str]:

@@ -131,6 +131,8 @@ def _function_tests(text: str, columns: Mapping[str, Any]) -> FunctionTests:
     setup = [_text(_decoded(columns.get(key)) or "") for key in ("test_imports", "test_setup_code")]
     tree = parse("\n".join(filter(None, [*setup, text])))
     entry_point = columns.get("entry_point")
+    if isinstance(entry_point, str):
+        entry_point = entry_point.strip()
     if entry_point and not (isinstance(entry_point, str) and entry_point.isidentifier()):
         raise InputError(f"'entry_point' is {entry_point!r:.60}, not a function's name")
     if not any(isinstance(node, ast.Assert | ast.Raise | ast.Call) for node in ast.walk(tree)):

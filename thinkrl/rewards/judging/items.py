@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -75,6 +76,9 @@ def _parse_item(value: Any) -> Item:
         if category is None:
             # The paper's data sets are written so. Its experiments pass over their numbers.
             category, weight = prefix[1], None
+    if isinstance(weight, str):  # As a table holds it.
+        with suppress(ValueError):
+            weight = float(weight)
     if weight is not None and not (type(weight) in (int, float) and 0 < abs(weight) < math.inf):
         raise ValueError(f"an item's weight must be a number other than 0, not {weight!r:.40}")
     if category is None:
