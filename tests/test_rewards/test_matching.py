@@ -17,6 +17,8 @@ def outcome(reward, completion, gold):
     [
         (" New  York\n", "New York", "correct"),
         ("<think>Rome?</think>So: <answer>NYC</answer>", ["New York", "NYC"], "correct"),
+        ("NYC", '["New York", "NYC"]', "correct"),
+        ("['a', 'b']", "['a', 'b']", "correct"),
         ("new york", "New York", "wrong"),
         ("It is New York", "New York", "wrong"),
         ("<answer>Rome</answer><answer>NYC</answer>", "NYC", "wrong"),
@@ -30,6 +32,7 @@ def test_exact_match(completion, gold, expected):
 def test_exact_match_can_ignore_case_and_never_scores_a_blank_gold():
     assert outcome(ExactMatchReward(ignore_case=True), "STRASSE", "Straße") == "correct"
     assert isinstance(ExactMatchReward().grade("", ""), Failure)
+    assert isinstance(ExactMatchReward().grade("#REF!", "#REF!"), Failure)
 
 
 @pytest.mark.parametrize(
@@ -51,12 +54,12 @@ def test_exact_match_can_ignore_case_and_never_scores_a_blank_gold():
         ("<think>The answer is B", "no_answer"),
     ],
 )
-@pytest.mark.parametrize("gold", ["(b)", 1])
+@pytest.mark.parametrize("gold", ["(b)", " B ", ["B"], 1, "1", 1.0, " 1.0"])
 def test_multiple_choice(completion, gold, expected):
     assert outcome(MultipleChoiceReward(), completion, gold) == expected
 
 
-@pytest.mark.parametrize("gold", ["Paris", "1", -1, True])
+@pytest.mark.parametrize("gold", ["Paris", "26", "1.5", -1, True, "#N/A"])
 def test_a_gold_that_names_no_choice_is_not_scored(gold):
     assert isinstance(MultipleChoiceReward().grade("B", gold), Failure)
 

@@ -8,7 +8,13 @@ _BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 _ANSWER_TAG = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL)
 _HASH_LINE = re.compile(r"####++\s*+([^\n]*+)")
 _WORD = re.compile(r"(?<![\\{a-z])[a-z]{2}", re.IGNORECASE)
-_CORRECTION = re.compile(
+# As in "I will put it in \boxed{your answer}".
+_PLACEHOLDER = re.compile(
+    r"(?:\\text\{)?[<\[]?(?:(?:(?:your|my|the|final)[ _]){0,2}answer(?: here)?"
+    r"|\.{3}|\\[lc]?dots|\?)[>\]]?\}?",
+    re.IGNORECASE,
+)
+CORRECTION = re.compile(
     r"\bno[,:.!]|\b(?:wait|actually|mistake|wrong|incorrect|correction|sorry|oops|final answer)\b",
     re.IGNORECASE,
 )
@@ -25,7 +31,7 @@ class Mention(NamedTuple):
 def standing(mentions: Sequence[Mention], text: str) -> list[str]:
     """Return the distinct answers after the last correction that stands between two of them."""
     first = len(mentions) - 1
-    while first > 0 and not _CORRECTION.search(
+    while first > 0 and not CORRECTION.search(
         text[mentions[first - 1].end : mentions[first].start]
     ):
         first -= 1
@@ -33,7 +39,7 @@ def standing(mentions: Sequence[Mention], text: str) -> list[str]:
 
 
 def boxes(text: str) -> list[Mention]:
-    r"""Return each closed `\boxed{...}` that is not blank and holds no other box."""
+    r"""Return each closed `\boxed{...}` that holds no other box, and no mere placeholder."""
     found: list[Mention] = []
     opened: list[re.Match[str]] = []
     last_box = -1
@@ -46,7 +52,7 @@ def boxes(text: str) -> list[Mention]:
                 found.append(Mention(content, opening.start(), token.end()))
         elif token[0].endswith("{") and token[0] != "\\{":
             opened.append(token)
-    return [mention for mention in found if mention.text]
+    return [box for box in found if box.text and not _PLACEHOLDER.fullmatch(box.text)]
 
 
 def answer_tags(text: str) -> list[Mention]:
@@ -61,5 +67,5 @@ def hash_lines(text: str, *, with_words: bool = False) -> list[Mention]:
 
 def matches(pattern: re.Pattern[str], text: str) -> list[Mention]:
     """Return the first group of each match, unless it is blank."""
-    found = (Mention(match[1].strip(), *match.span()) for match in pattern.finditer(text))
+    found = (Mention((match[1] or "").strip(), *match.span()) for match in pattern.finditer(text))
     return [mention for mention in found if mention.text]

@@ -1,6 +1,6 @@
 """Reading the gold answer of a row, and the base of the rewards that compare with it."""
 
-import math
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -15,6 +15,13 @@ from thinkrl.utils.logging import logger
 _GOLD_COLUMNS = ("answer", "ground_truth", "final_answer", "solution", "target")
 _WARN_AT = (1, 2, 3, 10, 100, 1000, 10_000, 100_000)
 _HOPELESS_AFTER = 20
+# Such as #DIV/0!, #N/A and #WERT!, and the row of signs in a column that is too narrow.
+_ERROR_CELL = re.compile(r"#[\u00a1\u00bf]?[^\W\d]+(?:/0)?[!?]|#N/?[ADV]|#{3,}|Err:\d{3}")
+_QUOTED = re.compile(r""" "(?:[^"\\]|\\.)*+" | '(?:[^'\\]|\\.)*+' """, re.VERBOSE)
+_LIST_AS_TEXT = re.compile(
+    rf"\[ \s*+ (?: (?:(?:{_QUOTED.pattern}) [,\s]*+)++ | -?[\d.]++\s*+ ) \]", re.VERBOSE
+)
+_ESCAPE = re.compile(r"""\\(?:([\\"'])|u([0-9a-f]{4}))""")
 
 
 class Outcome(StrEnum):
@@ -90,20 +97,17 @@ class GoldReward(Reward):
         accepted = self._read_gold(gold)
         if not accepted:
             return Failure(self._complaint(gold), is_known=self._has_read_one)
-        answer = self.final_answer(completion)
-        if answer is None:
-            return Verdict(0.0, Outcome.NO_ANSWER)
-        is_correct = self._is_correct(answer, accepted)
-        if isinstance(is_correct, Failure):
-            return is_correct
-        return Verdict(1.0, Outcome.CORRECT) if is_correct else Verdict(0.0, Outcome.WRONG)
+        return self._judge(completion, accepted)
 
     @abstractmethod
     def _read_gold(self, gold: Any) -> list[str]:
         """Return the answers that a column's value accepts: none if it cannot be read."""
 
-    def _is_correct(self, answer: str, accepted: list[str]) -> bool | Failure:
-        return any(self.equivalent(gold, answer) for gold in accepted)
+    def _judge(self, completion: str, accepted: list[str]) -> Verdict | Failure:
+        answer = self.final_answer(completion)
+        if answer is None:
+            return Verdict(0.0, Outcome.NO_ANSWER)
+        return verdict_of(any(self.equivalent(gold, answer) for gold in accepted))
 
     def _text_of(self, episode: Episode) -> str:
         return episode.reply
@@ -134,8 +138,28 @@ def gold_column(columns: Mapping[str, Any], chosen: str | None) -> str | None:
     return min(present, key=lambda name: columns[name] is None, default=None)
 
 
+def verdict_of(is_correct: bool) -> Verdict:
+    """Return the verdict on an answer that was given."""
+    return Verdict(1.0, Outcome.CORRECT) if is_correct else Verdict(0.0, Outcome.WRONG)
+
+
 def gold_text(gold: Any) -> str:
-    """Return a column's text or number as text, and anything else as an empty string."""
-    if isinstance(gold, float):
-        return format(Decimal(repr(gold)), "f") if math.isfinite(gold) else ""
-    return str(gold).strip() if isinstance(gold, str | int) else ""
+    """Return a column's text or number as text, and an error cell or anything else as ""."""
+    if isinstance(gold, float | Decimal):
+        number = Decimal(str(gold))
+        return format(number, "f") if number.is_finite() else ""
+    text = str(gold).strip() if isinstance(gold, str | int) else ""
+    return "" if _ERROR_CELL.fullmatch(text) else text
+
+
+def gold_items(gold: Any) -> list[str]:
+    """Return a gold, or each of a list of golds, as text. A table holds such a list as text."""
+    if isinstance(gold, str) and _LIST_AS_TEXT.fullmatch(gold.strip()):
+        # LaTeX is written with doubled backslashes or without, and `\frac` is no form feed.
+        quoted = _QUOTED.findall(gold)
+        gold = [_unescaped(text[1:-1]) for text in quoted] or [gold.strip()[1:-1]]
+    return [gold_text(item) for item in (gold if isinstance(gold, list | tuple) else [gold])]
+
+
+def _unescaped(text: str) -> str:
+    return _ESCAPE.sub(lambda escape: escape[1] or chr(int(escape[2], 16)), text)

@@ -11,7 +11,7 @@ from pydantic import PositiveFloat, validate_call
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.rewards.final_answer import Mention, answer_tags, boxes, matches, standing
-from thinkrl.rewards.golds import GoldReward, gold_text
+from thinkrl.rewards.golds import GoldReward, gold_items, gold_text
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.reasoning import reply_of
 
@@ -49,7 +49,8 @@ class ExactMatchReward(GoldReward):
         return ", ".join(answers) or None
 
     def _read_gold(self, gold: Any) -> list[str]:
-        texts = map(gold_text, gold if isinstance(gold, list) else [gold])
+        # Text that looks like a list may also be the very text to write.
+        texts = dict.fromkeys([gold_text(gold), *gold_items(gold)])
         return [self._normalised(text) for text in texts if text]
 
     def _normalised(self, text: str) -> str:
@@ -136,7 +137,10 @@ class MultipleChoiceReward(GoldReward):
         return ", ".join(sorted(letters)) or None
 
     def _read_gold(self, gold: Any) -> list[str]:
-        if type(gold) is int and 0 <= gold < len(ascii_uppercase):
-            return [ascii_uppercase[gold]]
-        letter = gold_text(gold).strip("().").upper()
+        items = gold_items(gold)
+        text = items[0] if len(items) == 1 else ""
+        # A table holds an index as text, and a column with gaps holds it as a float.
+        if index := re.fullmatch(r"(\d\d?)(?:\.0+)?", text):
+            return list(ascii_uppercase[int(index[1]) :][:1])
+        letter = text.strip("(). ").upper()
         return [letter] if re.fullmatch("[A-Z]", letter) else []

@@ -172,7 +172,7 @@ def _warn_of_doubtful_values(row: Row, delimiter: str, path: Path) -> None:
             warn_once(
                 f"{path} comma",
                 f"{row.place}: {value!r:.40} in '{name}' may have a decimal comma. It is kept as "
-                "it is, but the math reward expects a decimal point. Write numbers like 1234.5.",
+                "it is. For the math reward, set its decimal_mark to ','.",
             )
         elif _MESSAGES_AS_TEXT.match(value):
             warn_once(

@@ -1,63 +1,87 @@
-"""Reading mathematical answers out of replies and golds, in linear time and without a parser."""
+"""Which answer a reply ends up giving, and which one a gold holds."""
 
 import re
-from decimal import Decimal
-from heapq import merge
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from thinkrl.rewards.final_answer import Mention, answer_tags, boxes, hash_lines, matches, standing
-
-_UNSIGNED = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
-_PLAIN_NUMBER = re.compile(rf"-?{_UNSIGNED}")
-# A hyphen straight after a word or a number is a dash or a subtraction, not a sign.
-_NUMBER_IN_TEXT = re.compile(
-    rf"((?:(?<![\w)])-\$?)?(?:\\[dt]?frac\{{\d+\}}\{{\d+\}}|{_UNSIGNED}(?:/\d+)?))"
+from thinkrl.rewards.final_answer import (
+    CORRECTION,
+    Mention,
+    answer_tags,
+    boxes,
+    hash_lines,
+    standing,
 )
-_UNFINISHED_SUM = re.compile(rf"-?{_UNSIGNED}(?:\s*(?:[-+*\u00d7]|\\times|\\cdot)\s*{_UNSIGNED})+")
-# Single dollars follow Pandoc's rule, which tells "$x$" from "$5 and $6".
-_FORMULA = re.compile(
-    r"\$\$([^$]++)\$\$|\$(?!\s)([^$\n]++)(?<!\s)\$(?!\d)|\\[(\[]((?:(?!\\[][()]).)++)\\[])]",
-    re.DOTALL,
+from thinkrl.rewards.math.numerals import SCALES, value_of
+from thinkrl.rewards.math.prose import (
+    announced_answers,
+    has_words,
+    is_sentence,
+    stated,
+    unmarked_answers,
 )
-_STATEMENT = re.compile(r"(?:^A:|\banswer(?: is\b:?|:))(.*)", re.IGNORECASE)
-_JOINER = re.compile(r"(?:\n[-*]|[\s,;$]|or|and|maybe|perhaps|possibly|[a-z] ?=)++", re.IGNORECASE)
-_NOT_PROSE = re.compile(
-    r"\\(?:text\w{0,2}|mbox|mathrm|begin|end) ?\{[^{}]*+\}|\\[a-zA-Z]++"
-    r"|\b(?:or|and|sin|cos|tan|cot|sec|csc|log|exp|sqrt|mod)\b"
+from thinkrl.rewards.math.spelling import plain_characters
+
+_CONCLUSION = re.compile(
+    r"\b(?:so|thus|hence|therefore|then|finally|total|altogether|step|answer)\b|\d\s*+=",
+    re.IGNORECASE,
 )
-_SPACING = re.compile(r"\\(?:text|mbox) ?\{|\\q?quad|\\[ ,;]")
-_THOUSANDS = re.compile(r"(?<=\d)(?:\\,|\{,\}|,\\! ?| )(?=\d{3}(?!\d))")
-_WITH_UNIT = re.compile(rf"(-?{_UNSIGNED})(?: (?!and|sin|cos|tan|log)[a-z]{{3,}}+)++")
-_BRACKETED = re.compile(r"(?:[$\u00a3\u20ac] *)?\( *[$\u00a3\u20ac]?(\d[\d.,]*+)%? *\)")
-_WORD = re.compile(r"[^\W\d_]{3}")
-_THREE_WORDS = re.compile(r"\b[^\W\d_]++(?:[,']? ?\b[^\W\d_]++){2}")
+_HEDGE = re.compile(
+    r"\b(?:or|maybe|perhaps|possibly|alternatively|also|another|could|might)\b", re.IGNORECASE
+)
+_RETRACTION = re.compile(
+    r"\b(?:oops|sorry|correction|my mistake|a mistake|(?:that|this)(?:'s| is| was) "
+    r"(?:wrong|incorrect))\b|\b(?:wait|no),? (?:no|actually)\b",
+    re.IGNORECASE,
+)
+_NEXT_QUESTION = re.compile(r"^[#* ]*+(?:Q|Question|Problem|Human|User)\b[ \d]*+[:.]", re.MULTILINE)
+_SCALE_AFTER = re.compile(rf"(?:\$|\\\))? ({'|'.join(s for s in SCALES if SCALES[s] > 12)})\b")
+_BRACKETED = re.compile(r"(?:[$\u00a3\u20ac] *)?\( *[$\u00a3\u20ac]?(\d[\d.,]{0,99}+)%? *\)")
+_NOT_A_VALUE = re.compile(
+    r"(?i:[-+]?nan|n/a|n\.a\.?|<na>|null|tbd)|NA|None|-?inf"  # What programs write for no value.
+    r"|=.*\b[A-Z]{1,3}\$?\d.*"  # A cell's formula.
+    r"|\d{4}-\d\d-\d\d(?:[ T][\d:]+)?|\d\d?([/.])\d\d?\1\d{4}"  # Spreadsheets turn 1/2 into a date.
+    r"|(?:\d\d?-)?(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)(?:-\d\d|(?<=-...))"
+)
 
 
-def final_answers(reply: str) -> list[str]:
-    """Return the answers that a reply ends up giving: none, one, or several if it lists them."""
-    reply = reply.replace("\u2212", "-")
-    if marked := boxes(reply):
-        return standing(marked, reply)
-    if marked := answer_tags(reply):
-        return [
-            answer
-            for text in standing(marked, reply)
-            for answer in (_has_words(text) and _unmarked(text)) or [text]
-        ]
-    if marked := hash_lines(reply):
-        return standing(marked, reply)
-    return _unmarked(reply)
+class Conclusion(NamedTuple):
+    """What a reply commits to.
+
+    Attributes:
+        answers: None, one, or several if it lists them.
+        parts: Those and the boxes before them, in case the gold has as many parts.
+        rivals: What else it may have meant as its answer.
+        is_withdrawn: It took the answers back, and did not mark a new one.
+    """
+
+    answers: Sequence[str]
+    parts: Sequence[str] = ()
+    rivals: Sequence[str] = ()
+    is_withdrawn: bool = False
+
+
+def conclusion_of(reply: str) -> Conclusion:
+    """Return the answers that a reply ends up giving."""
+    reply = plain_characters(reply)
+    if marked := _boxes(reply):
+        after = _NEXT_QUESTION.split(reply[marked[-1].end :], maxsplit=1)[0]
+        return _revised(_boxed(marked, reply), after)
+    return Conclusion(_marked_answers(reply) or unmarked_answers(reply))
 
 
 def read_gold(text: str) -> str | None:
     """Return the answer in a gold answer or solution, or None if it is blank, prose or unclear."""
-    if marked := boxes(text) or answer_tags(text):
+    text = plain_characters(text)
+    if marked := _boxes(text):
+        return ", ".join(dict.fromkeys(box.text for box in _side_by_side(marked, text)))
+    if marked := answer_tags(text):
         return marked[-1].text
     marked = hash_lines(text, with_words=True)
-    gold = marked[-1].text if marked else _stated(text)
-    if bracketed_number(gold):
+    gold = marked[-1].text if marked else stated(text)
+    if bracketed_number(gold) or _NOT_A_VALUE.fullmatch(gold[:200]):
         return None
-    is_sentence = _THREE_WORDS.search(_NOT_PROSE.sub("#", gold)) and _has_words(gold)
-    return gold if any(map(str.isalnum, gold)) and not is_sentence else None
+    return gold if re.search(r"[^\W_]", gold) and not is_sentence(gold) else None
 
 
 def bracketed_number(text: str) -> str | None:
@@ -66,81 +90,69 @@ def bracketed_number(text: str) -> str | None:
     With a comma and no currency, as in "(1,200)", it is a pair or an interval instead.
     """
     match = _BRACKETED.fullmatch(text)
-    if match is None or plain_number(match[1]) is None:
+    if match is None or value_of(match[1], ".") is None:
         return None
     return None if "," in text and re.fullmatch(r"[\d(), .]+", text) else match[1]
 
 
-def tidied(answer: str) -> str:
-    """Rewrite the spellings that math-verify would misread as products."""
-    answer = _THOUSANDS.sub("", answer)
-    if number := _WITH_UNIT.fullmatch(answer):
-        return number[1]
-    # As a product of letters, a word would equal its anagrams.
-    return f"\\text{{{answer}}}" if answer.isalpha() and len(answer) > 3 else answer
+def _boxes(text: str) -> list[Mention]:
+    r"""Return the boxes, each with a scale that stands outside it, as in `\boxed{7} million`."""
+    return [
+        box._replace(text=f"{box.text} {scale[1]}")
+        if (scale := _SCALE_AFTER.match(text, box.end))
+        else box
+        for box in boxes(text)
+    ]
 
 
-def plain_number(text: str) -> Decimal | None:
-    """Return the value of a number such as `-1,200.5`, and None for anything else."""
-    return Decimal(text.replace(",", "")) if _PLAIN_NUMBER.fullmatch(text) else None
+def _marked_answers(text: str) -> list[str]:
+    if marked := answer_tags(text):
+        return [
+            answer
+            for tagged in standing(marked, text)
+            for answer in (has_words(tagged) and unmarked_answers(tagged)) or [tagged]
+        ]
+    return standing(hash_lines(text), text)
 
 
-def is_no_single_number(text: str) -> bool:
-    """Return whether a text is a sum that is not worked out, or a row of different numbers."""
-    if _UNFINISHED_SUM.fullmatch(text):
-        return True
-    text = _SPACING.sub(" ", text)
-    numbers = matches(_NUMBER_IN_TEXT, text)
-    values = {plain_number(number.text) for number in _last_row(numbers, text)}
-    return len(values) > 1 and None not in values and "\\" not in text
-
-
-def _unmarked(text: str) -> list[str]:
-    stated = _stated(text)
-    if _is_bare_formula(stated):
-        return [stated]
-    row = _last_row(_numbers_and_formulas(text), text)
-    # Two numbers often stand side by side in prose, as in "By 2020, 45 were left".
-    if len(row) == 2 and "or" not in text[row[0].end : row[1].start].lower():
-        row = row[1:]
-    return list(dict.fromkeys(mention.text.replace("$", "") for mention in row))
-
-
-def _stated(text: str) -> str:
-    """Return what follows "answer is", "Answer:" or "A:" in the last line, or else the text."""
-    statement = _STATEMENT.search(text.strip().rpartition("\n")[2])
-    return (statement[1].strip(" *") if statement else text).strip().removesuffix(".").strip("*")
-
-
-def _is_bare_formula(text: str) -> bool:
-    """Return whether a text is one line of mathematics that is more than arithmetic."""
-    if re.search(r"[\n$:?]|\\[(\[]|\\boxed", text) or not re.search(r"[a-zA-Z\\^]|^[(\[]", text):
-        return False
-    return not re.search(r"[^\W\d_]{2}", _NOT_PROSE.sub("#", text))
-
-
-def _has_words(text: str) -> bool:
-    return bool(_WORD.search(_NOT_PROSE.sub("#", text)))
-
-
-def _numbers_and_formulas(text: str) -> list[Mention]:
-    formulas = []
-    for match in _FORMULA.finditer(text):
-        content = (match[1] or match[2] or match[3]).strip().rstrip(".,")
-        # Without a digit it is more often a name, as in "5 is the value of $x$".
-        is_given = text[max(0, match.start() - 4) : match.start()].endswith((" is ", ": "))
-        if content and (is_given or re.search(r"\d", content)) and not _has_words(content):
-            formulas.append(Mention(content, *match.span()))
-    mentions: list[Mention] = []
-    for mention in merge(formulas, matches(_NUMBER_IN_TEXT, text), key=lambda m: m.start):
-        if not mentions or mention.start >= mentions[-1].end:
-            mentions.append(mention)
-    return mentions
-
-
-def _last_row(mentions: list[Mention], text: str) -> list[Mention]:
-    """Return the last mention, and those before it that only commas, "or" and the like part."""
-    first = len(mentions) - 1
-    while first > 0 and _JOINER.fullmatch(text, mentions[first - 1].end, mentions[first].start):
+def _boxed(marked: list[Mention], text: str) -> Conclusion:
+    """Tell the boxes that hold the answer from those that hold a step towards it."""
+    first = len(marked) - 1
+    while first > 0:
+        gap = text[marked[first - 1].end : marked[first].start]
+        if _CONCLUSION.search(gap) and not _HEDGE.search(gap):
+            break
         first -= 1
-    return mentions[first:]
+    answers = standing(marked[first:], text)
+    last = _side_by_side(marked, text)
+    is_hedged = _HEDGE.search(text, marked[first].end, marked[-1].start)
+    rivals = [marked[-1].text] if len(answers) > 1 and len(last) == 1 and not is_hedged else []
+    return Conclusion(answers, standing(marked, text), rivals)
+
+
+def _side_by_side(marked: list[Mention], text: str) -> list[Mention]:
+    """Return the last box, and those before it that no words part from it."""
+    first = len(marked) - 1
+    while first > 0:
+        gap = text[marked[first - 1].end : marked[first].start]
+        if has_words(gap) or re.search(r"\d|\A[\s$]*+(?:=|\\approx)", gap):
+            break
+        first -= 1
+    return marked[first:]
+
+
+def _revised(boxed: Conclusion, after: str) -> Conclusion:
+    """Let what follows the last box replace it, or cast doubt on it."""
+    if not re.search(r"\d", boxed.answers[-1]):
+        return boxed  # After a choice or a word, a number is an explanation.
+    if any(re.search(r"\d", answer) for answer in _marked_answers(after)):
+        return Conclusion(_marked_answers(after))
+    is_corrected = CORRECTION.search(after)
+    last_line = after.strip().rpartition("\n")[2]
+    is_musing = "?" in last_line or _HEDGE.search(last_line.partition("answer")[0])
+    if not is_musing and (later := announced_answers(after)):
+        return Conclusion(later, rivals=() if is_corrected else [", ".join(boxed.answers)])
+    is_withdrawn = bool(_RETRACTION.search(after))
+    if (is_corrected or is_withdrawn) and (later := unmarked_answers(after)):
+        return boxed._replace(rivals=[", ".join(later)], is_withdrawn=is_withdrawn)
+    return boxed
