@@ -212,6 +212,12 @@ def test_an_ambiguous_gold_is_reported_once_with_the_option_that_settles_it(gold
     assert caplog.text.count(option) == 1
 
 
+def test_the_first_answer_that_gets_no_score_is_reported(caplog):
+    reward = MathReward()
+    assert [score(reward, "1.5", "1,500"), score(reward, "2500", "2.500")] == [None, None]
+    assert caplog.text.count("decimal_mark") == 1
+
+
 @pytest.mark.parametrize(
     ("options", "gold", "scores"),
     [

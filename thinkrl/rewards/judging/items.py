@@ -65,9 +65,16 @@ def parse_rubric(value: Any) -> Rubric:
     return tuple(_parse_item(item) for item in items)
 
 
+def _as_number(value: Any) -> Any:
+    """A table holds a number as text."""
+    with suppress(ValueError):
+        return float(value) if isinstance(value, str) else value
+    return value
+
+
 def _parse_item(value: Any) -> Item:
     fields = value if isinstance(value, dict) else {"description": value}
-    description, weight = fields.get("description"), fields.get("weight")
+    description, weight = fields.get("description"), _as_number(fields.get("weight"))
     if not isinstance(description, str) or not description.strip():
         raise ValueError(f"an item must be a sentence or have a 'description', not {value!r:.60}")
     category = fields.get("category")
@@ -76,9 +83,6 @@ def _parse_item(value: Any) -> Item:
         if category is None:
             # The paper's data sets are written so. Its experiments pass over their numbers.
             category, weight = prefix[1], None
-    if isinstance(weight, str):  # As a table holds it.
-        with suppress(ValueError):
-            weight = float(weight)
     if weight is not None and not (type(weight) in (int, float) and 0 < abs(weight) < math.inf):
         raise ValueError(f"an item's weight must be a number other than 0, not {weight!r:.40}")
     if category is None:

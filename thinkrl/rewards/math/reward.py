@@ -65,11 +65,11 @@ class MathReward(GoldReward):
         super().check(task)
         gold = task.row.columns[self._column_of(task)]
         advice = self._advice(self._read_gold(gold))
-        if advice and advice not in self._advised:
-            self._advised.add(advice)
-            logger.warning(
+        if advice:
+            self._warn_once(
+                advice,
                 f"{task.row.place}: the gold answer {gold!r:.60} can be read in two ways, so an "
-                f"answer that fits only one may get no score. {advice}."
+                f"answer that fits only one may get no score. {advice}.",
             )
 
     def final_answer(self, text: str) -> str | None:
@@ -135,7 +135,14 @@ class MathReward(GoldReward):
         reason = f"{answer!r:.60} equals the gold {gold!r:.60} in one reading and not in another"
         is_open = self._decimal_mark is None and any(map(_GROUP_OR_DECIMALS.search, accepted))
         advice = _SET_MARK if is_open else self._advice(accepted)
-        return Failure(f"{reason}. {advice}" if advice else reason, is_known=True)
+        reason = f"{reason}. {advice}" if advice else reason
+        self._warn_once(advice, f"An answer gets no score, as {reason}.")
+        return Failure(reason, is_known=True)
+
+    def _warn_once(self, advice: str, message: str) -> None:
+        if advice not in self._advised:
+            self._advised.add(advice)
+            logger.warning(message)
 
     def _weigh(
         self, conclusion: Conclusion, accepted: list[str], *, is_correct: bool
