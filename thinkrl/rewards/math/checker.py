@@ -93,7 +93,7 @@ def _relay(lines: Any, replies: "queue.SimpleQueue[str]") -> None:
 
 def _exact(expression: Any) -> Any:
     """Return an expression worked out, with each decimal as the fraction that it spells."""
-    from sympy import Float, Rational  # type: ignore[import-untyped]
+    from sympy import Float, Rational
 
     return expression.xreplace({f: Rational(str(f)) for f in expression.atoms(Float)}).doit()
 
