@@ -72,11 +72,11 @@ class RewardModelReward(Reward):
             )
         self._label = LabelScore.choose(source, label, class_index, output)
         data = prompt_format(source.tokenizer, chat=chat)
-        self._renderer = PromptRenderer(source.tokenizer, data, None, 0)
         self._max_tokens = max_tokens_per_microbatch
         self._max_length = min(
             source.context_length or torch.inf, source.tokenizer.model_max_length
         )
+        self._renderer = PromptRenderer(source.tokenizer, data, source.context_length, 0)
 
     @torch.no_grad()
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
@@ -84,12 +84,11 @@ class RewardModelReward(Reward):
         if self._policy is None:
             return [self._classify(episode) for episode in episodes]
         traces = [self._encode(episode) for episode in episodes]
-        failures = [self._check_length(len(trace.token_ids)) for trace in traces]
-        batch = Batch.from_traces([t for t, f in zip(traces, failures, strict=True) if f is None])
+        batch = Batch.from_traces([trace for trace in traces if isinstance(trace, Trace)])
         rewards = self._policy.score_in_parts(batch, self._max_tokens, ("rewards",)).rewards
         logits = final_rewards(rewards, batch["loss_mask"]) if batch.num_rows else torch.empty(0)
         scores = iter(self._label.of(logits[:, None]).tolist())
-        return [failure or next(scores) for failure in failures]
+        return [trace if isinstance(trace, Failure) else next(scores) for trace in traces]
 
     @cached_property
     def _model(self) -> PreTrainedModel:
@@ -101,7 +100,7 @@ class RewardModelReward(Reward):
         """A decoder with one score takes the fast path, where a group's prompt is read once."""
         return ScalarPolicy(self._model) if is_scalar_decoder(self._model) else None
 
-    def _encode(self, episode: Episode) -> Trace:
+    def _encode(self, episode: Episode) -> Trace | Failure:
         renderer, columns = self._renderer, episode.task.row.columns
         turns = list(episode.replies)
         if reads_reasoning(renderer.tokenizer):
@@ -109,7 +108,10 @@ class RewardModelReward(Reward):
             turns = [*episode.turns[:-1], {**episode.turns[-1], "content": whole}]
         *context, answer = renderer.as_messages([*episode.task.messages, *turns])
         if renderer.is_chat(columns["prompt"], {}):
-            trace = renderer.chat.transcript(renderer.conversation([*context, answer], columns))
+            try:
+                trace = renderer.chat.transcript(renderer.conversation([*context, answer], columns))
+            except InputError as error:
+                return Failure(str(error).rstrip("."))
         else:
             trace = renderer.chat.text_trace(_as_text(context), answer["content"], keep_tail=True)
         # transformers reads a classifier at its last token that is not the pad token.
@@ -117,12 +119,15 @@ class RewardModelReward(Reward):
         pad_token_id = self._model.config.get_text_config().pad_token_id
         while len(token_ids) > 2 and token_ids[-1] == pad_token_id:
             token_ids.pop()
-        return Trace(tuple(token_ids), (False,) * (len(token_ids) - 1) + (True,))
+        mask = (False,) * (len(token_ids) - 1) + (True,)
+        return self._check_length(len(token_ids)) or Trace(tuple(token_ids), mask)
 
     def _classify(self, episode: Episode) -> Score:
         tokenizer = self._source.tokenizer
         if hasattr(self._model, "score"):
-            inputs = {"input_ids": torch.tensor([self._encode(episode).token_ids])}
+            if isinstance(trace := self._encode(episode), Failure):
+                return trace
+            inputs = {"input_ids": torch.tensor([trace.token_ids])}
         else:
             *context, last = *episode.task.messages, *episode.replies
             prompt, answer = [_as_text(context)], [last["content"]]
@@ -135,7 +140,8 @@ class RewardModelReward(Reward):
     def _check_length(self, length: int) -> Failure | None:
         if length <= self._max_length:
             return None
-        return Failure(f"the text has {length} tokens, and the model takes {self._max_length}")
+        count = self._renderer.counted(length)
+        return Failure(f"the text has {count} tokens, and the model takes {self._max_length}")
 
 
 def _as_text(messages: Sequence[Message]) -> str:

@@ -30,8 +30,12 @@ class FormatReward(Reward):
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
         """See `Reward.score`."""
-        texts = ((episode.opening or self._opening) + episode.completion for episode in episodes)
-        return [float(self._fits(with_think_tags(text))) for text in texts]
+        return [float(self._fits(with_think_tags(self._text(episode)))) for episode in episodes]
+
+    def _text(self, episode: Episode) -> str:
+        if thought := episode.messages[-1].get("reasoning_content"):
+            return f"<think>{thought}</think>{episode.completion}"
+        return (episode.opening or self._opening) + episode.completion
 
     def _fits(self, text: str) -> bool:
         reply = _after_block(text, "think")

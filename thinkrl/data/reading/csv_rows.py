@@ -21,7 +21,7 @@ _LINES_TO_LOOK_AT = 200
 _MAX_TITLE_ROWS = 20
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\n?', re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,\d+")
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|from)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(r"\[\s*\{\s*'(role|content|from)'\s*:")
 
 
 class _Record(NamedTuple):
@@ -177,6 +177,6 @@ def _warn_of_doubtful_values(row: Row, delimiter: str, path: Path) -> None:
         elif _MESSAGES_AS_TEXT.match(value):
             warn_once(
                 f"{path} messages",
-                f"{row.place}: '{name}' looks like a list of messages, but a table's values are "
-                "read as text. To use it as a conversation, save the rows as JSON Lines.",
+                f"{row.place}: '{name}' looks like a list of messages as Python prints it, and is "
+                "read as text. To use it as a conversation, write it as JSON.",
             )
