@@ -3,7 +3,8 @@
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
@@ -15,6 +16,7 @@ from thinkrl.data.loader import RowLoader, epoch_order
 from thinkrl.data.readers import read_rows
 from thinkrl.data.records import Row
 from thinkrl.data.rendering import DroppedRowError, Renderer
+from thinkrl.data.split_record import SplitRecord, row_digest
 from thinkrl.data.survey import Survey
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
@@ -28,10 +30,19 @@ _LONGEST_ONE_IN = 20
 
 @dataclass(frozen=True)
 class Splits(Generic[T]):
-    """The endless training stream, and the held-out items (none if evaluation is off)."""
+    """A run's data.
+
+    Attributes:
+        train: The endless training stream.
+        eval: The held-out items. There are none if evaluation is off.
+        eval_rows: The row of each, as it was read.
+        record: What a later call needs to hold the same rows out.
+    """
 
     train: RowLoader[T]
     eval: list[T]
+    eval_rows: list[Row]
+    record: SplitRecord
 
 
 def open_splits(
@@ -39,6 +50,7 @@ def open_splits(
     renderer: Renderer[T],
     seed: int,
     check: Callable[[T], None] = lambda item: None,
+    record: SplitRecord | None = None,
 ) -> Splits[T]:
     """Read and check the data.
 
@@ -51,10 +63,13 @@ def open_splits(
         renderer: Turns rows into items.
         seed: The run's seed. It orders the training rows, but does not choose the held-out ones.
         check: Raises an `InputError` for an item that the run could not use.
+        record: An earlier split to keep, whatever the config would hold out now.
     """
     survey, is_checked = _survey(config, renderer, check)
-    is_held_out = _choose_held_out(survey.keys, config)
-    kept = np.flatnonzero(~is_held_out)
+    held_out, record = _split(survey, config, renderer, record)
+    kept = np.flatnonzero(~np.isin(survey.keys, list(record.held_out_keys)))
+    if not len(kept) and not config.streaming:
+        raise InputError("The run has held out every row that is left in data.train. Restore it.")
     train_rows, train_keys = survey.rows[kept], survey.keys[kept]
     if config.check_rows is not None and not is_checked:
         first = kept[epoch_order(len(kept), config, seed, 0)[: config.check_rows]]
@@ -65,28 +80,55 @@ def open_splits(
             "the first to be used, the longest and the unusual. data.check_rows=null checks all."
         )
 
-    eval_rows: Iterable[Row] = survey.rows[is_held_out]
+    eval_rows: Iterable[Row] = () if config.eval is None else held_out
     if (eval_source := eval_source_of(config)) is not None:
         eval_rows = read_rows(eval_source, "eval", streaming=config.streaming)
     eval_items = list(islice(usable_rows(eval_rows, renderer, check), config.eval_rows))
-    eval_keys = np.array([_key(row, renderer) for row, _ in eval_items], dtype=np.int64)
+    eval_keys = np.array([prompt_key(row, renderer) for row, _ in eval_items], dtype=np.int64)
     if num_shared := int(np.isin(eval_keys, train_keys).sum()):
         logger.warning(
             f"{num_shared} of {len(eval_items)} rows of data.eval have a prompt that is also "
             "in data.train, so the held-out figures will flatter the model."
         )
 
-    held_out = frozenset(survey.keys[is_held_out].tolist())
-    source = _Stream(config.train, renderer, held_out) if config.streaming else train_rows
+    stream = _Stream(config.train, renderer, record.held_out_keys)
     fingerprint = derive_seed(hashlib.blake2b(train_keys.tobytes()).hexdigest())
-    loader = RowLoader(source, renderer, config, seed, fingerprint)
-    return Splits(loader, [item for _, item in eval_items])
+    loader = RowLoader(
+        stream if config.streaming else train_rows, renderer, config, seed, fingerprint
+    )
+    record = replace(record, train_keys=np.union1d(record.train_keys, train_keys))
+    return Splits(loader, [item for _, item in eval_items], [row for row, _ in eval_items], record)
 
 
-def held_in_rows(config: DataConfig, renderer: Renderer[Any]) -> list[Row]:
-    """Return the rows of `data.train` in order, without any that a run would hold out of it."""
-    survey, _ = _survey(config.model_copy(update={"streaming": False}), renderer, lambda item: None)
-    return list(survey.rows[~_choose_held_out(survey.keys, config)])
+def held_in_rows(
+    config: DataConfig, renderer: Renderer[Any], record: SplitRecord | None = None
+) -> list[Row]:
+    """Return the rows of `data.train` in order, without any that a run holds out of it."""
+    whole = config.model_copy(update={"streaming": False})
+    survey, _ = _survey(whole, renderer, lambda item: None)
+    # A stream is split by its first rows.
+    first = _survey(config, renderer, lambda item: None)[0] if config.streaming else survey
+    _, record = _split(first, config, renderer, record)
+    return list(survey.rows[~np.isin(survey.keys, list(record.held_out_keys))])
+
+
+def recorded_held_out(
+    config: DataConfig, renderer: Renderer[Any], record: SplitRecord
+) -> list[Row]:
+    """Return the rows of `data.train` that a record holds out, and report any that are gone."""
+    rows = islice(read_rows(config.train, "train", streaming=config.streaming), record.rows_read)
+    found = record.find_held_out(rows, partial(_key_if_any, renderer=renderer))
+    if 0 < len(found) < len(record.held_out_rows):
+        logger.warning(
+            f"Only {len(found)} of the {len(record.held_out_rows)} rows that the run held out are "
+            "still in data.train."
+        )
+    return found
+
+
+def prompt_key(row: Row, renderer: Renderer[Any]) -> int:
+    """Return the hash of a row's prompt, by which the splits are kept apart."""
+    return derive_seed(renderer.identity(row))
 
 
 def eval_source_of(config: DataConfig) -> DataSource | None:
@@ -170,8 +212,33 @@ class _Dropped:
             raise InputError(f"All {self.count} rows were dropped. The first is {self.first}")
 
 
-def _key(row: Row, renderer: Renderer[Any]) -> int:
-    return derive_seed(renderer.identity(row))
+def _key_if_any(row: Row, renderer: Renderer[Any]) -> int | None:
+    try:
+        return prompt_key(row, renderer)
+    except InputError:
+        # When its turn comes, rendering will report it, or drop and count it.
+        return None
+
+
+def _split(
+    survey: Survey, config: DataConfig, renderer: Renderer[Any], record: SplitRecord | None
+) -> tuple[list[Row], SplitRecord]:
+    """Return the held-out rows, and a record with the keys of all that must not be trained on."""
+    if record is None:
+        is_held_out = _choose_held_out(survey.keys, config)
+        rows = list(survey.rows[is_held_out])
+        keys = frozenset(survey.keys[is_held_out].tolist())
+        rows_read = _HOLD_OUT_ONE_IN * config.eval_rows if config.streaming else None
+        return rows, SplitRecord(tuple(map(row_digest, rows)), keys, survey.keys[:0], rows_read)
+    rows = list(survey.rows[np.isin(survey.keys, list(record.held_out_keys))])
+    # Mostly nothing has changed, and the rows need not be read again.
+    if tuple(map(row_digest, rows)) != record.held_out_rows:
+        rows = recorded_held_out(config, renderer, record)
+    if not rows and config.eval is not None and eval_source_of(config) is None:
+        logger.warning("The run has held no row of data.train out. Set data.eval to evaluate.")
+    # A changed template gives the same rows other prompts.
+    now = (key for row in rows if (key := _key_if_any(row, renderer)) is not None)
+    return rows, replace(record, held_out_keys=record.held_out_keys.union(now))
 
 
 def _choose_held_out(keys: NDArray[np.int64], config: DataConfig) -> NDArray[np.bool_]:
@@ -201,12 +268,5 @@ class _Stream:
 
     def __iter__(self) -> Iterator[Row]:
         for row in read_rows(self.source, "train", streaming=True):
-            if not self._is_held_out(row):
+            if not self.held_out or _key_if_any(row, self.renderer) not in self.held_out:
                 yield row
-
-    def _is_held_out(self, row: Row) -> bool:
-        try:
-            return bool(self.held_out) and _key(row, self.renderer) in self.held_out
-        except InputError:
-            # When its turn comes, rendering will report it, or drop and count it.
-            return False

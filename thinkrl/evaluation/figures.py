@@ -4,17 +4,25 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import partial
 from typing import Any
 
 from thinkrl.data.records import Episode
 from thinkrl.evaluation.estimates import bootstrap_interval, pass_at_k
 from thinkrl.evaluation.voting import majority_vote
 from thinkrl.rewards.base import Reward
+from thinkrl.rewards.code.reward import CodeReward
 from thinkrl.rewards.golds import GoldReward, Outcome
+from thinkrl.rewards.gym import ReasoningGymReward
 
 Figures = Mapping[str, float | None]
 """One problem's figures by name. None is a figure that its samples cannot give."""
+Estimates = dict[str, dict[str, float | None]]
+"""Each figure's `mean`, `low`, `high` and number of `rows`."""
 
+# These check an answer against a gold or tests, where others may only check its form.
+_VERIFIERS = (GoldReward, CodeReward, ReasoningGymReward)
+_CORRECTNESS = ("accuracy", "pass@", "majority_vote", "unanswered")
 _USUAL_K = (1, 2, 4, 5, 8, 10, 16, 32, 64, 100, 128, 256, 512, 1000, 1024)
 
 
@@ -27,50 +35,92 @@ class Sample:
     completion_tokens: int | None
 
 
-def measure(samples: Sequence[Sample], label: str, reward: Reward | None) -> dict[str, Any]:
-    """Return one problem's `figures`, `majority_answer` and `samples`, ready for JSON.
+def measure(
+    samples: Sequence[Sample], rewards: Mapping[str, tuple[Reward, float]]
+) -> dict[str, Any]:
+    """Return one problem's figures, those of each reward, and its samples, ready for JSON.
 
     Args:
         samples: The scored answers to the problem.
-        label: The name of the reward that decides what is correct.
-        reward: That reward. Only a `GoldReward` can read the answers to vote on.
+        rewards: Each reward that applies to it, with its weight, by label.
     """
-    lines = [_describe(sample, label, reward) for sample in samples]
-    scored = [line for line in lines if line["reward"] is not None]
-    judged = [line for line in lines if line["correct"] is not None]
-    num_correct = sum(line["correct"] for line in judged)
-    figures = {"accuracy": _mean([line["correct"] for line in judged])}
-    for k in (*(k for k in _USUAL_K if k < len(lines)), len(lines)):
-        figures[f"pass@{k}"] = pass_at_k(len(judged), num_correct, k) if k <= len(judged) else None
-    majority = None
-    if isinstance(reward, GoldReward) and len(lines) > 1:
-        majority, figures["majority_vote"] = _vote(judged, reward.equivalent)
-    outcomes = [x["outcome"] for x in lines if Outcome.NO_ANSWER in _kinds(x["outcome"])]
-    figures |= {
-        "reward": _mean([line["reward"] for line in scored]),
-        "tokens": _mean([line["completion_tokens"] for line in lines]),
-        "truncated": _mean([sample.episode.truncated for sample in samples]),
-        "unanswered": _mean([outcome == Outcome.NO_ANSWER for outcome in outcomes]),
-        "unscored": 1 - len(scored) / len(lines),
+    by_reward, majorities, graded = {}, {}, []
+    verdicts = {
+        k: [_verdict(s.episode, k, reward) for s in samples] for k, (reward, _) in rewards.items()
     }
-    return {"figures": figures, "majority_answer": majority, "samples": lines}
+    for label, own in verdicts.items():
+        by_reward[label], majorities[label] = _figures_of(own, rewards[label][0])
+        if any(verdict["score"] is not None and verdict["correct"] is None for verdict in own):
+            graded.append(label)
+    judge = _judge_among(rewards)
+    figures = {
+        **(_only_correctness(by_reward[judge]) if judge else {}),
+        "reward": _mean([sample.episode.reward for sample in samples]),
+        "tokens": _mean([sample.completion_tokens for sample in samples]),
+        "truncated": _mean([sample.episode.truncated for sample in samples]),
+        "unscored": _mean([s.episode.reward is None for s in samples]) if rewards else None,
+    }
+    judged = verdicts[judge] if judge else [_verdict(s.episode, "", None) for s in samples]
+    return {
+        "figures": figures,
+        "accuracy_by": judge,
+        "rewards": by_reward,
+        "graded_rewards": graded,
+        "majority_answer": majorities[judge] if judge else None,
+        "samples": list(map(_describe, samples, judged)),
+    }
 
 
-def summarise(rows: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, float | None]]:
-    """Return each figure's mean and interval, over the rows of `measure` that have it."""
-    figures = _estimates([row["figures"] for row in rows])
-    lines = (line for row in rows for line in row["samples"])
-    if any(line["score"] is not None and line["correct"] is None for line in lines):
-        # The reward is a matter of degree, so its odd 0 or 1 is no verdict.
-        return {k: v for k, v in figures.items() if not k.startswith(("accuracy", "pass@"))}
-    return figures
+def summarise(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return the means and intervals of the rows of `measure`, each over the rows that have it.
+
+    They are the `figures`, those of each of the `rewards`, and the rewards behind the former's
+    accuracy, as `accuracy_by`.
+    """
+    # Where a reward is a matter of degree, its odd 0 or 1 is no verdict.
+    graded = {label for row in rows for label in row["graded_rewards"]}
+    judges = dict.fromkeys(row["accuracy_by"] for row in rows if row["rewards"])
+    figures = estimates([row["figures"] for row in rows])
+    if None in judges or graded & judges.keys():
+        figures = _without_verdicts(figures)
+    rewards = {}
+    for label in dict.fromkeys(label for row in rows for label in row["rewards"]):
+        own = estimates([row["rewards"].get(label, {}) for row in rows])
+        rewards[label] = _without_verdicts(own) if label in graded else own
+    named = list(judges) if "accuracy" in figures else []
+    return {"figures": figures, "accuracy_by": named, "rewards": rewards}
 
 
-def compare(
-    figures: Sequence[Figures], baseline: Sequence[Figures]
-) -> dict[str, dict[str, float | None]]:
+def compare_rows(
+    rows: Sequence[Mapping[str, Any]],
+    baseline: Sequence[Mapping[str, Any]],
+    summary: Mapping[str, Any],
+    *,
+    is_judged_alike: bool,
+) -> dict[str, Any]:
+    """Return the paired `differences` in a summary's figures, and in those of its `rewards`.
+
+    Args:
+        rows: What `measure` returned for each problem.
+        baseline: The same of another model.
+        summary: What `summarise` made of `rows`.
+        is_judged_alike: Whether the same rewards are behind the accuracy of both.
+    """
+
+    def gains(pick: Callable[[Mapping[str, Any]], Figures], shown: Estimates) -> Estimates:
+        found = compare(list(map(pick, rows)), list(map(pick, baseline)))
+        return {name: gain for name, gain in found.items() if name in shown}
+
+    differences = gains(lambda row: row["figures"], summary["figures"])
+    if not is_judged_alike:
+        differences = {k: v for k, v in differences.items() if not k.startswith(_CORRECTNESS)}
+    rewards = {k: gains(partial(_of_reward, k), own) for k, own in summary["rewards"].items()}
+    return {"differences": differences, "rewards": {k: v for k, v in rewards.items() if v}}
+
+
+def compare(figures: Sequence[Figures], baseline: Sequence[Figures]) -> Estimates:
     """Return each figure's mean gain and its interval, over the problems where both have it."""
-    return _estimates(
+    return estimates(
         [
             {
                 name: value - other
@@ -82,29 +132,77 @@ def compare(
     )
 
 
-def _estimates(problems: Sequence[Figures]) -> dict[str, dict[str, float | None]]:
-    estimates: dict[str, dict[str, float | None]] = {}
+def estimates(problems: Sequence[Figures]) -> Estimates:
+    """Return each figure's mean and interval, over the problems that have it."""
+    found: Estimates = {}
     for name in dict.fromkeys(name for figures in problems for name in figures):
         if values := [value for figures in problems if (value := figures.get(name)) is not None]:
-            estimates[name] = {**bootstrap_interval(values)._asdict(), "rows": len(values)}
-    return estimates
+            found[name] = {**bootstrap_interval(values)._asdict(), "rows": len(values)}
+    return found
 
 
-def _describe(sample: Sample, label: str, reward: Reward | None) -> dict[str, Any]:
-    episode = sample.episode
-    score = episode.rewards.get(label)
-    outcome = episode.outcomes.get(label)
-    answer = None
+def _judge_among(rewards: Mapping[str, tuple[Reward, float]]) -> str | None:
+    """Return the reward that says what is correct, or None if no single one evidently does."""
+    weights = {
+        k: weight for k, (reward, weight) in rewards.items() if isinstance(reward, _VERIFIERS)
+    }
+    if weights:
+        return max(weights, key=weights.__getitem__)
+    weights = {label: weight for label, (_, weight) in rewards.items()}
+    heaviest = [label for label, weight in weights.items() if weight == max(weights.values())]
+    return heaviest[0] if len(heaviest) == 1 else None
+
+
+def _figures_of(
+    verdicts: Sequence[Mapping[str, Any]], reward: Reward
+) -> tuple[dict[str, float | None], str | None]:
+    """Return one reward's figures for a problem, and the majority's answer."""
+    judged, count = [v for v in verdicts if v["correct"] is not None], len(verdicts)
+    num_correct = sum(verdict["correct"] for verdict in judged)
+    figures = {
+        "score": _mean([verdict["score"] for verdict in verdicts]),
+        "accuracy": _mean([verdict["correct"] for verdict in judged]),
+    }
+    for k in (*(k for k in _USUAL_K if k < count), count):
+        figures[f"pass@{k}"] = pass_at_k(len(judged), num_correct, k) if k <= len(judged) else None
+    majority = None
+    if isinstance(reward, GoldReward) and count > 1:
+        majority, figures["majority_vote"] = _vote(judged, reward.equivalent)
+    outcomes = [v["outcome"] for v in verdicts if Outcome.NO_ANSWER in _kinds(v["outcome"])]
+    figures["unanswered"] = _mean([outcome == Outcome.NO_ANSWER for outcome in outcomes])
+    figures["unscored"] = _mean([verdict["score"] is None for verdict in verdicts])
+    return figures, majority
+
+
+def _only_correctness(figures: Figures) -> Figures:
+    return {name: value for name, value in figures.items() if name.startswith(_CORRECTNESS)}
+
+
+def _without_verdicts(figures: Estimates) -> Estimates:
+    return {k: v for k, v in figures.items() if not k.startswith(("accuracy", "pass@"))}
+
+
+def _of_reward(label: str, row: Mapping[str, Any]) -> Figures:
+    figures: Figures = row["rewards"].get(label, {})
+    return figures
+
+
+def _verdict(episode: Episode, label: str, reward: Reward | None) -> dict[str, Any]:
+    score, outcome, answer = episode.rewards.get(label), episode.outcomes.get(label), None
     if isinstance(reward, GoldReward) and outcome in (Outcome.CORRECT, Outcome.WRONG):
         answer = reward.final_answer(episode.reply)
+    correct = _is_correct(score, outcome)
+    return {"answer": answer, "correct": correct, "score": score, "outcome": outcome}
+
+
+def _describe(sample: Sample, verdict: Mapping[str, Any]) -> dict[str, Any]:
+    episode = sample.episode
     return {
         "completion": episode.completion,
         **({"turns": episode.turns} if len(episode.turns) > 1 else {}),
-        "answer": answer,
-        "correct": _is_correct(score, outcome),
-        "score": score,
-        "outcome": outcome,
+        **verdict,
         "reward": episode.reward,
+        "rewards": episode.rewards,
         "status": episode.status,
         "prompt_tokens": sample.prompt_tokens,
         "completion_tokens": sample.completion_tokens,

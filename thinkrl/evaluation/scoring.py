@@ -1,6 +1,5 @@
 """Scoring rows that already hold a completion."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -13,10 +12,12 @@ from thinkrl.data.readers import read_rows
 from thinkrl.data.reading.layouts import standardised
 from thinkrl.data.reading.turns import as_turns
 from thinkrl.data.records import Episode, Message, Row, Trace
+from thinkrl.data.split_record import row_digest
+from thinkrl.evaluation.partial import PartialRows, fingerprint_of
 from thinkrl.evaluation.prompts import MessageRenderer
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards
-from thinkrl.utils.errors import InputError, blaming, first_line
+from thinkrl.utils.errors import InputError, blaming
 from thinkrl.utils.settings import Settings
 
 _ROWS_AT_A_TIME = 256
@@ -33,6 +34,8 @@ class ScoreConfig(Settings):
 def score_file(values: Mapping[str, Any], out: Path) -> list[dict[str, Any]]:
     """Write each row with its score to a new file, in order, and return the columns added to each.
 
+    Rows that an interrupted call has scored are not scored again.
+
     Raises:
         InputError: `out` cannot be made, the data are broken, or no row could be scored at all.
     """
@@ -42,22 +45,24 @@ def score_file(values: Mapping[str, Any], out: Path) -> list[dict[str, Any]]:
     rows = list(read_rows(config.data.eval, "eval", as_saved=True))
     # There are real answers to try it on, and each failure is written down with its row.
     reward = config.rewards[0].model_copy(update={"rehearse": False})
-    with closing(WeightedRewards([reward], max_failure_rate=1)) as rewards:
+    with (
+        PartialRows.claim(out) as written,
+        closing(WeightedRewards([reward], max_failure_rate=1)) as rewards,
+    ):
         renderer = _CompletionRenderer(config.data)
         episodes = [_episode(row, renderer, rewards) for row in rows]
         if all(isinstance(episode, str) for episode in episodes):
             raise InputError(str(episodes[0]))
         rewards.finish_checks()
-        try:
-            file = out.open("x", encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"--out: cannot create {out} ({first_line(error)}).") from error
-        results = []
-        with file:
-            for row, result in zip(rows, _results(episodes, rewards), strict=True):
-                kept = {k: v for k, v in row.columns.items() if k not in _ADDED_COLUMNS}
-                print(json.dumps(kept | result, default=str), file=file, flush=True)
-                results.append(result)
+        settings = {"data": config.data.model_dump(mode="json"), "reward": reward.model_dump()}
+        done = written.resume(fingerprint_of(settings, map(row_digest, rows)))
+        results = [{k: line[k] for k in _ADDED_COLUMNS if k in line} for line in done]
+        for start in range(len(done), len(rows), _ROWS_AT_A_TIME):
+            part = slice(start, start + _ROWS_AT_A_TIME)
+            added = list(_results(episodes[part], rewards))
+            written.add(map(_scored_row, rows[part], added))
+            results += added
+        written.finish()
     return results
 
 
@@ -99,21 +104,23 @@ def _answer(row: Row) -> list[Message]:
         return normal_messages(as_turns(completion))
 
 
+def _scored_row(row: Row, added: Mapping[str, Any]) -> dict[str, Any]:
+    return {**{k: v for k, v in row.columns.items() if k not in _ADDED_COLUMNS}, **added}
+
+
 def _results(
     episodes: Sequence[Episode | str], rewards: WeightedRewards
 ) -> Iterator[dict[str, Any]]:
-    for start in range(0, len(episodes), _ROWS_AT_A_TIME):
-        part = episodes[start : start + _ROWS_AT_A_TIME]
-        groups = [[episode] for episode in part if isinstance(episode, Episode)]
-        scored = iter(rewards.score(groups) if groups else ())
-        for episode in part:
-            if isinstance(episode, str):
-                yield {"reward": None, "reward_failure": episode}
-                continue
-            (result,) = next(scored)
-            added: dict[str, Any] = {"reward": result.reward}
-            if result.outcomes:
-                (added["reward_outcome"],) = result.outcomes.values()
-            if result.failures:
-                (added["reward_failure"],) = result.failures.values()
-            yield added
+    groups = [[episode] for episode in episodes if isinstance(episode, Episode)]
+    scored = iter(rewards.score(groups) if groups else ())
+    for episode in episodes:
+        if isinstance(episode, str):
+            yield {"reward": None, "reward_failure": episode}
+            continue
+        (result,) = next(scored)
+        added: dict[str, Any] = {"reward": result.reward}
+        if result.outcomes:
+            (added["reward_outcome"],) = result.outcomes.values()
+        if result.failures:
+            (added["reward_failure"],) = result.failures.values()
+        yield added

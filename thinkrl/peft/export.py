@@ -18,7 +18,7 @@ from thinkrl.peft.adapters import adapter_method, load_base, load_for_inference
 from thinkrl.peft.merging import check_layers_merge, merge_adapter
 from thinkrl.peft.saved_adapter import adapter_tensor_names, attach_saved_adapter
 from thinkrl.utils.errors import InputError, ThinkRLError
-from thinkrl.utils.files import atomic_folder
+from thinkrl.utils.files import atomic_folder, explaining_writes
 
 # Merging reorders float32 sums. The limit is relative to the largest output.
 _TOLERANCE = 1e-3
@@ -74,7 +74,7 @@ def export(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCh
         model = model.dequantize() if method == "qlora" else model
         base = probe(model)
         model = merge_adapter(attach_saved_adapter(model, source.adapter_dir, trainable=False))
-    with atomic_folder(out.resolve()) as folder, without_bars():
+    with explaining_writes(out), atomic_folder(out.resolve()) as folder, without_bars():
         model.save_pretrained(folder)
         source.save_preprocessors(folder)
         del model

@@ -127,6 +127,11 @@ class WeightedRewards:
         label = next((k for k, config in self._configs.items() if config.applies_to(task)), "")
         return label, self._rewards.get(label)
 
+    def applying_to(self, task: Task) -> dict[str, tuple[Reward, float]]:
+        """Return each reward that applies to a task, with its weight, by label."""
+        configs = ((k, config) for k, config in self._configs.items() if config.applies_to(task))
+        return {label: (self._rewards[label], config.weight) for label, config in configs}
+
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of each reward's state on each rank. Every rank must call it."""
         return {"ranks": self._ranks.on_each(self._own_states, "saving the rewards")}

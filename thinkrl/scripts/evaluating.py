@@ -19,10 +19,12 @@ from thinkrl.utils.errors import ThinkRLError
 _LABELS = {
     "majority_vote": "majority vote",
     "reward": "mean reward",
+    "score": "mean score",
     "tokens": "tokens per answer",
     "truncated": "cut off",
 }
-_NUMBER_FORMATS = {"reward": ".3f", "tokens": ".1f"}
+_NUMBER_FORMATS = {"reward": ".3f", "score": ".3f", "tokens": ".1f"}
+_SHARES = ("pass@", "majority_vote", "truncated", "unanswered", "unscored")
 
 
 def evaluate(
@@ -31,9 +33,10 @@ def evaluate(
     model: Annotated[
         str | None, typer.Option("--model", "-m", help="A hub id, a folder or a run folder.")
     ] = None,
-    data: Annotated[str | None, typer.Option(help="The rows. It sets data.eval.")] = None,
+    data: Annotated[str | None, typer.Option(help="Rows to evaluate, all of them.")] = None,
     out: Annotated[
-        Path | None, typer.Option(help="A new folder. By default, runs/eval-DATE-TIME.")
+        Path | None,
+        typer.Option(help="A new or unfinished folder. By default, runs/eval-DATE-TIME."),
     ] = None,
     baseline: Annotated[
         Path | None, typer.Option(help="An earlier evaluation's folder, to compare with.")
@@ -53,8 +56,9 @@ def evaluate(
     else:
         summaries = list(result["depths"].values())
         report, rows = _report_depths(result["depths"]), out / "depth-*" / "rows.jsonl"
-    show(f"{report}\n\nThe answers and the summary are in {out}")
-    if not any("reward" in summary["figures"] for summary in summaries):
+    is_sampled = "samples" in summaries[0]
+    show(f"{report}\n\nThe {'answers' if is_sampled else 'rows'} and the summary are in {out}")
+    if is_sampled and not any("reward" in summary["figures"] for summary in summaries):
         raise ThinkRLError(f"No answer got a score. The reasons are in {rows}.")
 
 
@@ -70,21 +74,50 @@ def score(
     results = thinkrl.score(data, reward, overrides or (), out=out)
     given = [result["reward"] for result in results if result["reward"] is not None]
     failures = [result["reward_failure"] for result in results if "reward_failure" in result]
-    outcomes = Counter(result.get("reward_outcome") for result in results)
+    outcomes = Counter(r.get("reward_outcome") for r in results if r["reward"] is not None)
     mean = f", with a mean reward of {statistics.fmean(given):.4f}" if given else ""
-    lines = [f"Scored {len(given)} of {len(results)} rows{mean}."]
-    lines += [f"  {outcome}: {count}" for outcome, count in outcomes.most_common() if outcome]
+    lines = [f"Scored {len(given)} of {len(results)} rows{mean}, by {reward}."]
+    lines += [
+        f"  {outcome}: {count} ({count / len(given):.1%} of the scored rows)"
+        for outcome, count in outcomes.most_common()
+        if outcome
+    ]
+    if passed_over := len(results) - len(given) - len(failures):
+        lines.append(f"  not scored, as the reward abstained or does not apply: {passed_over}")
     if failures:
         lines.append(f"  failed: {len(failures)}, first with: {failures[0]}")
     show("\n".join([*lines, f"Wrote {out}"]))
 
 
 def _report(summary: Mapping[str, Any]) -> str:
-    lines = [_heading(summary), *_table(summary["figures"], summary["rows"])]
+    lines = [_heading(summary), *_tables(summary["figures"], summary.get("rewards", {}), summary)]
+    if count := summary.get("rows_without_reward"):
+        lines.append(f"No reward applies to {count} of the rows.")
+    if count := summary["trained_rows"]:
+        lines.append(f"The model's run had {count} of these prompts among its training rows.")
     if comparison := summary.get("comparison"):
         lines += ["", f"Difference from {comparison['baseline']}, paired by row"]
-        lines += _table(comparison["differences"], summary["rows"], sign="+")
+        lines += _tables(comparison["differences"], comparison.get("rewards", {}), summary, "+")
     return "\n".join(lines)
+
+
+def _tables(
+    figures: Mapping[str, Any],
+    rewards: Mapping[str, Any],
+    summary: Mapping[str, Any],
+    sign: str = "",
+) -> list[str]:
+    """The figures of all rewards together, and of each if there are several."""
+    lines = _table(figures, summary["rows"], sign)
+    if "accuracy" in figures and summary.get("accuracy_by"):
+        lines[list(figures).index("accuracy")] += f"  {_judged_by(summary)}"
+    for label, own in rewards.items() if len(summary.get("rewards", ())) > 1 else ():
+        lines += [f"Reward '{label}'", *_table(own, summary["rows"], sign)]
+    return lines
+
+
+def _judged_by(summary: Mapping[str, Any]) -> str:
+    return f"by {' or '.join(summary['accuracy_by'])}"
 
 
 def _report_depths(summaries: Mapping[int, Mapping[str, Any]]) -> str:
@@ -99,7 +132,8 @@ def _report_depths(summaries: Mapping[int, Mapping[str, Any]]) -> str:
             if name in figures
         ]
 
-    lines = [_heading(first), "", _LABELS.get(name, name).capitalize()]
+    title = f"Accuracy {_judged_by(first)}" if name == "accuracy" else "Mean reward"
+    lines = [_heading(first), "", title]
     lines += table({depth: summary["figures"] for depth, summary in summaries.items()})
     if "comparison" in first:
         lines += ["", "Difference from the baseline, paired by row"]
@@ -109,6 +143,12 @@ def _report_depths(summaries: Mapping[int, Mapping[str, Any]]) -> str:
 
 def _heading(summary: Mapping[str, Any]) -> str:
     settings = summary["settings"]
+    if "algorithm" in settings:
+        against = f", against {settings['reference']['name']}" if settings["reference"] else ""
+        return (
+            f"{settings['model']['name']}: {summary['rows']} rows as {settings['algorithm']['name']} "
+            f"measures them{against}, with 95% intervals"
+        )
     name = settings["server"]["model"] if settings["server"] else settings["model"]["name"]
     rollout = settings["rollout"]
     return (
@@ -122,7 +162,8 @@ def _table(figures: Mapping[str, Mapping[str, Any]], num_rows: int, sign: str = 
 
 
 def _line(label: str, name: str, figure: Mapping[str, Any], num_rows: int, sign: str) -> str:
-    form = sign + _NUMBER_FORMATS.get(name, ".1%")
+    is_share = name.startswith(_SHARES) or "accuracy" in name
+    form = sign + _NUMBER_FORMATS.get(name, ".1%" if is_share else ".4f")
     line = f"  {label:<18}{format(figure['mean'], form):>8}"
     if figure["low"] is not None:
         line += f"  [{figure['low']:{form}}, {figure['high']:{form}}]"

@@ -6,11 +6,13 @@ from typing import Annotated
 import typer
 
 import thinkrl
-from thinkrl.scripts.shared import ConfigFile, folder_or_dated, overrides_like, show
+from thinkrl.scripts.shared import folder_or_dated, overrides_like, show
+
+ConfigOrRun = Annotated[Path, typer.Option("--config", "-c", help="A YAML config or a run folder.")]
 
 
 def reason(
-    config: ConfigFile,
+    config: ConfigOrRun,
     overrides: Annotated[list[str] | None, overrides_like("search.budget=500")] = None,
     prompt: Annotated[
         list[str] | None, typer.Option("--prompt", "-p", help="A question. May be repeated.")
@@ -23,7 +25,8 @@ def reason(
     """Search for answers at inference time, and write the search trees as a page."""
     out = folder_or_dated(out, "reason")
     summary = thinkrl.reason(config, overrides or (), out=out, prompts=prompt or (), data=data)
-    from thinkrl.training.commands.reason import PAGE, describe_figures
+    from thinkrl.evaluation.folder import PAGE
+    from thinkrl.training.commands.reason import describe_figures
 
     lines = []
     for line in summary["lines"]:
@@ -36,7 +39,7 @@ def reason(
 
 
 def label_steps(
-    config: ConfigFile,
+    config: ConfigOrRun,
     out: Annotated[Path, typer.Option(help="Write JSON Lines to this new file.")],
     overrides: Annotated[list[str] | None, overrides_like("labelling.rollouts=16")] = None,
     data: Annotated[str | None, typer.Option(help="The problems. It sets data.train.")] = None,

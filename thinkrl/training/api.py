@@ -15,6 +15,7 @@ from thinkrl.training.monitoring.diagnosis import Diagnosis
 from thinkrl.training.monitoring.trackers import TRACKERS, ProgressTracker, Tracker
 from thinkrl.training.pairings import asked_by_run, open_paired
 from thinkrl.training.result import TrainResult
+from thinkrl.training.run_split import RunSplit
 from thinkrl.training.saving.ending import heeding_late_signals, save_outputs, winding_up
 from thinkrl.training.saving.layout import METRICS
 from thinkrl.training.saving.resuming import with_earlier_defaults
@@ -72,10 +73,12 @@ def train(
         if model.device.type == "cpu":
             bound_kernel_caches()
             cleanup.enter_context(keeping_freed_memory())
-        algorithm, source = build(config, model, job, cleanup)
+        split = RunSplit(run, model, resume=resume)
+        algorithm, source = build(config, model, job, cleanup, split.open)
         trainer = Trainer(algorithm, source, run, config.train)
         if resume:
             trainer.restore()
+        split.write()
         run.write_config()
         run.write_template(supplied_template(model.tokenizer))
         with (

@@ -15,7 +15,7 @@ from thinkrl.data.examples import RENDERERS
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Example, Task
 from thinkrl.data.rendering import Renderer
-from thinkrl.data.splits import open_splits
+from thinkrl.data.splits import Splits, open_splits
 from thinkrl.environments.rollout import Rollout
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.loading import ModelSource
@@ -40,10 +40,11 @@ from thinkrl.utils.ranks import Ranks
 from thinkrl.utils.seeding import derive_seed
 
 _Load = Callable[[], Algorithm[Any]]
+_Open = Callable[..., Splits[Any]]
 
 
 def build(
-    config: Config, model: ModelSource, job: Job, cleanup: ExitStack
+    config: Config, model: ModelSource, job: Job, cleanup: ExitStack, open_data: _Open = open_splits
 ) -> tuple[Algorithm[Any], BatchSource]:
     """Check all that can be checked, then load the model. `cleanup` gets what must be closed."""
     check_pairing(model, asked_by_run(config, job.strategy))
@@ -53,8 +54,8 @@ def build(
     config.algorithm.check_model(model)
     load = partial(_load_algorithm, config, model, job, *job.plan(config, model))
     if config.is_online:
-        return _build_online(config, model, job.ranks, load, cleanup)
-    return _build_offline(config, model, load, cleanup)
+        return _build_online(config, model, job.ranks, load, cleanup, open_data)
+    return _build_offline(config, model, load, cleanup, open_data)
 
 
 def load_policy(config: Config, model: ModelSource) -> TransformerPolicy:
@@ -96,7 +97,12 @@ def example_renderer(config: Config, model: ModelSource) -> Renderer[Example]:
 
 
 def _build_online(
-    config: Config, model: ModelSource, ranks: Ranks, load: _Load, cleanup: ExitStack
+    config: Config,
+    model: ModelSource,
+    ranks: Ranks,
+    load: _Load,
+    cleanup: ExitStack,
+    open_data: _Open,
 ) -> tuple[Algorithm[Any], BatchSource]:
     rollout, seed = config.rollout, config.train.seed
     if rollout.reshapes_distribution:
@@ -116,7 +122,7 @@ def _build_online(
         rollouts.check(task)
         lengths.add(len(task.prompt_ids))
 
-    tasks = open_splits(config.data, renderer, seed, check)
+    tasks = open_data(config.data, renderer, seed, check)
     cleanup.callback(tasks.train.close)
     logger.info(describe_columns(config.data, renderer))
     rewards.finish_checks(
@@ -169,10 +175,10 @@ def _build_runner(
 
 
 def _build_offline(
-    config: Config, model: ModelSource, load: _Load, cleanup: ExitStack
+    config: Config, model: ModelSource, load: _Load, cleanup: ExitStack, open_data: _Open
 ) -> tuple[Algorithm[Any], BatchSource]:
     renderer = example_renderer(config, model)
-    examples = open_splits(config.data, renderer, config.train.seed)
+    examples = open_data(config.data, renderer, config.train.seed)
     cleanup.callback(examples.train.close)
     logger.info(describe_columns(config.data, renderer))
     algorithm = load()

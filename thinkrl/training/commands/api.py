@@ -1,14 +1,12 @@
 """The commands' jobs as functions. Each reads its input before it waits for torch to load."""
 
-import itertools
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from thinkrl.training.commands.inputs import read_inputs
 from thinkrl.training.config.files import ConfigSource, Overrides, read_config
-from thinkrl.training.saving.layout import CONFIG, METRICS
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import make_folders_above
 
@@ -29,12 +27,15 @@ def evaluate(
 ) -> dict[str, Any]:
     """Answer and score the held-out rows, write the folder `out`, and return its summary.
 
+    Under an offline algorithm, its own loss is measured instead, unless the config or the
+    overrides have `rewards`, `rollout` or `server`. An interrupted call goes on where it was.
+
     Args:
         config: As for `train`, or a run folder, which stands for the model that it trained.
         overrides: As for `train`.
         out: A new or empty folder.
         model: A hub id, a folder or a run folder, in place of the config's model.
-        data: The rows, in place of `data.eval`.
+        data: The rows, in place of `data.eval`. All are evaluated.
         baseline: The folder of an earlier evaluation on the same rows, to compare with.
         depths: Evaluate a looped model at each of these depths, or at `all`. The summaries are
             then under `depths`, by depth.
@@ -42,7 +43,7 @@ def evaluate(
     Raises:
         InputError: A fault in the input. Where possible, it is found before the model loads.
     """
-    values = _read_config_or_run(config, model, data, overrides)
+    values, start = read_inputs(config, overrides, model=model, data=data)
     if model and values.get("server") is not None:
         raise InputError(
             "The config names a server, which --model cannot replace. Add server=null."
@@ -50,7 +51,11 @@ def evaluate(
     earlier = None if baseline is None else _path(baseline)
     from thinkrl.training.commands.depths import evaluate_depths
     from thinkrl.training.commands.evaluate import evaluate_rows
+    from thinkrl.training.commands.evaluate_offline import evaluate_offline, is_offline
 
+    if depths is None and is_offline(values):
+        return evaluate_offline({"reference": start, **values}, _path(out), earlier)
+    values.pop("reference", None)
     if depths is None:
         return evaluate_rows(values, _path(out), earlier)
     chosen = depths if isinstance(depths, str) else ",".join(map(str, depths))
@@ -78,7 +83,8 @@ def generate(
         images: Files that a vision-language model sees with each of `prompts`.
         data: A data set to answer, in place of `prompts`.
         samples: Answers to each prompt.
-        out: A new JSON Lines file for the rows with their answers.
+        out: A new JSON Lines file for the rows with their answers. It appears once all are done,
+            and an interrupted call goes on where it was.
     """
     return list(stream_answers(config, overrides, model, prompts, images, data, samples, out))
 
@@ -94,7 +100,7 @@ def stream_answers(
     out: str | Path | None,
 ) -> "Iterator[Episode]":
     """Yield the answers of `generate` as they come, and hold on to none."""
-    values = _read_config_or_run(config, model, data, overrides)
+    values, _ = read_inputs(config, overrides, model=model, data=data)
     if "model" not in values:
         raise InputError("Name a model with --model, or a config with --config.")
     if bool(prompts) == bool(data):
@@ -102,18 +108,9 @@ def stream_answers(
     if samples < 1:
         raise InputError(f"samples is {samples}. Ask for 1 or more.")
     path = None if out is None else _new_file(out)
-    from thinkrl.training.commands.generate import answered_row, sample_answers
+    from thinkrl.training.commands.generate import sample_answers
 
-    episodes = sample_answers(values, _texts(prompts), samples, _texts(images))
-    if path is None:
-        yield from episodes
-        return
-    # The first answer comes before the file, so that a fault in the input leaves none behind.
-    episodes = itertools.chain([next(episodes)], episodes)
-    with path.open("x", encoding="utf-8") as file:
-        for episode in episodes:
-            print(json.dumps(answered_row(episode), default=str), file=file, flush=True)
-            yield episode
+    yield from sample_answers(values, _texts(prompts), samples, _texts(images), path)
 
 
 def score(
@@ -131,7 +128,8 @@ def score(
         data: A file, a folder or a hub id.
         reward: A reward's name, `FILE.py:FUNCTION`, or the function itself.
         overrides: Such as `["rewards.0.timeout=30", "data.columns.completion=output"]`.
-        out: A new JSON Lines file for the rows with their scores.
+        out: A new JSON Lines file for the rows with their scores. It appears once all are done,
+            and an interrupted call goes on where it was.
     """
     path = _new_file(out)
     values = read_config({"data": {"eval": str(data)}, "rewards": [reward]}, overrides)
@@ -151,7 +149,7 @@ def reason(
     """Search for answers, write them and `tree.html` to the folder `out`, and return its summary.
 
     Args:
-        config: As for `train`, with a `search` section.
+        config: As for `evaluate`, with a `search` section.
         overrides: As for `train`.
         out: A new or empty folder.
         prompts: The questions, whose answers are also returned, under `lines`. If there are none,
@@ -160,11 +158,7 @@ def reason(
     """
     if prompts and data:
         raise InputError("Give either questions with --prompt, or a data set with --data.")
-    values = read_config(config, {"data.eval": str(data)} if data else {})
-    if data:
-        # The config's limit was meant for its own rows.
-        values["data"].pop("eval_rows", None)
-    values = read_config(values, overrides)
+    values, _ = read_inputs(config, overrides, data=data)
     from thinkrl.training.commands.reason import search_answers
 
     return search_answers(values, _path(out), _texts(prompts))
@@ -180,7 +174,7 @@ def label_steps(
     """Label the steps of solutions to the training rows. An interrupted call goes on where it was.
 
     Args:
-        config: As for `train`, with a `labelling` section.
+        config: As for `evaluate`, with a `labelling` section.
         overrides: As for `train`.
         out: A new JSON Lines file. It appears once every problem is done.
         data: The problems, in place of `data.train`.
@@ -188,7 +182,7 @@ def label_steps(
     Returns:
         The numbers of `problems`, `rows` and `labels`, and of the `rollouts` and `tokens` spent.
     """
-    values = read_config(read_config(config, {"data.train": str(data)} if data else {}), overrides)
+    values, _ = read_inputs(config, overrides, train_data=data)
     path = _new_file(out)
     from thinkrl.training.commands.label_steps import write_labels
 
@@ -207,25 +201,6 @@ def export(run: str | Path, out: str | Path, *, trust_remote_code: bool = False)
     from thinkrl.training.commands.export import export_run
 
     return export_run(_path(run), _path(out), trust_remote_code=trust_remote_code)
-
-
-def _read_config_or_run(
-    config: "ConfigSource | None",
-    model: str | Path | None,
-    data: str | Path | None,
-    overrides: Overrides,
-) -> dict[str, Any]:
-    file = _path(config) if isinstance(config, str | Path) else None
-    file = file / CONFIG if file and file.is_dir() else file
-    values = read_config(file or config or {})
-    # A run's config names the model that it started from, and not the one that it made.
-    if file and "library_versions" in values and (file.parent / METRICS).is_file():
-        model = model or file.parent
-    flags = {"model.name": model, "data.eval": data}
-    values = read_config(values, {key: str(value) for key, value in flags.items() if value})
-    if model:
-        values["model"].pop("from_scratch", None)  # It describes where training started.
-    return read_config(values, overrides)
 
 
 def _path(name: str | Path) -> Path:

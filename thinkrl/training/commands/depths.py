@@ -2,18 +2,18 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from thinkrl.evaluation.folder import SUMMARY, EvalFolder
+from thinkrl.evaluation.folder import ROWS, SUMMARY, making_folder
 from thinkrl.models.loading import ModelSource
 from thinkrl.models.looped.family import LoopedFamily
 from thinkrl.training.commands.eval_config import EvalConfig
-from thinkrl.training.commands.evaluate import evaluate_rows
+from thinkrl.training.commands.evaluate import evaluate_rows, settings_of
 from thinkrl.training.config.files import read_config
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.files import write_atomically
+from thinkrl.utils.files import explaining_writes, write_atomically
 
 
 def evaluate_depths(
@@ -24,7 +24,7 @@ def evaluate_depths(
     Args:
         values: A config as a plain dict.
         depths: Numbers between commas, or `all` for 1 up to the model's own depth.
-        out: A new or empty folder.
+        out: A new or empty folder, or that of an unfinished call.
         baseline: An earlier evaluation. If it was one by depth, equal depths are compared.
 
     Raises:
@@ -35,9 +35,9 @@ def evaluate_depths(
     # Greedy decoding lowers this, and would otherwise say so again at each depth.
     values = read_config(values, {"rollout.samples_per_prompt": config.rollout.samples_per_prompt})
     baselines = {depth: baseline and _baseline_at(baseline, depth) for depth in chosen}
-    with closing(EvalFolder(out)):
+    with making_folder(out, ["depth-*", f".{SUMMARY}.partial"]):
         summaries = {
-            depth: evaluate_rows(
+            depth: _evaluate_once(
                 read_config(values, {"model.looped.depth": depth}),
                 _folder_of(out, depth),
                 baselines[depth],
@@ -45,8 +45,22 @@ def evaluate_depths(
             for depth in chosen
         }
     summary = {"depths": summaries}
-    write_atomically(out / SUMMARY, json.dumps(summary, indent=2) + "\n")
+    with explaining_writes(out / SUMMARY):
+        write_atomically(out / SUMMARY, json.dumps(summary, indent=2) + "\n")
     return summary
+
+
+def _evaluate_once(values: Mapping[str, Any], out: Path, baseline: Path | None) -> dict[str, Any]:
+    """Return the summary of a depth that an interrupted call has finished, or else evaluate it."""
+    if (out / ROWS).is_file():
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            summary: dict[str, Any] = json.loads((out / SUMMARY).read_bytes())
+            day = {"data.template_date": summary["settings"]["data"]["template_date"]}
+            settings = settings_of(EvalConfig.from_mapping(read_config(values, day)))
+            compared = summary.get("comparison", {}).get("baseline")
+            if (summary["settings"], compared) == (settings, baseline and str(baseline)):
+                return summary
+    return evaluate_rows(values, out, baseline)
 
 
 def _own_depth(config: EvalConfig) -> int:

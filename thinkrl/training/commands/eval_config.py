@@ -21,7 +21,7 @@ class EvalConfig(CommandConfig):
     server: ChatConfig | None = None
     """A chat server to ask, in place of `model`."""
     rewards: Rewards = (RewardConfig(name="math"),)
-    """The first of them decides which answers are correct."""
+    """Each gets its own figures."""
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:

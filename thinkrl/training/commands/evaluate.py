@@ -1,65 +1,77 @@
 """`thinkrl.evaluate`: from a config to a folder of answers and figures."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from thinkrl import __version__
-from thinkrl.data.config import DataConfig
-from thinkrl.data.readers import read_rows
 from thinkrl.data.records import Task
-from thinkrl.data.rendering import Renderer
-from thinkrl.data.splits import open_splits, usable_rows
 from thinkrl.environments.rollout import episode_seeds
-from thinkrl.evaluation.estimates import CONFIDENCE, NUM_RESAMPLES
-from thinkrl.evaluation.figures import Sample, compare, measure, summarise
-from thinkrl.evaluation.folder import EvalFolder, read_baseline, row_id
+from thinkrl.evaluation.figures import Sample, compare_rows, measure, summarise
+from thinkrl.evaluation.folder import Baseline, EvalFolder, about, read_baseline, row_id
+from thinkrl.evaluation.partial import fingerprint_of
 from thinkrl.rewards.weighted import WeightedRewards
-from thinkrl.sampling.sampler import SamplingParams
 from thinkrl.training.commands.eval_config import EvalConfig
+from thinkrl.training.commands.records import provenance, recorded_settings
+from thinkrl.training.commands.rows import evaluation_items
 from thinkrl.training.commands.solvers import LocalSolver, ServerSolver, Solver
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.seeding import derive_seed
 
 _SAMPLES_AT_A_TIME = 256
+_UNREAD_ROLLOUT_KEYS = (
+    "prompts_per_step",
+    "max_refills",
+    "step_separator",
+    "tree_width",
+    "sampler",
+    "vllm",
+    "max_staleness",
+    "max_concurrent",
+)
+# These change what the model is shown, but not the columns by which rows are paired.
+_PROMPT_KEYS = ("system_prompt", "examples", "chat", "chat_template_options")
 
 
 def evaluate_rows(values: Mapping[str, Any], out: Path, baseline: Path | None) -> dict[str, Any]:
     """Answer and score the rows of `data.eval`, write the folder `out`, and return its summary."""
     config = EvalConfig.from_mapping(values)
     with ExitStack() as cleanup:
-        folder = cleanup.enter_context(closing(EvalFolder(out)))
+        folder = cleanup.enter_context(EvalFolder.claim(out))
         rewards = WeightedRewards(config.rewards, max_failure_rate=1, num_steps=config.train.steps)
         cleanup.callback(rewards.close)
         solver = cleanup.enter_context(closing(_build_solver(config)))
-        tasks = _read_tasks(config.data, solver.renderer)
-        for task in tasks:
-            rewards.check(task)
+        tasks, num_trained = evaluation_items(config, config.model, solver.renderer, rewards.check)
         rewards.finish_checks()
-        settings = _settings(config)
-        earlier = None if baseline is None else read_baseline(baseline, tasks, settings)
-        rows = []
-        for task, samples in zip(tasks, _answers(tasks, solver, rewards, config), strict=True):
-            rows.append(measure(samples, *rewards.first_for(task)))
-            about = {"row": task.row.place, "id": row_id(task), "columns": task.row.columns}
-            folder.add_row(about | rows[-1])
-        summary = {**_totals(rows), "figures": summarise(rows)}
+        settings = settings_of(config)
+        earlier = None if baseline is None else read_baseline(baseline, [t.row for t in tasks])
         if earlier is not None:
-            gains = compare([row["figures"] for row in rows], earlier)
-            gains = {name: gain for name, gain in gains.items() if name in summary["figures"]}
-            summary["comparison"] = {"baseline": str(baseline), "differences": gains}
-        libraries = {name: version(name) for name in ("torch", "transformers", "math-verify")}
-        summary |= {
-            "interval": {"confidence": CONFIDENCE, "resamples": NUM_RESAMPLES},
-            "settings": settings,
-            "library_versions": {"thinkrl": __version__, **libraries},
-        }
+            _warn_of_differences(earlier, settings)
+        own = settings | {"rewards": [reward.model_dump() for reward in config.rewards]}
+        asked = ((row_id(task.row), task.prompt_ids) for task in tasks)
+        rows = folder.rows.resume(fingerprint_of(own, asked))
+        for part in _answers(tasks, len(rows), solver, rewards, config):
+            new = [about(t.row) | measure(samples, rewards.applying_to(t)) for t, samples in part]
+            folder.rows.add(new)
+            rows += new
+            logger.info(f"Evaluated {len(rows)} of {len(tasks)} rows.")
+        summary = {**_totals(rows), "trained_rows": num_trained, **summarise(rows)}
+        if earlier is not None:
+            summary["comparison"] = _comparison(rows, summary, earlier)
+        summary |= provenance(settings)
         folder.finish(summary)
     return summary
+
+
+def settings_of(config: EvalConfig) -> dict[str, Any]:
+    """Return what decides the figures, as a config that repeats the evaluation."""
+    settings = recorded_settings(config)
+    rollout = {k: v for k, v in settings["rollout"].items() if k not in _UNREAD_ROLLOUT_KEYS}
+    # A reward function may ask for the length of the run.
+    train = {"seed": config.train.seed, "steps": config.train.steps}
+    return settings | {"rollout": rollout, "train": train}
 
 
 def _build_solver(config: EvalConfig) -> Solver:
@@ -69,35 +81,23 @@ def _build_solver(config: EvalConfig) -> Solver:
     return LocalSolver(config.model, config)
 
 
-def _read_tasks(data: DataConfig, renderer: Renderer[Task]) -> list[Task]:
-    if data.eval is None or data.eval.path == "auto":
-        # The very rows that training holds out.
-        if tasks := open_splits(data, renderer, seed=0).eval:
-            return tasks
-        raise InputError("No rows of data.train are held out. Name the rows with --data.")
-    tasks = [task for _, task in usable_rows(read_rows(data.eval, "eval"), renderer)]
-    # Training's default limit would silently cut a benchmark short.
-    if "eval_rows" in data.model_fields_set and len(tasks) > data.eval_rows:
-        logger.warning(f"data.eval_rows keeps the first {data.eval_rows} of {len(tasks)} rows.")
-        return tasks[: data.eval_rows]
-    return tasks
-
-
 def _answers(
-    tasks: Sequence[Task], solver: Solver, rewards: WeightedRewards, config: EvalConfig
-) -> Iterator[list[Sample]]:
-    """Yield each task's scored samples, a part at a time, so that a crash loses little."""
+    tasks: Sequence[Task], done: int, solver: Solver, rewards: WeightedRewards, config: EvalConfig
+) -> Iterator[list[tuple[Task, list[Sample]]]]:
+    """Yield the tasks after the first `done` with their scored samples, a part at a time."""
     group_size = config.rollout.samples_per_prompt
     seeds = episode_seeds(derive_seed(config.train.seed, "eval"), len(tasks), group_size)
     at_a_time = max(_SAMPLES_AT_A_TIME, 2 * (config.rollout.max_concurrent or 0))
     size = max(1, at_a_time // group_size)
-    for start in range(0, len(tasks), size):
-        groups = solver(tasks[start : start + size], seeds[start : start + size])
+    for start in range(done, len(tasks), size):
+        part = tasks[start : start + size]
+        groups = solver(part, seeds[start : start + size])
         written = [[s.episode for s in group if not s.episode.failures] for group in groups]
         scored = rewards.score(written) if any(written) else written
-        for group, episodes in zip(groups, map(iter, scored), strict=True):
-            yield [s if s.episode.failures else replace(s, episode=next(episodes)) for s in group]
-        logger.info(f"Evaluated {start + len(groups)} of {len(tasks)} rows.")
+        yield [
+            (task, [s if s.episode.failures else replace(s, episode=next(episodes)) for s in group])
+            for task, group, episodes in zip(part, groups, map(iter, scored), strict=True)
+        ]
 
 
 def _totals(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -106,14 +106,30 @@ def _totals(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     for name in ("prompt_tokens", "completion_tokens"):
         counts = [sample[name] for sample in samples if sample[name] is not None]
         totals[name] = sum(counts) if counts else None
-    return totals
+    return totals | {"rows_without_reward": sum(not row["rewards"] for row in rows)}
 
 
-def _settings(config: EvalConfig) -> dict[str, Any]:
-    """Return what decides the figures, as a config that repeats the evaluation."""
-    read = {*SamplingParams.model_fields, "samples_per_prompt", "environment", "max_turns"}
-    settings = config.model_dump(mode="json", fallback=repr)
-    settings["rollout"] = {k: v for k, v in settings["rollout"].items() if k in read}
-    settings["train"] = {"seed": config.train.seed}
-    settings["data"] = config.data.model_dump(mode="json", exclude_unset=True)
-    return settings
+def _warn_of_differences(baseline: Baseline, settings: Mapping[str, Any]) -> None:
+    earlier = baseline.summary["settings"]
+    with suppress(InputError):
+        # An earlier release lacks the newer keys, which then have their defaults.
+        earlier = settings_of(EvalConfig.parse(earlier))
+    changed = ["rewards"] if earlier.get("rewards") != settings["rewards"] else []
+    for section, keys in (("rollout", settings["rollout"]), ("data", _PROMPT_KEYS)):
+        theirs = earlier.get(section, {})
+        changed += [f"{section}.{k}" for k in keys if theirs.get(k) != settings[section][k]]
+    if changed:
+        logger.warning(f"The baseline differs in {' and '.join(changed)}, not only in its model.")
+
+
+def _comparison(
+    rows: Sequence[Mapping[str, Any]], summary: Mapping[str, Any], baseline: Baseline
+) -> dict[str, Any]:
+    # A summary that names no reward took the first.
+    has_one_reward = len(baseline.summary["settings"].get("rewards", ())) == 1
+    unnamed = summary["accuracy_by"] if has_one_reward and len(summary["rewards"]) == 1 else None
+    is_judged_alike = baseline.summary.get("accuracy_by", unnamed) == summary["accuracy_by"]
+    if not is_judged_alike and summary["accuracy_by"]:
+        logger.warning("The baseline's accuracy may be another reward's, so it is not compared.")
+    gains = compare_rows(rows, baseline.rows, summary, is_judged_alike=is_judged_alike)
+    return {"baseline": str(baseline.path), **gains}

@@ -1,14 +1,16 @@
 """`thinkrl.export`: from a run, or one of its checkpoints, to a plain transformers model."""
 
+import shutil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import torch
 
 from thinkrl.algorithms.migration import migrate_state
 from thinkrl.data.chat.supplied import note_supplied
+from thinkrl.evaluation.partial import locking
 from thinkrl.peft.export import ExportCheck, check_destination, export
 from thinkrl.training.building import load_policy
+from thinkrl.training.commands.runs import check_saved_model, is_run
 from thinkrl.training.config.files import read_config
 from thinkrl.training.config.schema import Config
 from thinkrl.training.pairings import asked_by_run, open_paired
@@ -18,27 +20,43 @@ from thinkrl.training.saving.ending import save_output
 from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, MODEL, TEMPLATE
 from thinkrl.training.saving.saved_adapter import with_saved_adapter
 from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.files import explaining_writes, make_folders_above
 from thinkrl.utils.logging import logger
 
 
 def export_run(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCheck:
     """Export a run's model, or else the policy in a checkpoint, by way of a scratch folder."""
-    if (run / CONFIG).is_file() and not (run / MODEL).is_dir():
-        latest = Checkpoints(run / CHECKPOINTS, keep=1).find_latest()
-        if latest is None:
-            raise InputError(f"{run} has no model yet. Finish it with: thinkrl train --resume")
-        logger.info(f"{run} has not finished, so {latest.name} is exported.")
-        run = latest
+    if run.is_dir() and is_run(run):
+        run = _newest_weights(run)
     if not (run / STATE_FILE).is_file():
+        if run.parent.name == CHECKPOINTS and run.is_dir():
+            raise InputError(f"{run} lacks its {STATE_FILE}. Name another checkpoint.")
         return export(run, out, trust_remote_code=trust_remote_code)
     check_destination(out)
-    out.resolve().parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".", dir=out.resolve().parent) as scratch:
-        _save_policy_of(run, Path(scratch, "model"), trust_remote_code)
-        return export(Path(scratch, "model"), out, trust_remote_code=trust_remote_code)
+    target = out.resolve()
+    make_folders_above(target)
+    # With a fixed name, the next call clears away what a killed one has left.
+    scratch = target.with_name(f".{target.name}.checkpoint")
+    with locking(target):
+        try:
+            _save_policy_of(run, scratch, out, trust_remote_code)
+            return export(scratch, out, trust_remote_code=trust_remote_code)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _save_policy_of(checkpoint: Path, folder: Path, trust_remote_code: bool) -> None:
+def _newest_weights(run: Path) -> Path:
+    if (run / MODEL).is_dir():
+        check_saved_model(run / MODEL)
+        return run / MODEL
+    latest = Checkpoints(run / CHECKPOINTS, keep=1).find_latest()
+    if latest is None:
+        raise InputError(f"{run} has no model yet. Finish it with: thinkrl train --resume")
+    logger.info(f"{run} has not finished, so {latest.name} is exported.")
+    return latest
+
+
+def _save_policy_of(checkpoint: Path, folder: Path, out: Path, trust_remote_code: bool) -> None:
     stored = checkpoint.resolve().parents[1] / CONFIG
     if not stored.is_file():
         raise InputError(f"A checkpoint needs its run's config, but there is no {stored}.")
@@ -63,4 +81,5 @@ def _save_policy_of(checkpoint: Path, folder: Path, trust_remote_code: bool) -> 
             raise InputError(f"{checkpoint} does not fit {config.model.name}: {name} differs.")
         with torch.no_grad():
             weights[name].copy_(saved[name])
-    save_output(policy, folder, config, model)
+    with explaining_writes(out):
+        save_output(policy, folder, config, model)

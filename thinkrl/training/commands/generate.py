@@ -1,26 +1,34 @@
 """`thinkrl.generate`: answers outside training, with the model and settings of a config."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from thinkrl.data.readers import read_rows
 from thinkrl.data.reading.layouts import without_aliases
-from thinkrl.data.records import Episode, Row
+from thinkrl.data.records import Episode, Row, Task
 from thinkrl.data.splits import usable_rows
-from thinkrl.environments.rollout import episode_seeds
+from thinkrl.environments.rollout import Groups, Seeds, episode_seeds
+from thinkrl.evaluation.folder import row_id
+from thinkrl.evaluation.partial import PartialRows, fingerprint_of, writing_rows
 from thinkrl.models.config import ModelConfig
 from thinkrl.peft.adapters import usable_length
+from thinkrl.training.commands.records import recorded_settings
 from thinkrl.training.commands.shared import (
     CommandConfig,
     load_sampler,
     open_to_sample,
     trained_model,
 )
+from thinkrl.training.memory import explaining_memory
 from thinkrl.training.rollouts import make_rollout
+from thinkrl.training.sources.stored_episodes import restore_groups, store_groups
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
 
 _TASKS_AT_A_TIME = 256
+_Part = tuple[Sequence[Task], Seeds]
 
 
 class GenerationConfig(CommandConfig):
@@ -34,6 +42,7 @@ def sample_answers(
     prompts: Sequence[str],
     samples_per_prompt: int,
     images: Sequence[str],
+    out: Path | None,
 ) -> Iterator[Episode]:
     """Yield unscored answers to each prompt, in order. All are checked before the model loads.
 
@@ -42,8 +51,10 @@ def sample_answers(
         prompts: The texts to answer. If there are none, the rows of `data.eval` are answered.
         samples_per_prompt: Answers to each.
         images: Files that a vision-language model sees with each of `prompts`.
+        out: A new file for the rows with their answers. An interrupted call goes on with it.
     """
     config = GenerationConfig.from_mapping(values)
+    config = config.model_copy(update={"model": trained_model(config.model)})
     data = config.data
     if images and not prompts:
         raise InputError("--image goes with --prompt. A data set names its images in a column.")
@@ -53,17 +64,56 @@ def sample_answers(
         data = data.for_bare_prompts()
     elif data.eval is not None:
         rows = list(read_rows(data.eval, "eval"))
-    model, rollout = open_to_sample(trained_model(config.model), config), config.rollout
+    model, rollout = open_to_sample(config.model, config), config.rollout
     length = usable_length(model)
     render, play = make_rollout(model.tokenizer, data, rollout, length, model.processor)
     tasks = [task for _, task in usable_rows(rows, render)]
-    sampler = load_sampler(model, config)
+    sampler = cache(lambda: load_sampler(model, config))
+
+    def answer(part: Sequence[Task], seeds: Seeds) -> Groups:
+        with explaining_memory("sampling or scoring"):
+            return play(part, sampler(), rollout.params(), seeds)
+
+    parts = _parts(tasks, config.train.seed, samples_per_prompt)
+    if out is None:
+        yield from (episode for part in parts for group in answer(*part) for episode in group)
+        return
+    settings = recorded_settings(config) | {"train": [config.train.seed, samples_per_prompt]}
+    fingerprint = fingerprint_of(settings, ((row_id(t.row), t.prompt_ids) for t in tasks))
+    with PartialRows.claim(out) as kept:
+        done = {line["task"]: line["episodes"] for line in kept.resume(fingerprint)}
+        with writing_rows(out) as write:
+            for episode in _answer_the_rest(parts, answer, done, kept):
+                write(answered_row(episode))
+                yield episode
+        kept.discard()
+
+
+def _parts(tasks: Sequence[Task], seed: int, samples_per_prompt: int) -> Iterator[_Part]:
     for start in range(0, len(tasks), _TASKS_AT_A_TIME):
         part = tasks[start : start + _TASKS_AT_A_TIME]
-        seed = derive_seed(config.train.seed, "generate", start)
-        seeds = episode_seeds(seed, len(part), samples_per_prompt)
-        groups = play(part, sampler, rollout.params(), seeds)
-        yield from (episode for group in groups for episode in group)
+        own = derive_seed(seed, "generate", start)
+        yield part, episode_seeds(own, len(part), samples_per_prompt)
+
+
+def _answer_the_rest(
+    parts: Iterator[_Part],
+    answer: Callable[[Sequence[Task], Seeds], Groups],
+    done: dict[int, Any],
+    kept: PartialRows,
+) -> Iterator[Episode]:
+    """Yield every task's episodes: those stored in `done`, or else new ones, which are kept."""
+    for number, (tasks, seeds) in enumerate(parts):
+        start = number * _TASKS_AT_A_TIME
+        stored = [done.pop(start + i, None) for i in range(len(tasks))]
+        groups = {i: restore_groups(s, [tasks[i]])[0] for i, s in enumerate(stored) if s}
+        if rest := [i for i in range(len(tasks)) if i not in groups]:
+            new = answer([tasks[i] for i in rest], [seeds[i] for i in rest])
+            groups |= zip(rest, new, strict=True)
+            kept.add(
+                {"task": start + i, "episodes": store_groups([groups[i]], [tasks[i]])} for i in rest
+            )
+        yield from (episode for i in range(len(tasks)) for episode in groups[i])
 
 
 def answered_row(episode: Episode) -> dict[str, Any]:

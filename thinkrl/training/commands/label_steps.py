@@ -1,23 +1,22 @@
 """`thinkrl.label_steps`: from a config to rows with model-made labels, a few problems at a time."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from thinkrl.data.records import Task
-from thinkrl.data.splits import held_in_rows
+from thinkrl.evaluation.partial import locking
 from thinkrl.reasoning.batching import run_together
 from thinkrl.reasoning.explorer import Explorer
 from thinkrl.reasoning.labelling import Labelled
+from thinkrl.training.commands.rows import training_rows
 from thinkrl.training.commands.workshop import ReasoningConfig, Workshop
 from thinkrl.training.memory import explaining_memory
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.files import flush_to_disk, write_atomically
+from thinkrl.utils.files import explaining_writes, flush_to_disk, write_atomically
 from thinkrl.utils.logging import logger
 from thinkrl.utils.seeding import derive_seed
 
@@ -54,9 +53,9 @@ def write_labels(values: Mapping[str, Any], out: Path) -> Tally:
     if config.rollout.thinking_budget is not None:
         raise InputError("Labelling does not apply rollout.thinking_budget. Set it to null.")
     rows_file, progress = (out.with_name(f"{out.name}.{end}") for end in ("partial", "progress"))
-    with _locked(out), ExitStack() as cleanup:
+    with locking(out), ExitStack() as cleanup:
         workshop = Workshop(config, cleanup)
-        tasks = workshop.tasks(held_in_rows(config.data, workshop.context.renderer))
+        tasks = workshop.tasks(training_rows(config, config.model, workshop.context.renderer))
         for task in tasks:
             if workshop.context.problem.is_correct(task, ()) is None:
                 raise InputError(f"{task.row.place} has no gold answer to label by. Remove it.")
@@ -66,27 +65,14 @@ def write_labels(values: Mapping[str, Any], out: Path) -> Tally:
             explorers = [workshop.explorer(t, i) for i, t in enumerate(part, tally.problems)]
             with explaining_memory("sampling or scoring"):
                 found = run_together([config.labelling.run(e) for e in explorers], workshop.sampler)
-            _append(rows_file, list(zip(explorers, found, strict=True)), config, tally)
             state = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint}
-            write_atomically(progress, json.dumps(state | {"tally": asdict(tally)}))
+            with explaining_writes(rows_file):
+                _append(rows_file, list(zip(explorers, found, strict=True)), config, tally)
+                write_atomically(progress, json.dumps(state | {"tally": asdict(tally)}))
             logger.info(f"Labelled {tally.problems} of {len(tasks)} problems.")
         rows_file.replace(out)
         progress.unlink()
     return tally
-
-
-@contextmanager
-def _locked(out: Path) -> Iterator[None]:
-    path = out.with_name(f".{out.name}.lock")
-    try:
-        lock = FileLock(path).acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another process is writing {out}. Wait for it.") from None
-    try:
-        with lock:
-            yield
-    finally:
-        path.unlink(missing_ok=True)
 
 
 def _fingerprint(config: ReasoningConfig, tasks: Sequence[Task]) -> int:

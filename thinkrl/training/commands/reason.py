@@ -5,12 +5,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from thinkrl.data.config import DataConfig
-from thinkrl.data.readers import read_rows
 from thinkrl.data.records import Row, Task
-from thinkrl.data.splits import open_splits
 from thinkrl.evaluation.estimates import bootstrap_interval
-from thinkrl.evaluation.folder import EvalFolder
+from thinkrl.evaluation.folder import PAGE, EvalFolder, row_id
+from thinkrl.evaluation.partial import fingerprint_of
 from thinkrl.reasoning.batching import run_together
 from thinkrl.reasoning.explorer import Explorer
 from thinkrl.reasoning.mcts import MCTS
@@ -19,14 +17,14 @@ from thinkrl.reasoning.search import VOTES, ChainOfThought, Search, choose_solut
 from thinkrl.reasoning.thinking import BudgetedSampler, check_budget
 from thinkrl.reasoning.tree import Node
 from thinkrl.rewards.steps.base import StepScorer
+from thinkrl.training.commands.records import provenance, recorded_settings
+from thinkrl.training.commands.rows import evaluation_items
 from thinkrl.training.commands.workshop import ReasoningConfig, Workshop
 from thinkrl.training.memory import explaining_memory
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.files import write_atomically
 from thinkrl.utils.logging import WarnOnce, logger
 from thinkrl.utils.reasoning import split_thought
 
-PAGE = "tree.html"
 _PROBLEMS_AT_A_TIME, _MAX_TREES_ON_PAGE = 64, 1000
 
 
@@ -36,29 +34,31 @@ def search_answers(values: Mapping[str, Any], out: Path, prompts: Sequence[str])
     if prompts:
         config = config.model_copy(update={"data": config.data.for_bare_prompts()})
     with ExitStack() as cleanup:
-        folder = cleanup.enter_context(closing(EvalFolder(out)))
+        folder = cleanup.enter_context(EvalFolder.claim(out))
         workshop = Workshop(config, cleanup)
         scorer = _check_search(config, workshop, cleanup)
-        rows = [Row({"prompt": text}, "--prompt") for text in prompts]
-        tasks = workshop.tasks(rows) if rows else _held_out(config.data, workshop)
+        tasks, num_trained = _tasks(config, workshop, prompts)
         if scorer is not None:
             for task in tasks:
                 scorer.check(task)
-        lines, trees, warn = [], list[dict[str, Any]](), WarnOnce()
-        for start in range(0, len(tasks), _PROBLEMS_AT_A_TIME):
+        settings, warn = _settings(config), WarnOnce()
+        asked = ((row_id(task.row), task.prompt_ids) for task in tasks)
+        done = folder.rows.resume(fingerprint_of(settings, asked))
+        for start in range(len(done), len(tasks), _PROBLEMS_AT_A_TIME):
             part = enumerate(tasks[start : start + _PROBLEMS_AT_A_TIME], start)
             explorers = [workshop.explorer(task, i, config.search.budget) for i, task in part]
             for explorer, solutions in _search(explorers, config, workshop, scorer, warn):
                 line, chosen = _line(explorer, solutions, config.search)
-                folder.add_row(line)
-                lines.append(line)
-                if len(trees) < _MAX_TREES_ON_PAGE:
-                    trees.append({**line, "tree": _outline(explorer, chosen)})
-            logger.info(f"Searched {len(lines)} of {len(tasks)} problems.")
-        summary = _summary(lines) | {"settings": _settings(config)}
-        title = f"{config.search.name} with {config.model.name}"
-        write_atomically(out / PAGE, render_page(title, describe_figures(summary), trees))
-        folder.finish(summary)
+                is_shown = len(done) < _MAX_TREES_ON_PAGE
+                done.append(line | {"tree": _outline(explorer, chosen) if is_shown else None})
+            folder.rows.add(done[start:])
+            logger.info(f"Searched {len(done)} of {len(tasks)} problems.")
+        lines = [{k: v for k, v in row.items() if k != "tree"} for row in done]
+        summary = _summary(lines, config) | {"trained_rows": num_trained, "prompts": list(prompts)}
+        summary |= provenance(settings)
+        title, trees = f"{config.search.name} with {config.model.name}", done[:_MAX_TREES_ON_PAGE]
+        folder.write(PAGE, render_page(title, describe_figures(summary), trees))
+        folder.finish(summary, lines)
     return summary | {"lines": lines if prompts else []}
 
 
@@ -68,10 +68,14 @@ def describe_figures(summary: Mapping[str, Any]) -> dict[str, str]:
     for name, figure in summary["figures"].items():
         form = ".1f" if name == "tokens" else ".1%"
         label = "tokens per problem" if name == "tokens" else name
+        notes = [] if figure["rows"] == summary["rows"] else [f"on {figure['rows']} rows"]
+        if name == "accuracy":
+            vote = summary["settings"]["search"]["vote"]
+            notes.insert(0, f"of {vote}, by {summary['accuracy_by'][0]}")
         interval = (
             "" if figure["low"] is None else " [{low:{0}}, {high:{0}}]".format(form, **figure)
         )
-        texts[label] = f"{figure['mean']:{form}}{interval}"
+        texts[label] = "  ".join([f"{figure['mean']:{form}}{interval}", *notes])
     return texts
 
 
@@ -98,17 +102,16 @@ def _check_search(
     return cleanup.enter_context(closing(config.step_scorer.build()))
 
 
-def _held_out(data: DataConfig, workshop: Workshop) -> list[Task]:
-    if data.eval is None:
+def _tasks(
+    config: ReasoningConfig, workshop: Workshop, prompts: Sequence[str]
+) -> tuple[list[Task], int]:
+    """Return the problems, and how many of them the model's run trained on."""
+    if prompts:
+        return workshop.tasks([Row({"prompt": text}, "--prompt") for text in prompts]), 0
+    if config.data.eval is None:
         raise InputError("data.eval is null. Give a question with --prompt, or rows with --data.")
-    if data.eval.path == "auto":
-        context = workshop.context
-        if tasks := open_splits(data, context.renderer, 0, context.problem.check).eval:
-            return tasks
-        raise InputError("No rows of data.train are held out. Name the rows with --data.")
-    rows = list(read_rows(data.eval, "eval"))
-    # Training's default limit would silently cut a benchmark short.
-    return workshop.tasks(rows[: data.eval_rows] if "eval_rows" in data.model_fields_set else rows)
+    context = workshop.context
+    return evaluation_items(config, config.model, context.renderer, context.problem.check)
 
 
 def _search(
@@ -180,7 +183,7 @@ def _outline(explorer: Explorer, chosen: Node | None) -> dict[str, Any]:
     return outlines[explorer.root]
 
 
-def _summary(lines: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _summary(lines: Sequence[Mapping[str, Any]], config: ReasoningConfig) -> dict[str, Any]:
     columns = {"accuracy": [line["correct"] for line in lines]}
     if len(votes := lines[0]["correct_by_vote"]) > 1:
         columns |= {vote: [line["correct_by_vote"][vote] for line in lines] for vote in votes}
@@ -192,11 +195,10 @@ def _summary(lines: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         for name, own in given.items()
         if own
     }
-    return {"rows": len(lines), "figures": figures}
+    judges = [config.problem.import_path] if "accuracy" in figures else []
+    return {"rows": len(lines), "figures": figures, "accuracy_by": judges}
 
 
 def _settings(config: ReasoningConfig) -> dict[str, Any]:
-    settings = config.model_dump(
-        mode="json", exclude_unset=True, exclude={"labelling"}, fallback=repr
-    )
-    return settings | {"search": config.search.model_dump(mode="json")}
+    settings = {k: v for k, v in recorded_settings(config).items() if k != "labelling"}
+    return settings | {"train": {"seed": config.train.seed}}

@@ -7,12 +7,13 @@ from typing import Any, Self
 from thinkrl.data.config import DataConfig
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import ModelSource
+from thinkrl.models.transformer import TransformerPolicy
 from thinkrl.peft.adapters import load_for_inference
 from thinkrl.sampling.sampler import Sampler
+from thinkrl.training.commands.runs import is_run, model_folder
 from thinkrl.training.config.schema import Config
 from thinkrl.training.config.sections import RolloutConfig, TrainConfig
 from thinkrl.training.pairings import Asked, asked_by_rollout, check_pairing, open_paired
-from thinkrl.training.saving.layout import CONFIG, MODEL
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import import_object
 from thinkrl.utils.logging import logger
@@ -26,6 +27,8 @@ class CommandConfig(Settings):
     rollout: RolloutConfig = RolloutConfig()
     train: TrainConfig = TrainConfig()
     """Only `seed` and `max_tokens_per_microbatch` are read."""
+    run: Path | None = None
+    """The run whose held-out rows `data.eval: auto` means. `--config RUN` sets it."""
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
@@ -37,36 +40,46 @@ class CommandConfig(Settings):
 def trained_model(model: ModelConfig) -> ModelConfig:
     """Return the settings with a run folder replaced by the model that it trained."""
     run = Path(model.name).expanduser()
-    if not (run / CONFIG).is_file() or (run / "config.json").is_file():
+    if not (run.is_dir() and is_run(run)):
         return model
-    if not (run / MODEL).is_dir():
-        raise InputError(
-            f"{run} has not finished. Write its newest checkpoint as a model with "
-            f"`thinkrl export {run} --out DIR`, and name that with --model."
-        )
-    return model.model_copy(update={"name": str(run / MODEL)})
+    return model.model_copy(update={"name": str(model_folder(run))})
 
 
 def open_to_sample(settings: ModelConfig, config: CommandConfig) -> ModelSource:
     """Open a model for `load_sampler`."""
-    return open_paired(settings, _asked_by(config))
+    return open_to_answer(settings, _asked_by(config))
+
+
+def open_to_answer(settings: ModelConfig, asked: Asked) -> ModelSource:
+    """Open a model for a job that samples from it, and refuse one that writes no text."""
+    model = open_paired(settings, asked)
+    if model.head_kind != "language":
+        raise InputError(
+            f"{settings.name} is a classifier or a reward model, which cannot answer. To measure "
+            "it, run thinkrl eval on its run without rewards or rollout settings."
+        )
+    return model
 
 
 def load_sampler(model: ModelSource, config: CommandConfig) -> Sampler:
     """Load a model for inference, with any adapter, and return a sampler of it."""
-    settings = model.settings
     check_pairing(model, _asked_by(config))
-    logger.info(f"Loading {settings.name} on {model.device}.")
-    policy = model.family.make_policy(
-        load_for_inference(model), model, fast_path=settings.fast_path, compile=settings.compile
-    )
     sampler: Sampler = import_object(model.family.sampler)(
-        policy,
+        load_policy_to_sample(model),
         model.tokenizer,
         max_concurrent=config.rollout.max_concurrent,
         max_tokens=config.train.max_tokens_per_microbatch,
     )
     return sampler
+
+
+def load_policy_to_sample(model: ModelSource) -> TransformerPolicy:
+    """Load a model for inference, with any adapter, as the policy of its family."""
+    settings = model.settings
+    logger.info(f"Loading {settings.name} on {model.device}.")
+    return model.family.make_policy(
+        load_for_inference(model), model, fast_path=settings.fast_path, compile=settings.compile
+    )
 
 
 def _asked_by(config: CommandConfig) -> Asked:

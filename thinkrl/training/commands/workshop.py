@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from pydantic import SerializeAsAny, field_validator, model_validator
 
@@ -13,7 +13,7 @@ from thinkrl.data.records import Row, Task
 from thinkrl.data.splits import usable_rows
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
-from thinkrl.peft.adapters import load_for_inference, usable_length
+from thinkrl.peft.adapters import usable_length
 from thinkrl.reasoning.explorer import Explorer, SearchContext
 from thinkrl.reasoning.labelling import Labeller, MonteCarloLabeller
 from thinkrl.reasoning.problem import Problem
@@ -23,12 +23,17 @@ from thinkrl.registry.reasoning import LABELLER_REGISTRY, PROBLEM_REGISTRY, SEAR
 from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.sampling.vllm import VLLMSampler, check_server
-from thinkrl.training.commands.shared import CommandConfig, load_sampler
-from thinkrl.training.pairings import Asked, check_pairing, open_paired
+from thinkrl.training.commands.shared import (
+    CommandConfig,
+    load_policy_to_sample,
+    load_sampler,
+    open_to_answer,
+    trained_model,
+)
+from thinkrl.training.pairings import Asked, asked_by_rollout, check_pairing
 from thinkrl.utils.components import ComponentConfig
 from thinkrl.utils.errors import InputError, blaming
 from thinkrl.utils.imports import construct
-from thinkrl.utils.logging import logger
 from thinkrl.utils.seeding import derive_seed
 
 
@@ -54,6 +59,12 @@ class ReasoningConfig(CommandConfig):
     search: SerializeAsAny[Search] = ChainOfThought(name="cot")
     labelling: SerializeAsAny[Labeller] = MonteCarloLabeller(name="monte_carlo")
     step_scorer: StepScorerConfig | None = None
+
+    @classmethod
+    def from_mapping(cls, values: Mapping[str, Any]) -> Self:
+        """See `CommandConfig`. A run folder stands for its trained model."""
+        config = super().from_mapping(values)
+        return config.model_copy(update={"model": trained_model(config.model)})
 
     @field_validator("search", "labelling", mode="before")
     @classmethod
@@ -83,8 +94,8 @@ class Workshop:
 
     def __init__(self, config: ReasoningConfig, cleanup: ExitStack) -> None:
         self._config, self._cleanup = config, cleanup
-        asked: Asked = {"tree_search": "A search over steps"}
-        self._model = open_paired(config.model, asked)
+        asked: Asked = {**asked_by_rollout(config.rollout), "tree_search": "A search over steps"}
+        self._model = open_to_answer(config.model, asked)
         check_pairing(self._model, asked)
         rollout, length = config.rollout, usable_length(self._model)
         renderer = PromptRenderer(
@@ -111,9 +122,10 @@ class Workshop:
         config, model = self._config, self._model
         if config.rollout.sampler == "local":
             return load_sampler(model, config)
-        logger.info(f"Loading {config.model.name} on {model.device}.")
         check_server(config.rollout.vllm)
-        policy = CausalPolicy(load_for_inference(model), fast_path=config.model.fast_path)
+        policy = load_policy_to_sample(model)
+        if not isinstance(policy, CausalPolicy):
+            raise InputError("vLLM serves only causal models. Set rollout.sampler=local.")
         server = VLLMSampler(
             policy,
             model.tokenizer,

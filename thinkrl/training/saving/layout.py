@@ -5,6 +5,7 @@ METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 EVAL_SAMPLES = "eval_samples.jsonl"
 LOGS = (METRICS, SAMPLES, EVAL_SAMPLES)
+SPLIT = "split.json"
 CHECKPOINTS = "checkpoints"
 MODEL = "model"
 """It is there only while the run is finished."""

@@ -18,7 +18,15 @@ from thinkrl.data.records import Episode
 from thinkrl.training.config.schema import Config
 from thinkrl.training.config.yaml_text import dump_yaml
 from thinkrl.training.saving.checkpoints import Checkpoints
-from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, LOGS, METRICS, MODEL, TEMPLATE
+from thinkrl.training.saving.layout import (
+    CHECKPOINTS,
+    CONFIG,
+    LOGS,
+    METRICS,
+    MODEL,
+    SPLIT,
+    TEMPLATE,
+)
 from thinkrl.training.saving.resuming import check_changes
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.files import explaining_writes, remove_atomically, write_atomically
@@ -27,7 +35,7 @@ from thinkrl.utils.ranks import ALONE, Ranks
 
 _LOCK = ".lock"
 _RESULTS = (CHECKPOINTS, MODEL, "critic")
-_RECORDS = (CONFIG, TEMPLATE, *LOGS)
+_RECORDS = (CONFIG, TEMPLATE, SPLIT, *LOGS)
 
 
 class RunFolder:

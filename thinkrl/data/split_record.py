@@ -1,0 +1,102 @@
+"""The record of which rows a run held out, and of the prompts that it trains on."""
+
+import base64
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from thinkrl.data.records import Row
+from thinkrl.utils.errors import InputError
+
+FORMAT_VERSION = 1
+_STORED_KEY = np.dtype(">i8")
+
+
+@dataclass(frozen=True, eq=False)
+class SplitRecord:
+    """A split of `data.train`, as hashes.
+
+    Attributes:
+        held_out_rows: The `row_digest` of each held-out row. No setting changes these.
+        held_out_keys: The hashes of their prompts, which still find a row whose gold was edited.
+        train_keys: `[N]`, the sorted hashes of the training prompts. Of a stream, only the first.
+        rows_read: For a stream, how many of its first rows were split.
+    """
+
+    held_out_rows: tuple[str, ...]
+    held_out_keys: frozenset[int]
+    train_keys: NDArray[np.int64]
+    rows_read: int | None = None
+
+    def find_held_out(self, rows: Iterable[Row], key: Callable[[Row], int | None]) -> list[Row]:
+        """Return the held-out ones among `rows`, in order.
+
+        Args:
+            rows: Those of `data.train`, which may have been edited since.
+            key: Gives the hash of a row's prompt, or None if it has none.
+        """
+        missing = Counter(self.held_out_rows)
+        found: list[tuple[Row, bool]] = []
+        for row in rows if missing else ():
+            if missing[digest := row_digest(row)] > 0:
+                missing[digest] -= 1
+                found.append((row, True))
+                if missing.total() == 0:
+                    return [row for row, is_unchanged in found if is_unchanged]
+            elif key(row) in self.held_out_keys:
+                found.append((row, False))
+        return [row for row, _ in found]
+
+    def count_trained(self, keys: Iterable[int]) -> int:
+        """Return how many of these hashes are those of training prompts."""
+        return int(np.isin(np.fromiter(keys, np.int64), self.train_keys).sum())
+
+    def to_json(self) -> str:
+        """Return the text of its file."""
+        packed = base64.b64encode(self.train_keys.astype(_STORED_KEY).tobytes()).decode()
+        values = {
+            "format_version": FORMAT_VERSION,
+            "held_out_rows": self.held_out_rows,
+            "held_out_prompts": sorted(self.held_out_keys),
+            "rows_read": self.rows_read,
+            "train_prompts": packed,
+        }
+        return json.dumps(values) + "\n"
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Read what `to_json` wrote. Other text raises a `ValueError`, `KeyError` or `TypeError`."""
+        values = json.loads(text)
+        if values["format_version"] > FORMAT_VERSION:
+            raise InputError("it was written by a newer release. Upgrade ThinkRL.")
+        train_keys = np.frombuffer(base64.b64decode(values["train_prompts"]), _STORED_KEY)
+        return cls(
+            tuple(values["held_out_rows"]),
+            frozenset(values["held_out_prompts"]),
+            train_keys.astype(np.int64),
+            values["rows_read"],
+        )
+
+
+def row_digest(row: Row) -> str:
+    """Return a hash of all that a row holds, whatever its place and the order of its columns."""
+    text = json.dumps(_plain(row.columns), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    # The text of an array is abridged, and that of a decoded image holds its address.
+    content = value.tobytes() if hasattr(value, "tobytes") else value
+    return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else str(value)

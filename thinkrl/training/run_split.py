@@ -1,0 +1,118 @@
+"""A run's split: writing it to the run folder, and reading it back for a resume or a command."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from thinkrl.data.config import DataConfig
+from thinkrl.data.rendering import Renderer
+from thinkrl.data.split_record import SplitRecord
+from thinkrl.data.splits import Splits, open_splits
+from thinkrl.models.loading import ModelSource
+from thinkrl.training.building import example_renderer, prompt_renderer
+from thinkrl.training.config.files import load_config
+from thinkrl.training.config.schema import Config
+from thinkrl.training.pairings import asked_by_run, open_paired
+from thinkrl.training.saving.checkpoint_files import STATE_FILE
+from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, MODEL, SPLIT
+from thinkrl.training.saving.run_folder import RunFolder
+from thinkrl.utils.errors import InputError, blaming, first_line
+from thinkrl.utils.files import write_atomically
+
+T = TypeVar("T")
+
+
+class RunSplit:
+    """Opens a run's rows, and keeps their split the same for as long as the run goes on.
+
+    Args:
+        run: The run folder. Its config must still be the stored one.
+        model: The run's model.
+        resume: Whether the run has begun already.
+    """
+
+    def __init__(self, run: RunFolder, model: ModelSource, *, resume: bool) -> None:
+        self._run = run
+        self._record = read_split(run.path) if resume else None
+        if resume and self._record is None:
+            self._record = _split_again(load_config(run.path / CONFIG), model).record
+
+    def open(
+        self,
+        config: DataConfig,
+        renderer: Renderer[T],
+        seed: int,
+        check: Callable[[T], None] = lambda item: None,
+    ) -> Splits[T]:
+        """Call `open_splits`, with the record of a run that has begun."""
+        splits = open_splits(config, renderer, seed, check, self._record)
+        self._record = splits.record
+        return splits
+
+    def write(self) -> None:
+        """Store the split of the rows that were opened."""
+        if (record := self._record) is not None:
+            path = self._run.path / SPLIT
+            self._run.write(lambda: write_atomically(path, record.to_json()), SPLIT)
+
+
+def read_split(run: Path) -> SplitRecord | None:
+    """Return the split that a run has stored, or None if it has stored none."""
+    path = run / SPLIT
+    if not path.is_file():
+        return None
+    try:
+        return SplitRecord.from_json(path.read_bytes())
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is damaged ({first_line(error)}). Restore it, or delete it to have the "
+            f"held-out rows worked out from {CONFIG}."
+        ) from error
+
+
+def split_of(run: Path) -> SplitRecord:
+    """Return a run's split. Without a stored one, it is worked out from the run's own config.
+
+    Raises:
+        InputError: That cannot be done, as the config is missing or the rows have changed.
+    """
+    if (record := read_split(run)) is not None:
+        return record
+    with blaming(f"{run} has no {SPLIT}, so its held-out rows must be worked out again"):
+        config = load_config(run / CONFIG)
+        settings = config.model
+        if (run / MODEL).is_dir():
+            # It has the same tokenizer, and the model that the run began with may be gone.
+            settings = settings.model_copy(update={"name": str(run / MODEL), "from_scratch": None})
+        splits = _split_again(config, open_paired(settings, asked_by_run(config, "single")))
+        if _saved_fingerprint(run) not in (None, splits.train.state_dict()["fingerprint"]):
+            raise InputError(
+                f"{config.data.train.path} has changed since the run. Restore it, or name other "
+                "rows with --data."
+            )
+    return splits.record
+
+
+def _split_again(config: Config, model: ModelSource) -> Splits[Any]:
+    renderer: Renderer[Any]
+    if config.is_online:
+        renderer, _ = prompt_renderer(config, model)
+    else:
+        renderer = example_renderer(config, model)
+    data = config.data
+    if data.eval is not None and data.eval.path != "auto":
+        # Those rows do not decide the split, and may have been moved.
+        data = data.model_copy(update={"eval": None})
+    return open_splits(data, renderer, config.train.seed)
+
+
+def _saved_fingerprint(run: Path) -> int | None:
+    """Return that of the training prompts in the newest checkpoint, if there is one."""
+    for path in sorted((run / CHECKPOINTS).glob(f"step-*/{STATE_FILE}"), reverse=True):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return int(json.loads(path.read_bytes())["state"]["source"]["loader"]["fingerprint"])
+    return None
