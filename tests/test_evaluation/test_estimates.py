@@ -2,11 +2,11 @@ from fractions import Fraction
 from itertools import combinations
 
 import pytest
-from scipy.stats import binom
+from scipy.stats import binom, binomtest
 
 from thinkrl import InputError
 from thinkrl.evaluation import bootstrap_interval, majority_vote, pass_at_k
-from thinkrl.evaluation.figures import compare
+from thinkrl.evaluation.figures import compare, estimates
 
 
 @pytest.mark.parametrize(("correct", "k"), [(3, 5), (0, 4), (3, 1), (1, 10), (8, 3)])
@@ -51,3 +51,9 @@ def test_votes_go_to_equivalent_answers_and_ties_to_the_first():
     assert majority_vote(answers) == 3
     assert majority_vote(answers, equivalent=same, weights=[9, 9, 9, 1, 0.4, 0.4]) == 3
     assert majority_vote([None]) is None
+
+
+def test_a_share_that_no_row_has_is_not_certain_to_be_0():
+    exact = binomtest(0, 10).proportion_ci(method="exact")
+    figure = estimates([{"accuracy": 0.0}] * 10)["accuracy"]
+    assert (figure["low"], figure["high"]) == pytest.approx((exact.low, exact.high))

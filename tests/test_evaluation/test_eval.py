@@ -8,6 +8,7 @@ import yaml
 
 import thinkrl
 from tests.tiny import read_jsonl, write_jsonl
+from thinkrl.training.commands.inputs import read_inputs
 
 CUT_OFF, REFUSED = "Let me see", None
 # Four replies to each prompt, whose gold answer is 7.
@@ -160,6 +161,29 @@ def test_the_summary_holds_a_config_that_repeats_it(cli, config, tmp_path):
     assert "accuracy" not in summary_of("first")["figures"]
 
 
+def test_the_record_holds_the_thinking_budget_and_a_baseline_without_it_is_told(
+    config, tmp_path, caplog
+):
+    config["rollout"] = {"max_new_tokens": 48, "temperature": 0}
+    config["data"]["eval_rows"] = 2
+    thinkrl.evaluate(config, out=tmp_path / "free")
+    budget = {"rollout.thinking_budget": 2}
+    summary = thinkrl.evaluate(config, budget, out=tmp_path / "cut", baseline=tmp_path / "free")
+    assert summary["settings"]["rollout"]["thinking_budget"] == 2
+    assert "differs in rollout.thinking_budget" in caplog.text
+
+
+def test_another_model_does_not_inherit_the_revision(config):
+    config["model"]["revision"] = "v1"
+
+    def revision(*overrides, **flags):
+        return read_inputs(config, overrides, **flags).values["model"]["revision"]
+
+    assert revision() == revision(model=config["model"]["name"]) == "v1"
+    assert revision(model="other/model") is None
+    assert revision("model.revision=v2", model="other/model") == "v2"
+
+
 def test_a_named_data_set_is_not_cut_to_the_limit_of_training(cli, served, tmp_path):
     data = write_jsonl(tmp_path / "many.jsonl", [{"q": "a", "answer": "7"}] * 260)
     arguments = ["eval", "--config", served[0], "--data", data, "rollout.temperature=0"]
@@ -197,3 +221,29 @@ def test_each_row_is_judged_by_its_own_reward_whatever_the_others_do(cli, served
     rewards = "[{name: math, only: {q: a}}, {name: exact_match, only: {q: b}}, picky.py:picky]"
     cli("eval", "--config", served[0], "--out", "out", "data.eval.limit=2", f"rewards={rewards}")
     assert summary_of("out")["figures"]["accuracy"]["mean"] == (2 / 4 + 1 / 4) / 2
+
+
+def test_accuracy_is_that_of_the_gold_and_each_reward_has_its_own_rows(cli, served):
+    rewards = "[{name: regex, pattern: '8', only: {q: b}}, {name: exact_match, only: {q: b}}]"
+    arguments = ("--config", served[0], "data.eval.limit=2", f"rewards={rewards}")
+    _, output, _ = cli("eval", *arguments, "--out", "out")
+    summary = summary_of("out")
+    assert (summary["accuracy_by"], summary["figures"]["accuracy"]["mean"]) == (
+        ["exact_match"],
+        1 / 4,
+    )
+    regex = summary["rewards"]["regex"]
+    assert (regex["accuracy"]["mean"], regex["accuracy"]["rows"]) == (2 / 4, 1)
+    assert regex["unscored"]["mean"] == summary["figures"]["unscored"]["mean"] == 0
+    for text in ("by exact_match", "Reward 'regex'", "No reward applies to 1 of the rows"):
+        assert text in output
+
+
+def test_of_rewards_that_are_alike_none_gives_the_accuracy(cli, served):
+    rewards = "rewards=[{name: regex, pattern: '8'}, {name: regex, pattern: '7', label: seven}]"
+    arguments = ("eval", "--config", served[0], "data.eval.limit=1", rewards)
+    cli(*arguments, "--out", "alike")
+    cli(*arguments, "rewards.1.weight=2", "--out", "weighted")
+    assert "accuracy" not in summary_of("alike")["figures"]
+    assert summary_of("alike")["rewards"]["seven"]["accuracy"]["mean"] == 2 / 4
+    assert summary_of("weighted")["accuracy_by"] == ["seven"]

@@ -229,6 +229,12 @@ def test_depths_that_cannot_be_evaluated_leave_nothing(looped, model_dir, cli, n
         assert (status, message in errors, Path("out").exists()) == (2, True, False)
 
 
+def test_a_search_is_refused_a_server_that_cannot_run_the_model(looped, cli, no_model_loading):
+    command = ("reason", "--config", write_config(looped), "-p", "1+1=", "rollout.sampler=vllm")
+    status, _, errors = cli(*command)
+    assert (status, "vLLM dropped Ouro" in " ".join(errors.split())) == (2, True)
+
+
 def test_the_recipes_run_by_commands_alone(cli):
     small = ("train.steps=1", "data.eval_rows=2", "data.train.limit=8")
     for name in ("looped_cpu_sft", "looped_cpu"):

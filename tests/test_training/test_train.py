@@ -174,6 +174,8 @@ def test_an_earlier_run_is_never_overwritten(config, tmp_path):
 
 def test_a_resume_that_changes_the_training_rows_says_so(config, caplog):
     train(config)
+    with open(config["data"]["train"], "a") as rows:
+        rows.write('{"prompt": "9+9=", "answer": "18"}\n')
     train(config, resume=True, data__eval=None, train__steps=5)
     assert "data.eval was {" in caplog.text
     assert "not those of the checkpoint" in caplog.text

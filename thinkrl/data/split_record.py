@@ -53,9 +53,10 @@ class SplitRecord:
                 found.append((row, False))
         return [row for row, _ in found]
 
-    def count_trained(self, keys: Iterable[int]) -> int:
-        """Return how many of these hashes are those of training prompts."""
-        return int(np.isin(np.fromiter(keys, np.int64), self.train_keys).sum())
+    def trains_on(self, key: int | None) -> bool:
+        """Return whether a prompt with this hash is among the training rows."""
+        at = len(self.train_keys) if key is None else np.searchsorted(self.train_keys, key)
+        return bool(at < len(self.train_keys) and self.train_keys[at] == key)
 
     def to_json(self) -> str:
         """Return the text of its file."""
@@ -71,7 +72,7 @@ class SplitRecord:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
-        """Read what `to_json` wrote. Other text raises a `ValueError`, `KeyError` or `TypeError`."""
+        """Read what `to_json` wrote, or raise a `ValueError`, `KeyError` or `TypeError`."""
         values = json.loads(text)
         if values["format_version"] > FORMAT_VERSION:
             raise InputError("it was written by a newer release. Upgrade ThinkRL.")

@@ -117,7 +117,7 @@ def recorded_held_out(
 ) -> list[Row]:
     """Return the rows of `data.train` that a record holds out, and report any that are gone."""
     rows = islice(read_rows(config.train, "train", streaming=config.streaming), record.rows_read)
-    found = record.find_held_out(rows, partial(_key_if_any, renderer=renderer))
+    found = record.find_held_out(rows, partial(prompt_key, renderer=renderer))
     if 0 < len(found) < len(record.held_out_rows):
         logger.warning(
             f"Only {len(found)} of the {len(record.held_out_rows)} rows that the run held out are "
@@ -126,9 +126,13 @@ def recorded_held_out(
     return found
 
 
-def prompt_key(row: Row, renderer: Renderer[Any]) -> int:
-    """Return the hash of a row's prompt, by which the splits are kept apart."""
-    return derive_seed(renderer.identity(row))
+def prompt_key(row: Row, renderer: Renderer[Any]) -> int | None:
+    """Return the hash of a row's prompt, which keeps the splits apart, or None if it has none."""
+    try:
+        return derive_seed(renderer.identity(row))
+    except InputError:
+        # When its turn comes, rendering will report it, or drop and count it.
+        return None
 
 
 def eval_source_of(config: DataConfig) -> DataSource | None:
@@ -212,14 +216,6 @@ class _Dropped:
             raise InputError(f"All {self.count} rows were dropped. The first is {self.first}")
 
 
-def _key_if_any(row: Row, renderer: Renderer[Any]) -> int | None:
-    try:
-        return prompt_key(row, renderer)
-    except InputError:
-        # When its turn comes, rendering will report it, or drop and count it.
-        return None
-
-
 def _split(
     survey: Survey, config: DataConfig, renderer: Renderer[Any], record: SplitRecord | None
 ) -> tuple[list[Row], SplitRecord]:
@@ -237,7 +233,7 @@ def _split(
     if not rows and config.eval is not None and eval_source_of(config) is None:
         logger.warning("The run has held no row of data.train out. Set data.eval to evaluate.")
     # A changed template gives the same rows other prompts.
-    now = (key for row in rows if (key := _key_if_any(row, renderer)) is not None)
+    now = (key for row in rows if (key := prompt_key(row, renderer)) is not None)
     return rows, replace(record, held_out_keys=record.held_out_keys.union(now))
 
 
@@ -268,5 +264,5 @@ class _Stream:
 
     def __iter__(self) -> Iterator[Row]:
         for row in read_rows(self.source, "train", streaming=True):
-            if not self.held_out or _key_if_any(row, self.renderer) not in self.held_out:
+            if not self.held_out or prompt_key(row, self.renderer) not in self.held_out:
                 yield row

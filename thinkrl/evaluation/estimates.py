@@ -12,6 +12,7 @@ from thinkrl.utils.errors import InputError
 
 CONFIDENCE = 0.95
 NUM_RESAMPLES = 9999
+_SHARES = ("pass@", "majority_vote", "prm_", "truncated", "unanswered", "unscored")
 
 
 class Estimate(NamedTuple):
@@ -73,3 +74,20 @@ def bootstrap_interval(values: Sequence[float]) -> Estimate:
         random_state=np.random.default_rng(0),
     ).confidence_interval
     return Estimate(mean, float(low), float(high))
+
+
+def is_share(figure: str) -> bool:
+    """Return whether the figure of this name lies between 0 and 1."""
+    return figure.startswith(_SHARES) or "accuracy" in figure
+
+
+def bounded_interval(values: Sequence[float], lowest: float, highest: float) -> Estimate:
+    """Return `bootstrap_interval`, widened where values that have bounds are all the same.
+
+    Resampling those shows no spread. But of n problems, none differs from the rest with a chance
+    of 2.5% even if a share 1 - 0.025^(1/n) of all problems does (Clopper and Pearson's limit).
+    """
+    if len(values) < 2 or min(values) != max(values):
+        return bootstrap_interval(values)
+    value, unseen = float(values[0]), 1 - ((1 - CONFIDENCE) / 2) ** (1 / len(values))
+    return Estimate(value, value - unseen * (value - lowest), value + unseen * (highest - value))

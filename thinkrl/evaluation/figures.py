@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from thinkrl.data.records import Episode
-from thinkrl.evaluation.estimates import bootstrap_interval, pass_at_k
+from thinkrl.evaluation.estimates import bootstrap_interval, bounded_interval, is_share, pass_at_k
 from thinkrl.evaluation.voting import majority_vote
 from thinkrl.rewards.base import Reward
 from thinkrl.rewards.code.reward import CodeReward
@@ -128,16 +128,22 @@ def compare(figures: Sequence[Figures], baseline: Sequence[Figures]) -> Estimate
                 if value is not None and (other := theirs.get(name)) is not None
             }
             for ours, theirs in zip(figures, baseline, strict=True)
-        ]
+        ],
+        lowest_share=-1,
     )
 
 
-def estimates(problems: Sequence[Figures]) -> Estimates:
+def estimates(problems: Sequence[Figures], lowest_share: float = 0) -> Estimates:
     """Return each figure's mean and interval, over the problems that have it."""
     found: Estimates = {}
     for name in dict.fromkeys(name for figures in problems for name in figures):
         if values := [value for figures in problems if (value := figures.get(name)) is not None]:
-            found[name] = {**bootstrap_interval(values)._asdict(), "rows": len(values)}
+            estimate = (
+                bounded_interval(values, lowest_share, 1)
+                if is_share(name)
+                else bootstrap_interval(values)
+            )
+            found[name] = {**estimate._asdict(), "rows": len(values)}
     return found
 
 

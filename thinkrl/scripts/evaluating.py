@@ -24,7 +24,6 @@ _LABELS = {
     "truncated": "cut off",
 }
 _NUMBER_FORMATS = {"reward": ".3f", "score": ".3f", "tokens": ".1f"}
-_SHARES = ("pass@", "majority_vote", "truncated", "unanswered", "unscored")
 
 
 def evaluate(
@@ -145,10 +144,8 @@ def _heading(summary: Mapping[str, Any]) -> str:
     settings = summary["settings"]
     if "algorithm" in settings:
         against = f", against {settings['reference']['name']}" if settings["reference"] else ""
-        return (
-            f"{settings['model']['name']}: {summary['rows']} rows as {settings['algorithm']['name']} "
-            f"measures them{against}, with 95% intervals"
-        )
+        model, algorithm = settings["model"]["name"], settings["algorithm"]["name"]
+        return f"{model}: {summary['rows']} rows as {algorithm} measures them{against}"
     name = settings["server"]["model"] if settings["server"] else settings["model"]["name"]
     rollout = settings["rollout"]
     return (
@@ -162,8 +159,9 @@ def _table(figures: Mapping[str, Mapping[str, Any]], num_rows: int, sign: str = 
 
 
 def _line(label: str, name: str, figure: Mapping[str, Any], num_rows: int, sign: str) -> str:
-    is_share = name.startswith(_SHARES) or "accuracy" in name
-    form = sign + _NUMBER_FORMATS.get(name, ".1%" if is_share else ".4f")
+    from thinkrl.evaluation.estimates import is_share
+
+    form = sign + _NUMBER_FORMATS.get(name, ".1%" if is_share(name) else ".4f")
     line = f"  {label:<18}{format(figure['mean'], form):>8}"
     if figure["low"] is not None:
         line += f"  [{figure['low']:{form}}, {figure['high']:{form}}]"

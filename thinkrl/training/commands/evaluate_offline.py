@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from thinkrl.algorithms.base import Algorithm
+from thinkrl.algorithms.engine import Engine
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Example
 from thinkrl.evaluation.figures import compare, estimates
@@ -25,6 +26,7 @@ from thinkrl.training.memory import explaining_memory
 from thinkrl.training.pairings import asked_by_run, check_pairing, open_paired
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
+from thinkrl.utils.ranks import ALONE
 
 _ROWS_AT_A_TIME = 64
 _SAMPLING_SECTIONS = ("rewards", "rollout", "server")
@@ -36,6 +38,13 @@ class OfflineEvalConfig(CommandConfig):
     model: ModelConfig
     reference: ModelConfig | None = None
     """The model that training began with, for a loss such as DPO's. By default, the config's."""
+
+
+class _MeasuringEngine(Engine):
+    """Has no optimiser, as a model that is loaded for inference may have no weight to train."""
+
+    def __init__(self, *_: object) -> None:
+        self.ranks = ALONE
 
 
 def is_offline(values: Mapping[str, Any]) -> bool:
@@ -115,6 +124,7 @@ def _load_algorithm(
         None if reference is None else _load_reference(training, reference, model),
         max_tokens_per_microbatch=training.train.max_tokens_per_microbatch,
         seed=training.train.seed,
+        make_engine=_MeasuringEngine,
         **training.algorithm.model_dump(exclude_unset=True),
     )
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from thinkrl.data.records import Row, Task
-from thinkrl.evaluation.estimates import bootstrap_interval
+from thinkrl.evaluation.figures import estimates
 from thinkrl.evaluation.folder import PAGE, EvalFolder, row_id
 from thinkrl.evaluation.partial import fingerprint_of
 from thinkrl.reasoning.batching import run_together
@@ -104,10 +104,10 @@ def _check_search(
 
 def _tasks(
     config: ReasoningConfig, workshop: Workshop, prompts: Sequence[str]
-) -> tuple[list[Task], int]:
+) -> tuple[list[Task], int | None]:
     """Return the problems, and how many of them the model's run trained on."""
     if prompts:
-        return workshop.tasks([Row({"prompt": text}, "--prompt") for text in prompts]), 0
+        return workshop.tasks([Row({"prompt": text}, "--prompt") for text in prompts]), None
     if config.data.eval is None:
         raise InputError("data.eval is null. Give a question with --prompt, or rows with --data.")
     context = workshop.context
@@ -189,12 +189,9 @@ def _summary(lines: Sequence[Mapping[str, Any]], config: ReasoningConfig) -> dic
         columns |= {vote: [line["correct_by_vote"][vote] for line in lines] for vote in votes}
     columns["unanswered"] = [line["answer"] is None for line in lines]
     columns["tokens"] = [line["tokens"] for line in lines]
-    given = {name: [float(v) for v in own if v is not None] for name, own in columns.items()}
-    figures = {
-        name: {**bootstrap_interval(own)._asdict(), "rows": len(own)}
-        for name, own in given.items()
-        if own
-    }
+    figures = estimates(
+        [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    )
     judges = [config.problem.import_path] if "accuracy" in figures else []
     return {"rows": len(lines), "figures": figures, "accuracy_by": judges}
 

@@ -1,5 +1,6 @@
 """Which rows a command works on. Those that a run held out are found by the run's record."""
 
+import copy
 from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
@@ -40,8 +41,11 @@ def evaluation_items(
     model: ModelConfig | None,
     renderer: Renderer[T],
     check: Callable[[T], None] = lambda item: None,
-) -> tuple[list[T], int]:
-    """Return the rendered rows of `data.eval`, and how many of them the model's run trained on."""
+) -> tuple[list[T], int | None]:
+    """Return the rendered rows of `data.eval`, and how many of them the model's run trained on.
+
+    That number is None for a model without a run's record.
+    """
     data = config.data
     if data.eval is None:
         raise InputError(f"data.eval is null. {_NAME_ROWS}")
@@ -119,7 +123,14 @@ def _held_out_rows(recorded: _Recorded, data: DataConfig) -> list[Row]:
     return rows
 
 
-def _count_trained(rows: Iterable[Row], model: ModelConfig | None, renderer: Renderer[Any]) -> int:
+def _count_trained(
+    rows: Iterable[Row], model: ModelConfig | None, renderer: Renderer[Any]
+) -> int | None:
     run = model and run_of_model(model.name)
-    record = run and read_split(run)
-    return record.count_trained(prompt_key(row, renderer) for row in rows) if record else 0
+    if run is None or (record := read_split(run)) is None:
+        return None
+    # Under another template or other columns, a training row would not be recognised.
+    as_trained = copy.copy(renderer)
+    as_trained.config = DataConfig.parse(stored_config(run).get("data", {}), "data")
+    both = (renderer, as_trained)
+    return sum(any(record.trains_on(prompt_key(row, way)) for way in both) for row in rows)

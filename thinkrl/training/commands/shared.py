@@ -10,7 +10,7 @@ from thinkrl.models.loading import ModelSource
 from thinkrl.models.transformer import TransformerPolicy
 from thinkrl.peft.adapters import load_for_inference
 from thinkrl.sampling.sampler import Sampler
-from thinkrl.training.commands.runs import is_run, model_folder
+from thinkrl.training.commands.runs import check_saved_model, model_folder, run_of_model
 from thinkrl.training.config.schema import Config
 from thinkrl.training.config.sections import RolloutConfig, TrainConfig
 from thinkrl.training.pairings import Asked, asked_by_rollout, check_pairing, open_paired
@@ -39,10 +39,12 @@ class CommandConfig(Settings):
 
 def trained_model(model: ModelConfig) -> ModelConfig:
     """Return the settings with a run folder replaced by the model that it trained."""
-    run = Path(model.name).expanduser()
-    if not (run.is_dir() and is_run(run)):
-        return model
-    return model.model_copy(update={"name": str(model_folder(run))})
+    path, run = Path(model.name).expanduser(), run_of_model(model.name)
+    if run == path:
+        return model.model_copy(update={"name": str(model_folder(path))})
+    if run is not None:
+        check_saved_model(path)
+    return model
 
 
 def open_to_sample(settings: ModelConfig, config: CommandConfig) -> ModelSource:
