@@ -7,6 +7,7 @@ from thinkrl.data.columns import fill_template
 from thinkrl.data.config import DataConfig
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row
+from thinkrl.data.split_record import SplitRecord
 from thinkrl.data.splits import open_splits
 
 
@@ -66,6 +67,20 @@ def test_rows_are_held_out_by_prompt_whatever_the_seed(open_rows, streaming):
     assert (len(held_out), len(set(held_out))) == (6, 3)
     assert set(prompts_of(splits.train.take(54))) == set(NUMBERS) - set(held_out)
     assert prompts_of(open_rows(NUMBERS * 2, seed=5, eval="auto").eval) == held_out
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("changes", [{"eval_rows": 1}, {"eval_rows": 9}, {"eval": None}])
+def test_a_record_keeps_the_training_rows_as_they_were(open_rows, tmp_path, streaming, changes):
+    settings = {"eval": "auto", "eval_rows": 2, "streaming": streaming}
+    first = open_rows(NUMBERS, **settings)
+    config = DataConfig(train=tmp_path / "rows.jsonl", **settings | changes)
+    record = SplitRecord.from_json(first.record.to_json())
+
+    second = open_splits(config, make_renderer(config), 0, record=record)
+
+    assert second.train.state_dict() == first.train.state_dict()
+    assert set(prompts_of(second.train.take(28))) == set(NUMBERS) - set(prompts_of(first.eval))
 
 
 def test_an_eval_set_that_overlaps_the_training_rows_is_reported(open_rows, tmp_path, caplog):

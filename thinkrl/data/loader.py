@@ -86,8 +86,7 @@ class RowLoader(Generic[T]):
         if state["fingerprint"] != self._fingerprint:
             self._warn(
                 "changed",
-                "The training prompts are not those of the checkpoint. They come in another order, "
-                "and rows that are held out now may have been trained on.",
+                "The training prompts are not those of the checkpoint, so their order changes.",
             )
         self._position, self.num_dropped = state["position"], state["num_dropped"]
 

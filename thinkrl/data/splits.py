@@ -65,7 +65,7 @@ def open_splits(
         check: Raises an `InputError` for an item that the run could not use.
         record: An earlier split to keep, whatever the config would hold out now.
     """
-    survey, is_checked = _survey(config, renderer, check)
+    survey, is_checked = _survey(config, renderer, check, record.rows_read if record else None)
     held_out, record = _split(survey, config, renderer, record)
     kept = np.flatnonzero(~np.isin(survey.keys, list(record.held_out_keys)))
     if not len(kept) and not config.streaming:
@@ -160,12 +160,15 @@ def usable_rows(
 
 
 def _survey(
-    config: DataConfig, renderer: Renderer[T], check: Callable[[T], None]
+    config: DataConfig,
+    renderer: Renderer[T],
+    check: Callable[[T], None],
+    rows_read: int | None = None,
 ) -> tuple[Survey, bool]:
     """Read the training rows. If they are few enough, also check them all, and say so."""
     rows = read_rows(config.train, "train", streaming=config.streaming)
     if config.streaming:
-        rows = islice(rows, _HOLD_OUT_ONE_IN * config.eval_rows)
+        rows = islice(rows, rows_read or _HOLD_OUT_ONE_IN * config.eval_rows)
     elif config.check_rows is not None:
         start = deque(islice(rows, config.check_rows + 1))
         # They are let go of as they are packed, for they may hold images.

@@ -155,7 +155,9 @@ def _heading(summary: Mapping[str, Any]) -> str:
 
 
 def _table(figures: Mapping[str, Mapping[str, Any]], num_rows: int, sign: str = "") -> list[str]:
-    return [_line(_LABELS.get(n, n), n, figure, num_rows, sign) for n, figure in figures.items()]
+    labels = {name: _LABELS.get(name, name) for name in figures}
+    width = max(map(len, labels.values()), default=0)
+    return [_line(labels[n].ljust(width), n, x, num_rows, sign) for n, x in figures.items()]
 
 
 def _line(label: str, name: str, figure: Mapping[str, Any], num_rows: int, sign: str) -> str:

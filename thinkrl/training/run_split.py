@@ -20,6 +20,7 @@ from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, MODEL, SPLIT
 from thinkrl.training.saving.run_folder import RunFolder
 from thinkrl.utils.errors import InputError, blaming, first_line
 from thinkrl.utils.files import write_atomically
+from thinkrl.utils.logging import logger
 
 T = TypeVar("T")
 
@@ -37,7 +38,13 @@ class RunSplit:
         self._run = run
         self._record = read_split(run.path) if resume else None
         if resume and self._record is None:
-            self._record = _split_again(load_config(run.path / CONFIG), model).record
+            splits = _split_again(load_config(run.path / CONFIG), model)
+            self._record = splits.record
+            if self._record.held_out_rows and not _matches_checkpoint(splits, run.path):
+                logger.warning(
+                    f"{run.path} has no {SPLIT}, and data.train has changed since it began, so "
+                    "the rows that are held out now may have been trained on."
+                )
 
     def open(
         self,
@@ -89,7 +96,7 @@ def split_of(run: Path) -> SplitRecord:
             # It has the same tokenizer, and the model that the run began with may be gone.
             settings = settings.model_copy(update={"name": str(run / MODEL), "from_scratch": None})
         splits = _split_again(config, open_paired(settings, asked_by_run(config, "single")))
-        if _saved_fingerprint(run) not in (None, splits.train.state_dict()["fingerprint"]):
+        if not _matches_checkpoint(splits, run):
             raise InputError(
                 f"{config.data.train.path} has changed since the run. Restore it, or name other "
                 "rows with --data."
@@ -110,9 +117,10 @@ def _split_again(config: Config, model: ModelSource) -> Splits[Any]:
     return open_splits(data, renderer, config.train.seed)
 
 
-def _saved_fingerprint(run: Path) -> int | None:
-    """Return that of the training prompts in the newest checkpoint, if there is one."""
+def _matches_checkpoint(splits: Splits[Any], run: Path) -> bool:
+    """Return whether the training prompts are those of the newest checkpoint, if there is one."""
     for path in sorted((run / CHECKPOINTS).glob(f"step-*/{STATE_FILE}"), reverse=True):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            return int(json.loads(path.read_bytes())["state"]["source"]["loader"]["fingerprint"])
-    return None
+            saved = json.loads(path.read_bytes())["state"]["source"]["loader"]
+            return bool(saved["fingerprint"] == splits.train.state_dict()["fingerprint"])
+    return True

@@ -90,7 +90,7 @@ def _recorded(
     data = config.data
     if data.train.path.startswith(BUILTIN_PREFIX):
         return None
-    run = config.run.expanduser() if config.run else model and run_of_model(model.name)
+    run = config.run.expanduser() if config.run else _run_of(model)
     if run is None:
         return None
     if not is_run(run):
@@ -100,6 +100,10 @@ def _recorded(
         return None
     held_out = recorded_held_out(data, renderer, record)
     return _Recorded(run, record, held_out) if is_binding or held_out else None
+
+
+def _run_of(model: ModelConfig | None) -> Path | None:
+    return None if model is None else run_of_model(model.name)
 
 
 def _trains_on(run: Path, data: DataConfig) -> bool:
@@ -126,7 +130,7 @@ def _held_out_rows(recorded: _Recorded, data: DataConfig) -> list[Row]:
 def _count_trained(
     rows: Iterable[Row], model: ModelConfig | None, renderer: Renderer[Any]
 ) -> int | None:
-    run = model and run_of_model(model.name)
+    run = _run_of(model)
     if run is None or (record := read_split(run)) is None:
         return None
     # Under another template or other columns, a training row would not be recognised.
