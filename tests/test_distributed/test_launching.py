@@ -33,6 +33,7 @@ def test_three_ranks_on_two_nodes(inputs, alone, tmp_path):
         "breaks_the_last_ranks_data": ("The stream has broken", 9),
         "signals_the_last_rank": ("Stopped by SIGTERM", 9),
         "fills_the_last_ranks_disk": ("step-000002 (File too large)", 1),
+        "fills_the_last_ranks_memory": ("while updating the weights", 9),
     }
     resumed = cut_back_to_first_step(alone("ppo"), tmp_path / "resumed")
     runs = {
@@ -42,7 +43,10 @@ def test_three_ranks_on_two_nodes(inputs, alone, tmp_path):
     }
     for name, (_, save_every) in faults.items():
         changes = {"rewards": [{"name": f"{jobs.WORKER}:{name}", "label": "share_of_digits"}]}
-        changes |= {**jobs.STRATEGIES["fsdp"], "train.save_every": save_every}
+        changes |= {
+            **jobs.STRATEGIES["ddp" if "memory" in name else "fsdp"],
+            "train.save_every": save_every,
+        }
         runs[name] = make_run(inputs, "grpo", tmp_path / name, **changes)
     plan, port = jobs.write_plan(tmp_path, runs), jobs.free_port()
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import thinkrl
 from tests import tiny
+from thinkrl.algorithms.engine import Engine
 from thinkrl.data.loader import RowLoader
 from thinkrl.models import fusing, products
 from thinkrl.training.trainer import Trainer
@@ -69,6 +70,18 @@ def breaks_the_last_ranks_data(completion, **row):
     return tiny.share_of_digits(completion)
 
 
+def fills_the_last_ranks_memory(completions, trainer_state, **columns):
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    facts["memory_is_full"] = trainer_state.global_step == 1 and is_last
+    return [tiny.share_of_digits(completion) for completion in completions]
+
+
+def backward_unless_full(engine, loss, backward=Engine.backward):
+    if facts.get("memory_is_full"):
+        raise MemoryError
+    backward(engine, loss)
+
+
 def take_unless_broken(loader, count, take=RowLoader.take):
     if facts.get("data_breaks") and loader.state_dict()["position"]:
         raise thinkrl.InputError("The stream has broken.")
@@ -106,6 +119,7 @@ def train(run):
 if __name__ == "__main__":
     sys.modules["tests.test_distributed.worker"] = sys.modules["__main__"]
     Trainer.fit, RowLoader.take = fit_and_measure, take_unless_broken
+    Engine.backward = backward_unless_full
     # So that tiny models take the paths of large ones.
     fusing._LEAST_RECOMPUTED = products._LEAST_WEIGHTS = 0
     products._prefers_onednn = lambda: platform.machine() == "x86_64"

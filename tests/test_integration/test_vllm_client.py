@@ -1,5 +1,6 @@
 """Tests that take `server` run against both the stand-in and vLLM."""
 
+import os
 import pickle
 import socket
 import subprocess
@@ -288,3 +289,13 @@ def test_a_faulty_url_is_refused(url):
     with pytest.raises(InputError, match=r"rollout\.vllm\.url") as caught:
         VLLMConfig.parse({"url": url}, "rollout.vllm")
     assert "secret" not in str(caught.value)
+
+
+def test_a_key_that_the_server_repeats_is_masked(stand_in):
+    def repeat_it():
+        raise Refusal(400, f"got {os.environ['VLLM_API_KEY']}")
+
+    with VLLMClient(settings(stand_in)) as client:
+        stand_in.before["/v1/completions"] = repeat_it
+        with pytest.raises(InputError, match=r"while sampling: got \[key\]\.$"):
+            client.generate([PROMPT])

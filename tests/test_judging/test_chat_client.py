@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 import subprocess
@@ -258,3 +259,42 @@ def test_a_key_in_a_config_is_refused_without_being_shown(values):
     with pytest.raises(InputError, match="api_key_env") as raised:
         ChatConfig.parse({"url": "http://127.0.0.1", "model": "m", **values})
     assert KEY not in str(raised.value)
+
+
+def test_a_key_that_a_server_escapes_is_masked_too(server, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", key := "made/up/key/0123456789")
+    echoes = [json.dumps(body).replace("/", "\\/") for body in ({"detail": key}, said(key))]
+    server.script = [(401, echoes[0]), echoes[1]]
+    chat = client(server, api_key_env="JUDGE_KEY")
+    with pytest.raises(ChatError, match=r'401: {"detail": "\[key\]"}'):
+        chat.complete(HELLO)
+    assert chat.complete(HELLO).text == "[key]"
+
+
+def as_a_reasoning_model(body):
+    if "max_tokens" in body:
+        message = (
+            "Unsupported parameter: 'max_tokens' is not supported with this model. "
+            "Use 'max_completion_tokens' instead."
+        )
+        return 400, fault("unsupported_parameter", message)
+    if body.get("temperature", 1) != 1:
+        message = "Unsupported value: 'temperature' does not support 0.0 with this model."
+        return 400, fault("unsupported_value", message)
+    return said('{"n": 1}')
+
+
+def test_the_fields_that_a_reasoning_model_refuses_are_sent_once(server, caplog):
+    server.respond = as_a_reasoning_model
+    chat = client(server)
+    for _ in range(2):
+        assert chat.complete(HELLO, max_new_tokens=9, schema=SCHEMA).text == '{"n": 1}'
+    assert ["response_format" in body for body in server.bodies] == [True] * 4
+    assert server.bodies[-1]["max_completion_tokens"] == 9
+    assert caplog.text.count("refuses temperature=0.0") == 1
+
+
+def test_a_field_that_the_user_has_set_is_never_dropped(server):
+    server.respond = as_a_reasoning_model
+    with pytest.raises(ChatError, match="'temperature' does not support"):
+        client(server, extra_body={"temperature": 0.5}).complete(HELLO)

@@ -1,7 +1,9 @@
 import json
+import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
@@ -76,6 +78,17 @@ def test_weights_are_not_loaded_for_cached_verdicts(judge_dir, tmp_path, request
     first = JudgeReward(model=judge_dir, cache=tmp_path).score(episodes)
     request.getfixturevalue("no_model_loading")
     assert JudgeReward(model=judge_dir, cache=tmp_path).score(episodes) == first
+
+
+def test_cached_verdicts_are_not_those_of_other_weights_under_the_same_name(judge_dir, tmp_path):
+    folder, calls = shutil.copytree(judge_dir, tmp_path / "judge"), []
+    for _ in range(2):
+        judge = JudgeConfig(model=folder, cache=tmp_path / "cache").open()
+        judge.ask(["q"], RATING_FORM)
+        calls.append(judge.usage.calls)
+        tensors = {k: -v for k, v in load_file(folder / "model.safetensors").items()}
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    assert calls == [1, 1]
 
 
 def test_a_model_that_cannot_write_a_rubric_fails(judge_dir):

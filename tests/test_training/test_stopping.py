@@ -7,12 +7,15 @@ import os
 import random
 import resource
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import thinkrl
@@ -25,7 +28,7 @@ from thinkrl.utils import stopping
 from thinkrl.utils.files import WriteError
 
 RESTLESS = "tests.test_training.victims:Restless"
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 ROWS = [{"prompt": f"{a}+1="} for a in range(20)]
 
 
@@ -112,6 +115,11 @@ def echoed_by_a_launcher():
     signal.raise_signal(signal.SIGTERM)
 
 
+def hung_up_and_then_terminated():
+    for number in (signal.SIGHUP, signal.SIGHUP, signal.SIGTERM):
+        signal.raise_signal(number)
+
+
 @pytest.mark.parametrize(
     ("logged", "owner", "method", "action", "saved"),
     [
@@ -148,6 +156,71 @@ def test_a_signal_saves_and_stops(
         signal.raise_signal(number)
     assert own_handlers == list(SIGNALS)
     assert outcome(train(config, resume=True)) == unbroken
+
+
+@pytest.mark.usefixtures("own_handlers")
+def test_a_hang_up_saves_and_never_counts_as_a_second_signal(config, after_step, monkeypatch):
+    monkeypatch.setattr(stopping, "_ECHO_SECONDS", -1)
+    after_step(1, Engine, "step", hung_up_and_then_terminated)
+    with pytest.raises(thinkrl.StoppedError, match="Step 2 is saved"):
+        train(config)
+
+
+@pytest.mark.parametrize(
+    ("connect", "under_nohup"), [(os.openpty, False), (os.pipe, False), (os.openpty, True)]
+)
+@pytest.mark.usefixtures("own_handlers")
+def test_output_that_is_closed_saves_and_stops_unless_under_nohup(
+    config, run, unbroken, after_step, monkeypatch, connect, under_nohup
+):
+    far_end, own_end = connect()
+    if under_nohup:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    after_step(1, Engine, "step", lambda: os.close(far_end))
+    with open(own_end, "w") as output, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", output)
+        if under_nohup:
+            assert outcome(thinkrl.train(config)) == unbroken
+        else:
+            with pytest.raises(thinkrl.StoppedError, match=r"SIGHUP.*\nStep 2 is saved"):
+                thinkrl.train(config)
+
+
+def allocate_too_much():
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "action", "message"),
+    [
+        (Engine, "step", allocate_too_much, "Out of memory while updating"),
+        (Draft, "append", lambda: bytearray(2**60), "Out of memory while sampling"),
+        (Engine, "backward", lambda: sys.exit(0), r"test_stopping\.py, line \d+, called sys\.exit"),
+        (RowLoader, "take", sys.exit, r"called sys\.exit\(\)"),
+    ],
+)
+def test_running_out_of_memory_or_an_exit_saves_the_steps_that_are_done(
+    config, unbroken, after_step, owner, method, action, message
+):
+    after_step(2, owner, method, action)
+    with pytest.raises(thinkrl.ThinkRLError, match=f"{message}.*\nStep 2 is saved"):
+        train(config)
+    assert outcome(train(config, resume=True)) == unbroken
+
+
+def test_a_step_that_fails_between_its_updates_says_so(config, after_step, caplog):
+    config["algorithm"]["epochs"] = 2
+    after_step(1, Engine, "step", lambda: after_step(1, Engine, "step", allocate_too_much))
+    with pytest.raises(thinkrl.ThinkRLError, match="Step 1 is saved"):
+        train(config)
+    assert "Step 2 failed after 1 of its updates" in caplog.text
+
+
+def test_a_file_that_exits_as_it_is_imported_does_not_pass_for_a_run(config, cli):
+    Path("quits.py").write_text("raise SystemExit(0)\n")
+    Path("grpo.yaml").write_text(yaml.safe_dump(config | {"algorithm": "quits.py:Mine"}))
+    status, _, errors = cli("train", "--config", "grpo.yaml")
+    assert (status != 0, "quits.py" in errors) == (True, True)
 
 
 @pytest.mark.usefixtures("own_handlers")

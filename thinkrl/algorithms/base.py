@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
@@ -15,7 +16,7 @@ from transformers import PreTrainedModel
 from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.engine import Engine, EngineFactory, Trainable
 from thinkrl.algorithms.routing import Routing, TrainedMixture
-from thinkrl.algorithms.sharing import share_of
+from thinkrl.algorithms.sharing import Passes, add_up_scores, make_passes, share_of
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
 from thinkrl.models.budget import default_token_budget
@@ -170,11 +171,11 @@ class Algorithm(ABC, Generic[ConfigT]):
     ) -> Scores:
         """Score a batch of any size without gradients, with the passes divided among the ranks."""
         share = share_of(batch, policy, self.max_tokens_per_microbatch, self.engine)
-        scores = policy.score_parts(batch.to(policy.device), share.parts, want)
+        passes = partial(policy.score_parts, batch.to(policy.device), share.parts, want)
+        scores = make_passes(self.engine, passes, "scoring a batch")
         for rows in share.idle_parts:
             policy.score(batch.select(rows), want)
-        self.engine.ranks.add_up(list(scores.quantities.values()), "scoring a batch")
-        return scores
+        return add_up_scores(scores, share, self.engine.ranks)
 
     def logprobs(self, batch: Batch) -> Tensor:
         """Return the policy's log-probs `[B, T]` for a batch of any size, without gradients."""
@@ -250,17 +251,21 @@ class Algorithm(ABC, Generic[ConfigT]):
         batch = routing.without_repeats(self.weigh(routing.batch))
         share = share_of(batch, self.policy, self.max_tokens_per_microbatch, self.engine)
         routing.count_ahead(len(share.parts))
+        passes = partial(self._make_passes, batch, share, routing)
+        sums = make_passes(self.engine, passes, "updating the weights")
+        totals = {"loss": 0.0}
+        for of_rank in self.engine.ranks.on_each(lambda: sums, "updating the weights"):
+            totals |= {name: totals.get(name, 0.0) + value for name, value in of_rank.items()}
+        return routing.finish(totals)
+
+    def _make_passes(self, batch: Batch, share: Passes, routing: Routing) -> dict[str, float]:
         own: dict[str, Tensor] = {}
         for number, rows in enumerate(share.parts + share.idle_parts):
             counts = number < len(share.parts)
             terms = self._make_pass(batch.select(rows), counts, routing)
             if counts:
                 own |= {name: term + own.get(name, 0) for name, term in terms.items()}
-        sums = {name: float(total) for name, total in own.items()}
-        totals = {"loss": 0.0}
-        for of_rank in self.engine.ranks.on_each(lambda: sums, "updating the weights"):
-            totals |= {name: totals.get(name, 0.0) + value for name, value in of_rank.items()}
-        return routing.finish(totals)
+        return {name: float(total) for name, total in own.items()}
 
     def _make_pass(self, part: Batch, counts: bool, routing: Routing) -> dict[str, Tensor]:
         with routing.recording() if counts else nullcontext():

@@ -121,6 +121,17 @@ class Engine:
             metrics |= {f"{prefix}grad_norm": norms[name], f"{prefix}learning_rate": group["lr"]}
         return {**metrics, **self._scale.metrics(), "skipped_updates": float(not was_applied)}
 
+    def abandon_update(self) -> None:
+        """Free the gradient of an update that has failed, and any moments that it left half made.
+
+        :meta private:
+        """
+        self._losses.clear()
+        self.optimizer.zero_grad()
+        for state in self.optimizer.state.values():
+            if "exp_avg_sq" not in state:
+                state.clear()
+
     def scale_learning_rates(self, factor: float) -> None:
         """Set every learning rate to `factor` times its peak."""
         for name, group in self._groups.items():

@@ -4,13 +4,17 @@ Every rank holds the whole batch, and only the passes are divided. So a statisti
 the same on any number of ranks, and an algorithm is written as if for one process.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 
 from thinkrl.algorithms.engine import Engine
 from thinkrl.data.batch import Batch
-from thinkrl.models.policy import Policy
+from thinkrl.models.policy import Policy, Scores
+from thinkrl.utils.ranks import Ranks
+
+Result = TypeVar("Result")
 
 
 class Passes(NamedTuple):
@@ -45,3 +49,25 @@ def share_of(batch: Batch, policy: Policy, max_tokens: int, engine: Engine) -> P
     most = max(ranks.on_each(lambda: len(parts), "dividing a batch"))
     cheapest = (unit_of_row == costs.argmin()).nonzero()[:, 0].tolist()
     return Passes(parts, [cheapest] * (most - len(parts)))
+
+
+def make_passes(engine: Engine, passes: Callable[[], Result], phase: str) -> Result:
+    """Return `passes()`. Where ranks make them alone, all learn of a failure, and so can save."""
+    if engine.ranks.count == 1 or engine.in_lockstep:
+        return passes()
+    results: list[Result] = []
+    engine.ranks.on_each(lambda: results.append(passes()), phase)
+    return results[0]
+
+
+def add_up_scores(scores: Scores, share: Passes, ranks: Ranks) -> Scores:
+    """Join the ranks' scores. One without rows first learns each quantity's shape and type."""
+    if ranks.count == 1:
+        return scores
+    own = {name: (t.shape, t.dtype) for name, t in scores.quantities.items() if share.parts}
+    layout = next(filter(None, ranks.on_each(lambda: own, "scoring a batch")), {})
+    if layout and not own:
+        zeros = scores.quantities
+        scores = Scores({n: zeros[n].new_zeros(size, dtype=t) for n, (size, t) in layout.items()})
+    ranks.add_up(list(scores.quantities.values()), "scoring a batch")
+    return scores

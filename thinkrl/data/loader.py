@@ -43,6 +43,7 @@ class RowLoader(Generic[T]):
         seed: int,
         fingerprint: int = 0,
     ) -> None:
+        self._rows = rows
         self._fingerprint = fingerprint
         self._stream = _RenderedStream(rows, render, config, seed)
         self._config = config
@@ -50,6 +51,14 @@ class RowLoader(Generic[T]):
         self._items: Iterator[T | InputError] | None = None
         self._warn = WarnOnce()
         self.num_dropped = 0
+
+    @property
+    def rows(self) -> Iterable[Row]:
+        """The rows of one epoch, before any shuffling.
+
+        :meta private:
+        """
+        return self._rows
 
     def take(self, count: int) -> list[T]:
         """Return the next `count` items."""

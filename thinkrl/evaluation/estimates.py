@@ -12,7 +12,7 @@ from thinkrl.utils.errors import InputError
 
 CONFIDENCE = 0.95
 NUM_RESAMPLES = 9999
-_SHARES = ("pass@", "majority_vote", "prm_", "truncated", "unanswered", "unscored")
+_SHARES = ("pass@", "majority_vote", "prm_", "truncated", "out_of_turns", "unanswered", "unscored")
 
 
 class Estimate(NamedTuple):

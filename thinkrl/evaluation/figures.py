@@ -53,11 +53,13 @@ def measure(
         if any(verdict["score"] is not None and verdict["correct"] is None for verdict in own):
             graded.append(label)
     judge = _judge_among(rewards)
+    takes_turns = any(sample.episode.environment_reward is not None for sample in samples)
     figures = {
         **(_only_correctness(by_reward[judge]) if judge else {}),
         "reward": _mean([sample.episode.reward for sample in samples]),
         "tokens": _mean([sample.completion_tokens for sample in samples]),
-        "truncated": _mean([sample.episode.truncated for sample in samples]),
+        "truncated": _mean([sample.episode.out_of_tokens for sample in samples]),
+        "out_of_turns": _mean([s.episode.out_of_turns for s in samples]) if takes_turns else None,
         "unscored": _mean([s.episode.reward is None for s in samples]) if rewards else None,
     }
     judged = verdicts[judge] if judge else [_verdict(s.episode, "", None) for s in samples]

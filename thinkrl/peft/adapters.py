@@ -16,6 +16,7 @@ from thinkrl.models.quantization import (
     quantization_method,
 )
 from thinkrl.models.vision.tower import has_tower, tower_modules
+from thinkrl.peft.base_fingerprint import check_base
 from thinkrl.peft.config import PeftConfig
 from thinkrl.peft.merging import check_layers_merge
 from thinkrl.peft.new_adapter import attach_new_adapter
@@ -131,6 +132,7 @@ def load_for_training(
     model = load_base(source, head, method, trainable=method is None)
     adapted = model
     if source.adapter_dir is not None:
+        check_base(source)
         adapted = attach_saved_adapter(model, source.adapter_dir, trainable=True)
     elif config is not None:
         adapted = attach_new_adapter(model, source, head, config, num_updates)
@@ -157,6 +159,7 @@ def load_for_inference(source: ModelSource, head: Head = "language") -> PreTrain
             f"{source.key}: an adapter cannot be used while device_map keeps weights on the CPU or "
             "the disk. Merge it with thinkrl export, and name the result."
         )
+    check_base(source)
     adapted = attach_saved_adapter(model, source.adapter_dir, trainable=False)
     settle_virtual_tokens(adapted)
     return adapted

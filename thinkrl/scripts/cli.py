@@ -19,6 +19,7 @@ from thinkrl.training.commands.api import stream_answers
 from thinkrl.training.config.files import copy_shipped_config, read_config, shipped_configs
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import console, log_to_console, printable
+from thinkrl.utils.secrets import without_keys
 
 app = typer.Typer(
     help="RLHF and reasoning RL for language models.",
@@ -176,5 +177,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments, prog_name="thinkrl")
     except ThinkRLError as error:
-        console.print(printable(f"Error: {error}"), style="red")
+        console.print(printable(without_keys(f"Error: {error}")), style="red")
         sys.exit(2 if isinstance(error, InputError) else 1)

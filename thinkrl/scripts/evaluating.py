@@ -22,6 +22,7 @@ _LABELS = {
     "score": "mean score",
     "tokens": "tokens per answer",
     "truncated": "cut off",
+    "out_of_turns": "out of turns",
 }
 _NUMBER_FORMATS = {"reward": ".3f", "score": ".3f", "tokens": ".1f"}
 

@@ -7,10 +7,20 @@ from functools import partial
 
 from thinkrl.data.chat.supplied import supplied_template
 from thinkrl.data.chat.template import fixed_date
+from thinkrl.models.loading import ModelSource
 from thinkrl.training.building import build
 from thinkrl.training.config.files import ConfigSource, Overrides, load_config
 from thinkrl.training.config.schema import Config
 from thinkrl.training.distributed.job import Job
+from thinkrl.training.fingerprints.inputs import (
+    WEIGHTS,
+    Fingerprints,
+    check_weights,
+    evaluation_fingerprint,
+    model_fingerprints,
+    name_changes,
+    run_fingerprints,
+)
 from thinkrl.training.monitoring.diagnosis import Diagnosis
 from thinkrl.training.monitoring.trackers import TRACKERS, ProgressTracker, Tracker
 from thinkrl.training.pairings import asked_by_run, open_paired
@@ -26,7 +36,8 @@ from thinkrl.utils.allocator import bound_kernel_caches, keeping_freed_memory
 from thinkrl.utils.files import WriteError
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
-from thinkrl.utils.stopping import catching_signals
+from thinkrl.utils.settings import refuse_hidden
+from thinkrl.utils.stopping import catching_signals, exit_as_error
 
 
 def train(
@@ -39,7 +50,7 @@ def train(
     """Train a model as a config describes, and write the run folder.
 
     Under `torchrun` or `accelerate launch`, every process calls it, and all get the result.
-    While it trains in the main thread, SIGINT and SIGTERM save and stop the run.
+    While it trains in the main thread, SIGINT, SIGTERM and SIGHUP save and stop the run.
 
     Args:
         config: A YAML file, a dict or a config object. Its rewards may be functions.
@@ -53,7 +64,12 @@ def train(
         StoppedError: A signal has stopped the run, or came while it was finishing.
         ThinkRLError: Another fault that can be explained, such as a full disk.
     """
-    config = load_config(config, overrides)
+    with exit_as_error():
+        return _train(load_config(config, overrides), resume=resume, progress=progress)
+
+
+def _train(config: Config, *, resume: bool, progress: bool) -> TrainResult:
+    refuse_hidden(config.model_dump())
     if resume:
         config = with_earlier_defaults(config)
         config = with_saved_adapter(config, config.train.output_dir.expanduser())
@@ -73,13 +89,24 @@ def train(
         if model.device.type == "cpu":
             bound_kernel_caches()
             cleanup.enter_context(keeping_freed_memory())
+        if resume:
+            _check_model(run, model)
         split = RunSplit(run, model, resume=resume)
         algorithm, source = build(config, model, job, cleanup, split.open)
-        trainer = Trainer(algorithm, source, run, config.train)
+        # A hub model may only now have been downloaded.
+        inputs = _check_model(run, model)
+        others = partial(run_fingerprints, config, model, source.splits)
+        inputs |= job.ranks.on_main(others, "hashing the inputs")
+        trainer = Trainer(
+            algorithm, source, run, config.train, evaluation_fingerprint(run.settings, inputs)
+        )
         if resume:
+            job.ranks.on_main(partial(name_changes, run.path, inputs), "comparing the inputs")
             trainer.restore()
         split.write()
         run.write_config()
+        run.write_fingerprints(inputs)
+        save = partial(save_outputs, algorithm, run, config, model, inputs[WEIGHTS].get("base"))
         run.write_template(supplied_template(model.tokenizer))
         with (
             catching_signals(),
@@ -94,14 +121,23 @@ def train(
                 # The model is a third of a checkpoint, so it may still fit.
                 if trainer.step == config.train.steps:
                     with suppress(WriteError):
-                        save_outputs(algorithm, run, config, model)
+                        save()
                         logger.warning(f"The model was saved all the same, in {run.model_dir}.")
                 raise
-            save_outputs(algorithm, run, config, model)
+            save()
         if (best := run.checkpoints.best) and best.step != trainer.step:
             path = run.checkpoints.path_of(best.step)
             logger.info(f"The best {best.metric}, {best.value:.3f}, was that of {path}.")
         return job.ranks.on_main(partial(TrainResult.read, run), "reading the logs")
+
+
+def _check_model(run: RunFolder, model: ModelSource) -> Fingerprints:
+    def check() -> Fingerprints:
+        fingerprints = model_fingerprints(model)
+        check_weights(run.path, model, fingerprints)
+        return fingerprints
+
+    return run.ranks.on_main(check, "hashing the model")
 
 
 def _open_trackers(

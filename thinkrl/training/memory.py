@@ -1,5 +1,6 @@
 """Saying which setting to lower when memory runs out."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -19,6 +20,8 @@ _ADVICE: dict[Phase, str] = {
     "train.activation_checkpointing=true; neither changes the result. If the weights and the "
     f"optimiser's state do not fit, {_FEWER_WEIGHTS}.",
 }
+# Only the GPU's caching allocator raises an error of its own class.
+_SIGNS = ("DefaultCPUAllocator", "out of memory", "ALLOC_FAILED", "std::bad_alloc")
 
 
 class OutOfMemoryError(ThinkRLError):
@@ -30,8 +33,10 @@ def explaining_memory(phase: Phase) -> Iterator[None]:
     """Turn an allocator's failure in the block into advice."""
     try:
         yield
-    except RuntimeError as error:
-        # The CPU's allocator raises a plain RuntimeError.
-        if not (isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)):
+    except (RuntimeError, MemoryError) as error:
+        is_evident = isinstance(error, torch.OutOfMemoryError | MemoryError)
+        if not (is_evident or any(sign in str(error) for sign in _SIGNS)):
             raise
+        # The frames hold the activations, whose memory a checkpoint may need.
+        traceback.clear_frames(error.__traceback__)
         raise OutOfMemoryError(f"Out of memory while {phase}. {_ADVICE[phase]}") from error

@@ -42,7 +42,8 @@ class TrainResult:
         :meta private:
         """
         metrics = list(run.read(METRICS))
-        first, last = metrics[0], metrics[-1]
+        # A finished run that is resumed may have lost its log.
+        first, last = (metrics[0], metrics[-1]) if metrics else ({"step": 0}, {"step": 0})
         samples = [line for line in run.read(EVAL_SAMPLES) if line["step"] in (0, last["step"])]
         return cls(
             output_dir=run.path,

@@ -1,6 +1,6 @@
 """The one training loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.files import WriteError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import RankError
-from thinkrl.utils.stopping import stoppable
+from thinkrl.utils.stopping import ExitError, exit_as_error, stoppable
 from thinkrl.utils.timing import Stopwatch, labelled
 
 
@@ -29,13 +29,26 @@ class Trainer:
 
     Every rank runs it, and sees the same batches and metrics.
 
+    Args:
+        algorithm: What learns.
+        source: Where its batches come from.
+        run: The run folder.
+        config: The `train` section.
+        evaluation: A hash of the held-out rows and rewards. Only figures under one are compared.
+
     Attributes:
         step: The number of steps that are done.
     """
 
     def __init__(
-        self, algorithm: Algorithm[Any], source: BatchSource, run: RunFolder, config: TrainConfig
+        self,
+        algorithm: Algorithm[Any],
+        source: BatchSource,
+        run: RunFolder,
+        config: TrainConfig,
+        evaluation: str,
     ) -> None:
+        self._evaluation = evaluation
         self._algorithm = algorithm
         self._source = source
         self._run = run
@@ -48,7 +61,7 @@ class Trainer:
         """Go back to the newest checkpoint, or to the start if there is none."""
         state = self._run.checkpoints.load_latest()
         if state is None:
-            self._run.start_again()
+            self._run.start_again(self._config.save_every)
             return
         if state["step"] > self._config.steps:
             raise InputError(
@@ -62,15 +75,14 @@ class Trainer:
         self._source.load_state_dict(state["source"])
         self.step = self._saved_step = state["step"]
         self._unlogged = state["unlogged"]
-        best = Best(*state["best"]) if state["best"] and self._config.keep_best else None
-        self._run.checkpoints.go_on_from(self.step, best)
-        if self.step < self._config.steps:
-            self._run.set_aside(self._algorithm.outputs())
+        self._restore_best(state)
+        self._run.name_missing(state.get("records", ()))
+        self._run.reopen(self._algorithm.outputs(), self.step, self._config.steps)
         self._run.rewind_logs(state["log_sizes"])
         logger.info(f"Resuming after step {self.step}.")
 
     def fit(self, trackers: Sequence[Tracker] = ()) -> None:
-        """Train to the last step. A signal, or a fault in data, a reward or a server, saves."""
+        """Train to the last step. A signal or a fault saves the steps that are done."""
         run = self._run
         self._record(trackers)
         for step in range(self.step + 1, self._config.steps + 1):
@@ -81,14 +93,25 @@ class Trainer:
                 self._record(trackers)
         run.checkpoints.wait()
 
+    def _restore_best(self, state: dict[str, Any]) -> None:
+        checkpoints = self._run.checkpoints
+        best = Best(*state["best"]) if state["best"] and self._config.keep_best else None
+        checkpoints.earlier_bests = state.get("earlier_bests", [])
+        if best is not None and state.get("evaluation", self._evaluation) != self._evaluation:
+            logger.info(
+                f"The rewards or the held-out rows have changed, so the best step is chosen anew. "
+                f"The best so far stays in {checkpoints.path_of(best.step)}."
+            )
+            checkpoints.earlier_bests, best = [*checkpoints.earlier_bests, best.step], None
+        checkpoints.go_on_from(self.step, best)
+
     def _train_step(self, step: int) -> dict[str, float]:
         self._algorithm.engine.scale_learning_rates(learning_rate_factor(step, self._config))
         clock = Stopwatch()
         with clock("time/step"):
-            with self._asking_the_source("batch"):
+            with self._asking_the_source("batch") as before:
                 batch, seen = self._source.next_batch(step)
-            same_on_all_ranks = seeded(self._config.seed, "update", step)
-            with clock("time/update"), same_on_all_ranks, explaining_memory("updating the weights"):
+            with clock("time/update"), self._updating(step, before):
                 metrics = self._algorithm.learn(batch)
         self.step = step
         self._run.log_samples(SAMPLES, step, seen.groups)
@@ -109,7 +132,8 @@ class Trainer:
         self._unlogged = None
         if metrics:
             self._run.log_metrics(self.step, metrics)
-            self._run.write(partial(log_to_all, trackers, self.step, metrics))
+            with self._saving_on_failure(self._source.state_dict):
+                self._run.write(partial(log_to_all, trackers, self.step, metrics))
         if self.step and config.save_every:
             is_best = config.keep_best and self._run.checkpoints.rate(self.step, metrics)
             if is_best or self._is_due(config.save_every):
@@ -118,20 +142,57 @@ class Trainer:
                 self._save(self._source.state_dict(), wait=self.step == config.steps)
 
     @contextmanager
-    def _asking_the_source(self, purpose: str) -> Iterator[None]:
+    def _asking_the_source(self, purpose: str) -> Iterator[dict[str, Any]]:
         """If the source fails or a signal comes, drop the block's work, and save as of before."""
         ranks, before = self._run.ranks, self._source.state_dict()
         own_seeds = seeded(self._config.seed, purpose, self.step, ranks.index)
+        with (
+            self._saving_on_failure(lambda: before, _is_on_all_ranks),
+            own_seeds,
+            stoppable(),
+            explaining_memory("sampling or scoring"),
+        ):
+            ranks.look_for_a_signal()
+            yield before
+            ranks.look_for_a_signal()
+
+    @contextmanager
+    def _updating(self, step: int, source_state: dict[str, Any]) -> Iterator[None]:
+        """If the update fails, save so that a resume takes the same batch again."""
+        algorithm, before = self._algorithm, self._algorithm.num_updates
+        same_on_all_ranks = seeded(self._config.seed, "update", step)
+        # An update that breaks off leaves sharded weights in no state to be gathered.
+        can_save = not algorithm.engine.in_lockstep
+        with self._saving_on_failure(lambda: source_state) if can_save else nullcontext():
+            try:
+                with same_on_all_ranks, explaining_memory("updating the weights"):
+                    yield
+            except (Exception, SystemExit):
+                if can_save:
+                    algorithm.engine.abandon_update()
+                if can_save and algorithm.num_updates > before and self.step > self._saved_step:
+                    logger.warning(
+                        f"Step {step} failed after {algorithm.num_updates - before} of its "
+                        "updates. They stay in the weights, and a resume runs the whole step again."
+                    )
+                raise
+
+    @contextmanager
+    def _saving_on_failure(
+        self,
+        source_state: Callable[[], dict[str, Any]],
+        is_common: Callable[[Exception], bool] = lambda _: False,
+    ) -> Iterator[None]:
+        """Save if the block fails on all ranks, as one cannot save without the others."""
         try:
-            with own_seeds, stoppable(), explaining_memory("sampling or scoring"):
-                ranks.look_for_a_signal()
+            with exit_as_error():
                 yield
-                ranks.look_for_a_signal()
         except Exception as error:
-            if self.step > self._saved_step and (ranks.count == 1 or _is_on_all_ranks(error)):
+            is_shared = self._run.ranks.have_all_failed(error) or is_common(error)
+            if self.step > self._saved_step and is_shared:
                 # The checkpoints keep their own error, which must not hide this one.
                 with suppress(WriteError):
-                    self._save(before, wait=True)
+                    self._save(source_state(), wait=True)
             raise
 
     def _is_due(self, every: int | None) -> bool:
@@ -145,10 +206,15 @@ class Trainer:
                 "source": source_state,
                 "unlogged": self._unlogged,
                 "log_sizes": self._run.log_sizes(),
+                "evaluation": self._evaluation,
+                "earlier_bests": self._run.checkpoints.earlier_bests,
+                "records": self._run.records(),
             }
             self._run.checkpoints.save(self.step, state, self._run.logs(), wait=wait)
         self._saved_step = self.step
 
 
 def _is_on_all_ranks(error: Exception) -> bool:
-    return isinstance(error, ThinkRLError) and not isinstance(error, RankError | OutOfMemoryError)
+    """The ranks run the same program on the same batch, so they meet the same faults in it."""
+    is_own = isinstance(error, RankError | OutOfMemoryError | ExitError)
+    return isinstance(error, ThinkRLError) and not is_own

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from pydantic import ConfigDict, field_serializer, model_validator
+from pydantic import ConfigDict, field_serializer, model_serializer, model_validator
 
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import construct
-from thinkrl.utils.settings import Settings
+from thinkrl.utils.secrets import find_secrets, hide_secrets, remember_keys
+from thinkrl.utils.settings import Settings, refuse_hidden
 
 T = TypeVar("T")
 
@@ -25,6 +26,16 @@ class ComponentConfig(Settings):
     def _from_name(cls, value: Any) -> Any:
         is_name = not isinstance(value, Mapping | ComponentConfig | list | float | int | None)
         return {"name": value} if is_name else value
+
+    @model_validator(mode="after")
+    def _remember_keys(self) -> Self:
+        remember_keys(*(value for _, value in find_secrets(self.model_extra)))
+        return self
+
+    @model_serializer(mode="wrap")
+    def _hide_keys(self, serialize: Callable[[Any], Any], info: Any) -> Any:
+        """JSON is what gets stored."""
+        return hide_secrets(serialize(self)) if info.mode == "json" else serialize(self)
 
     @field_serializer("name")
     def _serialize_name(self, name: Any, info: Any) -> Any:
@@ -45,6 +56,7 @@ class ComponentConfig(Settings):
         """Return an instance of `kind`: the named class's, or what `wrap` makes of a function."""
         target = registry[self.name] if isinstance(self.name, str) else self.name
         options = self.model_extra or {}
+        refuse_hidden(options)
         if inspect.isclass(target):
             target, options = construct(target, options, type(self).model_fields), {}
         if isinstance(target, kind):

@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from thinkrl.utils.secrets import without_keys
+
 
 class ThinkRLError(Exception):
     """A fault that ThinkRL recognised and can explain without a traceback."""
@@ -15,7 +17,7 @@ class InputError(ThinkRLError, ValueError):
 
 
 class StoppedError(ThinkRLError):
-    """A run was asked to stop, by SIGINT or SIGTERM."""
+    """A run was asked to stop, by SIGINT, SIGTERM or the closing of its terminal."""
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
@@ -35,14 +37,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def describe_exception(error: BaseException, source_file: str | None = None) -> str:
     """Describe an exception in one line, with the last line of `source_file` that it passed."""
-    text = f"{type(error).__name__}: {error}"
+    text = without_keys(f"{type(error).__name__}: {error}")
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == source_file]
     return f"{text} (at {source_file}, line {frames[-1].lineno})" if frames else text
 
 
 def first_line(error: BaseException) -> str:
     """Return the first line of a library's message, which often runs to a page."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return next(iter(without_keys(str(error)).strip().splitlines()), type(error).__name__)
 
 
 @contextmanager

@@ -17,6 +17,7 @@ from pydantic import ValidationError
 
 from thinkrl.utils.errors import InputError, describe_exception, suggest
 from thinkrl.utils.seeding import derive_seed
+from thinkrl.utils.settings import refuse_hidden
 
 
 def require_extra(module: str, extra: str) -> None:
@@ -48,6 +49,7 @@ def import_object(path: str) -> Any:
 
 def construct(component: type, options: Mapping[str, Any], other_keys: Iterable[str] = ()) -> Any:
     """Build a class from the options in a config, or raise an `InputError` that names the fault."""
+    refuse_hidden(options)
     parameters = inspect.signature(component).parameters
     if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
         for key in options.keys() - parameters.keys():

@@ -4,11 +4,35 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich.console import Console
 
+from thinkrl.utils.secrets import without_keys
+from thinkrl.utils.stopping import hang_up
+from thinkrl.utils.terminal import ClosableStream
+
+
+class _Console(Console):
+    """Lets a run save when its terminal has closed, where a failed write would end it."""
+
+    @property
+    def file(self) -> Any:
+        return ClosableStream(super().file, hang_up)
+
+    @file.setter
+    def file(self, new_file: Any) -> None:
+        self._file = new_file
+
+
+def _mask_keys(record: logging.LogRecord) -> bool:
+    record.msg, record.args = without_keys(record.getMessage()), ()
+    return True
+
+
 logger = logging.getLogger("thinkrl")
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+logger.addFilter(_mask_keys)
+console: Console = _Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 """Messages and the progress bar share it, so that neither overwrites the other."""
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -9,10 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinkrl.utils.errors import ThinkRLError, describe_exception, first_line
-from thinkrl.utils.stopping import unless_stopped
+from thinkrl.utils.stopping import exit_as_error, unless_stopped
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_SHARED_MARK = "is_on_all_ranks"
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class Ranks:
         result, shared_error = None, None
         own_error: Exception | None = None
         try:
-            result = unless_stopped(work)
+            with exit_as_error():
+                result = unless_stopped(work)
         except ThinkRLError as error:
             own_error = shared_error = error
         except Exception as error:
@@ -70,8 +73,19 @@ class Ranks:
         # All ranks follow the same failure, so that they all take the same way out.
         for index, (_, first_error) in enumerate(outcomes):
             if first_error is not None:
-                raise own_error if own_error and index == self.index else first_error
+                raised = own_error if own_error and index == self.index else first_error
+                setattr(raised, _SHARED_MARK, True)
+                raise raised
         return [value for value, _ in outcomes]
+
+    def have_all_failed(self, error: BaseException) -> bool:
+        """Return whether every rank is known to raise this error, or its cause, at the same place.
+
+        :meta private:
+        """
+        if self.count == 1 or hasattr(error, _SHARED_MARK):
+            return True
+        return error.__cause__ is not None and self.have_all_failed(error.__cause__)
 
     def on_main(self, work: Callable[[], Result], phase: str) -> Result:
         """Run `work` on the main rank alone, and give every rank its result."""

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from thinkrl.utils.errors import InputError, suggest
+from thinkrl.utils.secrets import HIDDEN, find_secrets, hide_secrets
 
 Share = Annotated[float, Field(ge=0, le=1)]
 ModelName = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
@@ -65,10 +66,22 @@ class Settings(BaseModel):
                 raise ValueError(f"'{key}' has no effect {reason}. Remove it.")
 
 
+def refuse_hidden(settings: Any) -> None:
+    """Raise an `InputError` if settings come from a stored config, which has left a key out."""
+    if names := [name for name, value in find_secrets(settings) if value == HIDDEN]:
+        raise InputError(
+            f"'{names[0]}' is {HIDDEN}, as a key is never stored. Give it again as an override, "
+            "or have your code read it from an environment variable."
+        )
+
+
 def _describe(fault: ErrorDetails, section: str, find_key: Callable[[str], str | None]) -> str:
     path = [part for part in (section, *map(str, fault["loc"])) if part]
     place = ".".join(path)
     context = fault.get("ctx", {})
+    given = fault["input"]
+    if any(find_secrets(given, place)):
+        given = hide_secrets(given, place.rpartition(".")[2])
     match fault["type"]:
         case "unknown_key":
             key = str(context["key"])
@@ -80,7 +93,7 @@ def _describe(fault: ErrorDetails, section: str, find_key: Callable[[str], str |
         case "value_error":
             return f"{place}: {context['error']}" if place else str(context["error"])
         case "string_type" | "path_type" if isinstance(fault["input"], int | float | dict):
-            return f"{place} should be text, but YAML read {fault['input']!r}. Put it in quotes."
+            return f"{place} should be text, but YAML read {given!r}. Put it in quotes."
         case "model_type":
-            return f"{place} should hold keys and values, but is {fault['input']!r}."
-    return f"{place}: {fault['msg']}, but is {fault['input']!r}."
+            return f"{place} should hold keys and values, but is {given!r}."
+    return f"{place}: {fault['msg']}, but is {given!r}."

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import Field, field_serializer
 
 from thinkrl.integration.chat.cache import ReplyCache
+from thinkrl.integration.chat.fields import RefusedFields
 from thinkrl.integration.chat.replies import Reply, Usage, read_json
 from thinkrl.integration.http.client import HttpClient, HttpError
 from thinkrl.integration.http.config import HttpConfig
+from thinkrl.utils.secrets import find_secrets, hide_secrets, remember_keys
+from thinkrl.utils.settings import refuse_hidden
 
 _REJECTIONS = (400, 422, 501)
 
@@ -26,6 +29,10 @@ class ChatConfig(HttpConfig):
     """A folder that keeps replies. It knows a model only by its url and its name."""
     extra_body: dict[str, Any] = Field(default_factory=dict)
     """Further fields for each request. A null removes one."""
+
+    @field_serializer("extra_body", when_used="json")
+    def _hide_keys(self, fields: dict[str, Any]) -> Any:
+        return hide_secrets(fields)
 
 
 class ChatError(HttpError):
@@ -43,6 +50,8 @@ class ChatClient:
     """
 
     def __init__(self, config: ChatConfig) -> None:
+        refuse_hidden({"extra_body": config.extra_body})
+        remember_keys(*(value for _, value in find_secrets(config.extra_body)))
         self.config = config
         self.usage = Usage()
         self._url = config.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
@@ -53,6 +62,7 @@ class ChatClient:
         self._cache = ReplyCache(config.cache)
         self._http = HttpClient(config)
         self._takes_schemas = True
+        self._refused = RefusedFields(config.model, fixed=config.extra_body)
 
     def complete(
         self,
@@ -70,7 +80,7 @@ class ChatClient:
 
         Args:
             messages: The conversation.
-            temperature: 0 is greedy.
+            temperature: 0 is greedy. A model that refuses it uses its default, with a warning.
             max_new_tokens: The most tokens in the answer.
             top_p: Draw from the fewest tokens whose probabilities reach this sum.
             stop: Strings that end the answer.
@@ -112,22 +122,31 @@ class ChatClient:
 
     def _send(self, body: dict[str, Any], schema: Mapping[str, Any] | None) -> dict[str, Any]:
         if schema is None:
-            return self._http.post(self._url, body)
+            return self._post(body)
         if self._takes_schemas:
             named = {"name": "reply", "strict": True, "schema": schema}
             wanted = {"response_format": {"type": "json_schema", "json_schema": named}}
             try:
-                return self._http.post(self._url, {**body, **wanted})
+                return self._post({**body, **wanted})
             except HttpError as error:
                 if error.status not in _REJECTIONS:
                     raise
         *earlier, last = body["messages"]
         content = f"{last['content']}\n\nThe reply must be JSON that fits: {json.dumps(schema)}"
         messages = [*earlier, {**last, "content": content}]
-        answered = self._http.post(self._url, {**body, "messages": messages})
+        answered = self._post({**body, "messages": messages})
         # Only now is it clear that the schema was at fault, and not, say, a prompt too long.
         self._takes_schemas = False
         return answered
+
+    def _post(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        while True:
+            sent = self._refused.fit(body)
+            try:
+                return self._http.post(self._url, sent)
+            except HttpError as error:
+                if error.status not in _REJECTIONS or not self._refused.learn(sent, str(error)):
+                    raise
 
     def _read(self, answered: dict[str, Any]) -> Reply:
         usage = answered.get("usage")

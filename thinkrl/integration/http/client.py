@@ -15,6 +15,7 @@ import httpx
 
 from thinkrl.integration.http.config import HttpConfig
 from thinkrl.utils.errors import ThinkRLError, first_line
+from thinkrl.utils.secrets import SHORTEST_SECRET, remember_keys, without_key, without_keys
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,8 +24,6 @@ _FIRST_WAIT_SECONDS = 1.0
 _LONGEST_WAIT_SECONDS = 30.0
 _LONGEST_RETRY_AFTER_SECONDS = 300.0
 _MOST_UNANSWERED = 8
-# Shorter keys, such as vLLM's customary "EMPTY", also occur in honest replies.
-_SHORTEST_SECRET = 12
 # The statuses that concern every request, not just the one that met them.
 _FIXES = {
     401: "Check the key, and that api_key_env names its variable",
@@ -69,6 +68,7 @@ class HttpClient:
     def __init__(self, config: HttpConfig) -> None:
         self._config = config
         self._key = config.read_key()
+        remember_keys(self._key or "")
         headers = {"Content-Type": "application/json"}
         self._http = httpx.Client(
             headers={**headers, "Authorization": f"Bearer {self._key}"} if self._key else headers,
@@ -115,10 +115,10 @@ class HttpClient:
 
     def _post_once(self, url: str, content: bytes) -> dict[str, Any]:
         response, text = self._exchange(url, content)
-        if self._key and len(self._key) >= _SHORTEST_SECRET:
-            text = self._without_key(text)
         try:
             reply = json.loads(text)
+            if len(self._key or "") >= SHORTEST_SECRET:
+                reply = self._without_key(reply)
         except (ValueError, RecursionError):
             reply = None
         fault = _find_fault(reply)
@@ -155,7 +155,8 @@ class HttpClient:
         if response.is_success:
             code = str(details.get("code"))
             status = int(code) if code.isdecimal() else 502
-        said = " ".join(self._without_key(str(details.get("message", fault))).split())
+        said = without_keys(self._without_key(str(details.get("message", fault))))
+        said = " ".join(said.split())
         reason = f"{url} answered {status}: {said[:300].rstrip('. ') or 'no reason given'}"
         retry_after = _seconds_in(response.headers.get("Retry-After"))
         if details.get("type") in ("budget_exceeded", "insufficient_quota"):
@@ -175,8 +176,12 @@ class HttpClient:
         error.retry_after = retry_after
         return error
 
-    def _without_key(self, text: str) -> str:
-        return text.replace(self._key, "[key]") if self._key else text
+    def _without_key(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._without_key(k): self._without_key(v) for k, v in value.items()}
+        if isinstance(value, list):
+            return [self._without_key(item) for item in value]
+        return without_key(value, self._key) if isinstance(value, str) else value
 
 
 def map_in_threads(call: Callable[[T], R], inputs: Sequence[T], num_threads: int) -> list[R]:

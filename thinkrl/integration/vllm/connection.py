@@ -15,6 +15,7 @@ import httpx
 from thinkrl.integration.vllm.config import KEY_VARIABLE, VLLMConfig
 from thinkrl.utils.errors import InputError, ThinkRLError, first_line
 from thinkrl.utils.logging import logger
+from thinkrl.utils.secrets import remember_keys, without_key
 
 _POLL_SECONDS = 0.1
 
@@ -41,6 +42,8 @@ class Connection:
         if not (key.isascii() and key.isprintable()) or key != key.strip():
             # httpx would refuse it too, but with the key in the message.
             raise InputError(f"{KEY_VARIABLE} must be plain ASCII, without spaces at its ends.")
+        self._key = key
+        remember_keys(key)
         self._http = httpx.AsyncClient(
             base_url=config.url,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -165,7 +168,7 @@ class Connection:
             key = "sample_timeout" if path == "/v1/completions" else "timeout"
             raise self._too_slow(phase, timeout, key) from None
         except httpx.RequestError as error:
-            reason = first_line(error)
+            reason = without_key(first_line(error), self._key)
             raise ServerError(f"{self.name} was unreachable while {phase} ({reason}).") from None
         if not reply.is_success:
             raise self._refusal(reply, phase)
@@ -192,6 +195,7 @@ class Connection:
             reason = str(reply.json()["error"]["message"])
         except (ValueError, KeyError, TypeError):
             reason = reply.text
+        reason = without_key(reason, self._key)
         message = f"{self.name} answered {status} while {phase}: {reason[:400].rstrip('. ')}."
         if status >= 500 or status in (408, 429):
             return ServerError(f"{message} Its log has the cause.")

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from thinkrl.integration.chat.cache import ReplyCache
 from thinkrl.integration.chat.replies import Usage, read_json
 from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
+from thinkrl.models.fingerprint import local_folder, weights_fingerprint
 from thinkrl.models.loading import ModelSource
 from thinkrl.peft.adapters import load_for_inference, usable_length
 from thinkrl.rewards.base import Failure
@@ -87,8 +88,18 @@ class LocalJudge:
     def _policy(self) -> CausalPolicy:
         return CausalPolicy(load_for_inference(self._source))
 
+    @cached_property
+    def _weights(self) -> list[str | None]:
+        """What the cache knows the judge by, as other weights may come under the same name."""
+        source = self._source
+        find_base = partial(local_folder, source.location, source.settings.revision)
+        if (base := weights_fingerprint(find_base())) is None:
+            _ = self._policy  # This downloads them.
+            base = weights_fingerprint(find_base())
+        return [source.settings.name, base, weights_fingerprint(source.adapter_dir)]
+
     def _request(self, question: str, form: Form) -> tuple[Any, ...]:
-        return self._source.settings.name, question, form.object_schema
+        return self._weights, question, form.object_schema
 
     def _encode(self, question: str) -> Ids | Failure:
         for token in self._special.values():

@@ -12,12 +12,16 @@ from thinkrl.utils.errors import blaming
 
 
 class Match(NamedTuple):
-    """Two different answers to one prompt, and the columns that their rows have in common."""
+    """Two different answers to one prompt, and the columns that their rows have in common.
+
+    `only_finished` is the one of them that the token limit has not cut off, if it has the other.
+    """
 
     prompt: Text
     first: Text
     second: Text
     columns: Record
+    only_finished: Text | None
 
 
 def find_matches(
@@ -35,7 +39,9 @@ def find_matches(
         samples = list(group.values())
         for (prompt, first, a), (_, second, b) in zip(samples[::2], samples[1::2], strict=False):
             shared = {k: v for k, v in a.columns.items() if k != "status" and b.columns.get(k) == v}
-            matches.append(Match(prompt, first, second, shared))
+            cut = [row.columns.get("status") == "truncated" for row in (a, b)]
+            only_finished = (first, second)[cut[0]] if sum(cut) == 1 else None
+            matches.append(Match(prompt, first, second, shared, only_finished))
     return matches
 
 
@@ -60,5 +66,7 @@ def judge_matches(
                 yield first_failure([forward, backward])
 
 
-def _pair(match: Match, chosen: Text, rejected: Text) -> Record:
+def _pair(match: Match, chosen: Text, rejected: Text) -> Record | None:
+    if rejected == match.only_finished:
+        return None  # The model would learn to stop where the chosen one was cut off.
     return {**match.columns, "prompt": match.prompt, "chosen": chosen, "rejected": rejected}

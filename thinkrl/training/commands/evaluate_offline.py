@@ -21,9 +21,12 @@ from thinkrl.training.building import example_renderer, load_policy
 from thinkrl.training.commands.records import provenance, recorded_settings
 from thinkrl.training.commands.rows import evaluation_items
 from thinkrl.training.commands.shared import CommandConfig, trained_model
+from thinkrl.training.config.files import read_config
 from thinkrl.training.config.schema import Config, find_algorithm
+from thinkrl.training.fingerprints.inputs import check_model
 from thinkrl.training.memory import explaining_memory
 from thinkrl.training.pairings import asked_by_run, check_pairing, open_paired
+from thinkrl.training.saving.layout import CONFIG
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import ALONE
@@ -75,7 +78,7 @@ def evaluate_offline(values: Mapping[str, Any], out: Path, baseline: Path | None
         asked = ([trace.token_ids for trace in e.traces] + [e.rewards] for e in examples)
         rows = folder.rows.resume(fingerprint_of(recorded, asked))
         with explaining_memory("sampling or scoring"):
-            algorithm = _load_algorithm(training, model, reference)
+            algorithm = _load_algorithm(training, model, config)
             while part := examples[len(rows) : len(rows) + _ROWS_AT_A_TIME]:
                 new = [about(e.row) | {"figures": _measure(algorithm, [e])} for e in part]
                 folder.rows.add(new)
@@ -109,7 +112,7 @@ def _settings(config: OfflineEvalConfig, training: Config) -> dict[str, Any]:
 
 
 def _load_algorithm(
-    training: Config, model: ModelSource, reference: ModelConfig | None
+    training: Config, model: ModelSource, config: OfflineEvalConfig
 ) -> Algorithm[Any]:
     logger.info(f"Loading {model.settings.name} on {model.device}.")
     algorithm_class = find_algorithm(training.algorithm.name)
@@ -121,7 +124,7 @@ def _load_algorithm(
     )
     return algorithm_class(
         policy,
-        None if reference is None else _load_reference(training, reference, model),
+        config.reference and _load_reference(training, config.reference, model, config.run),
         max_tokens_per_microbatch=training.train.max_tokens_per_microbatch,
         seed=training.train.seed,
         make_engine=_MeasuringEngine,
@@ -130,13 +133,16 @@ def _load_algorithm(
 
 
 def _load_reference(
-    training: Config, reference: ModelConfig, model: ModelSource
+    training: Config, reference: ModelConfig, model: ModelSource, run: Path | None
 ) -> TransformerPolicy:
     """Load it as training does, as any new weights, such as an adapter's, are a part of it."""
     beside = model.settings.model_dump(include={"device", "device_map", "dtype"})
     reference = trained_model(reference).model_copy(update=beside)
     source = ModelSource.open(reference, key="reference.name")
-    return load_policy(training.model_copy(update={"model": reference}), source)
+    policy = load_policy(training.model_copy(update={"model": reference}), source)
+    if run is not None and reference.name == read_config(run / CONFIG)["model"]["name"]:
+        check_model(run, source)
+    return policy
 
 
 def _measure(algorithm: Algorithm[Any], examples: Sequence[Example]) -> dict[str, float]:

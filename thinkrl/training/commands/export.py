@@ -13,6 +13,7 @@ from thinkrl.training.building import load_policy
 from thinkrl.training.commands.runs import check_saved_model, is_run
 from thinkrl.training.config.files import read_config
 from thinkrl.training.config.schema import Config
+from thinkrl.training.fingerprints.inputs import check_model
 from thinkrl.training.pairings import asked_by_run, open_paired
 from thinkrl.training.saving.checkpoint_files import DAMAGE, STATE_FILE, load_checkpoint
 from thinkrl.training.saving.checkpoints import Checkpoints
@@ -72,6 +73,7 @@ def _save_policy_of(checkpoint: Path, folder: Path, out: Path, trust_remote_code
     if (template := stored.with_name(TEMPLATE)).is_file():
         note_supplied(model.tokenizer, template.read_text(encoding="utf-8"))
     policy = load_policy(config, model)
+    check_model(stored.parent, model)
     config.algorithm.extend_policy(policy)
     saved = migrate_state(state, {"policy": policy})["weights"]
     weights = {name: w for name, w in policy.named_parameters(prefix="policy") if w.requires_grad}

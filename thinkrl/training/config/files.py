@@ -6,9 +6,11 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from thinkrl.training.config.stored import as_read_from
 from thinkrl.training.config.yaml_text import parse_yaml
 from thinkrl.utils import limits
 from thinkrl.utils.errors import InputError, suggest
+from thinkrl.utils.secrets import find_secrets
 from thinkrl.utils.text_files import open_text
 
 if TYPE_CHECKING:
@@ -107,7 +109,7 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     values = parse_yaml(text, str(path))
     if not isinstance(values, dict):
         raise InputError(f"{path} should hold sections such as 'model:' and 'algorithm:'.")
-    return _extend(values, path.parent, (*children, path.resolve()))
+    return _extend(as_read_from(path, values), path.parent, (*children, path.resolve()))
 
 
 def _extend(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) -> dict[str, Any]:
@@ -136,8 +138,9 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if not text.startswith(("[", "{", "'", '"')) and re.search(r"(^|\s)#|:(\s|$)|\n", text):
         # A sentence, in which YAML would see a comment or a key, or fold a line break away.
         return key, text
+    shown = key if any(find_secrets(text, key)) else override
     try:
-        return key, parse_yaml(text, f"The override {override:.80}")
+        return key, parse_yaml(text, f"The override {shown:.80}")
     except InputError as error:
         raise InputError(f"""{error} To give text, quote it twice: {key}="'TEXT'".""") from error
 

@@ -4,8 +4,10 @@ from pathlib import Path
 
 from thinkrl.training.report.page import is_report, write_report
 from thinkrl.training.saving.layout import REPORT
+from thinkrl.training.saving.missing import missing_files
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.files import make_folders_above
+from thinkrl.utils.logging import logger
 
 
 def report(*runs: str | Path, out: str | Path | None = None) -> Path:
@@ -32,4 +34,7 @@ def report(*runs: str | Path, out: str | Path | None = None) -> Path:
             f"Cannot make {page} ({first_line(error)}). The runs must be readable, and --out "
             "must name a place that can be written."
         ) from error
+    for folder in folders:
+        if missing := missing_files(folder):
+            logger.warning(f"{folder} lacks {', '.join(missing)}. The report shows what is left.")
     return page

@@ -16,6 +16,7 @@ from thinkrl.training.report.logs import Log
 from thinkrl.training.report.samples import choose_samples
 from thinkrl.training.saving.layout import CONFIG, LOGS, METRICS
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.secrets import hide_secrets
 
 _MAX_RUNS = 24
 # Bytes of the page, which the runs share.
@@ -62,7 +63,9 @@ def _describe(folder: Path, num_runs: int) -> tuple[dict[str, Any], Any, Scores]
     deque(lines, maxlen=0)
     curves, stride = history.curves(_CURVES // num_runs)
     gain, scores = held_out_gain(history.evaluations, Log(eval_samples.path))
-    settings = fit([[key, value] for key, value in _flatten(config)], _SETTINGS // num_runs)
+    settings = fit(
+        [[key, value] for key, value in _flatten(hide_secrets(config))], _SETTINGS // num_runs
+    )
     run: dict[str, Any] = {
         "last_step": history.last_step,
         "gain": gain,

@@ -53,6 +53,7 @@ class Checkpoints:
 
     Attributes:
         best: The step whose checkpoint is kept whatever its age.
+        earlier_bests: Steps that were the best by other rewards or rows. They are kept too.
         newest_step: That of the last checkpoint that was loaded, or written to its end.
     """
 
@@ -64,6 +65,7 @@ class Checkpoints:
         self._failure: Exception | None = None
         self._is_abandoned = False
         self.best: Best | None = None
+        self.earlier_bests: list[int] = []
         self.newest_step: int | None = None
 
     def path_of(self, step: int) -> Path:
@@ -147,6 +149,8 @@ class Checkpoints:
 
         def rewind() -> Best | None:
             kept = best if best is not None and self.path_of(best.step).is_dir() else None
+            if best is not None and kept is None:
+                logger.warning(f"The best checkpoint, {self.path_of(best.step)}, is missing.")
             with explaining_writes(self._folder):
                 for path in (path for saved, path in self._by_step().items() if saved > step):
                     aside = path.with_name(f"damaged-{path.name}")
@@ -199,7 +203,7 @@ class Checkpoints:
             named = {"checkpoint": self.path_of(best.step).name, **best._asdict()}
             write_atomically(note, json.dumps(named) + "\n")
         for step, path in list(self._by_step().items())[: -self._keep]:
-            if best is None or step != best.step:
+            if (best is None or step != best.step) and step not in self.earlier_bests:
                 remove_atomically(path)
 
     def _raise_failure(self) -> None:

@@ -9,8 +9,10 @@ from typing import Any
 from thinkrl.algorithms.base import Algorithm, Saveable
 from thinkrl.data.prompt_format import note_prompt_format
 from thinkrl.models.loading import ModelSource
+from thinkrl.models.opening import ADAPTER_CONFIG
 from thinkrl.models.quiet import without_bars
 from thinkrl.peft.adapters import QUANTIZED_MARK, adapter_method
+from thinkrl.peft.base_fingerprint import record_base
 from thinkrl.training.config.schema import Config, find_algorithm
 from thinkrl.training.report.page import write_report
 from thinkrl.training.saving.layout import REPORT
@@ -22,22 +24,30 @@ from thinkrl.utils.stopping import ForcedStop, stoppable
 
 
 def save_outputs(
-    algorithm: Algorithm[Any], run: RunFolder, config: Config, model: ModelSource
+    algorithm: Algorithm[Any], run: RunFolder, config: Config, model: ModelSource, base: str | None
 ) -> None:
     """Write the final weights. `model/` comes last, as it marks a run as finished."""
-    outputs = algorithm.outputs()
+    outputs = {k: v for k, v in algorithm.outputs().items() if k not in run.finished_outputs}
+    run.set_aside(outputs, config.train.steps)
     for name in sorted(outputs, key=lambda name: name == run.model_dir.name):
         with algorithm.engine.unsharded(outputs[name], to_save=True) as whole:
-            run.write(partial(save_output, whole, run.path / name, config, model), name)
+            run.write(partial(save_output, whole, run.path / name, config, model, base), name)
 
 
-def save_output(output: Saveable, folder: Path, config: Config, model: ModelSource) -> None:
-    """Write one of an algorithm's outputs, with the tokenizer and any processor."""
+def save_output(
+    output: Saveable, folder: Path, config: Config, model: ModelSource, base: str | None = None
+) -> None:
+    """Write one of an algorithm's outputs, with the tokenizer and any processor.
+
+    An adapter also gets `base`, the fingerprint of the weights that the run loaded.
+    """
     if find_algorithm(config.algorithm.name).policy_class.head_kind == "scalar":
         note_prompt_format(model.tokenizer, config.data)
     with atomic_folder(folder) as staging, without_bars():
         output.save_pretrained(staging)
         model.save_preprocessors(staging)
+        if (staging / ADAPTER_CONFIG).is_file():
+            record_base(staging, model, base)
         if getattr(output, "is_adapted", False) and adapter_method(model, config.peft) == "qlora":
             (staging / QUANTIZED_MARK).touch()
 

@@ -1,6 +1,7 @@
 """The names in a run folder. Reading one needs no torch, so this imports nothing."""
 
 CONFIG = "config.yaml"
+FINGERPRINTS = "fingerprints.json"
 METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 EVAL_SAMPLES = "eval_samples.jsonl"
@@ -10,4 +11,5 @@ CHECKPOINTS = "checkpoints"
 MODEL = "model"
 """It is there only while the run is finished."""
 REPORT = "report.html"
+WANDB_ID = "wandb_run_id"
 TEMPLATE = "chat_template.jinja"

@@ -1,5 +1,6 @@
 """Comparing the config of a resumed run with the one that is stored in its folder."""
 
+import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 from thinkrl.data.config import DataConfig
 from thinkrl.training.config.files import read_config
 from thinkrl.training.config.schema import Config
-from thinkrl.training.saving.layout import CONFIG
+from thinkrl.training.config.stored import is_folder
+from thinkrl.training.config.yaml_text import parse_yaml
+from thinkrl.training.fingerprints.inputs import WEIGHTS, read_fingerprints
+from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, LOGS, WANDB_ID
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
+from thinkrl.utils.secrets import hide_secrets
 
 # A resumed run may change anything else, and is told what it changed. These decide what the saved
 # weights, the reference and the position in the data mean.
 _FIXED = (
-    "model.name",
-    "model.revision",
     "model.special_tokens",
     "peft",
     "algorithm.name",
@@ -26,6 +29,8 @@ _FIXED = (
     "data.streaming",
     "train.seed",
 )
+# These may change if the run has a fingerprint of the weights, which then have to be the same.
+_LOCATION = ("model.name", "model.revision")
 
 
 def with_earlier_defaults(config: Config) -> Config:
@@ -58,10 +63,11 @@ def check_changes(folder: Path, settings: Mapping[str, Any]) -> None:
     """
     changes = {
         key: f"{key} was {before!r} and is now {after!r}"
-        for key, before, after in _differences(_stored_config(folder), settings)
+        for key, before, after in _differences(hide_secrets(_stored_config(folder)), settings)
         if key != "train.output_dir"
     }
-    if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
+    refused = _FIXED if read_fingerprints(folder).get(WEIGHTS) else (*_FIXED, *_LOCATION)
+    if fixed := [text for key, text in changes.items() if key.startswith(refused)]:
         raise InputError(
             f"Cannot resume {folder}: {'; '.join(fixed)}. "
             f"Use --config {folder / CONFIG}, or start a new run with train.output_dir=FOLDER."
@@ -70,9 +76,27 @@ def check_changes(folder: Path, settings: Mapping[str, Any]) -> None:
         logger.warning(f"Resuming with a changed config: {'; '.join(changes.values())}.")
 
 
+def part_from_original(folder: Path) -> None:
+    """See that a copy of a run writes neither to the original's logs nor to its W&B run."""
+    for log in (folder / name for name in LOGS):
+        if log.is_file() and (log.is_symlink() or log.stat().st_nlink > 1):
+            shutil.copyfile(log, log.with_name(f".{log.name}.copy")).replace(log)
+    if not (folder / WANDB_ID).is_file():
+        return
+    written = parse_yaml((folder / CONFIG).read_text(encoding="utf-8"), str(folder / CONFIG))
+    original = written.get("train", {}).get("output_dir", folder)
+    if not is_folder(original, folder) and (Path(original).expanduser() / WANDB_ID).is_file():
+        (folder / WANDB_ID).unlink()
+
+
 def _stored_config(folder: Path) -> dict[str, Any]:
     stored = read_config(folder / CONFIG) if (folder / CONFIG).is_file() else {}
     if not {"library_versions", "algorithm"} <= stored.keys():
+        if any((folder / name).exists() for name in (CHECKPOINTS, *LOGS)):
+            raise InputError(
+                f"Cannot resume {folder}: its {CONFIG} is missing, or is not the run's own. "
+                "Restore that file, or start again with another train.output_dir."
+            )
         raise InputError(
             f"There is no run to resume in {folder}. "
             "Check train.output_dir, or leave out --resume to start one."

@@ -5,9 +5,10 @@ import math
 import mmap
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,30 +17,39 @@ from filelock import FileLock, Timeout
 from thinkrl import __version__
 from thinkrl.data.records import Episode
 from thinkrl.training.config.schema import Config
+from thinkrl.training.config.stored import without_idle_correction
 from thinkrl.training.config.yaml_text import dump_yaml
 from thinkrl.training.saving.checkpoints import Checkpoints
 from thinkrl.training.saving.layout import (
     CHECKPOINTS,
     CONFIG,
+    FINGERPRINTS,
     LOGS,
     METRICS,
     MODEL,
     SPLIT,
     TEMPLATE,
 )
-from thinkrl.training.saving.resuming import check_changes
+from thinkrl.training.saving.missing import missing_from_model
+from thinkrl.training.saving.resuming import check_changes, part_from_original
 from thinkrl.utils.errors import InputError, first_line
-from thinkrl.utils.files import explaining_writes, remove_atomically, write_atomically
+from thinkrl.utils.files import explaining_writes, write_atomically
 from thinkrl.utils.logging import logger
 from thinkrl.utils.ranks import ALONE, Ranks
+from thinkrl.utils.secrets import hide_secrets, without_keys
 
 _LOCK = ".lock"
 _RESULTS = (CHECKPOINTS, MODEL, "critic")
-_RECORDS = (CONFIG, TEMPLATE, SPLIT, *LOGS)
+_RECORDS = (CONFIG, FINGERPRINTS, TEMPLATE, SPLIT, *LOGS)
 
 
 class RunFolder:
-    """One run's files. `claim` is the way to get one. Only the main rank writes the logs."""
+    """One run's files. `claim` is the way to get one. Only the main rank writes the logs.
+
+    Attributes:
+        settings: The resolved config, without any key.
+        finished_outputs: The folders that a resumed run had written at this very end already.
+    """
 
     def __init__(self, config: Config, ranks: Ranks = ALONE) -> None:
         self.ranks = ranks
@@ -48,7 +58,9 @@ class RunFolder:
         keep = config.train.keep_checkpoints
         self.checkpoints = Checkpoints(self.path / CHECKPOINTS, keep, ranks)
         unread = None if config.is_online else {"rewards", "rollout", "step_scorer"}
-        self.settings = config.model_dump(mode="json", exclude=unread, fallback=repr)
+        settings = config.model_dump(mode="json", exclude=unread, fallback=repr)
+        self.settings = without_idle_correction(hide_secrets(settings))
+        self.finished_outputs: list[str] = []
         libraries = {name: version(name) for name in ("torch", "transformers")}
         self.settings["library_versions"] = {"thinkrl": __version__, **libraries}
 
@@ -74,6 +86,11 @@ class RunFolder:
         """Store the resolved config, which can be passed to `--config` as it is."""
         text = dump_yaml(self.settings)
         self.write(lambda: write_atomically(self.path / CONFIG, text), CONFIG)
+
+    def write_fingerprints(self, fingerprints: Mapping[str, Mapping[str, str]]) -> None:
+        """Store the hashes of the run's inputs."""
+        text = json.dumps(fingerprints, indent=2) + "\n"
+        self.write(lambda: write_atomically(self.path / FINGERPRINTS, text), FINGERPRINTS)
 
     def write_template(self, source: str | None) -> None:
         """Store a chat template that ThinkRL has supplied, for the export of a checkpoint."""
@@ -103,7 +120,8 @@ class RunFolder:
                 "status": episode.status,
                 **({"out_of_turns": True} if episode.out_of_turns else {}),
                 "rewards": episode.rewards,
-                **{k: v for k in ("outcomes", "notes", "failures") if (v := getattr(episode, k))},
+                **{k: v for k in ("outcomes", "notes") if (v := getattr(episode, k))},
+                **({"failures": _masked(episode.failures)} if episode.failures else {}),
                 **({"turns": episode.turns} if len(episode.turns) > 1 else {}),
             }
             for group_id, group in enumerate(groups)
@@ -133,6 +151,15 @@ class RunFolder:
         """Return the lengths of the logs, for a checkpoint."""
         return {path.name: path.stat().st_size for path in self.logs()}
 
+    def records(self) -> list[str]:
+        """Return the files that describe the run's inputs, for a checkpoint."""
+        return [name for name in (FINGERPRINTS, SPLIT, TEMPLATE) if (self.path / name).is_file()]
+
+    def name_missing(self, records: Iterable[str]) -> None:
+        """Warn of each file that was there when a checkpoint was written, and is gone."""
+        for path in (self.path / name for name in records if name not in self.records()):
+            logger.warning(f"{path} is missing. It is written anew, from the inputs as they are.")
+
     def rewind_logs(self, sizes: Mapping[str, int]) -> None:
         """Drop what was logged after a checkpoint, as those steps will run again."""
 
@@ -141,14 +168,27 @@ class RunFolder:
                 os.truncate(path, _end_of_last_line(path, sizes.get(path.name, 0)))
             left = self.log_sizes()
             for name in (name for name, size in sizes.items() if left.get(name, 0) != size):
-                logger.warning(f"{self.path / name} has been cut or edited, and may lack steps.")
+                fault = (
+                    "has been cut or edited, and may" if name in left else "is missing, and will"
+                )
+                logger.warning(f"{self.path / name} {fault} lack steps.")
 
         self.write(rewind)
 
-    def start_again(self) -> None:
-        """Empty the logs of a run that has no checkpoint, unless it has finished."""
+    def start_again(self, save_every: int | None) -> None:
+        """Empty the logs of a run that has no checkpoint, unless it has finished or lost them."""
         self.refuse_to_repeat(after=0)
-        logger.warning("The run stopped before its first checkpoint, so it starts again.")
+        last_step = self.ranks.on_main(self._last_step, "reading the logs")
+        # A save waits for the one before, so the first is whole once the second has begun.
+        if save_every is not None and last_step > 2 * save_every:
+            raise InputError(
+                f"{self.path} got to step {last_step}, but has no checkpoint. Restore "
+                f"{self.path / CHECKPOINTS}, or start again with another train.output_dir."
+            )
+        logger.warning(
+            f"There is nothing in {self.path / CHECKPOINTS}, as when a run has stopped before its "
+            "first checkpoint, so it starts again."
+        )
         self.rewind_logs({})
 
     def refuse_to_repeat(self, after: int) -> None:
@@ -163,14 +203,26 @@ class RunFolder:
                 f"new run with model.name={self.model_dir} and another train.output_dir."
             )
 
-    def set_aside(self, outputs: Iterable[str]) -> None:
+    def reopen(self, outputs: Collection[str], step: int, last_step: int) -> None:
+        """Set the outputs of an earlier end aside, unless they are whole and the run ends there."""
+
+        def find_finished() -> list[str]:
+            if lacking := missing_from_model(self.model_dir):
+                logger.warning(f"{self.model_dir} lacks {', '.join(lacking)}.")
+            is_same_end = step == last_step == self._last_step() and not lacking
+            return [name for name in outputs if is_same_end and (self.path / name).exists()]
+
+        self.finished_outputs = self.ranks.on_main(find_finished, "reading the logs")
+        self.set_aside([name for name in outputs if name not in self.finished_outputs], step)
+
+    def set_aside(self, outputs: Iterable[str], step: int) -> None:
         """Name the outputs of an earlier end by their step, as `model/` means a finished run."""
 
         def rename() -> None:
             for path in filter(Path.exists, (self.path / name for name in outputs)):
-                aside = path.with_name(f"{path.name}-step-{self._last_step():06d}")
-                if aside.exists():
-                    remove_atomically(aside)
+                stem = f"{path.name}-step-{max(self._last_step(), step):06d}"
+                names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
+                aside = next(free for free in map(path.with_name, names) if not free.exists())
                 logger.info(f"The {path.name} that the run ended with is now {path.rename(aside)}.")
 
         self.write(rename)
@@ -202,6 +254,9 @@ class RunFolder:
                     f"{self.path} has a {taken[0]}, and an earlier run is never overwritten. "
                     "Continue it with --resume, or start another with train.output_dir=FOLDER."
                 )
+            if resume:
+                with explaining_writes(self.path):
+                    part_from_original(self.path)
             yield
         finally:
             is_worthless = not taken and not self.has_trained()
@@ -228,6 +283,10 @@ class RunFolder:
                 raise
 
         self.write(append, log)
+
+
+def _masked(reasons: Mapping[str, str]) -> dict[str, str]:
+    return {label: without_keys(reason) for label, reason in reasons.items()}
 
 
 def _end_of_last_line(path: Path, limit: int) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 from thinkrl.data.batch import Batch
 from thinkrl.data.loader import RowLoader
 from thinkrl.data.records import Episode
+from thinkrl.data.splits import Splits
 from thinkrl.utils.ranks import Ranks
 
 Item = TypeVar("Item")
@@ -22,6 +23,10 @@ class Observations:
 
 class BatchSource(Protocol):
     """Gives the trainer a batch for each step, and measures the policy on held-out data."""
+
+    @property
+    def splits(self) -> Splits[Any]:
+        """The rows."""
 
     def next_batch(self, step: int) -> tuple[Batch, Observations]:
         """Return the batch of `step`, counted from 1."""

@@ -44,6 +44,11 @@ class ExampleSource:
             metrics["length_accuracy"] = length_accuracy(self._examples.eval)
         return Observations({f"eval/{name}": value for name, value in metrics.items()})
 
+    @property
+    def splits(self) -> Splits[Example]:
+        """See `BatchSource.splits`."""
+        return self._examples
+
     def settle(self) -> None:
         """See `BatchSource.settle`. Nothing runs in the background."""
 

@@ -124,6 +124,11 @@ class RolloutSource:
         groups = self._rewards.score(finish(step))
         return Observations(summarise_evaluation([group[0] for group in groups]), groups)
 
+    @property
+    def splits(self) -> Splits[Task]:
+        """See `BatchSource.splits`."""
+        return self._tasks
+
     def settle(self) -> None:
         """See `BatchSource.settle`."""
         self._runner.settle()

@@ -1,0 +1,1 @@
+"""Hashes of what a run reads besides its config: weights, rows and code."""
