@@ -200,3 +200,11 @@ def test_samples_become_pairs_that_dpo_trains_on(cli, run, server, config):
     dpo |= {"data": {"train": "out.jsonl", "eval": None}}
     thinkrl.train(dpo, ["train.steps=1", "train.output_dir=dpo"], progress=False)
     assert tiny.read_jsonl(Path("dpo/metrics.jsonl"))[-1]["loss"] == pytest.approx(0.6931, abs=1e-3)
+
+
+def test_a_cut_off_answer_is_not_chosen_over_a_finished_one(run, server):
+    server.judge_with(prefer_larger)
+    ends = zip("1234", ("finished", "truncated", "truncated", "finished"), strict=True)
+    rows = [{"question": "q", "completion": text, "status": status} for text, status in ends]
+    assert "1 of 2 pairs kept" in run("pairs", rows)[1]
+    assert tiny.read_jsonl(Path("out.jsonl"))[0]["chosen"] == "4"
