@@ -1,4 +1,4 @@
-# The first stage of run.sh. It is short on purpose, so that RL has something left to teach.
+# The first stage of run.sh.
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
