@@ -61,7 +61,8 @@ class MaskedAttention:
         """Gather small windows at once, as each gather's backward pass fills a whole pack."""
         if not self._is_gathered:
             return [states] * len(self._keys)
-        return states.index_select(2, torch.cat(self._keys)).split([*map(len, self._keys)], dim=2)
+        gathered = states.index_select(2, torch.cat(self._keys))
+        return torch.split(gathered, [len(keys) for keys in self._keys], dim=2)
 
     def _earlier_keys(self, nodes: Tensor, block: Tensor) -> Tensor:
         ancestors = nodes[(nodes < block[0]) & (block[0] < self._ends)]

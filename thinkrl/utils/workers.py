@@ -2,6 +2,7 @@
 
 import ctypes
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -32,7 +33,8 @@ class Worker(threading.Thread):
 
     def interrupt(self) -> None:
         """Raise `Interrupted` at the thread's next line of Python, so a loop stops taking CPU."""
-        if self.is_alive():
+        # Under a debugger or coverage, Python 3.11 hangs for as long as the exception is pending.
+        if self.is_alive() and sys.gettrace() is None:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(self.ident or 0), ctypes.py_object(Interrupted)
             )
