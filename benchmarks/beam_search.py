@@ -17,22 +17,22 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from thinkrl.data.readers import read_rows
+from thinkrl.config.files import read_config, shipped_configs
+from thinkrl.data.readers.sources import read_rows
 from thinkrl.data.records import Task
 from thinkrl.reasoning.batching import run_together
 from thinkrl.reasoning.equations import equations
-from thinkrl.training.commands.workshop import ReasoningConfig, Workshop
-from thinkrl.training.config.files import read_config, shipped_configs
+from thinkrl.reasoning.runtime import ReasoningConfig, SearchRuntime
 
 BEAMS, WIDTH, MAX_STEPS, MAX_STEP_TOKENS = 2, 4, 4, 20
 Beam = tuple[int, ...]
 
 
-def with_thinkrl(config: Any, workshop: Workshop, tasks: Sequence[Task]) -> int:
+def with_thinkrl(config: Any, runtime: SearchRuntime, tasks: Sequence[Task]) -> int:
     """Run the search, and return the tokens that it generated."""
-    explorers = [workshop.explorer(task, index) for index, task in enumerate(tasks)]
+    explorers = [runtime.explorer(task, index) for index, task in enumerate(tasks)]
     works = [config.search.run(explorer) for explorer in explorers]
-    run_together(works, workshop.sampler, config.step_scorer.build())
+    run_together(works, runtime.sampler, config.step_scorer.build())
     return sum(explorer.num_tokens for explorer in explorers)
 
 
@@ -98,14 +98,14 @@ def main() -> None:
     changes["rollout.max_new_tokens"] = MAX_STEPS * MAX_STEP_TOKENS
     config = ReasoningConfig.from_mapping(read_config(shipped_configs()["reasoning/beam"], changes))
     with ExitStack() as cleanup:
-        workshop = Workshop(config, cleanup)
-        tasks = workshop.tasks(list(read_rows(config.data.train, "eval"))[: options.problems])
+        runtime = SearchRuntime(config, cleanup)
+        tasks = runtime.tasks(list(read_rows(config.data.train, "eval"))[: options.problems])
         model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
-        tokenizer = workshop.context.renderer.tokenizer
+        tokenizer = runtime.context.renderer.tokenizer
         ends = {token for token in range(len(tokenizer)) if "\n" in tokenizer.decode([token])}
         plain = partial(with_generate, model, tokenizer, ends, config.rollout.temperature)
-        with_thinkrl(config, workshop, tasks[:1])  # Loads the model.
-        own = timed("ThinkRL", partial(with_thinkrl, config, workshop, tasks), options.repeats)
+        with_thinkrl(config, runtime, tasks[:1])  # Loads the model.
+        own = timed("ThinkRL", partial(with_thinkrl, config, runtime, tasks), options.repeats)
         others = [
             timed("generate, all problems at once", partial(plain, tasks), options.repeats),
             timed("generate, one by one", lambda: sum(plain([t]) for t in tasks), options.repeats),

@@ -24,7 +24,7 @@ from torch.utils.benchmark import Timer
 from workloads import GRPO_WORKLOADS, Job, dpo_job, grpo_job
 
 from thinkrl import InputError
-from thinkrl.models.products import product
+from thinkrl.models.kernels.onednn_linear import product
 
 _ROW = "{:<11}{:<16}{:>9}{:>14}{:>10}{:>10}{:>8}{:>9}{:>9}"
 _HEADINGS = ("seconds", "least, most", "sampling", "the rest", "tokens", "peak GB", "of rate")

@@ -9,7 +9,7 @@ import sys
 from thinkrl.data.tasks.arithmetic import arithmetic
 from thinkrl.models import CausalPolicy
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.peft.adapters import load_for_inference
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
 from thinkrl.utils.tokenizer import decode, encode, render_chat

@@ -17,7 +17,7 @@ import torch
 from workloads import Job, Rows
 
 from thinkrl.data.config import DataSource
-from thinkrl.data.readers import read_rows
+from thinkrl.data.readers.sources import read_rows
 
 HERE = Path(__file__).parent
 MODEL, HUB_GSM8K = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/gsm8k"

@@ -4,20 +4,27 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from thinkrl.utils.errors import InputError, StoppedError, ThinkRLError
+from thinkrl.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from thinkrl.api import (
+        check,
+        evaluate,
+        export,
+        generate,
+        label_steps,
+        load_config,
+        reason,
+        score,
+        train,
+    )
+    from thinkrl.diagnostics.checking.result import CheckResult
+    from thinkrl.diagnostics.report.api import report
     from thinkrl.peft.export import ExportCheck
-    from thinkrl.training.api import train
-    from thinkrl.training.checking.api import check
-    from thinkrl.training.checking.result import CheckResult
-    from thinkrl.training.commands.api import evaluate, export, generate, label_steps, reason, score
-    from thinkrl.training.commands.judge import pairs, rubrics
-    from thinkrl.training.config.files import load_config
-    from thinkrl.training.config.schema import Config
-    from thinkrl.training.report.api import report
+    from thinkrl.rewards.judging.label_rows import pairs, rubrics
     from thinkrl.training.result import TrainResult
+    from thinkrl.training.schema import Config
 
-__version__ = "0.1.0"
 __all__ = [
     "CheckResult",
     "Config",
@@ -42,22 +49,22 @@ __all__ = [
 
 # Imported on first use, so that the command line answers --help without loading torch.
 _LAZY = {
-    "CheckResult": "thinkrl.training.checking.result",
-    "Config": "thinkrl.training.config.schema",
+    "CheckResult": "thinkrl.diagnostics.checking.result",
+    "Config": "thinkrl.training.schema",
     "ExportCheck": "thinkrl.peft.export",
     "TrainResult": "thinkrl.training.result",
-    "check": "thinkrl.training.checking.api",
-    "evaluate": "thinkrl.training.commands.api",
-    "export": "thinkrl.training.commands.api",
-    "generate": "thinkrl.training.commands.api",
-    "label_steps": "thinkrl.training.commands.api",
-    "load_config": "thinkrl.training.config.files",
-    "pairs": "thinkrl.training.commands.judge",
-    "reason": "thinkrl.training.commands.api",
-    "report": "thinkrl.training.report.api",
-    "rubrics": "thinkrl.training.commands.judge",
-    "score": "thinkrl.training.commands.api",
-    "train": "thinkrl.training.api",
+    "check": "thinkrl.api",
+    "evaluate": "thinkrl.api",
+    "export": "thinkrl.api",
+    "generate": "thinkrl.api",
+    "label_steps": "thinkrl.api",
+    "load_config": "thinkrl.api",
+    "pairs": "thinkrl.rewards.judging.label_rows",
+    "reason": "thinkrl.api",
+    "report": "thinkrl.diagnostics.report.api",
+    "rubrics": "thinkrl.rewards.judging.label_rows",
+    "score": "thinkrl.api",
+    "train": "thinkrl.api",
 }
 
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification
 
 import thinkrl
 from tests import tiny
-from tests.test_looped import ouro
+from tests.test_models.test_looped import ouro
 from thinkrl.registry import ALGORITHM_REGISTRY
 
 NAMES = list(ALGORITHM_REGISTRY)

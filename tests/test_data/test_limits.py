@@ -11,7 +11,7 @@ from thinkrl import InputError
 from thinkrl.data.config import DataConfig, DataSource
 from thinkrl.data.examples import RENDERERS
 from thinkrl.data.prompts import PromptRenderer
-from thinkrl.data.readers import read_rows
+from thinkrl.data.readers.sources import read_rows
 from thinkrl.data.records import Row
 from thinkrl.utils import limits
 

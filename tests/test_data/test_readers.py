@@ -9,7 +9,7 @@ import pytest
 from tests import tiny
 from thinkrl import InputError
 from thinkrl.data.config import DataSource
-from thinkrl.data.readers import read_rows
+from thinkrl.data.readers.sources import read_rows
 from thinkrl.data.tasks.arithmetic import arithmetic
 
 ROWS = [{"question": 'Say "a, b"\nthen stop', "answer": "007"}, {"question": "é?", "answer": "NA"}]

@@ -17,8 +17,8 @@ from tests import tiny
 from thinkrl import InputError
 from thinkrl.data.config import DataConfig, DataSource
 from thinkrl.data.examples import RENDERERS
-from thinkrl.data.readers import read_rows
-from thinkrl.data.reading import json_rows
+from thinkrl.data.readers import json_rows
+from thinkrl.data.readers.sources import read_rows
 from thinkrl.rewards.judging.tables import write_output
 
 ROWS = [

@@ -10,9 +10,9 @@ import torch
 import thinkrl
 from tests import tiny
 from tests.test_docs.blocks import ROOT
-from thinkrl.models.scratch import character_tokenizer
+from thinkrl.config.files import read_config
+from thinkrl.models.loading.scratch import character_tokenizer
 from thinkrl.registry import TASK_REGISTRY
-from thinkrl.training.config.files import read_config
 
 HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-0.5B-Instruct")
 

@@ -9,7 +9,7 @@ from docs._ext import reference, tables
 from tests.test_docs.blocks import PAGES, ROOT
 from thinkrl import Config, registry
 from thinkrl.integration import ChatConfig
-from thinkrl.training.commands.workshop import ReasoningConfig
+from thinkrl.reasoning.runtime import ReasoningConfig
 
 
 def _text_of(page):

@@ -20,11 +20,11 @@ from docs._ext.tables import options_of
 from tests.test_docs import given
 from tests.test_docs.blocks import PAGES, ROOT, Block, blocks_of
 from thinkrl import registry
+from thinkrl.config.files import read_config
 from thinkrl.integration import SandboxConfig
 from thinkrl.rewards.judging.grader import GraderConfig
+from thinkrl.rollouts.command_config import CommandConfig
 from thinkrl.scripts.cli import app
-from thinkrl.training.commands.shared import CommandConfig
-from thinkrl.training.config.files import read_config
 from thinkrl.utils.imports import import_object
 
 # These promise to work as they stand, so nothing is supplied to them.

@@ -13,12 +13,12 @@ import threading
 import pytest
 
 import thinkrl
-from tests.test_environments.scripted import make_tokenizer, play
+from tests.test_rollouts.scripted import make_tokenizer, play
+from thinkrl.diagnostics.checking.tools import judge_tools
 from thinkrl.environments import Environment, Step, ToolEnvironment
-from thinkrl.evaluation.summary import summarise_rollouts
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards
-from thinkrl.training.checking.tools import judge_tools
+from thinkrl.rollouts.metrics import summarise_rollouts
 from thinkrl.utils.errors import StoppedError
 
 TOKENIZER = make_tokenizer()

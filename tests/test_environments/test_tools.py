@@ -3,12 +3,12 @@ import shutil
 
 import pytest
 
-from tests.test_environments.scripted import make_tokenizer
+from tests.test_rollouts.scripted import make_tokenizer
 from thinkrl import InputError
 from thinkrl.data.chat.format import ChatFormat
 from thinkrl.data.chat.template import PROBE_TOOL
 from thinkrl.data.config import DataSource
-from thinkrl.data.readers import read_rows
+from thinkrl.data.readers.sources import read_rows
 from thinkrl.data.records import Episode, Task
 from thinkrl.environments.calculator import calculator
 from thinkrl.registry import ENVIRONMENT_REGISTRY, REWARD_REGISTRY

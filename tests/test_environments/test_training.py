@@ -7,7 +7,7 @@ import torch
 
 import thinkrl
 from tests import tiny
-from tests.test_environments.scripted import make_tokenizer
+from tests.test_rollouts.scripted import make_tokenizer
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.sampling import LocalSampler
 

@@ -6,7 +6,7 @@ from scipy.stats import binom, binomtest
 
 from thinkrl import InputError
 from thinkrl.evaluation import bootstrap_interval, majority_vote, pass_at_k
-from thinkrl.evaluation.figures import compare, estimates
+from thinkrl.evaluation.metrics import compare, estimates
 
 
 @pytest.mark.parametrize(("correct", "k"), [(3, 5), (0, 4), (3, 1), (1, 10), (8, 3)])

@@ -8,7 +8,7 @@ import yaml
 
 import thinkrl
 from tests.tiny import read_jsonl, write_jsonl
-from thinkrl.training.commands.inputs import read_inputs
+from thinkrl.config.command_inputs import read_inputs
 
 CUT_OFF, REFUSED = "Let me see", None
 # Four replies to each prompt, whose gold answer is 7.

@@ -10,9 +10,11 @@ from transformers import PreTrainedModel
 import thinkrl
 from tests.tiny import read_jsonl, write_jsonl
 from thinkrl import InputError, ThinkRLError
-from thinkrl.evaluation import scoring
-from thinkrl.evaluation.partial import PartialRows
-from thinkrl.training.commands import evaluate, generate, reason
+from thinkrl.evaluation import evaluate
+from thinkrl.reasoning import reason
+from thinkrl.rewards import score_rows as scoring
+from thinkrl.rollouts import generate
+from thinkrl.utils.output import PartialRows
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pytest
 
 import thinkrl
 from tests import tiny
-from tests.test_chat.formats import make_tokenizer
+from tests.test_data.test_chat.formats import make_tokenizer
 
 ROOT = Path(__file__).parents[2]
 RECORD = "printf '%s\\0' \"$@\""

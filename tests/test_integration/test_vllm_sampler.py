@@ -20,13 +20,13 @@ from tests.test_integration.servers import (
     wait_for,
 )
 from tests.test_integration.stand_in import Refusal, StandIn
+from thinkrl.engine.ranks import Ranks
 from thinkrl.integration.vllm_client import ServerError, WeightsLostError
-from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.peft.merging import merged_tensors
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
 from thinkrl.sampling.vllm import VLLMSampler, check_server
 from thinkrl.utils.errors import InputError, ThinkRLError
-from thinkrl.utils.ranks import Ranks
 
 
 def open_sampler(server, model, *, config=None, **options):

@@ -11,7 +11,7 @@ from tests.test_rewards.episodes import make_episode
 from thinkrl import InputError, generate, train
 from thinkrl.data import Batch
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.peft.adapters import load_for_inference
 from thinkrl.rewards.reward_model import RewardModelReward
 

@@ -15,9 +15,9 @@ from tests.test_models.test_packing import CPU, prefixes, sequence_lists
 from tests.test_sampling.test_local import make_sampler
 from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy
-from thinkrl.models.layers import TokenMixing
-from thinkrl.models.packing import PrefixTree
-from thinkrl.models.tree_recurrence import TreeRecurrence
+from thinkrl.models.attention.layers import TokenMixing
+from thinkrl.models.attention.packing import PrefixTree
+from thinkrl.models.attention.tree_recurrence import TreeRecurrence
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
 from thinkrl.sampling.cache import SharedPrefixCache
 

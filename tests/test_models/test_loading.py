@@ -5,8 +5,8 @@ from transformers import AutoModelForSequenceClassification
 from tests import tiny
 from thinkrl import InputError
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.devices import choose_dtype
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading.devices import choose_dtype
+from thinkrl.models.loading.source import ModelSource
 
 
 def open_model(name, **settings):

@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves
 
 from tests import tiny
 from thinkrl.data import Batch
-from thinkrl.models import CausalPolicy, head, logprobs
+from thinkrl.models import CausalPolicy
+from thinkrl.models.kernels import head, logprobs
 
 VOCAB_SIZE = 1009
 

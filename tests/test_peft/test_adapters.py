@@ -13,7 +13,7 @@ from thinkrl import InputError, ThinkRLError
 from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.peft.adapters import load_for_inference, load_for_training
 from thinkrl.peft.config import PeftConfig
 from thinkrl.peft.export import export

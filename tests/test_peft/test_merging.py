@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from tests import tiny
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.peft.adapters import load_for_training
 from thinkrl.peft.config import PeftConfig
 from thinkrl.peft.merging import merged_tensors

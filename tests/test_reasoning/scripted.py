@@ -4,7 +4,7 @@ import itertools
 import random
 from collections import defaultdict
 
-from tests.test_environments.scripted import make_tokenizer
+from tests.test_rollouts.scripted import make_tokenizer
 from thinkrl.data.config import DataConfig
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row
@@ -12,7 +12,7 @@ from thinkrl.reasoning.explorer import Explorer, SearchContext
 from thinkrl.reasoning.problem import MathSteps
 from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.sampling import SamplingParams
-from thinkrl.sampling.drawing import Draft
+from thinkrl.sampling.token_sampler import Draft
 
 TOKENIZER = make_tokenizer()
 RENDERER = PromptRenderer(TOKENIZER, DataConfig(), None, 1)

@@ -6,8 +6,8 @@ import yaml
 from tests import tiny
 from tests.test_integration.stand_in import StandIn
 from tests.test_reasoning.scripted import END, TOKENIZER, ScriptedSampler
-from thinkrl.training.commands import label_steps as labelling
-from thinkrl.training.config.files import shipped_configs
+from thinkrl.config.files import shipped_configs
+from thinkrl.reasoning import label_steps as labelling
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def adder(monkeypatch):
         return [f"{total} + {number} = {total + number + slip}{ending}" for slip in (0, 0, 1)]
 
     sampler = ScriptedSampler(options, in_turn=False)
-    monkeypatch.setattr("thinkrl.training.commands.workshop.load_sampler", lambda *_: sampler)
+    monkeypatch.setattr("thinkrl.reasoning.runtime.load_sampler", lambda *_: sampler)
     return sampler
 
 

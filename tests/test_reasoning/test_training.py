@@ -14,8 +14,8 @@ from thinkrl import InputError
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.step_credit import process_advantages, step_gae
 from thinkrl.data.records import Row
-from thinkrl.reasoning.rollouts import TreeRollout
 from thinkrl.registry import ALGORITHM_REGISTRY
+from thinkrl.rollouts.stepwise import TreeRollout
 from thinkrl.sampling import SamplingParams
 
 

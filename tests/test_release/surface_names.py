@@ -18,13 +18,13 @@ from pydantic_core import to_jsonable_python
 
 import thinkrl
 from thinkrl import registry
+from thinkrl.evaluation.config import EvalConfig
 from thinkrl.integration import SandboxConfig
 from thinkrl.integration.http.scorer import ScorerConfig
+from thinkrl.reasoning.runtime import ReasoningConfig
 from thinkrl.rewards.judging.reward import JudgeRewardConfig
 from thinkrl.rewards.judging.rubric import RubricRewardConfig
 from thinkrl.scripts.cli import app
-from thinkrl.training.commands.eval_config import EvalConfig
-from thinkrl.training.commands.workshop import ReasoningConfig
 
 PUBLIC_MODULES = [
     "thinkrl.integration.vllm_client",

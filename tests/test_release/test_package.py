@@ -14,7 +14,7 @@ from hatchling import build
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from thinkrl.training.config.files import copy_shipped_config, read_config, shipped_configs
+from thinkrl.config.files import copy_shipped_config, read_config, shipped_configs
 
 ROOT = Path(__file__).parents[2]
 # What comes with another dependency, at the version that it fixes.

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.test_integration.test_sandbox.marks import needs_bubblewrap
 from tests.test_rewards.episodes import make_episode
-from tests.test_sandbox.marks import needs_bubblewrap
 from thinkrl import InputError
 from thinkrl.integration.sandbox.runner import Sandbox, SandboxError
 from thinkrl.rewards import Failure, Verdict

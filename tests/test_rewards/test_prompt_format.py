@@ -6,8 +6,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import thinkrl
 from tests import tiny
-from tests.test_prm.helpers import build, solution
 from tests.test_rewards.episodes import make_episode
+from tests.test_rewards.test_steps.helpers import build, solution
 from thinkrl.rewards.reward_model import RewardModelReward
 
 ROW = {"prompt": "q", "chosen": "1", "rejected": "2", "steps": ["1", "2"], "first_error": 1}

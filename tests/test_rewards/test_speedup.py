@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from tests.test_integration.test_sandbox.marks import needs_bubblewrap
 from tests.test_rewards.episodes import make_episode
-from tests.test_sandbox.marks import needs_bubblewrap
 from thinkrl import InputError
 from thinkrl.integration.sandbox.runner import Sandbox
 from thinkrl.rewards import Verdict

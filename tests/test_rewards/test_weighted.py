@@ -8,9 +8,9 @@ import torch
 from tests.test_rewards.episodes import make_episode
 from thinkrl import InputError
 from thinkrl.data.records import Trace
-from thinkrl.evaluation.summary import summarise_rollouts
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards
+from thinkrl.rollouts.metrics import summarise_rollouts
 
 
 def build(*entries):

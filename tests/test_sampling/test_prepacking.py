@@ -9,7 +9,7 @@ import torch
 from tests import tiny
 from tests.test_sampling.test_local import make_requests, make_sampler
 from thinkrl.data import Batch
-from thinkrl.models import products
+from thinkrl.models.kernels import onednn_linear as products
 from thinkrl.sampling import prepacking
 from thinkrl.utils.allocator import keeping_freed_memory
 

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import thinkrl
 from tests import tiny
-from tests.test_judging.stand_in import StandIn
+from tests.test_rewards.test_judging.stand_in import StandIn
 from thinkrl.reasoning import Problem
 
 

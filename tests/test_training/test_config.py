@@ -1,12 +1,13 @@
 import pytest
 
 from thinkrl import InputError, load_config
-from thinkrl.training.commands.eval_config import EvalConfig
-from thinkrl.training.commands.workshop import ReasoningConfig
-from thinkrl.training.config.files import read_config, shipped_configs
-from thinkrl.training.config.schema import Config
-from thinkrl.training.config.sections import TrainConfig
+from thinkrl.config.files import read_config, shipped_configs
+from thinkrl.config.train import TrainConfig
+from thinkrl.evaluation.config import EvalConfig
+from thinkrl.reasoning.runtime import ReasoningConfig
+from thinkrl.rollouts.command_config import TRAINING_SECTIONS
 from thinkrl.training.schedule import learning_rate_factor
+from thinkrl.training.schema import Config
 
 BASE = {"model": "some/model", "algorithm": "grpo"}
 
@@ -131,3 +132,7 @@ def test_an_offline_algorithm_refuses_a_rollout_until_it_is_removed():
     with pytest.raises(InputError, match="rollout=null"):
         load_config(values)
     assert not load_config(values, ["rollout=null"]).is_online
+
+
+def test_the_other_commands_know_every_section_of_a_training_config():
+    assert Config.model_fields.keys() == TRAINING_SECTIONS

@@ -19,7 +19,7 @@ from thinkrl.data.config import DataConfig
 from thinkrl.data.loader import RowLoader
 from thinkrl.data.records import Row
 from thinkrl.data.splits import Splits
-from thinkrl.models import fingerprint
+from thinkrl.models.loading import fingerprint
 from thinkrl.training.fingerprints.code import code_fingerprints
 from thinkrl.training.fingerprints.rows import data_fingerprints
 

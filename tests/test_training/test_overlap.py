@@ -10,21 +10,22 @@ import pytest
 import thinkrl
 from tests import tiny
 from tests.test_integration.stand_in import StandIn
+from thinkrl.config.train import TrainConfig
 from thinkrl.data.config import DataConfig
 from thinkrl.data.loader import RowLoader
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Row, Task, Trace
-from thinkrl.environments.rollout import SingleTurnRollout
+from thinkrl.engine.ranks import ALONE
 from thinkrl.integration.vllm_client import WeightsLostError
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards
-from thinkrl.training.config.sections import RolloutConfig, TrainConfig
-from thinkrl.training.rollouts import Rollouts
+from thinkrl.rollouts.base import SingleTurnRollout
+from thinkrl.rollouts.building import Rollouts
+from thinkrl.rollouts.config import RolloutConfig
+from thinkrl.rollouts.runner import ServerRunner
+from thinkrl.rollouts.stored_episodes import restore_groups, store_groups
 from thinkrl.training.saving.checkpoints import Checkpoints
 from thinkrl.training.sources.online import RolloutSource
-from thinkrl.training.sources.runners import ServerRunner
-from thinkrl.training.sources.stored_episodes import restore_groups, store_groups
-from thinkrl.utils.ranks import ALONE
 
 
 class ScriptedSampler:

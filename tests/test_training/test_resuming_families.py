@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 
 import thinkrl
 from tests import tiny
-from tests.test_diffusion.helpers import make_model
-from tests.test_looped import ouro
+from tests.test_models.test_diffusion.helpers import make_model
+from tests.test_models.test_looped import ouro
 from thinkrl.algorithms.sft import SFTConfig
 
 OFFLINE = {"rewards": None, "rollout": None}

@@ -20,10 +20,11 @@ import yaml
 
 import thinkrl
 from tests import tiny
-from thinkrl.algorithms.engine import Engine
 from thinkrl.data.loader import RowLoader
-from thinkrl.sampling.drawing import Draft
-from thinkrl.training.saving import checkpoint_files, ending
+from thinkrl.engine.base import Engine
+from thinkrl.sampling.token_sampler import Draft
+from thinkrl.training.saving import checkpoint_files
+from thinkrl.training.saving import shutdown as ending
 from thinkrl.utils import stopping
 from thinkrl.utils.files import WriteError
 

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import thinkrl
 from tests import tiny
 from thinkrl import InputError
-from thinkrl.training.monitoring.trackers import ProgressTracker
+from thinkrl.training.trackers import ProgressTracker
 
 
 def train(config, resume=False, **overrides):
@@ -288,7 +288,7 @@ def test_progress_shows_the_reward_and_the_time_left(is_terminal):
 @pytest.mark.parametrize(
     ("target", "advice"),
     [
-        ("thinkrl.algorithms.engine.Engine.backward", r"Lower train\.max_tokens_per_microbatch"),
+        ("thinkrl.engine.base.Engine.backward", r"Lower train\.max_tokens_per_microbatch"),
         ("thinkrl.sampling.local.LocalSampler.sample", r"Lower rollout\.max_concurrent"),
         ("thinkrl.training.building.load_for_training", r"train\.distributed=fsdp"),
     ],

@@ -11,7 +11,7 @@ import torch
 
 from tests.test_rewards.episodes import make_episode
 from thinkrl.data import Trace
-from thinkrl.evaluation.summary import summarise_rollouts
+from thinkrl.rollouts.metrics import summarise_rollouts
 from thinkrl.utils import metrics
 from thinkrl.utils.metrics import describe, entropy
 

@@ -14,17 +14,17 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from thinkrl.algorithms.config import AlgorithmConfig
-from thinkrl.algorithms.engine import Engine, EngineFactory, Trainable
 from thinkrl.algorithms.routing import Routing, TrainedMixture
-from thinkrl.algorithms.sharing import Passes, add_up_scores, make_passes, share_of
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
-from thinkrl.models.budget import default_token_budget
-from thinkrl.models.causal import CausalPolicy
+from thinkrl.engine.base import Engine, EngineFactory, Trainable
+from thinkrl.engine.microbatching import Passes, add_up_scores, make_passes, share_of
 from thinkrl.models.family import find_family
-from thinkrl.models.loading import ModelSource
-from thinkrl.models.policy import Policy, Quantity, Scores
-from thinkrl.models.transformer import TransformerPolicy
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.policies.base import Policy, Quantity, Scores
+from thinkrl.models.policies.budget import default_token_budget
+from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.models.policies.transformer import TransformerPolicy
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
 

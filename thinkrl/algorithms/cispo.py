@@ -2,13 +2,13 @@
 
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from thinkrl.algorithms.engine import Beta
 from thinkrl.algorithms.policy_gradient import PolicyGradient
 from thinkrl.algorithms.policy_gradient_config import (
     Objective,
     PolicyGradientConfig,
 )
-from thinkrl.utils.settings import Share
+from thinkrl.config.settings import Share
+from thinkrl.engine.base import Beta
 
 
 class CISPOConfig(PolicyGradientConfig):

@@ -2,9 +2,9 @@
 
 from typing import Self
 
-from thinkrl.algorithms.engine import OptimizerConfig
-from thinkrl.models.loading import ModelSource
-from thinkrl.models.policy import Policy
+from thinkrl.engine.base import OptimizerConfig
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.policies.base import Policy
 
 
 class AlgorithmConfig(OptimizerConfig):

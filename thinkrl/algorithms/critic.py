@@ -4,11 +4,11 @@ from pathlib import Path
 
 from transformers import PreTrainedModel
 
-from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading import ModelSource
-from thinkrl.models.policy import Policy
-from thinkrl.models.scalar import ScalarPolicy, ValueHead
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.policies.base import Policy
+from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.models.policies.scalar import ScalarPolicy, ValueHead
 from thinkrl.peft.adapters import check_trainable, load_for_training
 from thinkrl.utils.errors import InputError
 

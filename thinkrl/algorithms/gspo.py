@@ -5,7 +5,7 @@ from pydantic import NonNegativeFloat
 from thinkrl.algorithms.aggregation import Aggregation
 from thinkrl.algorithms.policy_gradient import PolicyGradient
 from thinkrl.algorithms.policy_gradient_config import Objective, PolicyGradientConfig
-from thinkrl.utils.settings import Share
+from thinkrl.config.settings import Share
 
 
 class GSPOConfig(PolicyGradientConfig):

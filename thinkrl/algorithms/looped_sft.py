@@ -6,7 +6,7 @@ from torch import Tensor
 from thinkrl.algorithms.aggregation import weighted_sum
 from thinkrl.algorithms.sft import SFT, SFTConfig
 from thinkrl.data.batch import Batch
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.looped.family import require_loops
 
 # Keeps the entropy's gradient finite where a gate has saturated.

@@ -18,8 +18,8 @@ from thinkrl.algorithms.objectives import log_ratio, to_ratio
 from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
-from thinkrl.models.head import at_least_float32
-from thinkrl.models.policy import Quantity, Scores
+from thinkrl.models.kernels.head import at_least_float32
+from thinkrl.models.policies.base import Quantity, Scores
 from thinkrl.sampling.sampler import SamplingParams
 from thinkrl.utils.errors import InputError, suggest
 from thinkrl.utils.metrics import describe

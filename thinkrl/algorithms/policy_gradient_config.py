@@ -9,7 +9,7 @@ from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.kl import KLEstimator
 from thinkrl.algorithms.objectives import Correction
 from thinkrl.algorithms.step_credit import StepCredit
-from thinkrl.utils.settings import Share
+from thinkrl.config.settings import Share
 
 Advantage = Literal[
     "group_mean", "leave_one_out", "running_mean", "reward_to_go", "gae", "siblings"

@@ -12,7 +12,6 @@ from thinkrl.algorithms.advantages import gae, token_rewards
 from thinkrl.algorithms.aggregation import weighted_sum
 from thinkrl.algorithms.base import Saveable
 from thinkrl.algorithms.critic import check_critic_model, make_critic
-from thinkrl.algorithms.engine import Trainable
 from thinkrl.algorithms.objectives import value_objective
 from thinkrl.algorithms.policy_gradient import PolicyGradient
 from thinkrl.algorithms.policy_gradient_config import (
@@ -22,11 +21,12 @@ from thinkrl.algorithms.policy_gradient_config import (
     PolicyGradientConfig,
 )
 from thinkrl.algorithms.step_credit import step_gae
+from thinkrl.config.settings import ModelName, Share
 from thinkrl.data.batch import Batch
-from thinkrl.models.loading import ModelSource
-from thinkrl.models.policy import Policy, Quantity
+from thinkrl.engine.base import Trainable
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.policies.base import Policy, Quantity
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.settings import ModelName, Share
 
 
 class PPOConfig(PolicyGradientConfig):

@@ -14,7 +14,7 @@ from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.data.batch import Batch
-from thinkrl.models.scalar import ScalarPolicy
+from thinkrl.models.policies.scalar import ScalarPolicy
 
 
 class PRMConfig(AlgorithmConfig):

@@ -7,7 +7,7 @@ from torch.nn.functional import logsigmoid
 from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.offline import PairAlgorithm, split_pairs
 from thinkrl.data.batch import Batch
-from thinkrl.models.scalar import ScalarPolicy, final_rewards
+from thinkrl.models.policies.scalar import ScalarPolicy, final_rewards
 
 
 class RewardModelConfig(AlgorithmConfig):

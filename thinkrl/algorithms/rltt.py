@@ -8,13 +8,13 @@ from pydantic import NonNegativeFloat, ValidationInfo, field_validator, model_va
 from torch import Tensor, nn
 
 from thinkrl.algorithms.aggregation import Aggregation, weighted_sum
-from thinkrl.algorithms.engine import Trainable
 from thinkrl.algorithms.policy_gradient import PolicyGradient
 from thinkrl.algorithms.policy_gradient_config import Objective, PolicyGradientConfig
 from thinkrl.data.batch import Batch
-from thinkrl.models.loading import ModelSource
+from thinkrl.engine.base import Trainable
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.looped.family import require_loops
-from thinkrl.models.policy import Policy, Quantity, Scores
+from thinkrl.models.policies.base import Policy, Quantity, Scores
 from thinkrl.utils.errors import InputError
 
 Weighting = Literal["exit", "uniform", "progressive", "learned"]

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from thinkrl.algorithms.aggregation import weighted_sum
-from thinkrl.algorithms.engine import Engine, Trainable
-from thinkrl.algorithms.sharing import share_of
 from thinkrl.data.batch import Batch
+from thinkrl.engine.base import Engine, Trainable
+from thinkrl.engine.microbatching import share_of
 from thinkrl.models.experts.balancing import BalancingLoss
 from thinkrl.models.experts.tally import ROW_NUMBERS, Tally
-from thinkrl.models.policy import Quantity
-from thinkrl.models.transformer import TransformerPolicy
+from thinkrl.models.policies.base import Quantity
+from thinkrl.models.policies.transformer import TransformerPolicy
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from thinkrl.data.batch import Batch
 from thinkrl.models.diffusion.config import DiffusionConfig, MaskingConfig
 from thinkrl.models.diffusion.ranking import rank_terms
 from thinkrl.models.diffusion.syntax import require_parsers
-from thinkrl.models.loading import ModelSource
-from thinkrl.models.policy import Policy
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.policies.base import Policy
 from thinkrl.utils.errors import InputError
 
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
 from thinkrl.algorithms.ppo import PPO, PPOConfig
+from thinkrl.config.settings import Share
 from thinkrl.data.batch import Batch
-from thinkrl.models.policy import Scores
-from thinkrl.utils.settings import Share
+from thinkrl.models.policies.base import Scores
 
 
 class VAPOConfig(PPOConfig):

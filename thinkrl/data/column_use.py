@@ -3,8 +3,8 @@
 from typing import Any
 
 from thinkrl.data.config import DataConfig
-from thinkrl.data.readers import read_rows
-from thinkrl.data.reading.layouts import SOURCES, plain_name, standardised
+from thinkrl.data.readers.layouts import SOURCES, plain_name, standardised
+from thinkrl.data.readers.sources import read_rows
 from thinkrl.data.rendering import Renderer
 from thinkrl.utils.errors import InputError
 

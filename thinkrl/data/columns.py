@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from thinkrl.data.config import TEMPLATE_PLACE
-from thinkrl.data.reading.layouts import OWN_PROMPT_COLUMNS
-from thinkrl.data.reading.turns import as_turns
+from thinkrl.data.readers.layouts import OWN_PROMPT_COLUMNS
+from thinkrl.data.readers.turns import as_turns
 from thinkrl.data.records import Message
 from thinkrl.utils.errors import InputError, suggest
 

@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from thinkrl.config.settings import Settings
 from thinkrl.utils.logging import logger
-from thinkrl.utils.settings import Settings
 
 BUILTIN_PREFIX = "builtin:"
 TEXT_OPTIONS = ("encoding", "delimiter", "header_line")

@@ -14,8 +14,8 @@ from transformers import PreTrainedTokenizerBase
 from thinkrl.data.chat.messages import SYSTEM_ROLES, normal_messages
 from thinkrl.data.columns import prompt_column
 from thinkrl.data.config import TEMPLATE_PLACE, DataConfig
-from thinkrl.data.reading.layouts import is_request
-from thinkrl.data.reading.turns import as_turns
+from thinkrl.data.readers.layouts import is_request
+from thinkrl.data.readers.turns import as_turns
 from thinkrl.data.records import Message
 from thinkrl.utils.errors import InputError
 

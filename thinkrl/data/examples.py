@@ -12,8 +12,8 @@ from thinkrl.data.config import DataConfig
 from thinkrl.data.image_places import has_images
 from thinkrl.data.processor import Processor
 from thinkrl.data.prompt_format import note_reasoning
-from thinkrl.data.reading.layouts import COMPLETION_COLUMNS
-from thinkrl.data.reading.turns import as_turns
+from thinkrl.data.readers.layouts import COMPLETION_COLUMNS
+from thinkrl.data.readers.turns import as_turns
 from thinkrl.data.records import Example, Message, Row, Trace
 from thinkrl.data.rendering import DroppedRowError, Renderer
 from thinkrl.data.steps import StepRenderer

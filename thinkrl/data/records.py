@@ -1,5 +1,7 @@
 """The records that pass from one stage of a step to the next."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -220,3 +222,9 @@ def answered(task: Task, text: str, trace: Trace) -> Episode:
     """Return the unscored episode in which a task got one answer."""
     messages = (*task.messages, {"role": "assistant", "content": text})
     return Episode(task, messages, (trace,), opening=task.opening)
+
+
+def row_id(row: Row) -> str:
+    """Return a hash of a rendered row's columns, by which two evaluations are paired."""
+    text = json.dumps(row.columns, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

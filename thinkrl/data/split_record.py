@@ -6,13 +6,15 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from thinkrl.config.run_layout import CONFIG, SPLIT
 from thinkrl.data.records import Row
-from thinkrl.utils.errors import InputError
+from thinkrl.utils.errors import InputError, first_line
 
 FORMAT_VERSION = 1
 _STORED_KEY = np.dtype(">i8")
@@ -101,3 +103,19 @@ def _plain(value: Any) -> Any:
     # The text of an array is abridged, and that of a decoded image holds its address.
     content = value.tobytes() if hasattr(value, "tobytes") else value
     return hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else str(value)
+
+
+def read_split(run: Path) -> SplitRecord | None:
+    """Return the split that a run has stored, or None if it has stored none."""
+    path = run / SPLIT
+    if not path.is_file():
+        return None
+    try:
+        return SplitRecord.from_json(path.read_bytes())
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{path} is damaged ({first_line(error)}). Restore it, or delete it to have the "
+            f"held-out rows worked out from {CONFIG}."
+        ) from error

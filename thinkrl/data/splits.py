@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from thinkrl.data.config import BUILTIN_PREFIX, DataConfig, DataSource
 from thinkrl.data.loader import RowLoader, epoch_order
-from thinkrl.data.readers import read_rows
+from thinkrl.data.readers.sources import read_rows
 from thinkrl.data.records import Row
 from thinkrl.data.rendering import DroppedRowError, Renderer
 from thinkrl.data.split_record import SplitRecord, row_digest

@@ -7,13 +7,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from thinkrl.config.user_code import UserCodeConfig
 from thinkrl.data.records import Message
 from thinkrl.registry import ENVIRONMENT_REGISTRY
 from thinkrl.utils.awaiting import result_of
 from thinkrl.utils.deadlines import USER_ERRORS, DeadlineError, call_within
 from thinkrl.utils.errors import InputError, blaming, describe_exception
 from thinkrl.utils.imports import construct
-from thinkrl.utils.user_code import UserCodeConfig
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,15 @@
 """The folder that an evaluation writes, and reading it back as a baseline."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thinkrl.data.records import Row
-from thinkrl.evaluation.partial import PartialRows, writing_rows
+from thinkrl.data.records import Row, row_id
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.files import explaining_writes, write_atomically
+from thinkrl.utils.output import PartialRows, writing_rows
 
 ROWS, SUMMARY, PAGE = "rows.jsonl", "summary.json", "tree.html"
 
@@ -78,12 +77,6 @@ def making_folder(path: Path, allowed: Sequence[str]) -> Iterator[None]:
         with suppress(OSError):
             for folder in made:
                 folder.rmdir()
-
-
-def row_id(row: Row) -> str:
-    """Return a hash of a rendered row's columns, by which two evaluations are paired."""
-    text = json.dumps(row.columns, sort_keys=True, default=str)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def about(row: Row) -> dict[str, Any]:

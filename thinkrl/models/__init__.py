@@ -3,7 +3,6 @@
 Importing this registers Ouro, Dream and LLaDA with transformers' Auto classes.
 """
 
-from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.diffusion.architectures import (
     DreamConfig,
@@ -14,13 +13,14 @@ from thinkrl.models.diffusion.architectures import (
 from thinkrl.models.diffusion.config import DiffusionConfig
 from thinkrl.models.diffusion.policy import DiffusionPolicy
 from thinkrl.models.family import Family, Feature
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.looped.architecture import OuroConfig
 from thinkrl.models.looped.ouro import OuroForCausalLM
 from thinkrl.models.looped.policy import LoopedPolicy
-from thinkrl.models.policy import Policy, Quantity, Scores
-from thinkrl.models.scalar import ScalarPolicy, ValueHead
-from thinkrl.models.transformer import TransformerPolicy
+from thinkrl.models.policies.base import Policy, Quantity, Scores
+from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.models.policies.scalar import ScalarPolicy, ValueHead
+from thinkrl.models.policies.transformer import TransformerPolicy
 from thinkrl.models.vision.policy import VisionPolicy
 
 __all__ = [

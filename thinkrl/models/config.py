@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
+from thinkrl.config.settings import ModelName, Settings
 from thinkrl.models.diffusion.config import DiffusionConfig
 from thinkrl.models.looped.config import LoopedConfig
 from thinkrl.models.vision.config import VisionConfig
-from thinkrl.utils.settings import ModelName, Settings
 
 _Places = Annotated[dict[str, NonNegativeInt | str], Field(min_length=1)]
 DeviceMap = Literal["auto", "balanced", "sequential"] | _Places

@@ -9,8 +9,8 @@ from thinkrl.models.vision.tower import freeze_tower, has_tower, tower_modules
 from thinkrl.registry import FAMILY_REGISTRY
 
 if TYPE_CHECKING:
-    from thinkrl.models.loading import ModelSource
-    from thinkrl.models.transformer import TransformerPolicy
+    from thinkrl.models.loading.source import ModelSource
+    from thinkrl.models.policies.transformer import TransformerPolicy
 
 Feature = Literal[
     "critic",
@@ -95,7 +95,9 @@ class Family:
             source: Its settings and tokenizer, unless a program passed a bare model.
             **options: Those of `TransformerPolicy`.
         """
-        from thinkrl.models.causal import CausalPolicy  # It needs this module, through `loading`.
+        from thinkrl.models.policies.causal import (
+            CausalPolicy,  # It needs this module, through `loading`.
+        )
 
         freeze_tower(model)
         return CausalPolicy(model, **options)

@@ -6,15 +6,15 @@ from dataclasses import replace
 import torch
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from thinkrl.models.loading import Head, ModelSource
-from thinkrl.models.opening import read_adapter_config
-from thinkrl.models.placement import is_offloaded
-from thinkrl.models.quantization import (
+from thinkrl.models.loading.placement import is_offloaded
+from thinkrl.models.loading.pretrained_config import read_adapter_config
+from thinkrl.models.loading.quantization import (
     BITSANDBYTES,
     DEQUANTIZED_AT_LOAD,
     ask_to_dequantize,
     quantization_method,
 )
+from thinkrl.models.loading.source import Head, ModelSource
 from thinkrl.models.vision.tower import has_tower, tower_modules
 from thinkrl.peft.base_fingerprint import check_base
 from thinkrl.peft.config import PeftConfig

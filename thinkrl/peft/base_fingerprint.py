@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from thinkrl.models.fingerprint import local_folder, weights_fingerprint
-from thinkrl.models.loading import ModelSource
-from thinkrl.models.opening import read_adapter_config
+from thinkrl.models.loading.fingerprint import local_folder, weights_fingerprint
+from thinkrl.models.loading.pretrained_config import read_adapter_config
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.utils.errors import InputError
 
 _FILE = "base_fingerprint.json"

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from thinkrl.utils.settings import Settings
+from thinkrl.config.settings import Settings
 
 Method = Literal["lora", "qlora", "dora", "adalora", "ia3", "prefix_tuning", "p_tuning"]
 

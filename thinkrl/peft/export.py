@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from thinkrl.data.processor import Processor, blank_image
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading import ModelSource
-from thinkrl.models.opening import read_adapter_config
-from thinkrl.models.quiet import without_bars
+from thinkrl.models.loading.pretrained_config import read_adapter_config
+from thinkrl.models.loading.quiet import without_bars
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.vision.tower import tower_modules
 from thinkrl.peft.adapters import adapter_method, load_base, load_for_inference
 from thinkrl.peft.merging import check_layers_merge, merge_adapter

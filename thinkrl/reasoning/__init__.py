@@ -9,7 +9,7 @@ from thinkrl.reasoning.explorer import Explorer
 from thinkrl.reasoning.labelling import Labeller
 from thinkrl.reasoning.problem import Problem
 from thinkrl.reasoning.search import Search, StepSearch, best_first, prune
-from thinkrl.reasoning.tree import Node
+from thinkrl.rollouts.tree import Node
 from thinkrl.utils.reasoning import split_thought
 
 __all__ = [

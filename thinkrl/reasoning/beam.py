@@ -5,7 +5,7 @@ from pydantic import PositiveInt
 from thinkrl.reasoning.batching import Work
 from thinkrl.reasoning.explorer import Explorer
 from thinkrl.reasoning.search import StepSearch, best_first, prune
-from thinkrl.reasoning.tree import Node
+from thinkrl.rollouts.tree import Node
 
 
 class BeamSearch(StepSearch):

@@ -8,10 +8,10 @@ from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Task, Trace
 from thinkrl.reasoning.batching import Work
 from thinkrl.reasoning.problem import Problem
-from thinkrl.reasoning.steps import Span, split_steps
-from thinkrl.reasoning.tree import Node, Status
 from thinkrl.rewards.base import Failure
 from thinkrl.rewards.steps.base import Solution
+from thinkrl.rollouts.steps import Span, split_steps
+from thinkrl.rollouts.tree import Node, Status
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.utils.seeding import derive_seed
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from thinkrl.config.settings import Settings
 from thinkrl.reasoning.batching import Work
 from thinkrl.reasoning.explorer import Explorer
-from thinkrl.reasoning.tree import Node
-from thinkrl.utils.settings import Settings
+from thinkrl.rollouts.tree import Node
 
 Labelled = dict[str, Any]
 

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from thinkrl.reasoning.batching import Work
 from thinkrl.reasoning.explorer import Explorer
 from thinkrl.reasoning.search import StepSearch, prune
-from thinkrl.reasoning.tree import Node
+from thinkrl.rollouts.tree import Node
 
 _BASE = 19652
 

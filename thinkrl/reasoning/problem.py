@@ -9,8 +9,8 @@ from pydantic import PositiveFloat, validate_call
 from thinkrl.data.records import Task
 from thinkrl.rewards.base import Verdict
 from thinkrl.rewards.final_answer import answer_tags, boxes, hash_lines
-from thinkrl.rewards.golds import gold_column
 from thinkrl.rewards.math.reward import MathReward
+from thinkrl.rewards.reference_answers import gold_column
 
 Steps = Sequence[str]
 

@@ -6,11 +6,11 @@ from typing import Literal, get_args
 
 from pydantic import PositiveInt
 
+from thinkrl.config.settings import Settings
 from thinkrl.evaluation.voting import majority_vote
 from thinkrl.reasoning.batching import Work
 from thinkrl.reasoning.explorer import Explorer
-from thinkrl.reasoning.tree import Node
-from thinkrl.utils.settings import Settings
+from thinkrl.rollouts.tree import Node
 
 Vote = Literal["majority_vote", "prm_min_max", "prm_min_vote", "prm_last_max", "prm_last_vote"]
 VOTES: tuple[Vote, ...] = get_args(Vote)

@@ -9,7 +9,7 @@ from pydantic import PositiveInt, model_validator
 from thinkrl.reasoning.batching import Work
 from thinkrl.reasoning.explorer import Explorer
 from thinkrl.reasoning.search import StepSearch, best_first, prune
-from thinkrl.reasoning.tree import Node
+from thinkrl.rollouts.tree import Node
 
 _VALUES = {"sure": 20.0, "likely": 1.0, "impossible": 0.001}
 _RATING = re.compile(rf"(?<!not )\b({'|'.join(_VALUES)})\b")

@@ -2,17 +2,17 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
+from thinkrl.config.user_code import UserCodeConfig
 from thinkrl.data.records import Task
 from thinkrl.registry import REWARD_REGISTRY
 from thinkrl.rewards.base import Reward
 from thinkrl.rewards.function import FunctionReward, is_factory
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import construct
-from thinkrl.utils.user_code import UserCodeConfig
 
 
 class RewardConfig(UserCodeConfig):
@@ -60,3 +60,11 @@ def _matches(cell: Any, wanted: Any) -> bool:
         except (ValueError, RecursionError):
             return False
     return bool(cell == wanted)
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Rewards = Annotated[tuple[RewardConfig, ...], Field(min_length=1), BeforeValidator(_as_list)]
+"""The `rewards` section. One reward needs no list."""

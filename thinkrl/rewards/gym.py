@@ -8,7 +8,7 @@ from thinkrl.data.records import Episode, Task
 from thinkrl.integration.sandbox.runner import Sandbox, SandboxConfig
 from thinkrl.rewards.base import Failure, Reward, Score, Verdict
 from thinkrl.rewards.final_answer import answer_tags, boxes
-from thinkrl.rewards.golds import Outcome
+from thinkrl.rewards.reference_answers import Outcome
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import require_extra
 

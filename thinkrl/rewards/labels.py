@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 

@@ -11,7 +11,7 @@ from pydantic import PositiveFloat, validate_call
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.rewards.final_answer import Mention, answer_tags, boxes, matches, standing
-from thinkrl.rewards.golds import GoldReward, gold_items, gold_text
+from thinkrl.rewards.reference_answers import GoldReward, gold_items, gold_text
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.reasoning import reply_of
 

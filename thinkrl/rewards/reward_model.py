@@ -14,9 +14,9 @@ from thinkrl.data.prompt_format import prompt_format, reads_reasoning
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Message, Trace
 from thinkrl.models.config import DeviceMap, ModelConfig
-from thinkrl.models.loading import ModelSource
-from thinkrl.models.placement import input_device
-from thinkrl.models.scalar import ScalarPolicy, final_rewards, is_scalar_decoder
+from thinkrl.models.loading.placement import input_device
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.policies.scalar import ScalarPolicy, final_rewards, is_scalar_decoder
 from thinkrl.peft.adapters import load_for_inference
 from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.rewards.labels import LabelScore

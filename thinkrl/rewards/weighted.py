@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from thinkrl.data.records import Episode, Task, Trace, answered
+from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.rewards.base import Failure, Reward, Score, Verdict
 from thinkrl.rewards.calling import as_number, refusing_exit
 from thinkrl.rewards.config import RewardConfig
@@ -18,7 +19,6 @@ from thinkrl.rewards.function import FunctionReward, Noted
 from thinkrl.utils.deadlines import USER_ERRORS, DeadlineError, call_within
 from thinkrl.utils.errors import InputError, blaming, describe_exception
 from thinkrl.utils.logging import WarnOnce
-from thinkrl.utils.ranks import ALONE, Ranks
 
 _SUM = "weighted sum"
 _MADE_UP_ANSWERS = ("42", "<think>Let me see.</think> <answer>\\boxed{42}</answer>\n#### 42", "{}")

@@ -9,9 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from thinkrl.models.attention import Attention, AttentionOptions
-from thinkrl.models.packing import PrefixTree
-from thinkrl.sampling.decode_attention import DecodeAttention, KeysAndValues, LayerCache, Seating
+from thinkrl.models.attention.interface import Attention, AttentionOptions
+from thinkrl.models.attention.packing import PrefixTree
+from thinkrl.sampling.decode_attention import (
+    DecodeAttention,
+    KeysAndValues,
+    LayerCache,
+    PrefixGroupIndex,
+)
 
 Prompt = tuple[int, ...]
 
@@ -121,7 +126,9 @@ class SharedPrefixCache:
         for states in self._slots():
             states.index_fill_(0, index, 0)
 
-    def seat(self, prompts: Sequence[Prompt], num_rows: int, *, in_round_sizes: bool) -> Seating:
+    def seat(
+        self, prompts: Sequence[Prompt], num_rows: int, *, in_round_sizes: bool
+    ) -> PrefixGroupIndex:
         """Seat the slots in a grid by their prompts, for `attention`.
 
         Args:
@@ -141,9 +148,9 @@ class SharedPrefixCache:
         grid[prompt_of_row, seat_of_row] = np.arange(len(prompts))
         idle = [0] * (num_rows - len(prompts))
         parts = (grid, prompt_of_row + idle, seat_of_row + idle, [*map(len, self.prompts)])
-        return Seating(*(torch.as_tensor(part, device=self._device) for part in parts))
+        return PrefixGroupIndex(*(torch.as_tensor(part, device=self._device) for part in parts))
 
-    def attention(self, newest: Tensor, width: int, seating: Seating) -> Attention:
+    def attention(self, newest: Tensor, width: int, seating: PrefixGroupIndex) -> Attention:
         """Return the attention for one forward pass. `DecodeAttention` describes the arguments."""
         return DecodeAttention([self._layers[i] for i in self._sources], newest, width, seating)
 

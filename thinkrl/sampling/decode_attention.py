@@ -7,7 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from thinkrl.models.attention import AttentionOptions, additive_mask, apply_sinks, attend_unfused
+from thinkrl.models.attention.interface import (
+    AttentionOptions,
+    additive_mask,
+    apply_sinks,
+    attend_unfused,
+)
 
 KeysAndValues = tuple[Tensor, Tensor]
 
@@ -29,7 +34,7 @@ class LayerCache:
     window: int | None
 
 
-class Seating(NamedTuple):
+class PrefixGroupIndex(NamedTuple):
     """The rows of a pass, grouped by prompt.
 
     Attributes:
@@ -72,7 +77,7 @@ class DecodeAttention:
     """
 
     def __init__(
-        self, layers: Sequence[LayerCache], newest: Tensor, width: int, seating: Seating
+        self, layers: Sequence[LayerCache], newest: Tensor, width: int, seating: PrefixGroupIndex
     ) -> None:
         self._layers = iter(layers)
         self._newest, self._width, self._seating = newest, width, seating

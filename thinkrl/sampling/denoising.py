@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from thinkrl.data.records import Trace
+from thinkrl.models.attention.packing import split_as_rectangles
 from thinkrl.models.diffusion.policy import DiffusionPolicy
-from thinkrl.models.head import at_least_float32
-from thinkrl.models.packing import split_as_rectangles
+from thinkrl.models.kernels.head import at_least_float32
 from thinkrl.sampling.denoising_canvas import Canvas
-from thinkrl.sampling.drawing import invert_cumulative, reshape_logits
 from thinkrl.sampling.in_process import InProcessSampler
 from thinkrl.sampling.sampler import Request, SamplingParams, refuse_images
+from thinkrl.sampling.token_sampler import invert_cumulative, reshape_logits
 from thinkrl.utils.errors import ThinkRLError
 
 _LOGITS_AT_A_TIME = 2**25

@@ -4,9 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
+from thinkrl.config.settings import Settings
 from thinkrl.models.diffusion.config import Language
 from thinkrl.models.diffusion.syntax import require_parsers
-from thinkrl.utils.settings import Settings
 
 
 class DenoisingConfig(Settings):

@@ -22,7 +22,7 @@ class _Recording:
 
 
 @dataclass
-class _Studio:
+class _CaptureStream:
     """Where a device's graphs are recorded. The newest keeps their common memory pool alive."""
 
     stream: torch.cuda.Stream
@@ -30,8 +30,8 @@ class _Studio:
 
 
 @cache
-def _studio(device: torch.device) -> _Studio:
-    return _Studio(torch.cuda.Stream(device))
+def _studio(device: torch.device) -> _CaptureStream:
+    return _CaptureStream(torch.cuda.Stream(device))
 
 
 class Graphs:
@@ -99,7 +99,7 @@ class Graphs:
         return _Recording(graph, places, output)
 
     @contextmanager
-    def _in_studio(self) -> Iterator[_Studio]:
+    def _in_studio(self) -> Iterator[_CaptureStream]:
         studio, usual = _studio(self._device), torch.cuda.current_stream(self._device)
         studio.stream.wait_stream(usual)
         with torch.cuda.stream(studio.stream):

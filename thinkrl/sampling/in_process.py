@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.models.budget import CPU_BUDGET, GPU_BUDGET
-from thinkrl.models.transformer import TransformerPolicy
+from thinkrl.models.policies.budget import CPU_BUDGET, GPU_BUDGET
+from thinkrl.models.policies.transformer import TransformerPolicy
 from thinkrl.sampling.sampler import Request
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.tokenizer import find_stop_tokens

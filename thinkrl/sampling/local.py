@@ -8,13 +8,13 @@ from functools import cached_property
 import torch
 
 from thinkrl.data.records import Trace
-from thinkrl.models.causal import CausalPolicy
-from thinkrl.sampling.drawing import Draft
+from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.sampling.in_process import InProcessSampler
 from thinkrl.sampling.plain import decode_plain
 from thinkrl.sampling.prepacking import prepacked_linears
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.sampling.shared_prefix import SharedPrefixDecoder
+from thinkrl.sampling.token_sampler import Draft
 from thinkrl.utils.tokenizer import decode
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from thinkrl.models.causal import CausalPolicy
-from thinkrl.sampling.drawing import Draft, extend_drafts
+from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.sampling.token_sampler import Draft, extend_drafts
 
 
 def decode_plain(policy: CausalPolicy, drafts: Sequence[Draft]) -> None:

@@ -10,8 +10,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from thinkrl.models.modes import forwards_replaced
-from thinkrl.models.products import large_linears, product
+from thinkrl.models.kernels.onednn_linear import large_linears, product
+from thinkrl.models.patching import forwards_replaced
 
 _MOST_ROWS = 128
 _TYPICAL_ROWS = 32

@@ -13,11 +13,11 @@ from pydantic import (
     field_validator,
 )
 
+from thinkrl.config.settings import Settings
 from thinkrl.data.images import Image
 from thinkrl.data.records import Trace
 from thinkrl.sampling.denoising_config import DenoisingConfig
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.settings import Settings
 
 
 class SamplingParams(Settings):

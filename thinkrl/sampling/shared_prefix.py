@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from thinkrl.models.causal import CausalPolicy
-from thinkrl.models.layers import TokenMixing
-from thinkrl.models.packing import PrefixTree, split_as_trees
-from thinkrl.models.tree_attention import TreeAttention
-from thinkrl.models.tree_recurrence import TreeRecurrence
+from thinkrl.models.attention.layers import TokenMixing
+from thinkrl.models.attention.packing import PrefixTree, split_as_trees
+from thinkrl.models.attention.tree import TreeAttention
+from thinkrl.models.attention.tree_recurrence import TreeRecurrence
+from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.sampling.cache import ALIGNMENT, Prefill, Prompt, SharedPrefixCache, round_up
-from thinkrl.sampling.decode_attention import Seating
-from thinkrl.sampling.drawing import Draft, Drawer, extend_drafts
+from thinkrl.sampling.decode_attention import PrefixGroupIndex
 from thinkrl.sampling.graphs import Graphs
 from thinkrl.sampling.states import RecurrentStates
+from thinkrl.sampling.token_sampler import Draft, TokenSampler, extend_drafts
 
 # Tokens drawn for each row before the host reads them. A read makes the host wait for a GPU, which
 # then idles until more work is queued. On a CPU it is free.
@@ -74,7 +74,7 @@ class SharedPrefixDecoder:
         room = min(map(self._room, self._live))
         while room and not any(draft.finish_reason for draft in self._live):
             num_steps = min(self._interval, room)
-            drawer = Drawer(self._live, num_steps, self._device)
+            drawer = TokenSampler(self._live, num_steps, self._device)
             for _ in range(num_steps):
                 tokens = drawer.draw(self._policy.logits(decode(tokens)))
             drawer.commit()
@@ -126,7 +126,7 @@ class SharedPrefixDecoder:
     def _forward(
         self, tokens: Tensor, positions: Tensor, newest: Tensor, places: Tensor, *seating: Tensor
     ) -> Tensor:
-        attention = self._cache.attention(newest, len(places), Seating(*seating))
+        attention = self._cache.attention(newest, len(places), PrefixGroupIndex(*seating))
         mixing = TokenMixing(attention, self._states.recurrence())
         return self._policy.hidden_states(tokens, positions, mixing)
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from thinkrl.models.recurrent import Recurrence, RecurrentLayer, States
+from thinkrl.models.attention.recurrent import Recurrence, RecurrentLayer, States
 from thinkrl.sampling.cache import Prompt
 
 

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Trace
+from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.integration.vllm.bridge import choose_bridge
 from thinkrl.integration.vllm_client import (
     Completion,
@@ -21,14 +22,13 @@ from thinkrl.integration.vllm_client import (
     VLLMConfig,
     WeightsLostError,
 )
-from thinkrl.models.causal import CausalPolicy
+from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.peft.merging import check_mergeable, identity, merged_tensors
-from thinkrl.sampling.drawing import Draft
 from thinkrl.sampling.probe import PROBE_PARAMS, compare, explained_gap, probe_requests
 from thinkrl.sampling.sampler import Request, refuse_images
+from thinkrl.sampling.token_sampler import Draft
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import logger
-from thinkrl.utils.ranks import ALONE, Ranks
 from thinkrl.utils.tokenizer import decode, find_stop_tokens
 
 # vLLM's limit. Further stop strings end an answer all the same, once it has come back.

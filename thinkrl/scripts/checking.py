@@ -4,8 +4,8 @@ import shutil
 import sys
 from typing import Annotated
 
+from thinkrl.api import load_config
 from thinkrl.scripts.shared import ConfigFile, is_main_process, overrides_like, show
-from thinkrl.training.config.files import load_config
 from thinkrl.utils.errors import InputError
 
 
@@ -15,7 +15,7 @@ def check(
 ) -> None:
     """Rehearse a run: read its data, test its model, and estimate its cost. Nothing is written."""
     settings = load_config(config, overrides or ())
-    from thinkrl.training.checking.api import rehearse
+    from thinkrl.diagnostics.checking.api import rehearse
 
     is_main, items = is_main_process(), []
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else None

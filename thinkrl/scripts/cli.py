@@ -12,11 +12,11 @@ import typer
 
 import thinkrl
 from thinkrl import registry as registries
+from thinkrl.api import stream_answers
+from thinkrl.config.files import copy_shipped_config, read_config, shipped_configs
 from thinkrl.scripts import checking, evaluating, judging, reasoning, reporting
 from thinkrl.scripts.shared import ConfigFile, is_main_process, overrides_like, show
 from thinkrl.scripts.summary import summarise_run
-from thinkrl.training.commands.api import stream_answers
-from thinkrl.training.config.files import copy_shipped_config, read_config, shipped_configs
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import console, log_to_console, printable
 from thinkrl.utils.secrets import without_keys

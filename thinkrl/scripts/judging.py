@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 import thinkrl
+from thinkrl.config.files import read_config
 from thinkrl.scripts.shared import show
-from thinkrl.training.config.files import read_config
 from thinkrl.utils.errors import InputError
 
 Options = Annotated[
@@ -67,7 +67,7 @@ def rubrics(
     flags |= {"rubric_column": rubric_column, "reference_column": reference_column}
     judge = _judge(flags, options)
     if test_connection:
-        from thinkrl.training.commands.judge import try_judge
+        from thinkrl.rewards.judging.label_rows import try_judge
 
         try_judge(judge)
         show(f"{model} answered, and its reply was readable.")
@@ -105,7 +105,7 @@ def pairs(
     header_line: HeaderLine = None,
 ) -> None:
     """Turn several samples per prompt into preference pairs for DPO, judged in both orders."""
-    from thinkrl.training.commands.judge import describe_pairs
+    from thinkrl.rewards.judging.label_rows import describe_pairs
 
     form = {"encoding": encoding, "delimiter": delimiter, "header_line": header_line}
     source, out = _files(data, out, split=split, subset=subset, limit=limit, **form)

@@ -26,7 +26,7 @@ def reason(
     out = folder_or_dated(out, "reason")
     summary = thinkrl.reason(config, overrides or (), out=out, prompts=prompt or (), data=data)
     from thinkrl.evaluation.folder import PAGE
-    from thinkrl.training.commands.reason import describe_figures
+    from thinkrl.reasoning.reason import describe_figures
 
     lines = []
     for line in summary["lines"]:

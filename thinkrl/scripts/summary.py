@@ -30,7 +30,7 @@ def summarise_run(result: "TrainResult") -> str:
 
 def _figures(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
     """Yield the figures of the report's summary, in its units."""
-    from thinkrl.training.report.gain import means_by_reward  # `--help` has no need of it.
+    from thinkrl.diagnostics.report.gain import means_by_reward  # `--help` has no need of it.
 
     for key, label in _SCORES.items():
         if key in after:
@@ -45,7 +45,7 @@ def _figures(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
 
 
 def _changed_answers(result: "TrainResult") -> Iterator[str]:
-    from thinkrl.training.report.gain import by_row, rows_that_moved, scores_by_row
+    from thinkrl.diagnostics.report.gain import by_row, rows_that_moved, scores_by_row
 
     before, after = scores_by_row(result.samples_before), scores_by_row(result.samples_after)
     if not (rows := [row for row in before if row in after]):

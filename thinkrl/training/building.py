@@ -9,34 +9,35 @@ from typing import Any
 import torch
 
 from thinkrl.algorithms.base import Algorithm
-from thinkrl.algorithms.engine import EngineFactory
 from thinkrl.data.column_use import describe_columns
 from thinkrl.data.examples import RENDERERS
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Example, Task
 from thinkrl.data.rendering import Renderer
 from thinkrl.data.splits import Splits, open_splits
-from thinkrl.environments.rollout import Rollout
-from thinkrl.models.causal import CausalPolicy
-from thinkrl.models.loading import ModelSource
-from thinkrl.models.quantization import quantization_method
-from thinkrl.models.transformer import TransformerPolicy
+from thinkrl.engine.base import EngineFactory
+from thinkrl.engine.ranks import Ranks
+from thinkrl.models.compatibility import check_pairing
+from thinkrl.models.loading.quantization import quantization_method
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.models.policies.transformer import TransformerPolicy
 from thinkrl.peft.adapters import check_trainable, load_for_training, usable_length
 from thinkrl.rewards.weighted import WeightedRewards
+from thinkrl.rollouts.base import Rollout
+from thinkrl.rollouts.building import Rollouts, make_rollout
+from thinkrl.rollouts.runner import LocalRunner, Runner, ServerRunner
 from thinkrl.sampling.vllm import VLLMSampler, check_server
-from thinkrl.training.config.schema import Config, find_algorithm
-from thinkrl.training.distributed.job import Job
-from thinkrl.training.memory import explaining_memory
-from thinkrl.training.pairings import asked_by_run, check_pairing
-from thinkrl.training.rollouts import Rollouts, make_rollout
+from thinkrl.training.compatibility import asked_by_run
+from thinkrl.training.job import Job
+from thinkrl.training.schema import Config, find_algorithm
 from thinkrl.training.sources.base import BatchSource
 from thinkrl.training.sources.offline import ExampleSource
 from thinkrl.training.sources.online import RolloutSource
-from thinkrl.training.sources.runners import LocalRunner, Runner, ServerRunner
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import import_object
 from thinkrl.utils.logging import logger
-from thinkrl.utils.ranks import Ranks
+from thinkrl.utils.memory import explaining_memory
 from thinkrl.utils.seeding import derive_seed
 
 _Load = Callable[[], Algorithm[Any]]
@@ -83,6 +84,12 @@ def prompt_renderer(config: Config, model: ModelSource) -> tuple[PromptRenderer,
     return make_rollout(model.tokenizer, config.data, config.rollout, context, model.processor)
 
 
+def run_rollouts(config: Config, renderer: PromptRenderer, plain: Rollout) -> Rollouts:
+    """Return the rollouts of an online run, given what `prompt_renderer` returned."""
+    hint = config.algorithm.second_try_hint
+    return Rollouts.of_run(config.rollout, renderer, plain, hint, config.step_scorer)
+
+
 def example_renderer(config: Config, model: ModelSource) -> Renderer[Example]:
     """Return what renders the rows of an offline run."""
     algorithm_class, limit = find_algorithm(config.algorithm.name), config.train.max_length
@@ -114,7 +121,7 @@ def _build_online(
     rewards = WeightedRewards(config.rewards, limit, ranks, num_steps=config.train.steps)
     cleanup.callback(rewards.close)
     renderer, plain = prompt_renderer(config, model)
-    rollouts = cleanup.enter_context(closing(Rollouts.of_run(config, renderer, plain)))
+    rollouts = cleanup.enter_context(closing(run_rollouts(config, renderer, plain)))
     lengths = {0}
 
     def check(task: Task) -> None:

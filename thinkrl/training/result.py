@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from thinkrl.training.saving.layout import EVAL_SAMPLES, METRICS, REPORT
+from thinkrl.config.run_layout import EVAL_SAMPLES, METRICS, REPORT
 from thinkrl.training.saving.run_folder import RunFolder
 
 

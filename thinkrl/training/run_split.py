@@ -6,19 +6,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from thinkrl.config.files import read_config
+from thinkrl.config.run_layout import CHECKPOINTS, CONFIG, MODEL, SPLIT
 from thinkrl.data.config import DataConfig
 from thinkrl.data.rendering import Renderer
-from thinkrl.data.split_record import SplitRecord
+from thinkrl.data.split_record import SplitRecord, read_split
 from thinkrl.data.splits import Splits, open_splits
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.compatibility import open_paired
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.training.building import example_renderer, prompt_renderer
-from thinkrl.training.config.files import load_config
-from thinkrl.training.config.schema import Config
-from thinkrl.training.pairings import asked_by_run, open_paired
+from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.saving.checkpoint_files import STATE_FILE
-from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, MODEL, SPLIT
 from thinkrl.training.saving.run_folder import RunFolder
-from thinkrl.utils.errors import InputError, blaming, first_line
+from thinkrl.training.schema import Config
+from thinkrl.utils.errors import InputError, blaming
 from thinkrl.utils.files import write_atomically
 from thinkrl.utils.logging import logger
 
@@ -38,7 +39,7 @@ class RunSplit:
         self._run = run
         self._record = read_split(run.path) if resume else None
         if resume and self._record is None:
-            splits = _split_again(load_config(run.path / CONFIG), model)
+            splits = _split_again(Config.from_mapping(read_config(run.path / CONFIG)), model)
             self._record = splits.record
             if self._record.held_out_rows and not _matches_checkpoint(splits, run.path):
                 logger.warning(
@@ -65,22 +66,6 @@ class RunSplit:
             self._run.write(lambda: write_atomically(path, record.to_json()), SPLIT)
 
 
-def read_split(run: Path) -> SplitRecord | None:
-    """Return the split that a run has stored, or None if it has stored none."""
-    path = run / SPLIT
-    if not path.is_file():
-        return None
-    try:
-        return SplitRecord.from_json(path.read_bytes())
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} is damaged ({first_line(error)}). Restore it, or delete it to have the "
-            f"held-out rows worked out from {CONFIG}."
-        ) from error
-
-
 def split_of(run: Path) -> SplitRecord:
     """Return a run's split. Without a stored one, it is worked out from the run's own config.
 
@@ -90,7 +75,7 @@ def split_of(run: Path) -> SplitRecord:
     if (record := read_split(run)) is not None:
         return record
     with blaming(f"{run} has no {SPLIT}, so its held-out rows must be worked out again"):
-        config = load_config(run / CONFIG)
+        config = Config.from_mapping(read_config(run / CONFIG))
         settings = config.model
         if (run / MODEL).is_dir():
             # It has the same tokenizer, and the model that the run began with may be gone.

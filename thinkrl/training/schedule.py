@@ -2,7 +2,7 @@
 
 import math
 
-from thinkrl.training.config.sections import TrainConfig
+from thinkrl.config.train import TrainConfig
 
 
 def learning_rate_factor(step: int, config: TrainConfig) -> float:

@@ -6,20 +6,20 @@ from functools import partial
 from typing import Any
 
 from thinkrl.algorithms.base import Algorithm
-from thinkrl.training.config.sections import TrainConfig
-from thinkrl.training.memory import OutOfMemoryError, explaining_memory
-from thinkrl.training.monitoring.profiling import profiling
-from thinkrl.training.monitoring.trackers import Tracker, log_to_all
+from thinkrl.config.run_layout import EVAL_SAMPLES, SAMPLES
+from thinkrl.config.train import TrainConfig
+from thinkrl.engine.ranks import RankError
+from thinkrl.training.profiling import profiling
 from thinkrl.training.randomness import seeded
 from thinkrl.training.saving.checkpoints import Best
-from thinkrl.training.saving.layout import EVAL_SAMPLES, SAMPLES
 from thinkrl.training.saving.run_folder import RunFolder
 from thinkrl.training.schedule import learning_rate_factor
 from thinkrl.training.sources.base import BatchSource
+from thinkrl.training.trackers import Tracker, log_to_all
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.files import WriteError
 from thinkrl.utils.logging import logger
-from thinkrl.utils.ranks import RankError
+from thinkrl.utils.memory import OutOfMemoryError, explaining_memory
 from thinkrl.utils.stopping import ExitError, exit_as_error, stoppable
 from thinkrl.utils.timing import Stopwatch, labelled
 

@@ -16,8 +16,8 @@ from urllib.parse import urlsplit
 from pydantic import ValidationError
 
 from thinkrl.utils.errors import InputError, describe_exception, suggest
+from thinkrl.utils.secrets import refuse_hidden
 from thinkrl.utils.seeding import derive_seed
-from thinkrl.utils.settings import refuse_hidden
 
 
 def require_extra(module: str, extra: str) -> None:

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 from dotenv import dotenv_values
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
+from thinkrl.config.settings import Settings
 from thinkrl.utils.errors import InputError, first_line
-from thinkrl.utils.settings import Settings
 
 
 class HttpConfig(Settings):

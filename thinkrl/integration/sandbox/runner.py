@@ -17,9 +17,9 @@ from typing import IO
 
 from pydantic import PositiveFloat, PositiveInt
 
+from thinkrl.config.settings import Settings
 from thinkrl.integration.sandbox import bubblewrap
 from thinkrl.utils.errors import InputError, ThinkRLError
-from thinkrl.utils.settings import Settings
 
 MEGABYTE = 2**20
 

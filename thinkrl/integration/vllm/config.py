@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
 
-from thinkrl.utils.settings import Settings
+from thinkrl.config.settings import Settings
 
 KEY_VARIABLE = "VLLM_API_KEY"
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from thinkrl.utils.settings import Settings
+from thinkrl.config.settings import Settings
 
 Estimator = Literal["one_step", "coupled", "trajectory", "elbo"]
 Language = Literal["python", "c", "cpp"]

@@ -12,7 +12,7 @@ from thinkrl.models.family import Family, Feature
 from thinkrl.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from thinkrl.models.loading import ModelSource
+    from thinkrl.models.loading.source import ModelSource
 
 _NO_PREFIX = "it fills in a whole answer at once, in any order, so"
 _LAST_OPENING = re.compile(r"\{\{[^{}]*<\|start_header_id\|>assistant[^{}]*\}\}(?=\s*\Z)")

@@ -7,16 +7,20 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from thinkrl.data.batch import Batch
-from thinkrl.models.causal import temperature_of
+from thinkrl.models.attention.packing import split_as_rectangles
 from thinkrl.models.diffusion.config import DiffusionConfig, MaskingConfig
 from thinkrl.models.diffusion.estimators import with_estimator_masks
 from thinkrl.models.diffusion.masking import mask_answers
 from thinkrl.models.diffusion.ranking import set_up_rank_head, with_rank_columns
-from thinkrl.models.head import UNCHANGED
-from thinkrl.models.logprobs import token_logprobs
-from thinkrl.models.packing import split_as_rectangles
-from thinkrl.models.policy import Quantity, Scores, units_of
-from thinkrl.models.transformer import TransformerPolicy, apply_scalar_head, at_trained_tokens
+from thinkrl.models.kernels.head import UNCHANGED
+from thinkrl.models.kernels.logprobs import token_logprobs
+from thinkrl.models.policies.base import Quantity, Scores, units_of
+from thinkrl.models.policies.causal import temperature_of
+from thinkrl.models.policies.transformer import (
+    TransformerPolicy,
+    apply_scalar_head,
+    at_trained_tokens,
+)
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
 

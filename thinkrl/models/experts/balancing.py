@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from thinkrl.models.outputs import configs_of
+from thinkrl.models.loading.outputs import configs_of
 
 _COEF_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 _TOP_K_KEYS = ("num_experts_per_tok", "moe_top_k")

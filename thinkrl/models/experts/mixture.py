@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
+from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.experts.balancing import BalancingLoss, asked_loss, count_choices, is_own_loss
 from thinkrl.models.experts.finding import find_experts, find_routers, takes_choices
 from thinkrl.models.experts.recording import Notes, recording, token_repeats
 from thinkrl.models.experts.tally import Tally
 from thinkrl.models.experts.weights import ExpertWeights
-from thinkrl.models.modes import forwards_replaced
-from thinkrl.models.outputs import extra_outputs_off
-from thinkrl.models.packing import PrefixTree
+from thinkrl.models.loading.outputs import extra_outputs_off
+from thinkrl.models.patching import forwards_replaced
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 

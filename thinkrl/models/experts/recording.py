@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from thinkrl.data.batch import Batch
-from thinkrl.models.modes import forwards_replaced
-from thinkrl.models.packing import PrefixTree
+from thinkrl.models.attention.packing import PrefixTree
+from thinkrl.models.patching import forwards_replaced
 
 Notes = dict[Any, list[Tensor]]
 """By module, an `[N, ...]` tensor for each of its calls."""

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt, field_validator
 
-from thinkrl.utils.settings import Settings
+from thinkrl.config.settings import Settings
 
 ExitRule = Literal["last", "weighted"] | float
 

@@ -10,11 +10,11 @@ from thinkrl.models.family import Family, Feature
 from thinkrl.models.looped.architecture import OuroConfig
 from thinkrl.models.looped.config import LoopedConfig
 from thinkrl.models.looped.policy import ADAPTER_SETTINGS, LoopedPolicy
-from thinkrl.models.policy import Policy
+from thinkrl.models.policies.base import Policy
 from thinkrl.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from thinkrl.models.loading import ModelSource
+    from thinkrl.models.loading.source import ModelSource
 
 _TURN_START, _TURN_END = "<|im_start|>", "<|im_end|>"
 _THINKING_SWITCH = (

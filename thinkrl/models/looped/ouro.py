@@ -27,11 +27,11 @@ from transformers.models.llama.modeling_llama import (
     LlamaRotaryEmbedding,
 )
 
-from thinkrl.models.head import at_least_float32
+from thinkrl.models.kernels.head import at_least_float32
+from thinkrl.models.loading.strict import StrictModel
 from thinkrl.models.looped.architecture import OuroConfig
 from thinkrl.models.looped.cache import LoopCache, split_by_loop
-from thinkrl.models.strict import StrictModel
-from thinkrl.models.transformer import apply_scalar_head
+from thinkrl.models.policies.transformer import apply_scalar_head
 
 # transformers renamed this argument within the versions that we support.
 _HAS_NEW_NAME = "cache" in inspect.signature(LlamaForCausalLM.forward).parameters

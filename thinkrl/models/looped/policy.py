@@ -9,11 +9,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
-from thinkrl.models.causal import CausalPolicy, temperature_of
+from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.looped.config import LoopedConfig
-from thinkrl.models.packing import PrefixTree
-from thinkrl.models.policy import Quantity, Scores
-from thinkrl.models.transformer import at_trained_tokens, before_trained_tokens
+from thinkrl.models.policies.base import Quantity, Scores
+from thinkrl.models.policies.causal import CausalPolicy, temperature_of
+from thinkrl.models.policies.transformer import at_trained_tokens, before_trained_tokens
 
 # An adapter has no config.json of its own to hold the depth and the exit rule it was trained with.
 ADAPTER_SETTINGS = "looped.json"

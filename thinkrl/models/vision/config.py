@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from thinkrl.utils.settings import Settings
+from thinkrl.config.settings import Settings
 
 
 class VisionConfig(Settings):

@@ -7,14 +7,14 @@ from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrain
 
 from thinkrl.models.family import Family, Feature
 from thinkrl.models.vision.config import VisionConfig
-from thinkrl.models.vision.opening import takes_images
+from thinkrl.models.vision.loading import takes_images
 from thinkrl.models.vision.policy import VisionPolicy
 from thinkrl.models.vision.tower import freeze_tower, tower_modules, tower_weights
 from thinkrl.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from thinkrl.models.loading import ModelSource
-    from thinkrl.models.transformer import TransformerPolicy
+    from thinkrl.models.loading.source import ModelSource
+    from thinkrl.models.policies.transformer import TransformerPolicy
 
 
 class VisionFamily(Family):

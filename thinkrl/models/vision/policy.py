@@ -11,10 +11,10 @@ from transformers import PreTrainedModel
 from thinkrl.data.batch import Batch
 from thinkrl.data.images import Image
 from thinkrl.data.processor import Processor, blank_image
-from thinkrl.models.causal import CausalPolicy
-from thinkrl.models.modes import dropout_off
-from thinkrl.models.packing import PrefixTree
-from thinkrl.models.policy import Quantity, Scores
+from thinkrl.models.attention.packing import PrefixTree
+from thinkrl.models.patching import dropout_off
+from thinkrl.models.policies.base import Quantity, Scores
+from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.models.vision.tower import (
     FeatureCache,
     decoder_inputs,

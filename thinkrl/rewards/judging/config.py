@@ -5,10 +5,10 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from thinkrl.config.settings import ModelName, Settings
 from thinkrl.integration.chat.client import ChatConfig
 from thinkrl.rewards.judging.base import Judge
 from thinkrl.rewards.judging.served import ServedJudge
-from thinkrl.utils.settings import ModelName, Settings
 
 
 class JudgeConfig(Settings):

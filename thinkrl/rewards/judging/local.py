@@ -12,10 +12,10 @@ from thinkrl.data.chat.messages import Conversation
 from thinkrl.data.records import Trace
 from thinkrl.integration.chat.cache import ReplyCache
 from thinkrl.integration.chat.replies import Usage, read_json
-from thinkrl.models.causal import CausalPolicy
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.fingerprint import local_folder, weights_fingerprint
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading.fingerprint import local_folder, weights_fingerprint
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.peft.adapters import load_for_inference, usable_length
 from thinkrl.rewards.base import Failure
 from thinkrl.rewards.judging.base import Form

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from thinkrl.data.columns import PROMPT_COLUMNS, check_text_or_messages, prompt_in
-from thinkrl.data.reading.layouts import without_aliases
+from thinkrl.data.readers.layouts import without_aliases
 from thinkrl.data.records import Row
 from thinkrl.rewards.judging.base import Text, read_column
 from thinkrl.utils.errors import InputError, first_line

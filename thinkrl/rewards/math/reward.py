@@ -9,11 +9,11 @@ from pydantic import PositiveFloat, validate_call
 
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Verdict
-from thinkrl.rewards.golds import GoldReward, Outcome, gold_items, gold_text, verdict_of
 from thinkrl.rewards.math.checker import CheckError, MathChecker
 from thinkrl.rewards.math.comparing import MAX_PARSED_CHARACTERS, Comparer
 from thinkrl.rewards.math.quantities import is_list_or_decimal
 from thinkrl.rewards.math.reading import Conclusion, bracketed_number, conclusion_of, read_gold
+from thinkrl.rewards.reference_answers import GoldReward, Outcome, gold_items, gold_text, verdict_of
 from thinkrl.utils.logging import logger
 from thinkrl.utils.reasoning import reply_of
 

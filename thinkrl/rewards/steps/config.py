@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from thinkrl.config.user_code import UserCodeConfig
 from thinkrl.registry import STEP_SCORER_REGISTRY
 from thinkrl.rewards.steps.base import StepScorer
 from thinkrl.rewards.steps.function import FunctionStepScorer
 from thinkrl.rewards.steps.guarded import GuardedStepScorer
 from thinkrl.utils.errors import blaming
-from thinkrl.utils.user_code import UserCodeConfig
 
 
 class StepScorerConfig(UserCodeConfig):

@@ -14,9 +14,9 @@ from thinkrl.data.config import DataConfig
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Message, Trace
 from thinkrl.data.steps import MATH_SHEPHERD_TAG, OPENR_TAG, encode_steps
-from thinkrl.models.causal import CausalPolicy
-from thinkrl.models.loading import ModelSource
-from thinkrl.models.scalar import ScalarPolicy
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.models.policies.scalar import ScalarPolicy
 from thinkrl.peft.adapters import load_for_inference
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.tokenizer import encode

@@ -12,7 +12,7 @@ from pydantic import PositiveInt, validate_call
 from thinkrl.data.config import DataConfig
 from thinkrl.data.prompt_format import prompt_format
 from thinkrl.models.config import DeviceMap, ModelConfig
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.peft.adapters import usable_length
 from thinkrl.rewards.base import Failure
 from thinkrl.rewards.steps.base import Solution, StepScorer

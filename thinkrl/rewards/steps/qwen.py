@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, Qwen2Config, Qwen2Model, Qwen2PreTrainedModel
 
 from thinkrl.data.config import DataConfig
-from thinkrl.models.loading import ModelSource
-from thinkrl.models.quiet import without_bars
+from thinkrl.models.loading.quiet import without_bars
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.rewards.steps.formats import Encoded, Prompt, ScalarFormat
 from thinkrl.utils.errors import InputError, first_line
 

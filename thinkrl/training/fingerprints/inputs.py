@@ -5,10 +5,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from thinkrl.config.missing_files import missing_files
+from thinkrl.config.run_layout import FINGERPRINTS, TEMPLATE
 from thinkrl.data.config import BUILTIN_PREFIX
 from thinkrl.data.splits import Splits
-from thinkrl.models.fingerprint import local_folder, weights_fingerprint
-from thinkrl.models.loading import ModelSource
+from thinkrl.models.loading.fingerprint import local_folder, weights_fingerprint
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.registry import (
     ALGORITHM_REGISTRY,
     ENVIRONMENT_REGISTRY,
@@ -16,11 +18,9 @@ from thinkrl.registry import (
     STEP_SCORER_REGISTRY,
     TASK_REGISTRY,
 )
-from thinkrl.training.config.schema import Config
 from thinkrl.training.fingerprints.code import code_fingerprints
 from thinkrl.training.fingerprints.rows import data_fingerprints
-from thinkrl.training.saving.layout import FINGERPRINTS, TEMPLATE
-from thinkrl.training.saving.missing import missing_files
+from thinkrl.training.schema import Config
 from thinkrl.utils.digests import digest_of, digest_of_file
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger

@@ -15,10 +15,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from thinkrl.engine.ranks import Ranks
 from thinkrl.training.saving.host_memory import has_room_for
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import flush_to_disk
-from thinkrl.utils.ranks import Ranks
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.training.saving.checkpoint_files import (
     DAMAGE,
     Snapshot,
@@ -25,7 +26,6 @@ from thinkrl.utils.files import (
     write_atomically,
 )
 from thinkrl.utils.logging import logger
-from thinkrl.utils.ranks import ALONE, Ranks
 
 _BEST_FILE = "best.json"
 # The first of these that a run has rates its checkpoints, by the value times the sign.

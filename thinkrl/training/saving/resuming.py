@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from thinkrl.config.files import read_config
+from thinkrl.config.run_layout import CHECKPOINTS, CONFIG, LOGS, WANDB_ID
+from thinkrl.config.stored import is_folder
+from thinkrl.config.yaml_text import parse_yaml
 from thinkrl.data.config import DataConfig
-from thinkrl.training.config.files import read_config
-from thinkrl.training.config.schema import Config
-from thinkrl.training.config.stored import is_folder
-from thinkrl.training.config.yaml_text import parse_yaml
 from thinkrl.training.fingerprints.inputs import WEIGHTS, read_fingerprints
-from thinkrl.training.saving.layout import CHECKPOINTS, CONFIG, LOGS, WANDB_ID
+from thinkrl.training.schema import Config
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.secrets import hide_secrets

@@ -14,13 +14,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from thinkrl import __version__
-from thinkrl.data.records import Episode
-from thinkrl.training.config.schema import Config
-from thinkrl.training.config.stored import without_idle_correction
-from thinkrl.training.config.yaml_text import dump_yaml
-from thinkrl.training.saving.checkpoints import Checkpoints
-from thinkrl.training.saving.layout import (
+from thinkrl.config.missing_files import missing_from_model
+from thinkrl.config.run_layout import (
     CHECKPOINTS,
     CONFIG,
     FINGERPRINTS,
@@ -30,13 +25,18 @@ from thinkrl.training.saving.layout import (
     SPLIT,
     TEMPLATE,
 )
-from thinkrl.training.saving.missing import missing_from_model
+from thinkrl.config.stored import without_idle_correction
+from thinkrl.config.yaml_text import dump_yaml
+from thinkrl.data.records import Episode
+from thinkrl.engine.ranks import ALONE, Ranks
+from thinkrl.training.saving.checkpoints import Checkpoints
 from thinkrl.training.saving.resuming import check_changes, part_from_original
+from thinkrl.training.schema import Config
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.files import explaining_writes, write_atomically
 from thinkrl.utils.logging import logger
-from thinkrl.utils.ranks import ALONE, Ranks
 from thinkrl.utils.secrets import hide_secrets, without_keys
+from thinkrl.utils.version import __version__
 
 _LOCK = ".lock"
 _RESULTS = (CHECKPOINTS, MODEL, "critic")

@@ -8,13 +8,13 @@ from thinkrl.data.batch import Batch
 from thinkrl.data.loader import RowLoader
 from thinkrl.data.records import Episode
 from thinkrl.data.splits import Splits
-from thinkrl.utils.ranks import Ranks
+from thinkrl.engine.ranks import Ranks
 
 Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
-class Observations:
+class StepLog:
     """What a source saw: its metrics, and any groups of episodes to log as samples."""
 
     metrics: dict[str, float]
@@ -28,10 +28,10 @@ class BatchSource(Protocol):
     def splits(self) -> Splits[Any]:
         """The rows."""
 
-    def next_batch(self, step: int) -> tuple[Batch, Observations]:
+    def next_batch(self, step: int) -> tuple[Batch, StepLog]:
         """Return the batch of `step`, counted from 1."""
 
-    def evaluate(self, step: int) -> Observations:
+    def evaluate(self, step: int) -> StepLog:
         """Measure the policy after `step` steps. Without held-out data there are no metrics."""
 
     def settle(self) -> None:

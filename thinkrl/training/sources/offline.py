@@ -7,8 +7,8 @@ from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Example
 from thinkrl.data.splits import Splits
-from thinkrl.evaluation.summary import length_accuracy
-from thinkrl.training.sources.base import Observations, take_on_all_ranks
+from thinkrl.rollouts.metrics import length_accuracy
+from thinkrl.training.sources.base import StepLog, take_on_all_ranks
 
 
 class ExampleSource:
@@ -27,22 +27,22 @@ class ExampleSource:
         self._algorithm = algorithm
         self._batch_size = batch_size
 
-    def next_batch(self, step: int) -> tuple[Batch, Observations]:
+    def next_batch(self, step: int) -> tuple[Batch, StepLog]:
         """See `BatchSource.next_batch`."""
         loader = self._examples.train
         batch = Batch.from_examples(
             take_on_all_ranks(loader, self._batch_size, self._algorithm.engine.ranks)
         )
-        return batch, Observations({"data/dropped": loader.num_dropped})
+        return batch, StepLog({"data/dropped": loader.num_dropped})
 
-    def evaluate(self, step: int) -> Observations:
+    def evaluate(self, step: int) -> StepLog:
         """See `BatchSource.evaluate`."""
         if not self._examples.eval:
-            return Observations({})
+            return StepLog({})
         metrics = self._algorithm.evaluate(Batch.from_examples(self._examples.eval))
         if self._algorithm.data_kind == "pairs":
             metrics["length_accuracy"] = length_accuracy(self._examples.eval)
-        return Observations({f"eval/{name}": value for name, value in metrics.items()})
+        return StepLog({f"eval/{name}": value for name, value in metrics.items()})
 
     @property
     def splits(self) -> Splits[Example]:

@@ -6,17 +6,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from thinkrl.algorithms.base import Algorithm
+from thinkrl.config.train import TrainConfig
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode, Task
 from thinkrl.data.splits import Splits
-from thinkrl.environments.rollout import Groups, Rollout, episode_seeds
-from thinkrl.evaluation.summary import summarise_evaluation, summarise_rollouts
 from thinkrl.rewards.weighted import WeightedRewards
-from thinkrl.training.config.sections import RolloutConfig, TrainConfig
-from thinkrl.training.rollouts import Rollouts
-from thinkrl.training.sources.base import Observations, take_on_all_ranks
-from thinkrl.training.sources.runners import Order, Pending, Runner
-from thinkrl.training.sources.stored_episodes import restore_groups, store_groups
+from thinkrl.rollouts.base import Groups, Rollout, episode_seeds
+from thinkrl.rollouts.building import Rollouts
+from thinkrl.rollouts.config import RolloutConfig
+from thinkrl.rollouts.metrics import summarise_evaluation, summarise_rollouts
+from thinkrl.rollouts.runner import Order, Pending, Runner
+from thinkrl.rollouts.stored_episodes import restore_groups, store_groups
+from thinkrl.training.sources.base import StepLog, take_on_all_ranks
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.seeding import derive_seed
@@ -76,7 +77,7 @@ class RolloutSource:
         self._restored: list[Mapping[str, Any]] = []
         self._warn = WarnOnce()
 
-    def next_batch(self, step: int) -> tuple[Batch, Observations]:
+    def next_batch(self, step: int) -> tuple[Batch, StepLog]:
         """See `BatchSource.next_batch`. The metrics cover every group, kept or not."""
         config, wanted, clock = self._config, self._config.prompts_per_step, Stopwatch()
         groups: Groups = []
@@ -107,13 +108,13 @@ class RolloutSource:
         batch = Batch.from_groups(
             kept, temperature=config.temperature, max_new_tokens=config.max_new_tokens
         )
-        return batch, Observations(metrics, groups)
+        return batch, StepLog(metrics, groups)
 
-    def evaluate(self, step: int) -> Observations:
+    def evaluate(self, step: int) -> StepLog:
         """Answer each held-out task once, greedily."""
         tasks = self._tasks.eval
         if not tasks:
-            return Observations({})
+            return StepLog({})
         # Otherwise timing would decide which weights write the rest of a rollout under way.
         self._runner.settle()
         self._runner.sync(step)
@@ -122,7 +123,7 @@ class RolloutSource:
             Order(self._rollouts.evaluate, tasks, params, episode_seeds(0, len(tasks), 1))
         )
         groups = self._rewards.score(finish(step))
-        return Observations(summarise_evaluation([group[0] for group in groups]), groups)
+        return StepLog(summarise_evaluation([group[0] for group in groups]), groups)
 
     @property
     def splits(self) -> Splits[Task]:

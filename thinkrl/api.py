@@ -1,0 +1,297 @@
+"""The commands' jobs as functions. Each reads its input before it waits for torch to load."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from thinkrl.config.command_inputs import read_inputs
+from thinkrl.config.files import ConfigSource, Overrides, read_config
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.files import make_folders_above
+from thinkrl.utils.stopping import exit_as_error
+
+if TYPE_CHECKING:
+    from thinkrl.data.records import Episode
+    from thinkrl.diagnostics.checking.result import CheckResult
+    from thinkrl.peft.export import ExportCheck
+    from thinkrl.training.result import TrainResult
+    from thinkrl.training.schema import Config
+
+
+def load_config(config: ConfigSource, overrides: Overrides = ()) -> "Config":
+    """Read and validate a config.
+
+    Args:
+        config: A YAML file, a dict or a config object.
+        overrides: `["train.steps=5"]`, with values read as YAML, or `{"train.steps": 5}`.
+
+    Raises:
+        InputError: Names each faulty key and its fix.
+    """
+    values = read_config(config, overrides)
+    # Imported late, so that a missing file is reported without waiting for torch.
+    from thinkrl.training.schema import Config
+
+    return Config.from_mapping(values)
+
+
+def train(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    resume: bool = False,
+    progress: bool = True,
+) -> "TrainResult":
+    """Train a model as a config describes, and write the run folder.
+
+    Under `torchrun` or `accelerate launch`, every process calls it, and all get the result.
+    While it trains in the main thread, SIGINT, SIGTERM and SIGHUP save and stop the run.
+
+    Args:
+        config: A YAML file, a dict or a config object. Its rewards may be functions.
+        overrides: `["train.steps=5"]`, with values read as YAML, or `{"train.steps": 5}`.
+        resume: Go on from the newest checkpoint in `train.output_dir`.
+        progress: Show a progress bar on standard error.
+
+    Raises:
+        InputError: A fault in the config, the data or a reward. Where possible, it is found
+            before the model loads.
+        StoppedError: A signal has stopped the run, or came while it was finishing.
+        ThinkRLError: Another fault that can be explained, such as a full disk.
+    """
+    with exit_as_error():
+        settings = load_config(config, overrides)
+        from thinkrl.diagnostics.diagnosis import Diagnosis
+        from thinkrl.diagnostics.report.page import write_report
+        from thinkrl.training.run import run_training
+
+        return run_training(settings, Diagnosis, write_report, resume=resume, progress=progress)
+
+
+def check(config: ConfigSource, overrides: Overrides = ()) -> "CheckResult":
+    """Rehearse a run: read all its data, test its model, and take one small step.
+
+    Nothing is written, and no server is sent weights. Rewards are called as in a run.
+
+    Args:
+        config: As for `train`.
+        overrides: As for `train`.
+
+    Raises:
+        InputError: The config itself is not valid. Every other fault is in the result.
+    """
+    settings = load_config(config, overrides)
+    from thinkrl.diagnostics.checking.api import rehearse
+    from thinkrl.diagnostics.checking.result import CheckResult
+
+    return CheckResult(tuple(rehearse(settings)))
+
+
+def evaluate(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    out: str | Path,
+    model: str | Path | None = None,
+    data: str | Path | None = None,
+    baseline: str | Path | None = None,
+    depths: str | Sequence[int] | None = None,
+) -> dict[str, Any]:
+    """Answer and score the held-out rows, write the folder `out`, and return its summary.
+
+    Under an offline algorithm, its own loss is measured instead, unless the config or the
+    overrides have `rewards`, `rollout` or `server`. An interrupted call goes on where it was.
+
+    Args:
+        config: As for `train`, or a run folder, which stands for the model that it trained.
+        overrides: As for `train`.
+        out: A new or empty folder.
+        model: A hub id, a folder or a run folder, in place of the config's model.
+        data: The rows, in place of `data.eval`. All are evaluated.
+        baseline: The folder of an earlier evaluation on the same rows, to compare with.
+        depths: Evaluate a looped model at each of these depths, or at `all`. The summaries are
+            then under `depths`, by depth.
+
+    Raises:
+        InputError: A fault in the input. Where possible, it is found before the model loads.
+    """
+    values, start = read_inputs(config, overrides, model=model, data=data)
+    if model and values.get("server") is not None:
+        raise InputError(
+            "The config names a server, which --model cannot replace. Add server=null."
+        )
+    earlier = None if baseline is None else _path(baseline)
+    from thinkrl.evaluation.depths import evaluate_depths
+    from thinkrl.evaluation.evaluate import evaluate_rows
+    from thinkrl.training.evaluate_offline import evaluate_offline, is_offline
+    from thinkrl.training.run_split import split_of
+
+    if depths is None and is_offline(values):
+        return evaluate_offline({"reference": start, **values}, _path(out), earlier)
+    values.pop("reference", None)
+    if depths is None:
+        return evaluate_rows(values, _path(out), earlier, split_of)
+    chosen = depths if isinstance(depths, str) else ",".join(map(str, depths))
+    return evaluate_depths(values, chosen, _path(out), earlier, split_of)
+
+
+def generate(
+    config: "ConfigSource | None" = None,
+    overrides: Overrides = (),
+    *,
+    model: str | Path | None = None,
+    prompts: Sequence[str] = (),
+    images: Sequence[str | Path] = (),
+    data: str | Path | None = None,
+    samples: int = 1,
+    out: str | Path | None = None,
+) -> "list[Episode]":
+    """Return unscored answers to each prompt, in order. An answer's text is its `completion`.
+
+    Args:
+        config: As for `evaluate`. Its `rollout` section says how to sample.
+        overrides: As for `train`.
+        model: As for `evaluate`. With it, there need be no config.
+        prompts: The texts to answer.
+        images: Files that a vision-language model sees with each of `prompts`.
+        data: A data set to answer, in place of `prompts`.
+        samples: Answers to each prompt.
+        out: A new JSON Lines file for the rows with their answers. It appears once all are done,
+            and an interrupted call goes on where it was.
+    """
+    return list(stream_answers(config, overrides, model, prompts, images, data, samples, out))
+
+
+def stream_answers(
+    config: "ConfigSource | None",
+    overrides: Overrides,
+    model: str | Path | None,
+    prompts: Sequence[str],
+    images: Sequence[str | Path],
+    data: str | Path | None,
+    samples: int,
+    out: str | Path | None,
+) -> "Iterator[Episode]":
+    """Yield the answers of `generate` as they come, and hold on to none."""
+    values, _ = read_inputs(config, overrides, model=model, data=data)
+    if "model" not in values:
+        raise InputError("Name a model with --model, or a config with --config.")
+    if bool(prompts) == bool(data):
+        raise InputError("Give either prompts with --prompt, or a data set with --data.")
+    if samples < 1:
+        raise InputError(f"samples is {samples}. Ask for 1 or more.")
+    path = None if out is None else _new_file(out)
+    from thinkrl.rollouts.generate import sample_answers
+
+    yield from sample_answers(values, _texts(prompts), samples, _texts(images), path)
+
+
+def score(
+    data: str | Path,
+    reward: str | Callable[..., Any],
+    overrides: Overrides = (),
+    *,
+    out: str | Path,
+) -> list[dict[str, Any]]:
+    """Score rows that hold a `completion`, and return the columns that each gained, in order.
+
+    These are `reward`, which is None without a score, and any `reward_outcome` or `reward_failure`.
+
+    Args:
+        data: A file, a folder or a hub id.
+        reward: A reward's name, `FILE.py:FUNCTION`, or the function itself.
+        overrides: Such as `["rewards.0.timeout=30", "data.columns.completion=output"]`.
+        out: A new JSON Lines file for the rows with their scores. It appears once all are done,
+            and an interrupted call goes on where it was.
+    """
+    path = _new_file(out)
+    values = read_config({"data": {"eval": str(data)}, "rewards": [reward]}, overrides)
+    from thinkrl.rewards.score_rows import score_file
+
+    return score_file(values, path)
+
+
+def reason(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    out: str | Path,
+    prompts: Sequence[str] = (),
+    data: str | Path | None = None,
+) -> dict[str, Any]:
+    """Search for answers, write them and `tree.html` to the folder `out`, and return its summary.
+
+    Args:
+        config: As for `evaluate`, with a `search` section.
+        overrides: As for `train`.
+        out: A new or empty folder.
+        prompts: The questions, whose answers are also returned, under `lines`. If there are none,
+            the held-out rows are answered.
+        data: The rows, in place of `data.eval`.
+    """
+    if prompts and data:
+        raise InputError("Give either questions with --prompt, or a data set with --data.")
+    values, _ = read_inputs(config, overrides, data=data)
+    from thinkrl.reasoning.reason import search_answers
+    from thinkrl.training.run_split import split_of
+
+    return search_answers(values, _path(out), _texts(prompts), split_of)
+
+
+def label_steps(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    out: str | Path,
+    data: str | Path | None = None,
+) -> dict[str, int]:
+    """Label the steps of solutions to the training rows. An interrupted call goes on where it was.
+
+    Args:
+        config: As for `evaluate`, with a `labelling` section.
+        overrides: As for `train`.
+        out: A new JSON Lines file. It appears once every problem is done.
+        data: The problems, in place of `data.train`.
+
+    Returns:
+        The numbers of `problems`, `rows` and `labels`, and of the `rollouts` and `tokens` spent.
+    """
+    values, _ = read_inputs(config, overrides, train_data=data)
+    path = _new_file(out)
+    from thinkrl.reasoning.label_steps import write_labels
+    from thinkrl.training.run_split import split_of
+
+    tally = write_labels(values, path, split_of)
+    return {name: n for name, n in asdict(tally).items() if name != "size"}
+
+
+def export(run: str | Path, out: str | Path, *, trust_remote_code: bool = False) -> "ExportCheck":
+    """Write a model that plain transformers loads, with any adapter merged, and check it.
+
+    Args:
+        run: A saved model or adapter, a checkpoint, or a run folder. For a run that has not
+            finished, its newest checkpoint is taken.
+        out: A new or empty folder. Nothing appears there unless the check passes.
+        trust_remote_code: Run Python code that comes with the model.
+    """
+    from thinkrl.training.export import export_run
+
+    return export_run(_path(run), _path(out), trust_remote_code=trust_remote_code)
+
+
+def _path(name: str | Path) -> Path:
+    return Path(name).expanduser()
+
+
+def _new_file(out: str | Path) -> Path:
+    path = _path(out)
+    if path.exists():
+        raise InputError(f"--out: {path} must be a new file. Choose another name.")
+    make_folders_above(path)
+    return path
+
+
+def _texts(given: str | Path | Sequence[str | Path]) -> list[str]:
+    """One text is a sequence too, but is not meant as its letters."""
+    return [str(given)] if isinstance(given, str | Path) else [str(text) for text in given]

@@ -1,0 +1,84 @@
+"""From a command's `--config`, `--model`, `--data` and overrides to one plain config."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from thinkrl.config.files import ConfigSource, Overrides, read_config
+from thinkrl.config.run_layout import CONFIG
+from thinkrl.config.runs import is_run, run_of_model, stored_config
+from thinkrl.utils.errors import InputError
+
+
+class Inputs(NamedTuple):
+    """A command's config, and the `model` section that it had before any flag or override."""
+
+    values: dict[str, Any]
+    start: Any
+
+
+def read_inputs(
+    config: "ConfigSource | None",
+    overrides: Overrides,
+    *,
+    model: str | Path | None = None,
+    data: str | Path | None = None,
+    train_data: str | Path | None = None,
+) -> Inputs:
+    """Read a config or a run folder, which stands for the model that it trained and for its split.
+
+    Args:
+        config: As for `train`, or a run folder.
+        overrides: As for `train`. They come after the flags.
+        model: In place of the config's model.
+        data: In place of `data.eval`.
+        train_data: In place of `data.train`.
+    """
+    values, run = _read_config_or_run(config)
+    start = values.get("model")
+    if run is not None:
+        values["run"] = str(run)
+    # A run's config names the model that it started from, and not the one that it made.
+    if name := model or run:
+        values = _with_model(values, str(name))
+    flags = {"data.eval": data, "data.train": train_data}
+    flagged = read_config(values, {key: str(value) for key, value in flags.items() if value})
+    result = read_config(flagged, overrides)
+    if data or _eval_path(result) not in ("auto", _eval_path(values)):
+        # The config's limit was meant for its own rows.
+        if isinstance(section := flagged.get("data"), Mapping):
+            flagged["data"] = {k: v for k, v in section.items() if k != "eval_rows"}
+        result = read_config(flagged, overrides)
+    return Inputs(result, start)
+
+
+def _read_config_or_run(config: "ConfigSource | None") -> tuple[dict[str, Any], Path | None]:
+    if not isinstance(config, str | Path):
+        return read_config(config or {}), None
+    path = Path(config).expanduser()
+    file = path / CONFIG if path.is_dir() else path
+    if path.is_dir() and is_run(path) and not file.is_file():
+        raise InputError(
+            f"The run {path} lacks its {CONFIG}. Restore that, or name the config that it was "
+            f"trained with, and add --model {path}."
+        )
+    values = read_config(file)
+    return values, file.parent if "library_versions" in values and is_run(file.parent) else None
+
+
+def _with_model(values: Mapping[str, Any], name: str) -> dict[str, Any]:
+    section = values.get("model")
+    is_same = isinstance(section, Mapping) and str(section.get("name")) == name
+    changed = read_config(values, {"model.name": name})
+    changed["model"].pop("from_scratch", None)  # It describes where training started.
+    if not is_same:
+        # A revision is of one model. That of a run is the one that its adapter needs as a base.
+        run = run_of_model(name)
+        changed["model"]["revision"] = run and stored_config(run).get("model", {}).get("revision")
+    return changed
+
+
+def _eval_path(values: Mapping[str, Any]) -> Any:
+    data = values.get("data")
+    source = data.get("eval", "auto") if isinstance(data, Mapping) else "auto"
+    return source.get("path") if isinstance(source, Mapping) else source

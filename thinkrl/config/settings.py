@@ -1,0 +1,90 @@
+"""The base of every config section."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from thinkrl.utils.errors import InputError, suggest
+from thinkrl.utils.secrets import find_secrets, hide_secrets
+
+Share = Annotated[float, Field(ge=0, le=1)]
+ModelName = Annotated[str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v)]
+"""A hub id or a folder. From Python, a folder may be a `Path`."""
+
+
+class Settings(BaseModel):
+    """Immutable, validated settings, in which an unknown key is an error."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reject_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and cls.model_config["extra"] == "forbid":
+            for key in values:
+                if key not in cls.model_fields:
+                    hint = suggest(str(key), cls.model_fields)
+                    raise PydanticCustomError("unknown_key", "{hint}", {"key": key, "hint": hint})
+        return values
+
+    @classmethod
+    def parse(
+        cls,
+        values: Mapping[str, Any],
+        section: str = "",
+        find_key: Callable[[str], str | None] = lambda key: None,
+    ) -> Self:
+        """Validate `values`.
+
+        Args:
+            values: The settings, as read from YAML or passed as keywords.
+            section: The dotted name to put before keys in messages.
+            find_key: Gives the right place for a key that was put in the wrong section.
+
+        Raises:
+            InputError: Names each faulty key and what it should be.
+
+        :meta private:
+        """
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            faults = [_describe(fault, section, find_key) for fault in error.errors()]
+            raise InputError("\n".join(dict.fromkeys(faults))) from None
+
+    def reject_unused(self, reason: str, *keys: str) -> None:
+        """Refuse any of `keys` that was moved off its default, as it would have no effect."""
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].get_default(
+                call_default_factory=True
+            ):
+                raise ValueError(f"'{key}' has no effect {reason}. Remove it.")
+
+
+def _describe(fault: ErrorDetails, section: str, find_key: Callable[[str], str | None]) -> str:
+    path = [part for part in (section, *map(str, fault["loc"])) if part]
+    place = ".".join(path)
+    context = fault.get("ctx", {})
+    given = fault["input"]
+    if any(find_secrets(given, place)):
+        given = hide_secrets(given, place.rpartition(".")[2])
+    match fault["type"]:
+        case "unknown_key":
+            key = str(context["key"])
+            home = find_key(key)
+            hint = f"Did you mean '{home}'?" if home else context["hint"]
+            return f"Unknown key '{'.'.join([*path, key])}'. {hint}"
+        case "missing":
+            return f"'{place}' is required. Add it to the config."
+        case "value_error":
+            return f"{place}: {context['error']}" if place else str(context["error"])
+        case "string_type" | "path_type" if isinstance(fault["input"], int | float | dict):
+            return f"{place} should be text, but YAML read {given!r}. Put it in quotes."
+        case "model_type":
+            return f"{place} should hold keys and values, but is {given!r}."
+    return f"{place}: {fault['msg']}, but is {given!r}."

@@ -1,0 +1,1 @@
+"""The file formats and row layouts behind `thinkrl.data.readers.sources`."""

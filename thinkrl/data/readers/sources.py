@@ -1,0 +1,103 @@
+"""Reading rows from files, folders, the hub and built-in tasks."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from thinkrl.data.config import BUILTIN_PREFIX, DataSource
+from thinkrl.data.readers.bounds import check_bounds
+from thinkrl.data.readers.files import FORMATS, format_of, numbered, read_file
+from thinkrl.data.readers.hub import read_dataset
+from thinkrl.data.readers.layouts import standardised
+from thinkrl.data.records import Row
+from thinkrl.registry import TASK_REGISTRY
+from thinkrl.utils.errors import InputError, nearest
+
+Role = Literal["train", "eval"]
+
+
+def read_rows(
+    source: DataSource,
+    role: Role,
+    *,
+    streaming: bool = False,
+    as_saved: bool = False,
+    on_broken: Callable[[InputError], None] | None = None,
+) -> Iterator[Row]:
+    """Yield a source's rows in order. Values keep the type that they have in the file.
+
+    A column with a name such as `Question ` is also there as `question`, and the rows of other
+    tools gain the usual columns.
+
+    Args:
+        source: What to read.
+        role: Chooses the split where the source has several and names none.
+        streaming: Read a hub data set over the network instead of downloading it first.
+        as_saved: Add no columns.
+        on_broken: Gets the error of each broken row that the next one can be told apart from.
+            The row is then left out. By default the error is raised.
+
+    Raises:
+        InputError: The source is missing or empty, or a row is broken or past a limit.
+    """
+    is_empty, folder = True, _folder_of(source)
+    for read in islice(_open(source, role, streaming), source.limit):
+        is_empty = False
+        try:
+            row = _checked(read, folder)
+            row = row if as_saved else standardised(row)
+        except InputError as error:
+            if on_broken is None:
+                raise
+            on_broken(error)
+        else:
+            yield row
+    if is_empty:
+        raise InputError(f"{source.path} has no rows. Check data.{role}.")
+
+
+def _folder_of(source: DataSource) -> Path | None:
+    path = Path(source.path).expanduser()
+    if source.path.startswith(BUILTIN_PREFIX) or not path.exists():
+        return None
+    return path if path.is_dir() else path.parent
+
+
+def _checked(row: Row | InputError, folder: Path | None) -> Row:
+    if isinstance(row, InputError):
+        raise row
+    if not isinstance(row.columns, dict):
+        raise InputError(
+            f"{row.place}: expected an object with named columns, such as "
+            f'{{"prompt": "..."}}, but found {type(row.columns).__name__}.'
+        )
+    check_bounds(row)
+    return Row(row.columns, row.place, folder)
+
+
+def _open(source: DataSource, role: Role, streaming: bool) -> Iterator[Row | InputError]:
+    if source.path.startswith(BUILTIN_PREFIX):
+        if source.subset or source.split not in (None, "train", "eval"):
+            raise InputError(f"data.{role}: a built-in task has only the splits train and eval.")
+        task = TASK_REGISTRY[source.path.removeprefix(BUILTIN_PREFIX)]
+        try:
+            inspect.signature(task).bind("", **source.options)
+        except TypeError as error:
+            raise InputError(f"data.{role}.options do not fit {source.path}: {error}.") from error
+        return numbered(task(source.split or role, **source.options), source.path)
+    path = Path(source.path).expanduser()
+    if path.is_file():
+        if source.split or source.subset:
+            raise InputError(f"data.{role}: a single file has no split or subset. Remove the key.")
+        return read_file(path, source, f"data.{role}")
+    looks_local = (
+        format_of(path) in FORMATS or source.path.startswith((".", "/", "~")) or len(path.parts) > 2
+    )
+    if looks_local and not path.is_dir():
+        neighbours = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
+        match = nearest(path.name, neighbours)
+        hint = f"Did you mean {path.parent / match}?" if match else "Check the path."
+        raise InputError(f"data.{role}: there is no file or folder {path.absolute()}. {hint}")
+    return read_dataset(source, role, streaming)

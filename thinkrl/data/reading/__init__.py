@@ -1,1 +1,0 @@
-"""The file formats and row layouts behind `thinkrl.data.readers`."""

@@ -1,0 +1,1 @@
+"""Finding what is wrong with a run: before it, while it runs, and in its report."""

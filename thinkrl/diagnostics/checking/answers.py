@@ -1,0 +1,161 @@
+"""Sampling answers to real prompts, and judging whether a run could learn from them."""
+
+import statistics
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
+
+from thinkrl.data.batch import Batch
+from thinkrl.data.records import Episode
+from thinkrl.diagnostics.checking.result import Item, Status
+from thinkrl.diagnostics.checking.tools import judge_tools
+from thinkrl.diagnostics.symptoms import FLAT_ANSWERS, MOST
+from thinkrl.rollouts.metrics import is_flat
+from thinkrl.training.schema import Config
+from thinkrl.training.sources.base import BatchSource
+
+Groups = Sequence[Sequence[Episode]]
+
+_MIN_GROUPS = 8
+_CUT_OFF_ANSWERS = 64
+
+
+class Sampled(NamedTuple):
+    """The last step's batch and metrics, and the groups of all the steps."""
+
+    batch: Batch
+    metrics: dict[str, float]
+    groups: Groups
+
+
+def sample(source: BatchSource, config: Config) -> Sampled:
+    """Take a few groups from the starting model, and more while bad luck could explain them."""
+    groups: list[Sequence[Episode]] = []
+    step = 0
+    while True:
+        step += 1
+        batch, seen = source.next_batch(step)
+        # Second tries, which had a hint, come after the groups that the model wrote unaided.
+        num_retried = round(
+            seen.metrics.get("rollout/second_tries", 0) * config.rollout.prompts_per_step
+        )
+        groups += seen.groups[: len(seen.groups) - num_retried]
+        episodes = [episode for group in groups for episode in group]
+        is_scored = any(episode.reward is not None for episode in episodes)
+        if is_scored and not _num_varied(groups, config):
+            needed = FLAT_ANSWERS
+        else:
+            needed = _CUT_OFF_ANSWERS * all(episode.out_of_tokens for episode in episodes)
+        if len(groups) >= _MIN_GROUPS and len(episodes) >= needed:
+            return Sampled(batch, seen.metrics, groups)
+
+
+def judge_answers(groups: Groups, config: Config, without_gold: Container[str]) -> Iterator[Item]:
+    """Yield the shares at a limit, the failures of tools and rewards, and the flat groups."""
+    episodes = [episode for group in groups for episode in group]
+    yield _cut_off(episodes, config, is_varied=bool(_num_varied(groups, config)))
+    if config.rollout.environment is not None:
+        yield _out_of_turns(episodes, config)
+        yield from judge_tools(episodes)
+    yield _failures(episodes, config, without_gold)
+    if any(episode.reward is not None for episode in episodes):
+        yield _variance(groups, config)
+
+
+def _cut_off(episodes: Sequence[Episode], config: Config, *, is_varied: bool) -> Item:
+    share = statistics.fmean(episode.out_of_tokens for episode in episodes)
+    length = statistics.fmean(len(episode.completion_ids) for episode in episodes)
+    text = (
+        f"{share:.0%} of {len(episodes)} answers are cut off. They have {length:.0f} tokens on "
+        f"average, and rollout.max_new_tokens is {config.rollout.max_new_tokens}."
+    )
+    if share <= MOST:
+        return Item("cut off", "ok", text)
+    advice = "Raise it, or set rollout.stop if the model never ends its turn."
+    # Some tasks want no more than a token or two, and learn although no answer ever ends.
+    is_hopeless = share == 1 and (
+        not is_varied or getattr(config.algorithm, "mask_truncated", False)
+    )
+    return Item("cut off", "fault" if is_hopeless else "warning", f"{text}\n{advice}")
+
+
+def _out_of_turns(episodes: Sequence[Episode], config: Config) -> Item:
+    share = statistics.fmean(episode.out_of_turns for episode in episodes)
+    text = (
+        f"{share:.0%} of {len(episodes)} episodes run out of turns, and rollout.max_turns is "
+        f"{config.rollout.max_turns}."
+    )
+    if share <= MOST:
+        return Item("out of turns", "ok", text)
+    if getattr(config.algorithm, "mask_truncated", False) and all(e.truncated for e in episodes):
+        return Item("out of turns", "fault", f"{text}\nRaise it: mask_truncated leaves all out.")
+    advice = "Raise it, unless the environment is meant to go on until then."
+    return Item("out of turns", "warning", f"{text}\n{advice}")
+
+
+def _failures(episodes: Sequence[Episode], config: Config, without_gold: Container[str]) -> Item:
+    counts = Counter(label for episode in episodes for label in episode.failures)
+    num_scored = sum(episode.reward is not None for episode in episodes)
+    lines = [f"{num_scored} of {len(episodes)} answers have a score."]
+    for label, count in counts.items():
+        first = next(episode for episode in episodes if label in episode.failures)
+        reason = first.failures[label]
+        lines.append(f"'{label}' failed on {count}, first on {first.task.row.place}: {reason}.")
+    abstained = [e for e in episodes if e.reward is None and not e.failures]
+    if abstained:
+        lines.append(
+            f"Every reward abstained on {len(abstained)}, first on {abstained[0].task.row.place}. "
+            "Such answers are never trained on."
+        )
+    # As in a run: a share of the answers that a reward was asked about, and a row that is known
+    # to lack its gold answer is not the reward's failure.
+    gradable = [episode for episode in episodes if episode.task.row.place not in without_gold]
+    blamed = Counter(label for episode in gradable for label in episode.failures)
+    num_asked = {
+        label: sum(entry.applies_to(episode.task) for episode in episodes)
+        for label, entry in zip(episodes[0].rewards, config.rewards, strict=True)
+    }
+    rates = [count / num_asked.get(label, len(episodes)) for label, count in blamed.items()]
+    ignored = config.train.ignore_diagnoses
+    is_failing = counts and "failing_rewards" not in ignored
+    is_unscored = abstained and "unscored_rows" not in ignored
+    status: Status = "warning" if is_failing or is_unscored else "ok"
+    if max(rates, default=0) > config.train.max_reward_failure_rate:
+        status = "fault"
+        lines.append("That is above train.max_reward_failure_rate. Fix it.")
+    elif not num_scored:
+        status = "fault"
+        lines.append("Check that the function in rewards returns a number, and not None.")
+    return Item("rewards", status, "\n".join(lines))
+
+
+def _variance(groups: Groups, config: Config) -> Item:
+    rewards = [e.reward for group in groups for e in group if e.reward is not None]
+    text = f"The rewards run from {min(rewards):.3g} to {max(rewards):.3g}, with a mean of "
+    text += f"{statistics.fmean(rewards):.3g}."
+    num_varied = _num_varied(groups, config)
+    if _compares_groups(config):
+        text = f"{len(groups) - num_varied} of {len(groups)} groups are flat. {text}"
+    if num_varied:
+        return Item("flat groups", "ok", text)
+    first = next(e for group in groups for e in group if e.reward is not None)
+    advice = (
+        "No answer is better than another, so there is nothing to learn from. If the reward "
+        "misreads the answers, fix rewards. If the task is too hard or too easy, change data.train."
+    )
+    shown = f"For {first.task.row.place}, {first.completion[-200:]!r} got {first.reward:.3g}."
+    # Step rewards and second tries give such a run something to learn from all the same.
+    has_other_signal = config.step_scorer or config.algorithm.second_try_hint
+    status: Status = "warning" if has_other_signal else "fault"
+    return Item("flat groups", status, f"{text}\n{advice}\n{shown}")
+
+
+def _compares_groups(config: Config) -> bool:
+    return config.algorithm.min_group_size > 1
+
+
+def _num_varied(groups: Groups, config: Config) -> int:
+    """Count the groups whose rewards differ. Without a group baseline, all answers are one."""
+    if not _compares_groups(config):
+        groups = [[episode for group in groups for episode in group]]
+    return sum(not is_flat(group) for group in groups)

@@ -1,0 +1,107 @@
+"""What the whole run will take: time, memory and disk."""
+
+import os
+import resource
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from thinkrl.algorithms.base import Algorithm
+from thinkrl.config.run_layout import CONFIG, METRICS, MODEL
+from thinkrl.diagnostics.checking.result import Item
+from thinkrl.training.schema import Config
+from thinkrl.training.trackers import format_duration
+
+# A float32 weight and AdamW's two moments.
+_CHECKPOINT_BYTES = 12
+_TIGHT = 0.9
+
+
+def estimate_time(config: Config, step: float, evaluation: float) -> Item:
+    """Add up the seconds of the steps and of the evaluations."""
+    train = config.train
+    num_evaluations = 1 + -(-train.steps // (train.eval_every or train.steps))
+    total = train.steps * step + num_evaluations * evaluation
+    text = f"About {format_duration(total)} in all: {train.steps:,} steps of {step:.1f} s"
+    if evaluation:
+        text += f", and {num_evaluations} evaluations of {evaluation:.1f} s"
+    return Item("time", "ok", f"{text}.")
+
+
+class PeakMemory:
+    """The most memory that is in use: on a GPU from now on, and on a CPU since the start."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._earlier = 0
+        self._reset()
+
+    @contextmanager
+    def ignoring(self) -> Iterator[None]:
+        """On a GPU, leave out a block that does what no run would."""
+        self._earlier = self._peak()
+        yield
+        self._reset()
+
+    def item(self) -> Item:
+        """Compare the peak with all that there is."""
+        if self._device.type == "cuda":
+            total = torch.cuda.get_device_properties(self._device).total_memory
+        else:
+            total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        text = f"The peak was {_size(self._peak())} of {_size(total)} on {self._device}."
+        if self._peak() <= _TIGHT * total:
+            return Item("memory", "ok", text)
+        advice = "Longer rows may not fit. Lower train.max_tokens_per_microbatch."
+        return Item("memory", "warning", f"{text}\n{advice}")
+
+    def _peak(self) -> int:
+        if self._device.type == "cuda":
+            return max(self._earlier, torch.cuda.max_memory_allocated(self._device))
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+    def _reset(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+
+
+def check_output(config: Config, algorithm: Algorithm[Any]) -> Item:
+    """Look, without writing, at whether the run folder can take the run."""
+    folder = config.train.output_dir.expanduser().absolute()
+    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        return Item("output", "fault", f"Cannot write in {existing}. Change train.output_dir.")
+    needed, free = _disk_bytes(config, algorithm), shutil.disk_usage(existing).free
+    text = f"{folder} will take up to {_size(needed)}, logs aside, and {_size(free)} is free."
+    if _holds_a_run(folder):
+        advice = "It holds a run already: train with --resume, or change train.output_dir."
+        return Item("output", "warning", f"{text}\n{advice}")
+    if needed > free:
+        advice = "Free some space, lower train.keep_checkpoints, or change train.output_dir."
+        return Item("output", "fault", f"{text}\n{advice}")
+    return Item("output", "ok", text)
+
+
+def _disk_bytes(config: Config, algorithm: Algorithm[Any]) -> int:
+    train, modules = config.train, (item.module for item in algorithm.trainables().values())
+    weights = {weight for module in modules for weight in module.parameters()}
+    # Under ZeRO-3 a weight is empty between passes, and DeepSpeed notes its size.
+    count = sum(getattr(w, "ds_numel", w.numel()) for w in weights if w.requires_grad)
+    num_saved = -(-train.steps // train.save_every) if train.save_every else 0
+    # An old checkpoint goes only once the new one is whole.
+    num_kept = train.keep_checkpoints + (train.keep_best and config.data.eval is not None) + 1
+    return count * (4 + _CHECKPOINT_BYTES * min(num_saved, num_kept))
+
+
+def _holds_a_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (CONFIG, METRICS, MODEL))
+
+
+def _size(num_bytes: float) -> str:
+    return f"{num_bytes / 1e9:,.1f} GB" if num_bytes >= 1e9 else f"{num_bytes / 1e6:.1f} MB"

@@ -1,0 +1,116 @@
+"""One small step of the real run, with the model's self-tests before its update."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from thinkrl.data.batch import Batch
+from thinkrl.diagnostics.checking import answers, costs
+from thinkrl.diagnostics.checking.data import DataAudit
+from thinkrl.diagnostics.checking.model import SelfTests
+from thinkrl.diagnostics.checking.result import Item, without_warnings
+from thinkrl.diagnostics.checking.server import try_server
+from thinkrl.diagnostics.checking.tokens import show_tokens
+from thinkrl.diagnostics.checking.update import try_update
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.sampling.in_process import default_max_concurrent
+from thinkrl.training.building import build
+from thinkrl.training.job import Job
+from thinkrl.training.schema import Config
+from thinkrl.utils.memory import explaining_memory
+
+_TESTED_ROWS = 8
+_OFFLINE_ROWS = 16
+
+
+class Rehearsal:
+    """Builds the run as `train` does, at a smaller size. `cleanup` gets what must be closed."""
+
+    def __init__(
+        self, config: Config, model: ModelSource, job: Job, audit: DataAudit, cleanup: ExitStack
+    ) -> None:
+        self._config, self._model, self._audit = config, model, audit
+        self._memory = costs.PeakMemory(model.device)
+        self._small = _scaled_down(config, model, job.ranks.count)
+        self._algorithm, self._source = build(self._small, model, job, cleanup)
+
+    def items(self) -> Iterator[Item]:
+        """Take the step, and yield what is found on the way."""
+        yield costs.check_output(self._config, self._algorithm)
+        with explaining_memory("sampling or scoring"):
+            yield from self._online() if self._config.is_online else self._offline()
+        yield self._memory.item()
+
+    def _online(self) -> Iterator[Item]:
+        config, rollout = self._config, self._config.rollout
+        with without_warnings():
+            batch, metrics, groups = answers.sample(self._source, self._small)
+        rows = _first_rows(
+            Batch.from_groups(groups[:_TESTED_ROWS], temperature=rollout.temperature)
+        )
+        # A finished answer shows its stop token.
+        yield show_tokens(
+            rows.select([int(rows["truncated"].int().argmin())]), self._model.tokenizer
+        )
+        yield from answers.judge_answers(groups, config, self._audit.without_gold)
+        tests = SelfTests(self._algorithm, rows, self._model.compute_dtype)
+        yield from self._run(tests)
+        num_answers = metrics["rollout/groups"] * rollout.samples_per_prompt
+        sampling, num_prompts = metrics["time/sample"], self._small.rollout.prompts_per_step
+        if rollout.sampler == "vllm":
+            tasks = [episode.task for group in groups[:num_prompts] for episode in group]
+            served = try_server(rollout, self._model, self._algorithm, tasks, self._audit.longest)
+            yield served.item
+            if served.seconds_per_answer is not None and rollout.environment is None:
+                sampling = served.seconds_per_answer * num_answers
+        updated = try_update(self._algorithm, batch, config, tests)
+        yield updated.item
+        gathering = sampling + metrics["time/reward"]
+        step = (gathering + updated.seconds) * rollout.prompts_per_step / num_prompts
+        yield costs.estimate_time(config, step, gathering / num_answers * self._audit.num_held_out)
+
+    def _offline(self) -> Iterator[Item]:
+        config, size = self._config, self._small.train.batch_size
+        batch, _ = self._source.next_batch(1)
+        example = batch.select((batch["group_ids"] == 0).nonzero()[:, 0])
+        yield show_tokens(example, self._model.tokenizer)
+        tests = SelfTests(self._algorithm, _first_rows(batch), self._model.compute_dtype)
+        yield from self._run(tests)
+        updated = try_update(self._algorithm, batch, config, tests)
+        yield updated.item
+        started = time.perf_counter()
+        self._algorithm.evaluate(batch)
+        evaluation = (time.perf_counter() - started) / size * self._audit.num_held_out
+        yield costs.estimate_time(
+            config, updated.seconds * config.train.batch_size / size, evaluation
+        )
+
+    def _run(self, tests: SelfTests) -> Iterator[Item]:
+        yield tests.sampler()
+        with self._memory.ignoring():
+            compared = tests.fast_path()
+        yield compared
+        yield tests.kl()
+
+
+def _first_rows(batch: Batch) -> Batch:
+    return batch.select(range(min(_TESTED_ROWS, batch.num_rows)))
+
+
+def _scaled_down(config: Config, model: ModelSource, num_ranks: int) -> Config:
+    """Shrink a step to what fills the devices once, beyond which its time grows in proportion."""
+    rollout, train = config.rollout, config.train
+    if not config.is_online:
+        size = min(train.batch_size, _OFFLINE_ROWS * num_ranks)
+        return config.model_copy(update={"train": train.model_copy(update={"batch_size": size})})
+    at_a_time = rollout.max_concurrent or default_max_concurrent(model.device)
+    num_prompts = max(1, at_a_time // rollout.samples_per_prompt) * num_ranks
+    changes = {"prompts_per_step": min(rollout.prompts_per_step, num_prompts)}
+    # So that failures are counted, where a run would stop, and what the audit found is said once.
+    lenient = {"max_reward_failure_rate": 1.0, "ignore_diagnoses": ("unscored_rows",)}
+    sections = {
+        # A server would need the policy's weights, and another run may be using it.
+        "rollout": rollout.model_copy(update={**changes, "sampler": "local", "max_staleness": 0}),
+        "train": train.model_copy(update=lenient),
+    }
+    return config.model_copy(update=sections)

@@ -1,0 +1,1 @@
+"""Applying gradients: on one device, or under DDP, FSDP or DeepSpeed."""

@@ -1,0 +1,1 @@
+"""Attention and recurrent layers over a prefix tree."""

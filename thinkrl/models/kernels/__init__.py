@@ -1,0 +1,1 @@
+"""Faster or leaner forms of the head, the norms, the MLPs and matmuls."""

@@ -1,0 +1,173 @@
+"""Log-probs and entropies from hidden states, without ever holding `[tokens, vocabulary]`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from thinkrl.models.kernels.onednn_linear import product
+
+# Logits held at a time. On a CPU, a chunk that stays in the cache is also the fastest.
+_CPU_CHUNK, _GPU_CHUNK = 2**21, 2**26
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does around its output head. By default, nothing.
+
+    Attributes:
+        input_scale: What the trunk's output is multiplied by before the head.
+        scale: What the head's output is multiplied by.
+        softcap: The logits `z` then become `softcap * tanh(z / softcap)` (arXiv 2408.00118).
+        vocab_size: Only this many of the head's outputs are logits. None is all.
+    """
+
+    input_scale: float = 1.0
+    scale: float = 1.0
+    softcap: float | None = None
+    vocab_size: int | None = None
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        """Return the logits, in float32 or wider, for the head's outputs `[..., vocabulary]`."""
+        logits = at_least_float32(outputs[..., : self.vocab_size])
+        if self.softcap:
+            return (logits * (self.scale / self.softcap)).tanh() * self.softcap
+        return logits if self.scale == 1 else logits * self.scale
+
+
+UNCHANGED = LogitTransform()
+
+
+def chunked_logprobs(
+    hidden: Tensor,
+    head: nn.Linear,
+    targets: Tensor,
+    temperature: float = 1.0,
+    *,
+    transform: LogitTransform = UNCHANGED,
+    with_entropy: bool = False,
+    chunk_size: int | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Score `targets` under `softmax(transform(head(hidden)) / temperature)`.
+
+    The vocabulary is visited in slices, and the backward pass computes each slice again. Slicing
+    the vocabulary, not the tokens, lets each row of the head's gradient be written just once.
+
+    Args:
+        hidden: `[N, hidden]`. The matrix products run in its dtype or in autocast's, and the rest
+            in float32 or wider.
+        head: The output projection.
+        targets: `[N]` token ids.
+        temperature: What the logits are divided by.
+        transform: What turns the head's outputs into logits.
+        with_entropy: Also return each distribution's entropy.
+        chunk_size: Logits to hold at a time. By default it suits the device.
+
+    Returns:
+        Log-probs `[N]`, and entropies `[N]` or None. Both are differentiable.
+    """
+    # The backward pass runs outside a caller's autocast, and must get the very same logits again.
+    if torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64:
+        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+    chunk_size = chunk_size or (_CPU_CHUNK if hidden.device.type == "cpu" else _GPU_CHUNK)
+    slicing = _Slicing(max(1, chunk_size // max(1, len(hidden))), transform, temperature)
+    logprobs, entropy = _ChunkedHead.apply(  # type: ignore[no-untyped-call]
+        hidden, head.weight, head.bias, targets, slicing, with_entropy
+    )
+    return logprobs, entropy if with_entropy else None
+
+
+def at_least_float32(values: Tensor) -> Tensor:
+    """Widen half-precision values, which are too coarse for log-probs and their sums."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+class _Slicing(NamedTuple):
+    width: int
+    transform: LogitTransform
+    temperature: float
+
+    def slices(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yield each slice of the vocabulary, with its weights and its logits `[N, width]`."""
+        vocab_size = min(len(weight), self.transform.vocab_size or len(weight))
+        for start in range(0, vocab_size, self.width):
+            span = slice(start, min(start + self.width, vocab_size))
+            rows = weight[span].to(hidden.dtype)
+            offset = None if bias is None else bias[span].to(hidden.dtype)
+            with torch.autocast(hidden.device.type, enabled=False):
+                logits = self.transform(product(hidden, rows, offset))
+            yield span, rows, logits if self.temperature == 1 else logits.div_(self.temperature)
+
+    def slope_of_cap(self, logits: Tensor) -> Tensor | None:
+        """Return `1 - tanh ** 2` at the logits that `slices` gave, if they are capped."""
+        if not self.transform.softcap:
+            return None
+        return (logits * (self.temperature / self.transform.softcap)).square_().neg_().add_(1)
+
+
+def _locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
+    """Return a valid column `[N, 1]` for each target, and whether it really lies in `span`."""
+    columns = targets - span.start
+    clamped = columns.clamp(0, span.stop - span.start - 1)
+    return clamped[:, None], columns == clamped
+
+
+class _ChunkedHead(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        slicing: _Slicing,
+        with_entropy: bool,
+    ) -> tuple[Tensor, Tensor]:
+        chosen = at_least_float32(hidden.new_zeros(len(hidden)))
+        log_sum, mean_logit = torch.full_like(chosen, -torch.inf), torch.zeros_like(chosen)
+        for span, _, logits in slicing.slices(hidden, weight, bias):
+            columns, inside = _locate(targets, span)
+            chosen = torch.where(inside, logits.gather(1, columns)[:, 0], chosen)
+            slice_log_sum = logits.logsumexp(1)
+            log_sum = torch.logaddexp(log_sum, slice_log_sum)
+            if with_entropy:
+                slice_mean = logits.softmax(1).mul_(logits).sum(1)
+                mean_logit = mean_logit.lerp(slice_mean, (slice_log_sum - log_sum).exp())
+        ctx.save_for_backward(hidden, weight, bias, targets, log_sum, mean_logit)
+        ctx.options = slicing, with_entropy
+        return chosen - log_sum, log_sum - mean_logit
+
+    @staticmethod
+    def backward(ctx: Any, grad_logprobs: Tensor, grad_entropy: Tensor) -> tuple[Any, ...]:
+        hidden, weight, bias, targets, log_sum, mean_logit = ctx.saved_tensors
+        slicing, with_entropy = ctx.options
+        slope = slicing.transform.scale / slicing.temperature
+        grad_logprobs, grad_entropy = grad_logprobs * slope, grad_entropy * slope
+        grad_hidden = at_least_float32(torch.zeros_like(hidden))
+        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for span, rows, logits in slicing.slices(hidden, weight, bias):
+            # d logprob / d z = onehot - p, and d entropy / d z = -p * (z - E[z]).
+            factor = -grad_logprobs[:, None]
+            if with_entropy:
+                factor = factor - grad_entropy[:, None] * (logits - mean_logit[:, None])
+            slope_of_cap = slicing.slope_of_cap(logits)
+            grad_logits = logits.sub_(log_sum[:, None]).exp_().mul_(factor)
+            columns, inside = _locate(targets, span)
+            grad_logits.scatter_add_(1, columns, (grad_logprobs * inside)[:, None])
+            if slope_of_cap is not None:
+                grad_logits *= slope_of_cap
+            grad_logits = grad_logits.to(hidden.dtype)
+            grad_hidden += product(grad_logits, rows.T)
+            if grad_weight is not None:
+                grad_weight[span] = product(grad_logits.T, hidden.T)
+            if grad_bias is not None:
+                grad_bias[span] = grad_logits.sum(0)
+        for gradient in (grad_weight, grad_bias):
+            if gradient is not None:
+                gradient[span.stop :].zero_()
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None

@@ -1,0 +1,1 @@
+"""From a `model` section to a config, a tokenizer and weights."""

@@ -1,0 +1,1 @@
+"""The policies that score token sequences with a transformers model."""

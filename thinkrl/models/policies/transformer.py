@@ -1,0 +1,348 @@
+"""What the policies that wrap a transformers decoder share: running its trunk on either path."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from thinkrl.data.batch import Batch
+from thinkrl.models.attention.fast_path_check import check_paths_agree, exact_length
+from thinkrl.models.attention.flash import find_kernel
+from thinkrl.models.attention.inspection import inspect_layers
+from thinkrl.models.attention.interface import UnsupportedLayerError
+from thinkrl.models.attention.layers import MixingLayers, TokenMixing
+from thinkrl.models.attention.packing import PrefixTree, split_as_rectangles, split_as_trees
+from thinkrl.models.attention.tree import TreeAttention
+from thinkrl.models.attention.tree_recurrence import TreeRecurrence
+from thinkrl.models.experts.mixture import Mixture
+from thinkrl.models.kernels.compiling import compilable_blocks, compiled_blocks
+from thinkrl.models.kernels.fusing import cheaper_forwards
+from thinkrl.models.kernels.onednn_linear import faster_linears
+from thinkrl.models.loading.placement import input_device, is_spread
+from thinkrl.models.loading.runnable import make_runnable
+from thinkrl.models.loading.source import Head, context_length
+from thinkrl.models.patching import (
+    checkpointable_layers,
+    checkpointed_layers,
+    dropout_off,
+    forwards_replaced,
+)
+from thinkrl.models.policies.base import Policy, Quantity, Scores, units_of
+from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.logging import WarnOnce
+
+# Checkpointing costs a third more time, which a pass that is only just too long is not worth.
+_MOST_OF_THE_BUDGET = 1.25
+
+
+class TransformerPolicy(Policy):
+    """Scores sequences with a transformers decoder, always with dropout off.
+
+    The fast path packs the rows as a prefix tree, and runs the head only at trained positions.
+    Where that would not be exact, the policy says so once and takes the plain path: the model's
+    own forward pass over padded rows. The model is left usable as before.
+
+    Args:
+        model: A transformers model, with or without a peft adapter.
+        fast_path: False forces the plain path.
+        compute_dtype: Run matrix products in this precision, under autocast.
+        activation_checkpointing: Recompute activations in the backward pass, to save memory. By
+            default, the fast path does so in a pass that is well over an algorithm's token budget.
+        compile: Run the MLPs and norms through `torch.compile`.
+
+    Attributes:
+        obstacle: Why the fast path is off, or None if it is on.
+    """
+
+    head_kind: ClassVar[Head]
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        *,
+        fast_path: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        activation_checkpointing: bool | None = None,
+        compile: bool = False,
+    ) -> None:
+        super().__init__()
+        if activation_checkpointing and not checkpointable_layers(model):
+            raise InputError(
+                f"{type(model).__name__} has no layers that can be checkpointed. "
+                "Turn train.activation_checkpointing off."
+            )
+        make_runnable(model)
+        self.model = model
+        self.fast_path = fast_path
+        self.compute_dtype = compute_dtype
+        self.activation_checkpointing = activation_checkpointing
+        self.compiles = compile
+        self._warn = WarnOnce()
+        self._mixture = Mixture(model)
+        self._exact_length = exact_length(model.config)
+        self.mixing_layers = MixingLayers()
+        self.obstacle = self._find_obstacle() if fast_path else "it was turned off"
+        if fast_path and self.obstacle:
+            self._explain_fallback(self.obstacle)
+        for kind in self.mixing_layers.attention_kinds if self.obstacle is None else ():
+            # Probed now, so that a faulty flash-attn is reported before the run starts.
+            find_kernel(self.device, self.precision, kind)
+        if compile and not list(compilable_blocks(model)):
+            name = type(self.transformer).__name__
+            self._warn("compile", f"model.compile has no effect: {name} has no block to compile.")
+
+    @property
+    def device(self) -> torch.device:
+        """See `Policy.device`. For a model on several devices, it is where the inputs go."""
+        return input_device(self.model)
+
+    @property
+    def precision(self) -> torch.dtype:
+        """The dtype in which matrix products run.
+
+        :meta private:
+        """
+        dtype: torch.dtype = self.model.dtype
+        return dtype if self.compute_dtype in (None, torch.float32) else self.compute_dtype
+
+    @property
+    def mixture(self) -> Mixture:
+        """The model's experts and routers.
+
+        :meta private:
+        """
+        return self._mixture
+
+    @property
+    def is_adapted(self) -> bool:
+        """Whether the model is wrapped in a peft adapter."""
+        return hasattr(self.model, "get_base_model")
+
+    @property
+    def transformer(self) -> PreTrainedModel:
+        """The model without peft's wrapper. Adapters that sit in its layers still act."""
+        return self.model.get_base_model() if self.is_adapted else self.model
+
+    @property
+    def num_virtual_tokens(self) -> int:
+        """The length of the trained prefix that an adapter puts before every sequence.
+
+        :meta private:
+        """
+        adapter = self.model.active_peft_config if self.is_adapted else None
+        return getattr(adapter, "num_virtual_tokens", 0)
+
+    @property
+    def context_length(self) -> int | None:
+        """See `Policy.context_length`."""
+        length = context_length(self.model.config)
+        return None if length is None else length - self.num_virtual_tokens
+
+    @property
+    def features_per_token(self) -> int:
+        """See `Policy.features_per_token`.
+
+        :meta private:
+        """
+        text = self.model.config.get_text_config()
+        # Stacked experts are three-dimensional, and a token visits only a few of them.
+        visits = getattr(text, "num_experts_per_tok", None) or 1
+        return sum(
+            sum(weight.shape[-2:]) * (visits if weight.ndim == 3 else 1)
+            for weight in self.parameters()
+            if weight.ndim > 1 and text.vocab_size not in weight.shape
+        )
+
+    def is_fast_for(self, length: int) -> bool:
+        """Whether sequences of this length take the fast path.
+
+        :meta private:
+        """
+        if self.obstacle is None and self._exact_length and length > self._exact_length:
+            self._explain_fallback(
+                f"its rotary frequencies change beyond {self._exact_length} tokens"
+            )
+            return False
+        return self.obstacle is None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Set the model up for forward passes: dropout, precision, compiling and checkpointing.
+
+        :meta private:
+        """
+        with ExitStack() as stack:
+            stack.enter_context(dropout_off(self.model))
+            stack.enter_context(self._autocast())
+            if self.compiles:
+                stack.enter_context(compiled_blocks(self.model))
+            elif self.fast_path:
+                forwards = cheaper_forwards(self.model) | faster_linears(self.model)
+                stack.enter_context(forwards_replaced(forwards))
+            stack.enter_context(self._mixture.running(fast_path=self.fast_path))
+            if self.activation_checkpointing and torch.is_grad_enabled():
+                stack.enter_context(checkpointed_layers(self.model))
+            yield
+
+    def mixing_over(self, tree: PrefixTree) -> TokenMixing:
+        """Return the mixing in which each node of `tree` sees its ancestors.
+
+        :meta private:
+        """
+        return TokenMixing(TreeAttention(tree, self.precision), TreeRecurrence(tree))
+
+    def hidden_states(self, token_ids: Tensor, positions: Tensor, mixing: TokenMixing) -> Tensor:
+        """Return `[N, hidden]` for `[N]` tokens, which see each other as `mixing` says.
+
+        :meta private:
+        """
+        with self.mixing_layers.using(self.model.config, mixing):
+            return self._run_trunk(token_ids, positions)
+
+    def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
+        """See `Policy.score`."""
+        batch = Batch.from_mapping(batch).to(self.device)
+        with self.running():
+            if self.is_fast_for(_longest(batch)):
+                tree = PrefixTree.build(batch.sequences(), self.device)
+                mixing = self.mixing_over(tree)
+                with (
+                    self._keeping_to_the_budget(len(tree.token_ids)),
+                    self._mixture.scoring(batch, tree),
+                ):
+                    hidden = self.hidden_states(tree.token_ids, tree.positions, mixing)
+                per_token = self._score_packed(batch, tree, hidden, want)
+            else:
+                with self._mixture.scoring(batch, None):
+                    per_token = self._score_plain(batch, want)
+        if missing := [name for name in want if name not in per_token]:
+            raise InputError(f"This {type(self).__name__} gives no {missing[0]}.")
+        return Scores({name: spread_over_batch(per_token[name], batch) for name in want})
+
+    def split(self, batch: Batch, max_tokens: int) -> list[list[int]]:
+        """See `Policy.split`. On the fast path, a shared prefix counts once."""
+        units, sequences = units_of(batch), batch.sequences()
+        split = split_as_trees if self.is_fast_for(_longest(batch)) else split_as_rectangles
+        parts = split([[sequences[row] for row in unit] for unit in units], max_tokens)
+        return [[row for index in part for row in units[index]] for part in parts]
+
+    def frozen_copy(self) -> Self:
+        """Copy the weights that are trained, and share the rest: under an adapter, nearly all."""
+        shared = [self._warn, *(w for w in self.parameters() if not w.requires_grad)]
+        return copy.deepcopy(self, {id(item): item for item in shared}).requires_grad_(False)
+
+    def save_pretrained(self, folder: str | Path) -> None:
+        """See `Policy.save_pretrained`. Under an adapter, only the adapter is written."""
+        # Left to itself, peft would ask the hub whether the embeddings have been resized.
+        options = {"save_embedding_layers": False} if self.is_adapted else {}
+        self.model.save_pretrained(str(folder), **options)
+
+    @abstractmethod
+    def _score_packed(
+        self, batch: Batch, tree: PrefixTree, hidden: Tensor, want: Sequence[Quantity]
+    ) -> dict[Quantity, Tensor]:
+        """Return each quantity for the trained tokens in row order, from the tree's states."""
+
+    @abstractmethod
+    def _score_plain(self, batch: Batch, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
+        """Return the same from the model's own forward pass."""
+
+    @abstractmethod
+    def _plain_outputs(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """Return what the probe compares, `[B, T, width]`, by the model's own forward pass."""
+
+    def _packed_outputs(self, hidden: Tensor) -> Tensor:
+        """Return what the probe compares, from the fast path's hidden states."""
+        return hidden
+
+    def _keeping_to_the_budget(self, num_tokens: int) -> AbstractContextManager[None]:
+        """Checkpoint a pass that no split could make small enough, as with one long prompt."""
+        is_too_long = self._token_budget and num_tokens > _MOST_OF_THE_BUDGET * self._token_budget
+        if is_too_long and self.activation_checkpointing is None and torch.is_grad_enabled():
+            return checkpointed_layers(self.model)
+        return nullcontext()
+
+    def _run_trunk(self, token_ids: Tensor, positions: Tensor) -> Tensor:
+        output = self.transformer.base_model(
+            input_ids=token_ids[None], position_ids=positions[None], use_cache=False
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def _autocast(self) -> AbstractContextManager[None]:
+        if self.compute_dtype in (None, torch.float32):
+            return nullcontext()
+        return torch.autocast(self.device.type, self.compute_dtype)
+
+    def _find_obstacle(self) -> str | None:
+        if self.num_virtual_tokens:
+            return "its adapter adds virtual tokens"
+        if is_spread(self.model):
+            return "a device map has spread its layers"
+        try:
+            with dropout_off(self.model):
+                self._probe()
+        except UnsupportedLayerError as error:
+            return str(error)
+        except Exception as error:
+            # Whatever a model that we have never seen may raise, the plain path still works.
+            return f"it does not run on packed sequences ({first_line(error)})"
+        return None
+
+    def _probe(self) -> None:
+        with self._autocast():
+            self.mixing_layers = inspect_layers(self.transformer)
+        # The weights' precision is the finer test, but recurrent layers' GPU kernels may refuse it.
+        narrows = bool(self.mixing_layers.recurrent) and self.device.type != "cpu"
+        with self._autocast() if narrows else nullcontext():
+            precision = self.precision if narrows else self.model.dtype
+            check_paths_agree(self.model.config, self._probe_packed, self._probe_plain, precision)
+
+    def _probe_plain(self, sequences: Sequence[Sequence[int]]) -> Tensor:
+        input_ids = torch.tensor(sequences, device=self.device)
+        return self._plain_outputs(input_ids, torch.ones_like(input_ids))
+
+    def _probe_packed(self, sequences: Sequence[Sequence[int]]) -> Tensor:
+        tree = PrefixTree.build(sequences, self.device)
+        # In float32 no flash kernel is chosen. Those have a probe of their own.
+        mixing = TokenMixing(TreeAttention(tree, torch.float32), TreeRecurrence(tree, min_shared=2))
+        hidden = self.hidden_states(tree.token_ids, tree.positions, mixing)
+        return self._packed_outputs(hidden)[tree.nodes]
+
+    def _explain_fallback(self, reason: str) -> None:
+        name = type(self.transformer).__name__
+        self._warn("fallback", f"{name} takes the plain path, which is slower, because {reason}.")
+
+
+def at_trained_tokens(column: Tensor, batch: Batch) -> Tensor:
+    """Return the entries of a `[B, T, ...]` column at the trained tokens, in row order."""
+    return column[batch["loss_mask"]]
+
+
+def spread_over_batch(values: Tensor, batch: Batch) -> Tensor:
+    """The inverse of `at_trained_tokens`: from `[N, ...]` to `[B, T, ...]`, with 0 elsewhere."""
+    mask = batch["loss_mask"]
+    return values.new_zeros(mask.shape + values.shape[1:]).index_put((mask,), values)
+
+
+def before_trained_tokens(column: Tensor, batch: Batch) -> Tensor:
+    """The causal shift, which lives here alone: the output at t - 1 predicts token t."""
+    rows, positions = batch["loss_mask"].nonzero(as_tuple=True)
+    return column[rows, positions - 1]
+
+
+def apply_scalar_head(head: nn.Module, hidden: Tensor) -> Tensor:
+    """Return `[N]` from `[N, hidden]` in the head's own precision: bfloat16 is too coarse."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        scalars: Tensor = head(hidden.to(next(head.parameters()).dtype))[:, 0]
+    return scalars
+
+
+def _longest(batch: Batch) -> int:
+    return int(max(batch["attention_mask"].sum(1).tolist(), default=0))

@@ -1,0 +1,125 @@
+"""`thinkrl.generate`: answers outside training, with the model and settings of a config."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from thinkrl.data.readers.layouts import without_aliases
+from thinkrl.data.readers.sources import read_rows
+from thinkrl.data.records import Episode, Row, Task, row_id
+from thinkrl.data.splits import usable_rows
+from thinkrl.models.config import ModelConfig
+from thinkrl.peft.adapters import usable_length
+from thinkrl.rollouts.base import Groups, Seeds, episode_seeds
+from thinkrl.rollouts.building import make_rollout
+from thinkrl.rollouts.command_config import (
+    CommandConfig,
+    load_sampler,
+    open_to_sample,
+    recorded_settings,
+    trained_model,
+)
+from thinkrl.rollouts.stored_episodes import restore_groups, store_groups
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.memory import explaining_memory
+from thinkrl.utils.output import PartialRows, fingerprint_of, writing_rows
+from thinkrl.utils.seeding import derive_seed
+
+_TASKS_AT_A_TIME = 256
+_Part = tuple[Sequence[Task], Seeds]
+
+
+class GenerationConfig(CommandConfig):
+    """The sections of a config that generation reads."""
+
+    model: ModelConfig
+
+
+def sample_answers(
+    values: Mapping[str, Any],
+    prompts: Sequence[str],
+    samples_per_prompt: int,
+    images: Sequence[str],
+    out: Path | None,
+) -> Iterator[Episode]:
+    """Yield unscored answers to each prompt, in order. All are checked before the model loads.
+
+    Args:
+        values: A config as a plain dict. The sections that only training reads are passed over.
+        prompts: The texts to answer. If there are none, the rows of `data.eval` are answered.
+        samples_per_prompt: Answers to each.
+        images: Files that a vision-language model sees with each of `prompts`.
+        out: A new file for the rows with their answers. An interrupted call goes on with it.
+    """
+    config = GenerationConfig.from_mapping(values)
+    config = config.model_copy(update={"model": trained_model(config.model)})
+    data = config.data
+    if images and not prompts:
+        raise InputError("--image goes with --prompt. A data set names its images in a column.")
+    shown = {"images": list(images)} if images else {}
+    rows = [Row({"prompt": text, **shown}, "--prompt") for text in prompts]
+    if prompts:
+        data = data.for_bare_prompts()
+    elif data.eval is not None:
+        rows = list(read_rows(data.eval, "eval"))
+    model, rollout = open_to_sample(config.model, config), config.rollout
+    length = usable_length(model)
+    render, play = make_rollout(model.tokenizer, data, rollout, length, model.processor)
+    tasks = [task for _, task in usable_rows(rows, render)]
+    sampler = cache(lambda: load_sampler(model, config))
+
+    def answer(part: Sequence[Task], seeds: Seeds) -> Groups:
+        with explaining_memory("sampling or scoring"):
+            return play(part, sampler(), rollout.params(), seeds)
+
+    parts = _parts(tasks, config.train.seed, samples_per_prompt)
+    if out is None:
+        yield from (episode for part in parts for group in answer(*part) for episode in group)
+        return
+    settings = recorded_settings(config) | {"train": [config.train.seed, samples_per_prompt]}
+    fingerprint = fingerprint_of(settings, ((row_id(t.row), t.prompt_ids) for t in tasks))
+    with PartialRows.claim(out) as kept:
+        done = {line["task"]: line["episodes"] for line in kept.resume(fingerprint)}
+        with writing_rows(out) as write:
+            for episode in _answer_the_rest(parts, answer, done, kept):
+                write(answered_row(episode))
+                yield episode
+        kept.discard()
+
+
+def _parts(tasks: Sequence[Task], seed: int, samples_per_prompt: int) -> Iterator[_Part]:
+    for start in range(0, len(tasks), _TASKS_AT_A_TIME):
+        part = tasks[start : start + _TASKS_AT_A_TIME]
+        own = derive_seed(seed, "generate", start)
+        yield part, episode_seeds(own, len(part), samples_per_prompt)
+
+
+def _answer_the_rest(
+    parts: Iterator[_Part],
+    answer: Callable[[Sequence[Task], Seeds], Groups],
+    done: dict[int, Any],
+    kept: PartialRows,
+) -> Iterator[Episode]:
+    """Yield every task's episodes: those stored in `done`, or else new ones, which are kept."""
+    for number, (tasks, seeds) in enumerate(parts):
+        start = number * _TASKS_AT_A_TIME
+        stored = [done.pop(start + i, None) for i in range(len(tasks))]
+        groups = {i: restore_groups(s, [tasks[i]])[0] for i, s in enumerate(stored) if s}
+        if rest := [i for i in range(len(tasks)) if i not in groups]:
+            new = answer([tasks[i] for i in rest], [seeds[i] for i in rest])
+            groups |= zip(rest, new, strict=True)
+            kept.add(
+                {"task": start + i, "episodes": store_groups([groups[i]], [tasks[i]])} for i in rest
+            )
+        yield from (episode for i in range(len(tasks)) for episode in groups[i])
+
+
+def answered_row(episode: Episode) -> dict[str, Any]:
+    """Return an episode's row with its answer. As for TRL, that of several turns is messages."""
+    return {
+        **without_aliases(episode.task.row.columns),
+        "completion": episode.turns if len(episode.turns) > 1 else episode.completion,
+        "completion_ids": episode.completion_ids,
+        "status": episode.status,
+    }

@@ -1,1 +1,0 @@
-"""From YAML, a dict and overrides to a validated `Config`."""

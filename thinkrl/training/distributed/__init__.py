@@ -1,1 +1,0 @@
-"""Training on several processes: joining the job, and the engines that shard weights."""

@@ -1,0 +1,193 @@
+"""Joining the processes that a launcher started, and checking that they do what was asked."""
+
+import atexit
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+
+from thinkrl.engine.base import Engine, EngineFactory
+from thinkrl.engine.ranks import ALONE, Ranks
+from thinkrl.engine.zero_config import deepspeed_settings
+from thinkrl.models.loading.devices import choose_device
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.peft.adapters import adapter_method
+from thinkrl.training.schema import Config
+from thinkrl.utils.errors import InputError, ThinkRLError
+from thinkrl.utils.imports import require_extra
+
+Strategy = Literal["single", "ddp", "fsdp", "deepspeed"]
+
+_LAUNCH = "torchrun --nproc_per_node N -m thinkrl train --config FILE"
+_UNSUPPORTED_LAUNCHES = {
+    "ACCELERATE_USE_MEGATRON_LM": "Megatron-LM",
+    "ACCELERATE_USE_PARALLELISM_CONFIG": "tensor or context parallelism",
+    "FSDP_OFFLOAD_PARAMS": "FSDP's offloading (DeepSpeed's works)",
+}
+_LAUNCH_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16", "fp8": "float8"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """The processes of a run, and how they divide the model."""
+
+    ranks: Ranks
+    strategy: Strategy
+
+    @classmethod
+    def join(cls, config: Config) -> "Job":
+        """Connect to the other processes, if there are any.
+
+        Raises:
+            InputError: The config and the launcher ask for different things.
+        """
+        num_processes = int(os.environ.get("WORLD_SIZE", "1"))
+        strategy = _choose_strategy(config.train.distributed, num_processes)
+        if strategy == "single":
+            return cls(ALONE, strategy)
+        if strategy == "deepspeed":
+            require_extra("deepspeed", extra="deepspeed")
+        if ":" in config.model.device and num_processes > 1:
+            raise InputError(
+                f"model.device is {config.model.device}, but each process needs a device of its "
+                "own. Use auto, and choose the GPUs with CUDA_VISIBLE_DEVICES."
+            )
+        # accelerate launch sets it, and transformers then leaves weights at zero on all but one
+        # rank, for a broadcast that only its own trainer makes. Here each rank loads the model.
+        os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
+        on_cpu = choose_device(config.model.device.replace("cuda", "auto")).type == "cpu"
+        ranks = _connect(on_cpu, config.train.rank_timeout)
+        if ranks.count != num_processes:
+            raise ThinkRLError(f"{num_processes} processes started, but {ranks.count} joined.")
+        return cls(ranks, strategy)
+
+    @contextmanager
+    def leaving_cleanly(self) -> Iterator[None]:
+        """Have the process end its connections when it exits, unless the block fails.
+
+        NCCL's orderly shutdown waits for the other ranks, which may be waiting for this one.
+        """
+        atexit.unregister(_disconnect)
+        yield
+        if self.strategy != "single":
+            atexit.register(_disconnect)
+
+    def plan(self, config: Config, model: ModelSource) -> tuple[EngineFactory, torch.device]:
+        """Return what makes the engine, and the device to load the model on. Nothing is loaded."""
+        _check_precision(model.compute_dtype)
+        options: dict[str, Any] = {"ranks": self.ranks, "device": model.device}
+        method, cpu = adapter_method(model, config.peft), torch.device("cpu")
+        if self.strategy in ("single", "ddp"):
+            return partial(Engine, ranks=self.ranks), model.device
+        if self.strategy == "fsdp":
+            from thinkrl.engine.fsdp import FSDPEngine
+
+            _refuse_quantized(method, "FSDP")
+            return partial(FSDPEngine, **options), cpu
+        from thinkrl.engine.zero import DeepSpeedEngine
+
+        own, stage = _deepspeed_request(config)
+        settings = deepspeed_settings(own, stage, config.algorithm, model.compute_dtype)
+        shards_weights = settings["zero_optimization"]["stage"] == 3
+        if shards_weights:
+            _refuse_quantized(method, "ZeRO-3")
+        if method == "adalora":
+            raise InputError(
+                "AdaLoRA prunes by whole gradients, which DeepSpeed never holds. "
+                "Use train.distributed=fsdp or ddp."
+            )
+        factory = partial(DeepSpeedEngine, **options, settings=settings)
+        return factory, cpu if shards_weights else model.device
+
+
+def _choose_strategy(wanted: str, num_processes: int) -> Strategy:
+    for variable, what in _UNSUPPORTED_LAUNCHES.items():
+        if _is_set(variable):
+            raise InputError(f"accelerate launch asks for {what}, which ThinkRL lacks. Drop it.")
+    launched = [name for name in ("fsdp", "deepspeed") if _is_set(f"ACCELERATE_USE_{name.upper()}")]
+    if launched and wanted not in ("auto", launched[0]):
+        raise InputError(
+            f"train.distributed is {wanted}, but accelerate launch asks for {launched[0]}. "
+            "Make them agree, or set train.distributed=auto."
+        )
+    strategy: Any = launched[0] if launched else wanted
+    if strategy == "auto":
+        return "ddp" if num_processes > 1 else "single"
+    # DeepSpeed's offloading is of use to a single process too, but it needs a launcher.
+    if num_processes == 1 and not (strategy == "deepspeed" and "LOCAL_RANK" in os.environ):
+        raise InputError(
+            f"{strategy} was asked for, but there is only one process. Start several with "
+            f"`{_LAUNCH}` (accelerate launch --cpu starts only one), or set train.distributed=auto."
+        )
+    chosen: Strategy = strategy
+    return chosen
+
+
+def _disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@cache
+def _connect(on_cpu: bool, timeout_seconds: float) -> Ranks:
+    from accelerate import PartialState
+
+    timeout = timedelta(seconds=timeout_seconds)
+    try:
+        PartialState(cpu=on_cpu, timeout=timeout, **({"backend": "gloo"} if on_cpu else {}))
+    except (ValueError, RuntimeError) as error:
+        raise ThinkRLError(
+            f"The processes could not connect: {error} Start them with `{_LAUNCH}`."
+        ) from error
+    if not dist.is_initialized():
+        return ALONE
+    messages, background = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
+    return Ranks(dist.get_rank(), dist.get_world_size(), messages, background)
+
+
+def _deepspeed_request(config: Config) -> tuple[Any, int | None]:
+    """Return the DeepSpeed config and stage that the `train` section or the launcher names."""
+
+    def launched(name: str) -> str | None:
+        value = os.environ.get(f"ACCELERATE_DEEPSPEED_{name}", "none")
+        return None if value.lower() == "none" else value
+
+    train, file, stage = config.train, launched("CONFIG_FILE"), launched("ZERO_STAGE")
+    offloads = {
+        f"offload_{what}": {"device": device}
+        for what in ("optimizer", "param")
+        if (device := launched(f"OFFLOAD_{what.upper()}_DEVICE"))
+    }
+    own = Path(file) if file else {"zero_optimization": offloads} if offloads else None
+    if (own and train.deepspeed_config) or (stage and train.zero_stage not in (None, int(stage))):
+        raise InputError("Both the train section and accelerate launch set up DeepSpeed. Use one.")
+    return own or train.deepspeed_config, int(stage) if stage else train.zero_stage
+
+
+def _check_precision(compute_dtype: torch.dtype) -> None:
+    wanted = _LAUNCH_PRECISIONS.get(os.environ.get("ACCELERATE_MIXED_PRECISION", "no"))
+    actual = str(compute_dtype).removeprefix("torch.")
+    if wanted not in (None, actual):
+        raise InputError(
+            f"accelerate launch asks for {wanted}, but the model computes in {actual}. "
+            "Drop --mixed_precision, and choose the precision with model.dtype."
+        )
+
+
+def _refuse_quantized(method: str | None, strategy: str) -> None:
+    if method == "qlora":
+        raise InputError(
+            f"{strategy} cannot shard QLoRA's 4-bit weights. Use train.distributed=ddp, or "
+            "peft.method=lora."
+        )
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true")

@@ -1,1 +1,0 @@
-"""Watching a run: progress, trackers, profiles, and the diagnosis of its metrics."""

@@ -1,0 +1,142 @@
+"""`thinkrl.train`: from a config to a finished run."""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, closing, suppress
+from datetime import date
+from functools import partial
+from typing import Any
+
+from thinkrl.config.run_layout import METRICS
+from thinkrl.data.chat.supplied import supplied_template
+from thinkrl.data.chat.template import fixed_date
+from thinkrl.models.compatibility import open_paired
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.training.building import build
+from thinkrl.training.compatibility import asked_by_run
+from thinkrl.training.fingerprints.inputs import (
+    WEIGHTS,
+    Fingerprints,
+    check_weights,
+    evaluation_fingerprint,
+    model_fingerprints,
+    name_changes,
+    run_fingerprints,
+)
+from thinkrl.training.job import Job
+from thinkrl.training.result import TrainResult
+from thinkrl.training.run_split import RunSplit
+from thinkrl.training.saving.resumed_adapter import with_saved_adapter
+from thinkrl.training.saving.resuming import with_earlier_defaults
+from thinkrl.training.saving.run_folder import RunFolder
+from thinkrl.training.saving.shutdown import (
+    WriteReport,
+    heeding_late_signals,
+    save_outputs,
+    winding_up,
+)
+from thinkrl.training.schema import Config
+from thinkrl.training.trackers import TRACKERS, ProgressTracker, Tracker
+from thinkrl.training.trainer import Trainer
+from thinkrl.utils.allocator import bound_kernel_caches, keeping_freed_memory
+from thinkrl.utils.files import WriteError
+from thinkrl.utils.imports import require_extra
+from thinkrl.utils.logging import logger
+from thinkrl.utils.secrets import refuse_hidden
+from thinkrl.utils.stopping import catching_signals
+
+Diagnose = Callable[[Mapping[str, Any], Iterable[Mapping[str, float]]], Tracker]
+"""Takes a run's config and its metrics so far, and returns what warns of its symptoms."""
+
+
+def run_training(
+    config: Config, diagnose: Diagnose, write_report: WriteReport, *, resume: bool, progress: bool
+) -> TrainResult:
+    """Do the work of `thinkrl.train`, which passes in the diagnostics."""
+    refuse_hidden(config.model_dump())
+    if resume:
+        config = with_earlier_defaults(config)
+        config = with_saved_adapter(config, config.train.output_dir.expanduser())
+    for name in config.train.trackers:
+        require_extra(name, extra=name)
+    job = Job.join(config)
+    if not job.ranks.is_main:
+        logger.setLevel(logging.ERROR)
+    with job.leaving_cleanly(), ExitStack() as cleanup:
+        day = config.data.template_date or job.ranks.on_main(date.today, "reading the date")
+        config = config.model_copy(
+            update={"data": config.data.model_copy(update={"template_date": day})}
+        )
+        cleanup.enter_context(fixed_date(day))
+        run = cleanup.enter_context(RunFolder.claim(config, job.ranks, resume=resume))
+        model = open_paired(config.model, asked_by_run(config, job.strategy))
+        if model.device.type == "cpu":
+            bound_kernel_caches()
+            cleanup.enter_context(keeping_freed_memory())
+        if resume:
+            _check_model(run, model)
+        split = RunSplit(run, model, resume=resume)
+        algorithm, source = build(config, model, job, cleanup, split.open)
+        # A hub model may only now have been downloaded.
+        inputs = _check_model(run, model)
+        others = partial(run_fingerprints, config, model, source.splits)
+        inputs |= job.ranks.on_main(others, "hashing the inputs")
+        trainer = Trainer(
+            algorithm, source, run, config.train, evaluation_fingerprint(run.settings, inputs)
+        )
+        if resume:
+            job.ranks.on_main(partial(name_changes, run.path, inputs), "comparing the inputs")
+            trainer.restore()
+        split.write()
+        run.write_config()
+        run.write_fingerprints(inputs)
+        save = partial(save_outputs, algorithm, run, config, model, inputs[WEIGHTS].get("base"))
+        run.write_template(supplied_template(model.tokenizer))
+        with (
+            catching_signals(),
+            heeding_late_signals(run),
+            winding_up(run, write_report),
+            ExitStack() as open_trackers,
+        ):
+            trackers = _open_trackers(run, config, diagnose, trainer.step, progress, open_trackers)
+            try:
+                trainer.fit(trackers)
+            except WriteError:
+                # The model is a third of a checkpoint, so it may still fit.
+                if trainer.step == config.train.steps:
+                    with suppress(WriteError):
+                        save()
+                        logger.warning(f"The model was saved all the same, in {run.model_dir}.")
+                raise
+            save()
+        if (best := run.checkpoints.best) and best.step != trainer.step:
+            path = run.checkpoints.path_of(best.step)
+            logger.info(f"The best {best.metric}, {best.value:.3f}, was that of {path}.")
+        return job.ranks.on_main(partial(TrainResult.read, run), "reading the logs")
+
+
+def _check_model(run: RunFolder, model: ModelSource) -> Fingerprints:
+    def check() -> Fingerprints:
+        fingerprints = model_fingerprints(model)
+        check_weights(run.path, model, fingerprints)
+        return fingerprints
+
+    return run.ranks.on_main(check, "hashing the model")
+
+
+def _open_trackers(
+    run: RunFolder,
+    config: Config,
+    diagnose: Diagnose,
+    step: int,
+    progress: bool,
+    cleanup: ExitStack,
+) -> list[Tracker]:
+    if not run.ranks.is_main:
+        return []
+    openers = [partial(TRACKERS[name], run, step) for name in config.train.trackers]
+    trackers: list[Tracker] = [diagnose(run.settings, run.read(METRICS))]
+    trackers += [cleanup.enter_context(closing(opener())) for opener in openers]
+    if progress:
+        trackers.append(cleanup.enter_context(closing(ProgressTracker(step, config.train.steps))))
+    return trackers
