@@ -5,6 +5,7 @@ import pkgutil
 import re
 import textwrap
 from importlib import import_module
+from types import FunctionType
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
@@ -85,9 +86,10 @@ def shorten_signature(
 
 
 def skip_member(app: Any, what: str, name: str, obj: Any, skip: bool, options: Any) -> bool | None:
-    """Hide what a class's docstring has covered, and overrides that only point to their base."""
-    says_nothing = re.fullmatch(r"See `[\w.]+`\.|Alias for field number \d+", str(obj.__doc__))
-    return True if says_nothing or inspect.isclass(obj) else None
+    """Hide what a class's docstring has covered, and overrides without a docstring."""
+    is_override = isinstance(obj, FunctionType | property) and obj.__doc__ is None
+    is_field = re.fullmatch(r"Alias for field number \d+", str(obj.__doc__))
+    return True if is_override or is_field or inspect.isclass(obj) else None
 
 
 def _as_literal(match: re.Match[str]) -> str:

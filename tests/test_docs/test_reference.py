@@ -1,5 +1,6 @@
 """What the pages say of keys, defaults and names is what the code has."""
 
+import ast
 import re
 
 import pytest
@@ -117,3 +118,15 @@ def test_an_algorithms_page_states_its_defaults(name):
                 is_number = isinstance(value, str) and value[0].isdigit()
                 stated = tables.describe_value(float(value) if is_number else value)
                 assert stated == defaults[key].default, key
+
+
+def test_a_public_method_has_a_docstring_or_implements_one_that_has():
+    classes = [
+        node
+        for path in (ROOT / "thinkrl").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    ]
+    methods = [m for c in classes for m in c.body if isinstance(m, ast.FunctionDef)]
+    described = {m.name for m in methods if ast.get_docstring(m)}
+    assert {m.name for m in methods if not m.name.startswith("_")} - described == set()

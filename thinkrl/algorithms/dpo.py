@@ -29,7 +29,6 @@ class DPOConfig(AlgorithmConfig):
 
     @property
     def needs_reference(self) -> bool:
-        """See `AlgorithmConfig`."""
         return True
 
 
@@ -44,7 +43,6 @@ class DPO(PairAlgorithm[DPOConfig]):
     config_class = DPOConfig
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """See `Algorithm.loss`."""
         sums = sum_over_answers(self.policy.score(part).logprobs, part)
         rewards = self.config.beta * (sums - part["ref_sums"])
         chosen, rejected = split_pairs(rewards)

@@ -18,7 +18,6 @@ class IPOConfig(AlgorithmConfig):
 
     @property
     def needs_reference(self) -> bool:
-        """See `AlgorithmConfig`."""
         return True
 
 
@@ -33,7 +32,6 @@ class IPO(PairAlgorithm[IPOConfig]):
     config_class = IPOConfig
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """See `Algorithm.loss`."""
         log_ratios = sum_over_answers(self.policy.score(part).logprobs, part) - part["ref_sums"]
         if self.config.average_logprobs:
             log_ratios = log_ratios / part["loss_mask"].sum(1)

@@ -24,7 +24,6 @@ class KTOConfig(AlgorithmConfig):
 
     @property
     def needs_reference(self) -> bool:
-        """See `AlgorithmConfig`."""
         return True
 
 
@@ -84,7 +83,6 @@ class KTO(OfflineAlgorithm[KTOConfig]):
         return batch.with_columns(row_weights=ones / len(ones))
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """See `Algorithm.loss`."""
         config, is_desirable = self.config, part["rewards"] > 0
         log_ratios = sum_over_answers(self.policy.score(part).logprobs, part) - part["ref_sums"]
         gains = config.beta * (log_ratios - part["reference_point"])

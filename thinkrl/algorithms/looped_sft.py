@@ -20,7 +20,6 @@ class LoopedSFTConfig(SFTConfig):
     """The bonus for a spread-out exit distribution. Without it, one loop gets all the training."""
 
     def check_model(self, model: ModelSource) -> None:
-        """See `AlgorithmConfig`."""
         require_loops(model, "looped_sft", instead="sft")
         super().check_model(model)
 
@@ -35,7 +34,6 @@ class LoopedSFT(SFT):
     config: LoopedSFTConfig
 
     def setup(self) -> None:
-        """See `Algorithm.setup`."""
         require_loops(self.policy, "looped_sft", instead="sft")
         super().setup()
 

@@ -21,7 +21,6 @@ class OfflineAlgorithm(Algorithm[ConfigT]):
     """An algorithm whose rows come round again, so that the reference scores each only once."""
 
     def setup(self) -> None:
-        """See `Algorithm.setup`."""
         self._reference_sums: dict[int, float] = {}
 
     def reference_sums(self, batch: Batch) -> Tensor:
@@ -52,7 +51,6 @@ class OfflineAlgorithm(Algorithm[ConfigT]):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """See `Algorithm.load_state_dict`."""
         super().load_state_dict(state)
         keys, sums = (state[name].tolist() for name in ("reference_keys", "reference_sums"))
         self._reference_sums = dict(zip(keys, sums, strict=True))

@@ -39,7 +39,6 @@ class ORPO(PairAlgorithm[ORPOConfig]):
         return super().weigh(batch.with_columns(nll_weights=weights))
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """See `Algorithm.loss`."""
         logprobs = self.policy.score(part).logprobs
         means = sum_over_answers(logprobs, part) / part["loss_mask"].sum(1)
         log_odds = means - (-means.clamp(max=_MAX_MEAN_LOGPROB).expm1()).log()

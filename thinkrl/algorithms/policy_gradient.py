@@ -41,7 +41,6 @@ class PolicyGradient(Algorithm[ConfigT]):
     config_class = PolicyGradientConfig
 
     def setup(self) -> None:
-        """See `Algorithm.setup`."""
         self.kl_coef = self.config.kl_coef
         self._baseline = advantages.RunningMean()
 
@@ -188,7 +187,6 @@ class PolicyGradient(Algorithm[ConfigT]):
         return ("logprobs", "entropy") if self.config.entropy_coef else ("logprobs",)
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """See `Algorithm.loss`."""
         return self.policy_loss(part, self.policy.score(part, self.quantities))
 
     def policy_loss(self, part: Batch, scores: Scores) -> dict[str, Tensor]:
@@ -271,7 +269,6 @@ class PolicyGradient(Algorithm[ConfigT]):
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        """See `Algorithm.state_dict`."""
         baseline = [self._baseline.total, self._baseline.weight]
         return {**super().state_dict(), "kl_coef": self.kl_coef, "baseline": baseline}
 

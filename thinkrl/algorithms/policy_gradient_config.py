@@ -140,15 +140,12 @@ class PolicyGradientConfig(AlgorithmConfig):
 
     @property
     def needs_reference(self) -> bool:
-        """See `AlgorithmConfig`."""
         return self.kl_coef > 0
 
     @property
     def min_group_size(self) -> int:
-        """See `AlgorithmConfig`."""
         return 2 if self.compares_groups or self.dynamic_sampling else 1
 
     @property
     def updates_per_step(self) -> int:
-        """See `AlgorithmConfig`."""
         return self.epochs * self.minibatches

@@ -58,11 +58,9 @@ class PPOConfig(PolicyGradientConfig):
 
     @property
     def num_frozen_steps(self) -> int:
-        """See `AlgorithmConfig`."""
         return self.critic_warmup_steps or 0
 
     def for_run_of(self, num_steps: int) -> Self:
-        """See `AlgorithmConfig`."""
         if self.critic_warmup_steps is None:
             return self.model_copy(update={"critic_warmup_steps": min(50, num_steps // 4)})
         if self.critic_warmup_steps >= num_steps:
@@ -73,7 +71,6 @@ class PPOConfig(PolicyGradientConfig):
         return self
 
     def check_model(self, model: ModelSource) -> None:
-        """See `AlgorithmConfig`."""
         check_critic_model(self.critic_model, model, self.critic_trust_remote_code)
 
 
@@ -118,7 +115,6 @@ class PPO(PolicyGradient[ConfigT]):
         )
 
     def trainables(self) -> dict[str, Trainable]:
-        """See `Algorithm.trainables`."""
         critic = Trainable(self.critic, self.config.critic_learning_rate)
         return {**super().trainables(), "critic": critic}
 
@@ -128,7 +124,6 @@ class PPO(PolicyGradient[ConfigT]):
         return ("policy",) if self.num_updates < num_warmup_updates else ()
 
     def outputs(self) -> dict[str, Saveable]:
-        """See `Algorithm.outputs`."""
         return {**super().outputs(), "critic": self.critic}
 
     def add_old_scores(self, batch: Batch) -> Batch:

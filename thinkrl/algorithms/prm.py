@@ -60,7 +60,6 @@ class PRM(Algorithm[PRMConfig]):
         return batch.with_columns(loss_weights=loss_weights(batch["loss_mask"], "token_mean"))
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """See `Algorithm.loss`."""
         logits = self.policy.score(part, ("rewards",)).rewards
         return _terms(logits, part["targets"], part["loss_weights"])
 

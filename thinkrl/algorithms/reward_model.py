@@ -32,7 +32,6 @@ class RewardModel(PairAlgorithm[RewardModelConfig]):
     policy_class = ScalarPolicy
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """See `Algorithm.loss`."""
         rewards = final_rewards(self.policy.score(part, ("rewards",)).rewards, part["loss_mask"])
         chosen, rejected = split_pairs(rewards)
         margin = self.config.margin + (split_pairs(part["margins"])[0] if "margins" in part else 0)

@@ -65,7 +65,6 @@ class RLTTConfig(PolicyGradientConfig):
         return self
 
     def check_model(self, model: ModelSource) -> None:
-        """See `AlgorithmConfig`."""
         self.depth_of(model)
 
     def depth_of(self, model: ModelSource | Policy) -> int:
@@ -107,13 +106,11 @@ class RLTT(PolicyGradient[RLTTConfig]):
     config_class = RLTTConfig
 
     def setup(self) -> None:
-        """See `Algorithm.setup`."""
         super().setup()
         depth = self.config.depth_of(self.policy)
         self._shared_weights = LoopWeights(self.config, depth).to(self.policy.device)
 
     def trainables(self) -> dict[str, Trainable]:
-        """See `Algorithm.trainables`."""
         trainables = super().trainables()
         if self.config.loop_weights == "learned":
             trainables["loops"] = Trainable(self._shared_weights, self.config.loop_learning_rate)
@@ -121,7 +118,6 @@ class RLTT(PolicyGradient[RLTTConfig]):
 
     @property
     def quantities(self) -> tuple[Quantity, ...]:
-        """See `PolicyGradient.quantities`."""
         if self.config.loop_weights == "exit":
             return (*super().quantities, "loop_logprobs", "exit_probs")
         return (*super().quantities, "loop_logprobs")

@@ -25,7 +25,6 @@ class SFTConfig(AlgorithmConfig):
     """For a diffusion model, which tokens are hidden and how they are weighed."""
 
     def check_model(self, model: ModelSource) -> None:
-        """See `AlgorithmConfig`."""
         if self.masking is not None and (reason := model.family.why_not("masking", model)):
             raise InputError(
                 f"algorithm.masking is for diffusion models, but {model.settings.name} is a "
@@ -62,7 +61,6 @@ class SFT(Algorithm[SFTConfig]):
         return self.policy.mask_answers(batch, self.config.masking or MaskingConfig())
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """See `Algorithm.loss`."""
         masking = self.config.masking
         if masking is None or not masking.rank_head:
             return {"loss": weighted_sum(-self.policy.score(part).logprobs, part["loss_weights"])}

@@ -29,7 +29,6 @@ class SimPO(PairAlgorithm[SimPOConfig]):
     config_class = SimPOConfig
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """See `Algorithm.loss`."""
         sums = sum_over_answers(self.policy.score(part).logprobs, part)
         rewards = self.config.beta * sums / part["loss_mask"].sum(1)
         chosen, rejected = split_pairs(rewards)

@@ -20,7 +20,6 @@ class STaRConfig(SFTConfig):
 
     @property
     def second_try_hint(self) -> str | None:
-        """See `AlgorithmConfig`."""
         return self.hint
 
 

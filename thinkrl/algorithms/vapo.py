@@ -44,7 +44,6 @@ class VAPO(PPO[VAPOConfig]):
     config_class = VAPOConfig
 
     def lambdas(self, lengths: Tensor) -> tuple[Tensor, float]:
-        """See `PPO.lambdas`."""
         adaptive = 1 - 1 / (self.config.gae_alpha * lengths.double())
         return adaptive.clamp(min=self.config.gae_lambda), self.config.critic_lambda
 

@@ -60,7 +60,6 @@ class ExampleRenderer(Renderer[Example]):
         return self.take_apart(columns)[0] or columns["text"]
 
     def sources(self, columns: Mapping[str, Any]) -> dict[str, list[str]]:
-        """See `Renderer.sources`."""
         answers, sources = self._answer_columns(columns), super().sources(columns)
         if answers == ["text"]:
             return {"completion": answers}
@@ -236,7 +235,6 @@ class LabelledRenderer(ExampleRenderer):
         return Example(row, traces, (reward,))
 
     def sources(self, columns: Mapping[str, Any]) -> dict[str, list[str]]:
-        """See `Renderer.sources`."""
         sources = super().sources(columns)
         return sources if len(sources["completion"]) == 2 else sources | {"label": ["label"]}
 

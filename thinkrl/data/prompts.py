@@ -83,7 +83,6 @@ class PromptRenderer(Renderer[Task]):
         return super().conversation([*messages[:start], *examples, *messages[start:]], columns)
 
     def tools_for(self, columns: Mapping[str, Any]) -> list[Tool]:
-        """See `Renderer.tools_for`."""
         return self._tools or super().tools_for(columns)
 
     def as_text(self, prompt: str, columns: Mapping[str, Any] | None = None) -> str:

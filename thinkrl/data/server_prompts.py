@@ -21,7 +21,6 @@ class MessageRenderer(Renderer[Task]):
         super().__init__(None, config.model_copy(update={"chat": True}))
 
     def render(self, row: Row) -> Task:
-        """See `Renderer.render`."""
         prompt = self.find_prompt(row.columns)
         row = Row({**row.columns, "prompt": prompt}, row.place)
         return Task(row, tuple(self.as_messages(prompt, row.columns)), ())
@@ -31,7 +30,6 @@ class ServerRenderer(MessageRenderer):
     """Renders tasks for a chat server, which is sent only their messages."""
 
     def render(self, row: Row) -> Task:
-        """See `Renderer.render`."""
         for name in (name for name in (TOOLS, OPTIONS) if row.columns.get(name)):
             raise InputError(
                 f"its '{name}' cannot be sent to a chat server. Evaluate a local model, or set "

@@ -71,7 +71,6 @@ class StepRenderer(Renderer[Example]):
         return super().find_prompt(_untagged(columns))
 
     def sources(self, columns: Mapping[str, Any]) -> dict[str, list[str]]:
-        """See `Renderer.sources`."""
         labels = ("labels", "label", *_FIRST_ERROR_COLUMNS)
         steps = [name for name in ("steps", "completions", "process") if name in columns]
         own = {"completion": steps[:1], "label": [name for name in labels if name in columns]}

@@ -56,12 +56,11 @@ class Diagnosis:
             self._examine(int(line["step"]), line)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        """See `Tracker.log`."""
         for finding in self._examine(step, metrics):
             logger.warning(f"Step {step}: {finding.message}")
 
     def close(self) -> None:
-        """See `Tracker.close`."""
+        pass
 
     def _examine(self, step: int, metrics: Mapping[str, float]) -> list[Finding]:
         self._trends.add(step, metrics)

@@ -52,7 +52,6 @@ class FSDPEngine(ShardedEngine):
         super().__init__(trainables, config, policies, ranks=ranks)
 
     def whole(self, weight: Tensor) -> Tensor:
-        """See `Engine.whole`."""
         weight = weight.detach()
         return weight.full_tensor() if isinstance(weight, DTensor) else weight
 

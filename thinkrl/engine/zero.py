@@ -64,14 +64,12 @@ class DeepSpeedEngine(ShardedEngine):
         self._refresh()
 
     def whole(self, weight: Tensor) -> Tensor:
-        """See `Engine.whole`."""
         if not hasattr(weight, "ds_id"):
             return weight.detach()
         with self._deepspeed.zero.GatheredParameters(weight):
             return weight.detach().clone()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """See `Engine.load_state_dict`."""
         super().load_state_dict(state)
         self._refresh()
 

@@ -51,7 +51,6 @@ class LocalSolver:
         )
 
     def __call__(self, tasks: Sequence[Task], seeds: Seeds) -> list[list[Sample]]:
-        """See `Solver`."""
         with explaining_memory("sampling or scoring"):
             groups = self._rollout(tasks, self._sampler, self._config.rollout.params(), seeds)
         return [
@@ -60,7 +59,7 @@ class LocalSolver:
         ]
 
     def close(self) -> None:
-        """See `Solver.close`."""
+        pass
 
     @cached_property
     def _sampler(self) -> Sampler:
@@ -77,13 +76,11 @@ class ServerSolver:
         self._warn = WarnOnce()
 
     def __call__(self, tasks: Sequence[Task], seeds: Seeds) -> list[list[Sample]]:
-        """See `Solver`."""
         work = [(task, seed) for task, own in zip(tasks, seeds, strict=True) for seed in own]
         samples = iter(map_in_threads(self._ask, work, self._client.config.max_concurrent))
         return [[next(samples) for _ in own] for own in seeds]
 
     def close(self) -> None:
-        """See `Solver.close`."""
         self._client.close()
 
     def _ask(self, work: tuple[Task, int]) -> Sample:

@@ -15,7 +15,6 @@ class BeamSearch(StepSearch):
     """Solutions to keep."""
 
     def run(self, explorer: Explorer) -> Work[list[Node]]:
-        """See `Search.run`."""
         live, finished = [explorer.root], list[Node]()
         for _ in range(self.max_steps):
             children = yield from explorer.expand(live, self.width, self.max_step_tokens)

@@ -39,15 +39,12 @@ class Game24(Problem):
         return left[0].expression[1:-1] if left and len(left) == 1 else None
 
     def is_correct(self, task: Task, steps: Steps) -> bool:
-        """See `Problem.is_correct`."""
         return self.state(task, steps) == (TARGET,)
 
     def is_legal(self, task: Task, steps: Steps) -> bool:
-        """See `Problem.is_legal`."""
         return len(self.state(task, steps)) > 1 or self.is_correct(task, steps)
 
     def is_final(self, task: Task, steps: Steps) -> bool:
-        """See `Problem.is_final`."""
         return len(self.state(task, steps)) == 1
 
     def state(self, task: Task, steps: Steps) -> tuple[Fraction, ...]:
@@ -55,11 +52,9 @@ class Game24(Problem):
         return tuple(sorted(term.value for term in _replay(task, steps) or ()))
 
     def describe(self, task: Task, steps: Steps) -> str:
-        """See `Problem.describe`."""
         return f"Numbers: {' '.join(map(str, self.state(task, steps)))}"
 
     def propose_prompt(self, task: Task, steps: Steps) -> str:
-        """See `Problem.propose_prompt`."""
         return (
             "Combine two of the numbers with +, -, * or /. Write one way per line.\n"
             "Numbers: 2 3 7\n2 + 3 = 5\n7 - 2 = 5\n3 * 7 = 21\n2 * 7 = 14\n\n"
@@ -67,7 +62,6 @@ class Game24(Problem):
         )
 
     def value_prompt(self, task: Task, steps: Steps) -> str:
-        """See `Problem.value_prompt`."""
         return (
             "Can the numbers make 24 with +, -, * and /? End with sure, likely or impossible.\n"
             "Numbers: 3 8\n3 * 8 = 24, so: sure\n"

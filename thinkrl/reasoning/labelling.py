@@ -57,7 +57,6 @@ class OmegaPRMLabeller(Labeller):
     """The most wrong solutions to bisect for a problem."""
 
     def run(self, explorer: Explorer) -> Work[list[Labelled]]:
-        """See `Labeller.run`."""
         estimates, root = _Estimates(explorer), explorer.root
         yield from estimates.add([root], self.solutions)
         if not 0 < (estimates.shares[root] or 0) < 1:

@@ -21,7 +21,6 @@ class MCTS(StepSearch):
     """The weight of a step's prior against its value."""
 
     def run(self, explorer: Explorer) -> Work[list[Node]]:
-        """See `Search.run`."""
         leaves = []
         for _ in range(self.paths):
             node = yield from self._descend(explorer)

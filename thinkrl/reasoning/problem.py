@@ -96,11 +96,9 @@ class MathSteps(Problem):
         self._math = MathReward(column=column, timeout=timeout)
 
     def answer(self, task: Task, steps: Steps) -> str | None:
-        """See `Problem.answer`."""
         return self._math.final_answer("\n".join(steps))
 
     def is_correct(self, task: Task, steps: Steps) -> bool | None:
-        """See `Problem.is_correct`."""
         verdict = self._math.grade("\n".join(steps), self._gold(task))
         return bool(verdict.value) if isinstance(verdict, Verdict) else None
 
@@ -110,16 +108,13 @@ class MathSteps(Problem):
         return bool(boxes(step) or answer_tags(step) or hash_lines(step) or "answer is" in step)
 
     def propose_prompt(self, task: Task, steps: Steps) -> str:
-        """See `Problem.propose_prompt`."""
         return f"{super().propose_prompt(task, steps)} Put a final answer in \\boxed{{}}."
 
     def gold(self, task: Task) -> str | None:
-        """See `Problem.gold`."""
         gold = self._gold(task)
         return None if gold is None else self._math.final_answer(str(gold)) or str(gold)
 
     def equivalent(self, first: str, second: str) -> bool:
-        """See `Problem.equivalent`."""
         return self._math.equivalent(first, second)
 
     def check(self, task: Task) -> None:
@@ -128,7 +123,6 @@ class MathSteps(Problem):
             self._math.check(task)
 
     def close(self) -> None:
-        """See `Problem.close`."""
         self._math.close()
 
     def _gold(self, task: Task) -> Any:

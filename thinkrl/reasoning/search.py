@@ -62,11 +62,9 @@ class ChainOfThought(Search):
 
     @property
     def needs_scorer(self) -> bool:
-        """See `Search.needs_scorer`."""
         return self.vote != "majority_vote"
 
     def run(self, explorer: Explorer) -> Work[list[Node]]:
-        """See `Search.run`."""
         leaves = yield from explorer.complete([explorer.root] * self.samples)
         if self.needs_scorer:
             yield from explorer.score([leaf for leaf in leaves if leaf.status == "finished"])
@@ -81,7 +79,6 @@ class BestOfN(ChainOfThought):
 
     @property
     def needs_scorer(self) -> bool:
-        """See `Search.needs_scorer`."""
         return True
 
 

@@ -49,11 +49,9 @@ class TreeOfThoughts(StepSearch):
 
     @property
     def needs_scorer(self) -> bool:
-        """See `Search.needs_scorer`."""
         return self.judge == "scorer"
 
     def run(self, explorer: Explorer) -> Work[list[Node]]:
-        """See `Search.run`."""
         return self._by_level(explorer) if self.order == "breadth" else self._depth_first(explorer)
 
     def _by_level(self, explorer: Explorer) -> Work[list[Node]]:

@@ -119,7 +119,6 @@ class FunctionReward(Reward):
         return {} if save is None or isinstance(self._original, nn.Module) else dict(save())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """See `Reward.load_state_dict`."""
         if load := getattr(self._original, "load_state_dict", None):
             load(state)
 

@@ -56,7 +56,6 @@ class ReasoningGymReward(Reward):
             raise InputError("it needs the column 'gym_problem' of builtin:reasoning_gym.")
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
-        """See `Reward.score`."""
         replies = (episode.reply for episode in episodes)
         marked = [answer_tags(reply) or boxes(reply) for reply in replies]
         work = [

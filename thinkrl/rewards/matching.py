@@ -40,7 +40,6 @@ class ExactMatchReward(GoldReward):
         self._ignore_case = ignore_case
 
     def final_answer(self, text: str) -> str | None:
-        """See `GoldReward.final_answer`."""
         reply = reply_of(text)
         return self._commit(boxes(reply) or answer_tags(reply) or [Mention(reply, 0, 0)], reply)
 
@@ -86,7 +85,6 @@ class RegexReward(Reward):
             self._captured.check(task)
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
-        """See `Reward.score`."""
         return [self._score(episode) for episode in episodes]
 
     def _score(self, episode: Episode) -> Score:
@@ -125,7 +123,6 @@ class MultipleChoiceReward(GoldReward):
         super().__init__(column)
 
     def final_answer(self, text: str) -> str | None:
-        """See `GoldReward.final_answer`."""
         reply = reply_of(text)
         marked = [
             mark._replace(text=choice[1])

@@ -74,7 +74,6 @@ class GoldReward(Reward):
                 )
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
-        """See `Reward.score`."""
         scores: list[Score] = []
         for episode in episodes:
             try:

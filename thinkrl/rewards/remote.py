@@ -21,7 +21,6 @@ class HttpReward(Reward):
         self._scorer = HttpScorer(ScorerConfig.parse(options))
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
-        """See `Reward.score`."""
         prompts = [simplify(episode.messages[:-1]) for episode in episodes]
         try:
             scores = self._scorer.score(prompts, [episode.completion for episode in episodes])

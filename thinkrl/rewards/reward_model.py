@@ -80,7 +80,6 @@ class RewardModelReward(Reward):
 
     @torch.no_grad()
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
-        """See `Reward.score`."""
         if self._policy is None:
             return [self._classify(episode) for episode in episodes]
         traces = [self._encode(episode) for episode in episodes]

@@ -29,7 +29,6 @@ class FormatReward(Reward):
         self._opening = "<think>" if prefilled else ""
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
-        """See `Reward.score`."""
         return [float(self._fits(with_think_tags(self._text(episode)))) for episode in episodes]
 
     def _text(self, episode: Episode) -> str:
@@ -76,7 +75,6 @@ class LengthReward(Reward):
         self._limit, self._free, self._unit = limit, free, unit
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
-        """See `Reward.score`."""
         return [self._score(episode) for episode in episodes]
 
     def _score(self, episode: Episode) -> Score:

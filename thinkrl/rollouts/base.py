@@ -41,7 +41,6 @@ class SingleTurnRollout:
     def __call__(
         self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
     ) -> Groups:
-        """See `Rollout`."""
         work = list(zip(tasks, seeds, strict=True))
         requests = [
             Request(t.prompt_ids, params, seed, images=t.images) for t, own in work for seed in own

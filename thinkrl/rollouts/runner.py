@@ -79,11 +79,9 @@ class LocalRunner:
         self._ranks = ranks
 
     def sync(self, version: int) -> dict[str, float]:
-        """See `Runner.sync`."""
         return self._sampler.sync_weights(version)
 
     def start(self, order: Order) -> Pending:
-        """See `Runner.start`."""
 
         def play(indices: Sequence[int]) -> Groups:
             tasks, seeds = [order.tasks[i] for i in indices], [order.seeds[i] for i in indices]
@@ -146,7 +144,6 @@ class ServerRunner:
         return Pending(finish, peek)
 
     def settle(self) -> None:
-        """See `Runner.settle`."""
         self._ranks.on_main(lambda: bool(wait(self._started)), "sampling")
 
     def close(self) -> None:

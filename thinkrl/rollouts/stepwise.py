@@ -147,7 +147,6 @@ class HintedRollout:
     def __call__(
         self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
     ) -> Groups:
-        """See `Rollout`."""
         groups = self._inner([self.hinted(task) for task in tasks], sampler, params, seeds)
         return [
             [_as_if_unhinted(e, task) for e in g] for task, g in zip(tasks, groups, strict=True)

@@ -40,11 +40,9 @@ class BudgetedSampler:
         self._budget = budget
 
     def sync_weights(self, version: int) -> dict[str, float]:
-        """See `Sampler.sync_weights`."""
         return self._sampler.sync_weights(version)
 
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
-        """See `Sampler.sample`."""
         firsts = [_limited(r, min(self._budget, r.params.max_new_tokens)) for r in requests]
         traces = self._sampler.sample(firsts)
         seconds = {}
@@ -86,7 +84,6 @@ class BudgetedRollout:
     def __call__(
         self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
     ) -> Groups:
-        """See `Rollout`."""
         budgeted = BudgetedSampler(sampler, self._tokenizer, self._budget)
         return self._inner(tasks, budgeted, params, seeds)
 

@@ -56,7 +56,6 @@ class Prefill:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """See `Attention`."""
         reused = (
             index
             for index, layer in enumerate(self.layers)

@@ -87,7 +87,6 @@ class DecodeAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """See `Attention`."""
         layer, (grid, prompt_of_row, seat_of_row, _) = next(self._layers), self._seating
         # [R, Hkv, H / Hkv, D]: the query heads that share a key head are rows of one matmul.
         queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))

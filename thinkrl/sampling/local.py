@@ -30,7 +30,6 @@ class LocalSampler(InProcessSampler[CausalPolicy]):
     """
 
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
-        """See `Sampler.sample`."""
         self._check(requests)
         drafts = [Draft(request, self._stop_tokens, self._decode) for request in requests]
         if not drafts:

@@ -61,7 +61,6 @@ class ProgressTracker:
         self._bar.start()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        """See `Tracker.log`."""
         # Ctrl-C also ends a `tee` that reads the output, and a broken pipe would prevent the save.
         if is_stopping():
             return
@@ -86,7 +85,6 @@ class ProgressTracker:
             self._console.print(f"step {step}/{self._last_step}  {'  '.join(parts)}")
 
     def close(self) -> None:
-        """See `Tracker.close`."""
         if not self._bar.disable:
             self._bar.stop()
 
@@ -109,13 +107,11 @@ class TensorBoardTracker:
         self._writer = SummaryWriter(str(run.path / "tensorboard"), purge_step=purge_step)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        """See `Tracker.log`."""
         for name, value in metrics.items():
             if math.isfinite(value):
                 self._writer.add_scalar(name, value, step)
 
     def close(self) -> None:
-        """See `Tracker.close`."""
         self._writer.close()
 
 
@@ -140,11 +136,9 @@ class WandbTracker:
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        """See `Tracker.log`."""
         self._run.log({"step": step, **metrics})
 
     def close(self) -> None:
-        """See `Tracker.close`."""
         self._run.finish()
 
 

@@ -23,13 +23,11 @@ class ClosableStream:
         self._can_go_on = can_go_on
 
     def write(self, text: str) -> int:
-        """See `io.TextIOBase.write`."""
         with self._unless_closed():
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        """See `io.IOBase.flush`."""
         with self._unless_closed():
             self._stream.flush()
 

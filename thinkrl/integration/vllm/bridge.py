@@ -45,7 +45,6 @@ class NCCLBridge:
         self._communicator: Any = None
 
     def join(self, listener: socket.socket, world_size: int, timeout: float) -> None:
-        """See `Bridge.join`."""
         from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
         from vllm.distributed.utils import StatelessProcessGroup
 
@@ -64,13 +63,11 @@ class NCCLBridge:
         self._communicator = communicator
 
     def stage(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """See `Bridge.stage`."""
         staged = [tensor.to(self._device).contiguous() for tensor in tensors]
         torch.cuda.current_stream(self._device).synchronize()
         return staged
 
     def send(self, tensors: Sequence[Tensor]) -> None:
-        """See `Bridge.send`."""
         torch.cuda.set_device(self._device)
         # On a stream of its own, a broadcast to a dead server does not hold up training's kernels.
         stream = torch.cuda.Stream(self._device)
@@ -92,7 +89,6 @@ class GlooBridge:
         self._group: Any = None
 
     def join(self, listener: socket.socket, world_size: int, timeout: float) -> None:
-        """See `Bridge.join`."""
         host, port = listener.getsockname()[:2]
         limit = timedelta(seconds=timeout)
         store = dist.TCPStore(  # type: ignore[attr-defined]
@@ -105,17 +101,14 @@ class GlooBridge:
         self._group = gloo(store, 0, world_size, options)
 
     def stage(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """See `Bridge.stage`."""
         return [tensor.cpu().contiguous() for tensor in tensors]
 
     def send(self, tensors: Sequence[Tensor]) -> None:
-        """See `Bridge.send`."""
         group = self._group
         for tensor in tensors:
             group.broadcast(tensor, 0).wait()
 
     def close(self) -> None:
-        """See `Bridge.close`."""
         self._group = None
 
 

@@ -58,7 +58,6 @@ class FlashTreeAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """See `Attention`."""
         query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
         parts = query.split([call.num_queries for call in self._calls])
         outputs = []

@@ -51,7 +51,6 @@ class MaskedAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """See `Attention`."""
         outputs = []
         keys, values = self._for_each_block(key), self._for_each_block(value)
         for block, queries in enumerate(query.split(self._block_size, dim=2)):

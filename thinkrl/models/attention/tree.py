@@ -25,7 +25,6 @@ class TreeAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        """See `Attention`."""
         kind = AttentionKind.of(query, key, value, options)
         if kind not in self._chosen:
             self._chosen[kind] = self._choose(kind)

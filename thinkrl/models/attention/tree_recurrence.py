@@ -72,7 +72,6 @@ class TreeRecurrence:
         self.final_states: list[States] = []
 
     def __call__(self, layer: RecurrentLayer, hidden: Tensor) -> Tensor:
-        """See `Recurrence`."""
         children, last = dict(layer.module.named_children()), layer.output_projection
         projected = {n: self._batched(children[n](hidden)) for n in layer.input_projections}
         outputs: list[Tensor] = []

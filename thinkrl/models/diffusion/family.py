@@ -41,11 +41,9 @@ class DiffusionFamily(Family):
 
     @classmethod
     def accepts(cls, architecture: PreTrainedConfig) -> bool:
-        """See `Family.accepts`."""
         return isinstance(architecture, DreamConfig | LLaDAConfig)
 
     def why_not(self, feature: Feature, source: "ModelSource") -> str | None:
-        """See `Family.why_not`."""
         settings = source.settings.diffusion
         if feature == "written_answers" and settings and settings.estimator == "trajectory":
             return "the estimator trajectory scores only answers that it sampled. Use elbo."
@@ -75,7 +73,6 @@ class DiffusionFamily(Family):
     def make_policy(
         self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any
     ) -> DiffusionPolicy:
-        """See `Family.make_policy`."""
         if source is None:
             return DiffusionPolicy(model, **options)
         return DiffusionPolicy(model, source.settings.diffusion, source.tokenizer, **options)

@@ -34,7 +34,6 @@ class LoopedFamily(Family):
 
     @classmethod
     def accepts(cls, architecture: PreTrainedConfig) -> bool:
-        """See `Family.accepts`."""
         return isinstance(architecture, OuroConfig)
 
     def settle(self, source: "ModelSource") -> None:
@@ -51,7 +50,6 @@ class LoopedFamily(Family):
     def make_policy(
         self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any
     ) -> LoopedPolicy:
-        """See `Family.make_policy`."""
         return LoopedPolicy(model, **options)
 
 

@@ -44,7 +44,6 @@ class LoopedPolicy(CausalPolicy):
         return super().features_per_token * self.depth
 
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
-        """See `Policy.score`."""
         # The final norm ends every loop, on either path.
         norm, states = self.transformer.base_model.norm, self._loop_states
         try:
@@ -54,7 +53,6 @@ class LoopedPolicy(CausalPolicy):
             states.clear()
 
     def save_pretrained(self, folder: str | Path) -> None:
-        """See `Policy.save_pretrained`."""
         super().save_pretrained(folder)
         if self.is_adapted:
             settings = LoopedConfig(depth=self.depth, exit=self.model.config.exit_rule)

@@ -140,7 +140,6 @@ class TransformerPolicy(Policy):
 
     @property
     def context_length(self) -> int | None:
-        """See `Policy.context_length`."""
         length = context_length(self.model.config)
         return None if length is None else length - self.num_virtual_tokens
 
@@ -206,7 +205,6 @@ class TransformerPolicy(Policy):
             return self._run_trunk(token_ids, positions)
 
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
-        """See `Policy.score`."""
         batch = Batch.from_mapping(batch).to(self.device)
         with self.running():
             if self.is_fast_for(_longest(batch)):

@@ -39,15 +39,12 @@ class VisionFamily(Family):
 
     @classmethod
     def accepts(cls, architecture: PreTrainedConfig) -> bool:
-        """See `Family.accepts`."""
         return takes_images(architecture)
 
     def for_text(self) -> Family:
-        """See `Family.for_text`."""
         return Family()
 
     def frozen_modules(self, model: PreTrainedModel, source: "ModelSource") -> Collection[str]:
-        """See `Family.frozen_modules`."""
         return tower_modules(model).keys() if _settings(source).tower == "frozen" else ()
 
     def freeze(self, model: PreTrainedModel, source: "ModelSource") -> None:
@@ -66,7 +63,6 @@ class VisionFamily(Family):
     def make_policy(
         self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any
     ) -> "TransformerPolicy":
-        """See `Family.make_policy`."""
         if source is None:
             # Without a processor it takes only text.
             freeze_tower(model)

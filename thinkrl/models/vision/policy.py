@@ -71,7 +71,6 @@ class VisionPolicy(CausalPolicy):
         return self._processor
 
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
-        """See `Policy.score`."""
         batch = Batch.from_mapping(batch).to(self.device)
         is_placeholder = batch["input_ids"] == self.model.config.image_token_id
         in_prompt = is_placeholder & batch["attention_mask"] & (batch["loss_mask"].cumsum(1) == 0)

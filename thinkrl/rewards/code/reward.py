@@ -43,7 +43,6 @@ class CodeReward(Reward):
         self._runner.tests(task)
 
     def score(self, episodes: Sequence[Episode]) -> list[Verdict | Failure]:
-        """See `Reward.score`."""
         return self._runner.score(episodes, self._prepare, self._run)
 
     def _prepare(self, episode: Episode) -> tuple[Program | None, Tests]:

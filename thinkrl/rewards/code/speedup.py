@@ -63,7 +63,6 @@ class SpeedupReward(Reward):
         self._baseline(task, self._runner.tests(task))
 
     def score(self, episodes: Sequence[Episode]) -> list[Verdict | Failure]:
-        """See `Reward.score`."""
         return self._runner.score(episodes, self._prepare, self._run)
 
     def _baseline(self, task: Task, tests: Tests) -> Program:

@@ -60,7 +60,6 @@ class LocalJudge:
         self.usage = Usage()
 
     def ask(self, questions: Sequence[str], form: Form) -> list[Any]:
-        """See `Judge.ask`."""
         replies: dict[str, Any] = {}
         prompts: dict[str, Ids] = {}
         for question in dict.fromkeys(questions):
@@ -82,7 +81,7 @@ class LocalJudge:
         return [r if isinstance(r := replies[q], Failure) else form.read(r) for q in questions]
 
     def close(self) -> None:
-        """See `Judge.close`."""
+        pass
 
     @cached_property
     def _policy(self) -> CausalPolicy:

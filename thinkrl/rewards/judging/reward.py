@@ -39,7 +39,6 @@ class JudgeReward(Reward):
         read_column(task.row.columns, self._config.reference_column)
 
     def score(self, episodes: Sequence[Episode]) -> Sequence[Score]:
-        """See `Reward.score`."""
         cases = [Case.from_episode(e, self._config.reference_column) for e in episodes]
         return rate(self._judge, [ask_for_rating(case, self._config.criteria) for case in cases])
 

@@ -45,7 +45,6 @@ class RubricReward(Reward):
         self._grader.given_rubric(task.row.columns)
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
-        """See `Reward.score`."""
         cases = [Case.from_episode(e, self._config.reference_column) for e in episodes]
         given = [self._grader.given_rubric(e.task.row.columns) for e in episodes]
         try:

@@ -24,7 +24,6 @@ class ServedJudge:
         self.usage = self._client.usage
 
     def ask(self, questions: Sequence[str], form: Form) -> list[Any]:
-        """See `Judge.ask`."""
         distinct = list(dict.fromkeys(questions))
         num_threads = self._client.config.max_concurrent
         results = map_in_threads(lambda text: self._ask_one(text, form), distinct, num_threads)
@@ -32,7 +31,6 @@ class ServedJudge:
         return [by_question[question] for question in questions]
 
     def close(self) -> None:
-        """See `Judge.close`."""
         self._client.close()
 
     def _ask_one(self, question: str, form: Form) -> Any:

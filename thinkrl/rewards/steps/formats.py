@@ -59,12 +59,10 @@ class ScalarFormat(Format):
     """What the `prm` algorithm trains: one output, read at the last token of each step."""
 
     def encode(self, prompt: Prompt, steps: Sequence[str]) -> Encoded:
-        """See `Format.encode`."""
         prompt_ids = self.renderer.encode_prompt(prompt).token_ids
         return Encoded(*encode_steps(self.source.tokenizer, prompt_ids, steps))
 
     def logits(self, solutions: Sequence[Encoded], max_tokens: int) -> Tensor:
-        """See `Format.logits`."""
         batch = Batch.from_traces([_marked(*solution) for solution in solutions])
         scores = self._policy.score_in_parts(batch, max_tokens, ("rewards",))
         return scores.rewards[batch["loss_mask"]]
@@ -100,7 +98,6 @@ class TagFormat(Format):
         self._tag_id, *self._verdict_ids = (token_ids[0] for token_ids in tokens.values())
 
     def encode(self, prompt: Prompt, steps: Sequence[str]) -> Encoded:
-        """See `Format.encode`."""
         question = "\n\n".join(str(m["content"]) for m in self.renderer.as_messages(prompt))
         token_ids, ends = [], []
         for number, step in enumerate(steps):

@@ -20,7 +20,6 @@ class GuardedStepScorer(StepScorer):
         self._scorer, self._deadline = scorer, deadline
 
     def score(self, solutions: Sequence[Solution]) -> Sequence[Sequence[float] | Failure]:
-        """See `StepScorer.score`."""
         try:
             scored = call_within(self._deadline, partial(self._scorer.score, solutions))
         except (DeadlineError, SystemExit) as error:
@@ -31,11 +30,9 @@ class GuardedStepScorer(StepScorer):
         ]
 
     def check(self, task: Task) -> None:
-        """See `StepScorer.check`."""
         with refusing_exit("the step scorer's check"):
             self._scorer.check(task)
 
     def close(self) -> None:
-        """See `StepScorer.close`."""
         with suppress(DeadlineError, SystemExit):
             call_within(self._deadline, self._scorer.close)

@@ -34,7 +34,6 @@ class JudgeStepScorer(PrefixScorer):
         read_column(task.row.columns, self._config.reference_column)
 
     def rate_newest(self, prefixes: Sequence[Solution]) -> Sequence[float | Failure]:
-        """See `PrefixScorer.rate_newest`."""
         questions = [self._question(prefix) for prefix in prefixes]
         with self._lock:
             return rate(self._judge, questions)

@@ -68,7 +68,6 @@ class PRMStepScorer(StepScorer):
         self._lock = threading.Lock()
 
     def score(self, solutions: Sequence[Solution]) -> list[list[float] | Failure]:
-        """See `StepScorer.score`."""
         with self._lock:
             encoded = [self._encode(solution) for solution in solutions]
             wanted = [item for item in encoded if isinstance(item, Encoded) and item.ends]

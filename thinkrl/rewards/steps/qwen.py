@@ -37,7 +37,6 @@ class QwenFormat(ScalarFormat):
         self._tag_id = vocabulary[_TAG]
 
     def encode(self, prompt: Prompt, steps: Sequence[str]) -> Encoded:
-        """See `Format.encode`."""
         tokenizer, ends = self.source.tokenizer, []
         token_ids = list(self.renderer.encode_prompt(prompt).token_ids)
         for step in steps:
@@ -50,7 +49,6 @@ class QwenFormat(ScalarFormat):
 
     @without_bars()
     def load(self) -> PreTrainedModel:
-        """See `ScalarFormat.load`."""
         source = self.source
         try:
             model, report = _QwenPRM.from_pretrained(

@@ -28,7 +28,6 @@ class ExampleSource:
         self._batch_size = batch_size
 
     def next_batch(self, step: int) -> tuple[Batch, StepLog]:
-        """See `BatchSource.next_batch`."""
         loader = self._examples.train
         batch = Batch.from_examples(
             take_on_all_ranks(loader, self._batch_size, self._algorithm.engine.ranks)
@@ -36,7 +35,6 @@ class ExampleSource:
         return batch, StepLog({"data/dropped": loader.num_dropped})
 
     def evaluate(self, step: int) -> StepLog:
-        """See `BatchSource.evaluate`."""
         if not self._examples.eval:
             return StepLog({})
         metrics = self._algorithm.evaluate(Batch.from_examples(self._examples.eval))
@@ -46,16 +44,13 @@ class ExampleSource:
 
     @property
     def splits(self) -> Splits[Example]:
-        """See `BatchSource.splits`."""
         return self._examples
 
     def settle(self) -> None:
         """See `BatchSource.settle`. Nothing runs in the background."""
 
     def state_dict(self) -> dict[str, Any]:
-        """See `BatchSource.state_dict`."""
         return {"loader": self._examples.train.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """See `BatchSource.load_state_dict`."""
         self._examples.train.load_state_dict(state["loader"])

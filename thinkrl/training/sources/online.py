@@ -127,11 +127,9 @@ class RolloutSource:
 
     @property
     def splits(self) -> Splits[Task]:
-        """See `BatchSource.splits`."""
         return self._tasks
 
     def settle(self) -> None:
-        """See `BatchSource.settle`."""
         self._runner.settle()
 
     def state_dict(self) -> dict[str, Any]:
@@ -144,7 +142,6 @@ class RolloutSource:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """See `BatchSource.load_state_dict`."""
         self._tasks.train.load_state_dict(state["loader"])
         self._rewards.load_state_dict(state["rewards"])
         self._restored = list(state["ahead"].values())
