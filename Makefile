@@ -6,7 +6,7 @@ TRL := trl==1.20.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable
 
-.PHONY: quickstart test test-oldest lint format docs surface dist benchmark
+.PHONY: quickstart test test-all test-oldest lint format docs surface dist benchmark
 
 # Overrides go in ARGS: make quickstart ARGS="train.seed=1 train.output_dir=runs/seed1"
 quickstart: $(VENV)/.base
@@ -15,6 +15,9 @@ quickstart: $(VENV)/.base
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --cov $(ARGS)
 	$(if $(ARGS),,$(BIN)/coverage report --include "thinkrl/algorithms/*" --fail-under 98)
+
+test-all:
+	THINKRL_TEST_ALL=1 $(MAKE) test
 
 test-oldest: build/oldest.txt
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=$<

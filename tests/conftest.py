@@ -37,6 +37,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("exhaustive") and not os.environ.get("THINKRL_TEST_ALL"):
+            item.add_marker(pytest.mark.skip(reason="runs under make test-all"))
 
 
 @pytest.fixture(scope="session")

@@ -7,9 +7,9 @@ from typing import Any, Self, TypeVar
 from pydantic import ConfigDict, field_serializer, model_serializer, model_validator
 
 from thinkrl.config.settings import Settings
-from thinkrl.utils.errors import InputError
+from thinkrl.utils.errors import InputError, refuse_hidden
 from thinkrl.utils.imports import construct
-from thinkrl.utils.secrets import find_secrets, hide_secrets, refuse_hidden, remember_keys
+from thinkrl.utils.secrets import find_secrets, hide_secrets, remember_keys
 
 T = TypeVar("T")
 

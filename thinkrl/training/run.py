@@ -39,10 +39,10 @@ from thinkrl.training.schema import Config
 from thinkrl.training.trackers import TRACKERS, ProgressTracker, Tracker
 from thinkrl.training.trainer import Trainer
 from thinkrl.utils.allocator import bound_kernel_caches, keeping_freed_memory
+from thinkrl.utils.errors import refuse_hidden
 from thinkrl.utils.files import WriteError
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
-from thinkrl.utils.secrets import refuse_hidden
 from thinkrl.utils.stopping import catching_signals
 
 Diagnose = Callable[[Mapping[str, Any], Iterable[Mapping[str, float]]], Tracker]

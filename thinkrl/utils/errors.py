@@ -4,8 +4,9 @@ import difflib
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from thinkrl.utils.secrets import without_keys
+from thinkrl.utils.secrets import HIDDEN, find_secrets, without_keys
 
 
 class ThinkRLError(Exception):
@@ -54,3 +55,12 @@ def blaming(subject: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{subject}: {error}") from error
+
+
+def refuse_hidden(settings: Any) -> None:
+    """Raise an `InputError` if settings come from a stored config, which has left a key out."""
+    if names := [name for name, value in find_secrets(settings) if value == HIDDEN]:
+        raise InputError(
+            f"'{names[0]}' is {HIDDEN}, as a key is never stored. Give it again as an override, "
+            "or have your code read it from an environment variable."
+        )

@@ -15,8 +15,7 @@ from urllib.parse import urlsplit
 
 from pydantic import ValidationError
 
-from thinkrl.utils.errors import InputError, describe_exception, suggest
-from thinkrl.utils.secrets import refuse_hidden
+from thinkrl.utils.errors import InputError, describe_exception, refuse_hidden, suggest
 from thinkrl.utils.seeding import derive_seed
 
 

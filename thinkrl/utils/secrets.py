@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
-from thinkrl.utils.errors import InputError
-
 HIDDEN = "[hidden]"
 """What a stored config holds in place of a key."""
 
@@ -154,12 +152,3 @@ def _meaning(match: re.Match[str]) -> str:
         case "plain":
             return match[0]
     return ""
-
-
-def refuse_hidden(settings: Any) -> None:
-    """Raise an `InputError` if settings come from a stored config, which has left a key out."""
-    if names := [name for name, value in find_secrets(settings) if value == HIDDEN]:
-        raise InputError(
-            f"'{names[0]}' is {HIDDEN}, as a key is never stored. Give it again as an override, "
-            "or have your code read it from an environment variable."
-        )

@@ -129,7 +129,7 @@ def test_no_image_library_is_needed(checkpoint, describe):
     assert done.returncode == 0, done.stderr.decode()[-2000:]
 
 
-@pytest.mark.skipif(not os.environ.get("THINKRL_TEST_ALL"), reason="waits for THINKRL_TEST_ALL")
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.integration
 def test_every_strategy_trains_as_one_process_does(checkpoint, describe, tmp_path):

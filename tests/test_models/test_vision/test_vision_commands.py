@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from pathlib import Path
 
 import datasets
@@ -197,7 +196,7 @@ def test_one_process_finds_that_sharding_would_be_refused(run, no_model_loading)
     assert "skip passes of the vision tower" in fault.text
 
 
-@pytest.mark.skipif(not os.environ.get("THINKRL_TEST_ALL"), reason="waits for THINKRL_TEST_ALL")
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.integration
 def test_a_rank_without_images_keeps_up_with_a_trained_tower(run, tmp_path):

@@ -14,7 +14,8 @@ from thinkrl.integration.chat.fields import RefusedFields
 from thinkrl.integration.chat.replies import Reply, Usage, read_json
 from thinkrl.integration.http.client import HttpClient, HttpError
 from thinkrl.integration.http.config import HttpConfig
-from thinkrl.utils.secrets import find_secrets, hide_secrets, refuse_hidden, remember_keys
+from thinkrl.utils.errors import refuse_hidden
+from thinkrl.utils.secrets import find_secrets, hide_secrets, remember_keys
 
 _REJECTIONS = (400, 422, 501)
 
