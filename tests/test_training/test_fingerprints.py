@@ -174,7 +174,7 @@ def test_code_without_a_file_or_a_name_is_told_apart():
 def test_an_image_file_and_the_far_end_of_a_stream_count_as_rows(tmp_path):
     def of(rows, **settings):
         data = DataConfig(train=tmp_path / "rows.jsonl", **settings)
-        splits = Splits(RowLoader(rows, str, data, seed=0), [])
+        splits = Splits(RowLoader(rows, str, data, seed=0), [], [], None)
         return data_fingerprints(splits, data, takes_images=True)["data.train"]
 
     row = Row({"prompt": [{"type": "image", "path": "a.PNG"}]}, "line 1", tmp_path)

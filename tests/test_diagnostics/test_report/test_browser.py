@@ -120,9 +120,11 @@ def test_runs_side_by_side(page, show, tmp_path):
     algorithm = {"name": "grpo", "learning_rate": 0.5}
     show(slow, evaluated_run(tmp_path / "fast", [0.0] * 4, [1.0] * 4, algorithm=algorithm))
     assert texts(page, ".change b, .against b") == ["+0.250", "+1.000", "+0.750"]
-    assert texts(page, "#settings tr + tr > *") == ["algorithm.learning_rate", "1e-06", "0.5"]
+    folders = ["train.output_dir", str(tmp_path / "slow"), str(tmp_path / "fast")]
+    rates = ["algorithm.learning_rate", "1e-06", "0.5"]
+    assert texts(page, "#settings tr + tr > *") == [*rates, *folders]
     page.uncheck("#differences")
-    assert page.locator("#settings tr").count() == 6
+    assert page.locator("#settings tr").count() == 7
     lines = chart(page, "Reward").locator("path.line")
     assert lines.count() == 4
     page.click("#legend button >> nth=0")
