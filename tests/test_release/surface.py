@@ -1,6 +1,6 @@
 """The public surface as lines of text, and the rules for what may change in them.
 
-Run `make surface` to record additions in surface.txt.
+`make surface` records additions in surface.txt, and any break that has its upgrade step.
 """
 
 import ast
@@ -13,8 +13,9 @@ from tests.test_release.surface_metrics import metrics
 from tests.test_release.surface_names import commands, components, config_keys, python_names
 
 STORED = Path(__file__).with_name("surface.txt")
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 HEADER = """\
-# What users may rely on. `make surface` records additions; CONTRIBUTING.md has the rules.
+# What users may rely on. `make surface` records changes; CONTRIBUTING.md has the rules.
 # After a name comes its signature or its default, and in braces the values that it accepts.
 # A metric is followed by the runs that log it. `...` is a default that is not pinned.
 """
@@ -31,26 +32,35 @@ def read(path=STORED):
     return {name: detail for name, _, detail in entries}
 
 
-def record(current, path=STORED):
-    """Store the surface, unless that would break a promise."""
-    if faults := breaks(read(path), current):
-        sys.exit("Nothing was recorded, as users' work would break:\n" + "\n".join(faults))
+def record(current, path=STORED, changelog=CHANGELOG):
+    """Store the surface, unless it has a break that the next release's upgrade steps lack."""
+    unreleased = changelog.read_text(encoding="utf-8").partition("## Unreleased")[2]
+    steps = unreleased.partition("\n## ")[0].partition("To upgrade")[2]
+    explained = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]+)`", steps))))
+    unexplained = [
+        fault
+        for name, fault in breaks(read(path), current).items()
+        if re.split(r"[ ./]", name)[-1] not in explained
+    ]
+    if unexplained:
+        advice = "These break users' programs. If users gain, name each in an upgrade step:\n"
+        sys.exit(advice + "\n".join(unexplained))
     lines = (f"{name}: {current[name]}" if current[name] else name for name in sorted(current))
     path.write_text(HEADER + "\n".join(lines) + "\n", encoding="utf-8")
 
 
 def breaks(stored, current):
-    """Return a line for each change that could break code or a config written for `stored`."""
-    faults = [f"{name} is gone" for name in stored.keys() - current.keys()]
+    """Describe, by name, each change that could break code or a config written for `stored`."""
+    faults = {name: f"{name} is gone" for name in stored.keys() - current.keys()}
     for name, detail in current.items():
         if name in stored:
             if not _is_compatible(stored[name], detail):
-                faults.append(f"{name} was `{stored[name]}` and is now `{detail}`")
+                faults[name] = f"{name} was `{stored[name]}` and is now `{detail}`"
         elif detail.startswith(("required", "abstract")):
             owner = re.sub(r"[ .][^ .]+$", "", name)
             if owner in stored:
-                faults.append(f"{name} is new and {detail.split()[0]}")
-    return sorted(faults)
+                faults[name] = f"{name} is new and {detail.split()[0]}"
+    return dict(sorted(faults.items()))
 
 
 def _is_compatible(old, new):

@@ -130,9 +130,14 @@ def _class(name, cls, exported):
         if is_exception or any(base is value for value in exported):
             surface[f"{name} extends {base.__name__}"] = ""
     members = {}
+    # What an exported base offers is pinned there. Whether it is overridden is no user's concern.
+    inherited = set()
     for base in filter(_is_ours, reversed(cls.__mro__)):
         members |= dict.fromkeys([*_attributes(base), *inspect.get_annotations(base)])
         members |= vars(base)
+        if base is not cls and any(base is value for value in exported):
+            inherited = set(members)
+    members = {key: member for key, member in members.items() if key not in inherited}
     is_settings = issubclass(cls, BaseModel)
     for key, member in members.items():
         is_pydantic = is_settings and (key in dir(BaseModel) or key.startswith("model_"))

@@ -1,4 +1,4 @@
-"""What a release offers stays compatible for good."""
+"""What a program can use changes only on purpose, and a break only with its upgrade step."""
 
 import pytest
 
@@ -8,11 +8,8 @@ from tests.test_release import surface
 def test_the_public_surface_is_the_recorded_one(tmp_path):
     stored, current = surface.read(), surface.describe(tmp_path)
 
-    if faults := surface.breaks(stored, current):
-        pytest.fail("These changes would break users' work:\n" + "\n".join(faults), pytrace=False)
-    if new := sorted(name for name, detail in current.items() if stored.get(name) != detail):
-        advice = "These are new or wider. If they are to stay for good, run `make surface`:\n"
-        pytest.fail(advice + "\n".join(new), pytrace=False)
+    changed = sorted({name for name, _ in stored.items() ^ current.items()})
+    assert not changed, "If these are meant, run `make surface`:\n" + "\n".join(changed)
 
 
 @pytest.mark.parametrize(
@@ -55,17 +52,22 @@ def test_only_something_new_may_demand_something_new():
     demands = {"reward old.other": "required", "python thinkrl.Old.run": "abstract ()"}
     demands |= {"config key": "required"}
 
-    assert surface.breaks(stored, stored | harmless | demands) == [
+    assert list(surface.breaks(stored, stored | harmless | demands).values()) == [
         "config key is new and required",
         "python thinkrl.Old.run is new and abstract",
         "reward old.other is new and required",
     ]
 
 
-def test_recording_adds_and_never_removes(tmp_path):
-    path, both = tmp_path / "surface.txt", {"config a": '{"b": 1}', "reward c": ""}
-    surface.record({"reward c": ""}, path)
-    surface.record(both, path)
-    with pytest.raises(SystemExit, match="config a is gone"):
-        surface.record({"reward c": ""}, path)
+def test_a_break_is_recorded_only_with_an_upgrade_step_in_the_next_release(tmp_path):
+    path, changelog = tmp_path / "surface.txt", tmp_path / "CHANGELOG.md"
+    both, step = {"config a.old": '{"b": 1}', "reward c": ""}, "To upgrade: drop `a.old`.\n"
+    changelog.write_text(f"## Unreleased\nNo `a.old`.\n## 0.1.0\n{step}")
+    surface.record(both, path, changelog)
+    with pytest.raises(SystemExit, match="old is gone"):
+        surface.record({"reward c": ""}, path, changelog)
     assert surface.read(path) == both
+
+    changelog.write_text(f"## Unreleased\n{step}")
+    surface.record({"reward c": ""}, path, changelog)
+    assert surface.read(path) == {"reward c": ""}
