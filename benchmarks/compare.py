@@ -27,11 +27,11 @@ from thinkrl import InputError
 from thinkrl.models.kernels.onednn_linear import product
 
 _ROW = "{:<11}{:<16}{:>9}{:>14}{:>10}{:>10}{:>8}{:>9}{:>9}"
-_HEADINGS = ("seconds", "least, most", "sampling", "the rest", "tokens", "peak GB", "of rate")
+_HEADINGS = ("seconds", "min, max", "sampling", "the rest", "tokens", "peak GB", "FLOP use")
 
 
 def matmul_rate(device: str) -> float:
-    """Return the machine's best FLOP/s on large matrix products, in the jobs' precision."""
+    """Return the machine's best FLOP/s on large matmuls, in the jobs' precision."""
     size, dtype = (2048, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
     names = {"m": torch.randn(size, size, dtype=dtype, device=device), "product": product}
     timer = Timer("product(m, m)", globals=names, num_threads=torch.get_num_threads())
@@ -39,7 +39,7 @@ def matmul_rate(device: str) -> float:
 
 
 def print_row(workload: str, job: Job, result: Result, rate: float) -> None:
-    """Print one side's figures. The share of the machine's rate is known for ThinkRL alone."""
+    """Print one side's figures. FLOP utilisation is known for ThinkRL alone."""
     seconds, sampling, length = (
         summarise(job, result, k) for k in ("seconds", "sampling", "length")
     )

@@ -18,7 +18,7 @@ NUM_PROBLEMS = 200
 
 
 def accuracy_when_prompted(name: str) -> float:
-    """Begin each answer with "120 + 15 =", so that only the number is left to the model."""
+    """Prefill each completion with "120 + 15 =", so that only the number is left to the model."""
     source = ModelSource.open(ModelConfig(name=name))
     tokenizer, rows = source.tokenizer, arithmetic("eval")[:NUM_PROBLEMS]
     requests = []

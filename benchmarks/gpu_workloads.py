@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
 from workloads import Job, chat_rows
 
 VOCAB_SIZE, PROMPTS, SAMPLES, NEW_TOKENS = 151_936, 8, 16, 512
-# Width, width of the MLP, layers and query heads. Both have 2 key heads and tied embeddings.
+# Hidden size, MLP size, layers and query heads. Both have 2 KV heads and tied embeddings.
 SHAPES = {"0.5B": (896, 4864, 24, 14), "1.5B": (1536, 8960, 28, 12)}
 # The rows that TRL trains on and generates at a time: powers of two, estimated to fit in 80 GB.
 GPU_WORKLOADS = {

@@ -1,4 +1,4 @@
-"""The arithmetic that a step cannot do without: the weights' products, with no prefix repeated."""
+"""A step's minimum FLOPs: the matmuls with the weights, with no prefix computed twice."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -11,7 +11,7 @@ from thinkrl.utils.sequences import common_prefix_length
 
 
 def least_flops(job: Job, answer_lengths: Sequence[float]) -> Iterator[float]:
-    """Yield each step's FLOPs, given its mean answer length. Attention is not counted."""
+    """Yield each step's FLOPs, given its mean completion length. Attention is not counted."""
     tokenizer = AutoTokenizer.from_pretrained(job.model)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job.model))
@@ -32,5 +32,5 @@ def least_flops(job: Job, answer_lengths: Sequence[float]) -> Iterator[float]:
         if job.algorithm == "dpo":
             chats = [row["prompt"] + row[key] for row in rows for key in ("chosen", "rejected")]
             answers = tokens(chats, is_open=False) - prompts
-        # For each weight and token: 2 to sample or to run the reference, and 6 to train.
+        # For each weight and token: 2 to sample or to run the reference model, and 6 to train.
         yield 8 * (trunk * (prompts + answers) + head * answers)

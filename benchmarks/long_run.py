@@ -39,7 +39,7 @@ def main() -> None:
         if step % window == window - 1:
             gc.collect()
             num_objects[step // window] = len(gc.get_objects())
-        # It cannot be learnt, so answers keep varying and every step makes an update.
+        # It cannot be learnt, so completions keep varying and every step makes an update.
         return [sum(map(ord, completion)) % 7 for completion in completions]
 
     with TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""Sample a job's answers with vLLM alone. Usage: sample_vllm.py JOB.json RESULT.json."""
+"""Sample a job's completions with vLLM alone. Usage: sample_vllm.py JOB.json RESULT.json."""
 
 import statistics
 import sys
@@ -19,7 +19,7 @@ def main(job_path: str, result_path: str) -> None:
     steps = []
     for step in range(job.steps):
         rows = job.rows[step * job.rows_per_step :][: job.rows_per_step]
-        # In training, new weights void the cached prefixes at every step.
+        # In training, new weights invalidate the prefix cache at every step.
         engine.reset_prefix_cache()
         start = time.perf_counter()
         groups = engine.chat([row["prompt"] for row in rows], params, use_tqdm=False)

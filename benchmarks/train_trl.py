@@ -47,7 +47,7 @@ class StepTimer(TrainerCallback):
 
 
 class HeldOutReward(TrainerCallback):
-    """Answers the held-out rows greedily after each step, and stops the run once it has gained."""
+    """Evaluates greedily after each step, and stops the run once it reaches the target reward."""
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
         self._job, self._model, self._tokenizer = job, trainer.model, trainer.processing_class
@@ -73,7 +73,7 @@ class HeldOutReward(TrainerCallback):
             pad_token_id=job.stop_token,
         )
         self._model.train()
-        # A finished answer is padded with its stop token, so it still ends with that.
+        # A finished completion is padded with its stop token, so it still ends with that.
         answers = rows[:, inputs["input_ids"].shape[1] :].tolist()
         texts = tokenizer.batch_decode(answers, skip_special_tokens=True)
         golds = [row["answer"] for row in job.held_out]

@@ -11,7 +11,7 @@ from typing import Any
 
 Rows = Sequence[Mapping[str, Any]]
 
-# Worked examples before each question, prompts a step, samples a prompt, and new tokens.
+# Few-shot examples per question, prompts per step, samples per prompt, and new tokens.
 GRPO_WORKLOADS = {"short": (3, 4, 8, 16), "reasoning": (0, 4, 8, 128), "long": (27, 2, 4, 64)}
 DPO_PAIRS, DPO_PAIRS_PER_STEP = 32, 8
 GAIN = 0.2
@@ -29,7 +29,7 @@ class Job:
         device: `cpu` computes in float32, and `cuda` in bfloat16.
         held_out: Rows with an `answer`. With them, the reward is for that answer, and the job ends
             once it `has_gained`.
-        stop_token: The id that a finished answer ends with.
+        stop_token: The id that a finished completion ends with.
         thinkrl: Overrides of ThinkRL's defaults.
         trl: Arguments of TRL's config. They hold the fastest settings that fit in memory.
     """
@@ -58,7 +58,7 @@ class Job:
     def right_answer(
         self, completions: Sequence[Any], completion_ids: Sequence[Any], answer: Any, **_: Any
     ) -> list[float]:
-        """1 for a finished answer whose last number is right."""
+        """1 for a finished completion whose last number is right."""
         return [
             float(ids[-1] == self.stop_token and re.findall(r"\d+", m[0]["content"])[-1:] == [gold])
             for m, ids, gold in zip(completions, completion_ids, answer, strict=True)
@@ -112,7 +112,7 @@ def dpo_job(pairs: Rows, model: str) -> Job:
 
 
 def length_reward(completions: Sequence[Any], **_: Any) -> list[float]:
-    """An arbitrary reward that leaves no group flat, so that neither side can skip work."""
+    """An arbitrary reward that varies within every group, so that neither side can skip work."""
     return [float(len(messages[0]["content"]) % 7) for messages in completions]
 
 
@@ -122,7 +122,7 @@ def has_gained(rewards: Sequence[float]) -> bool:
 
 
 def peak_memory(device: str) -> int:
-    """Return this process's most bytes: resident on a CPU, and allocated on a GPU."""
+    """Return this process's peak bytes: resident on a CPU, and allocated on a GPU."""
     if device == "cuda":
         import torch
 
@@ -134,6 +134,6 @@ def peak_memory(device: str) -> int:
 def write_result(
     path: str, version: str, steps: Rows, peak: int | None = None, rewards: Sequence[float] = ()
 ) -> None:
-    """Store each step's `seconds`, `sampling` seconds and answer `length`, and held-out rewards."""
+    """Store each step's `seconds`, `sampling` seconds and mean `length`, and held-out rewards."""
     result = {"version": version, "steps": steps, "peak": peak, "rewards": rewards}
     Path(path).write_text(json.dumps(result))

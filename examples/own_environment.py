@@ -54,7 +54,7 @@ class Warehouse(ToolEnvironment):
         return self.stock[item]
 
     def step(self, message: Message) -> Step:
-        """Run the model's calls. A message without any is its answer, and ends the episode."""
+        """Run the model's calls. A message without any is the last, and ends the episode."""
         if message.get("tool_calls"):
             return super().step(message)
         numbers = re.findall(r"\d+", message["content"])

@@ -1,4 +1,4 @@
-"""GRPO in a loop of your own, on a plain transformers model. It rewards short answers.
+"""GRPO in a loop of your own, on a plain transformers model. It rewards short completions.
 
 Usage: python own_loop.py [--model-name NAME] [--steps N] [--learning-rate RATE]
 """
@@ -43,7 +43,7 @@ def main(
         )
         is_answer = torch.arange(input_ids.shape[1]) >= prompt_length
         is_end = (input_ids == eos) & is_answer
-        # An answer's first EOS is trained on, and the later ones are padding.
+        # A completion's first EOS is trained on, and the later ones are padding.
         attention_mask = is_end.cumsum(1) - is_end.long() == 0
         loss_mask = attention_mask & is_answer
         lengths = loss_mask.sum(1).float()
@@ -52,7 +52,7 @@ def main(
             "attention_mask": attention_mask,
             "loss_mask": loss_mask,
             "rewards": -lengths,
-            "group_ids": [0] * GROUP_SIZE,  # Answers to the same prompt are compared.
+            "group_ids": [0] * GROUP_SIZE,  # Completions for the same prompt are compared.
         }
         metrics = algorithm.training_step(batch)
         print(f"step {step}  length {lengths.mean():.1f}  grad_norm {metrics['grad_norm']:.2f}")

@@ -2,16 +2,16 @@
 # Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hub id or a folder
 
 algorithm:
   name: cispo
-  learning_rate: 8.0e-6  # large models and long runs want about 1.0e-6
-  clip_high: 4.0  # weights are capped at 5
+  learning_rate: 8.0e-6  # large models and long runs need about 1.0e-6
+  clip_high: 4.0  # importance weights are capped at 5
   minibatches: 2  # the cap acts only from the second update on
 
 data:
-  train: builtin:arithmetic  # or a file, a folder or a hub id
+  train: builtin:arithmetic  # or a file, a folder or a Hub id
   eval_rows: 200
 
 rewards:

@@ -2,18 +2,18 @@
 # Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hub id or a folder
 
 algorithm:
   name: dapo
-  learning_rate: 8.0e-6  # large models and long runs want about 1.0e-6
+  learning_rate: 8.0e-6  # large models and long runs need about 1.0e-6
   clip_high: 0.28
   minibatches: 2  # the clip acts only from the second update on
   dynamic_sampling: true  # replace groups that are all right or all wrong
   overlong_buffer: 0.2  # the share of max_new_tokens over which the penalty grows
 
 data:
-  train: builtin:arithmetic  # or a file, a folder or a hub id
+  train: builtin:arithmetic  # or a file, a folder or a Hub id
   eval_rows: 200
 
 rewards:

@@ -1,16 +1,16 @@
-# GRPO on a LoRA adapter: the base model stays frozen, and is its own reference.
+# GRPO on a LoRA adapter: the base model stays frozen, and is also the reference model.
 # Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hub id or a folder
 
 algorithm:
   name: grpo
-  learning_rate: 2.0e-4  # an adapter takes a far higher rate than the whole model
-  kl_coef: 0.0  # above 0, only the adapter is copied for the reference
+  learning_rate: 2.0e-4  # an adapter needs a far higher learning rate than full training
+  kl_coef: 0.0  # above 0, only the adapter is copied for the reference model
 
 data:
-  train: builtin:arithmetic  # or a file, a folder or a hub id
+  train: builtin:arithmetic  # or a file, a folder or a Hub id
   eval_rows: 200
 
 rewards:

@@ -2,7 +2,7 @@
 # Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hub id or a folder
 
 algorithm:
   name: orpo

@@ -2,18 +2,18 @@
 # Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hub id or a folder
 
 algorithm:
   name: ppo
-  learning_rate: 8.0e-6  # large models and long runs want about 1.0e-6
+  learning_rate: 8.0e-6  # large models and long runs need about 1.0e-6
   critic_learning_rate: 2.0e-5
   share_trunk: false  # true makes the critic a head on the policy, which halves the memory
   gae_lambda: 0.95
-  kl_coef: 0.0  # above 0, a frozen copy of the model is kept as the reference
+  kl_coef: 0.0  # above 0, a frozen copy of the model is kept as the reference model
 
 data:
-  train: builtin:arithmetic  # or a file, a folder or a hub id
+  train: builtin:arithmetic  # or a file, a folder or a Hub id
   eval_rows: 200
 
 rewards:

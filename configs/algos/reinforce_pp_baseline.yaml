@@ -2,15 +2,15 @@
 # Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hub id or a folder
 
 algorithm:
   name: reinforce_pp_baseline
-  learning_rate: 8.0e-6  # large models and long runs want about 1.0e-6
+  learning_rate: 8.0e-6  # large models and long runs need about 1.0e-6
   kl_coef: 0.01  # a k2 term in the loss
 
 data:
-  train: builtin:arithmetic  # or a file, a folder or a hub id
+  train: builtin:arithmetic  # or a file, a folder or a Hub id
   eval_rows: 200
 
 rewards:

@@ -1,8 +1,8 @@
-# SimPO, with no reference, on pairs of a right and a wrong sum.
+# SimPO, with no reference model, on pairs of a right and a wrong sum.
 # Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hub id or a folder
 
 algorithm:
   name: simpo

@@ -1,8 +1,8 @@
-# STaR: the model imitates its own right answers, with a hint where it finds none.
+# STaR: the model imitates its own correct completions, with a hint where it finds none.
 # Any key can be overridden on the command line: thinkrl train --config FILE train.steps=5
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id or a folder
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hub id or a folder
 
 algorithm:
   name: star
@@ -10,7 +10,7 @@ algorithm:
   hint: "(It is {answer}. Just write the sum.)"  # null for rejection sampling alone
 
 data:
-  train: builtin:arithmetic  # or a file, a folder or a hub id
+  train: builtin:arithmetic  # or a file, a folder or a Hub id
   eval_rows: 200
 
 rewards:

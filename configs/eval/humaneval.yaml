@@ -2,7 +2,7 @@
 # thinkrl eval --config FILE --model NAME; a local copy of the rows goes in --data FILE.
 
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub id, a folder or a run folder
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a Hub id, a folder or a run folder
 
 data:
   eval: {path: openai/openai_humaneval, split: test}

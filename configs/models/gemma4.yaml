@@ -1,4 +1,4 @@
-# GRPO on Gemma 4, with an adapter. It wants a GPU, and has not been run on this checkpoint.
+# GRPO on Gemma 4, with an adapter. It needs a GPU, and has not been run on this checkpoint.
 # The rows are text, so the vision and audio towers are left as they are.
 
 model:

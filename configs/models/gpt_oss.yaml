@@ -1,4 +1,4 @@
-# GRPO on gpt-oss, with an adapter. It wants a GPU, and has not been run on this checkpoint.
+# GRPO on gpt-oss, with an adapter. It needs a GPU, and has not been run on this checkpoint.
 # Its MXFP4 experts are dequantised as they load, so the base takes 42 GB in bfloat16.
 
 model:
@@ -13,7 +13,7 @@ peft: {method: lora, r: 16}
 
 data:
   train: {path: openai/gsm8k, subset: main}
-  chat_template_options: {reasoning_effort: low}  # it always reasons before it answers
+  chat_template_options: {reasoning_effort: low}  # it always reasons before it replies
 
 rewards: [math]
 

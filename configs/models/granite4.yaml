@@ -1,4 +1,4 @@
-# GRPO on Granite 4, with an adapter. It wants a GPU, and has not been run on this checkpoint.
+# GRPO on Granite 4, with an adapter. It needs a GPU, and has not been run on this checkpoint.
 
 model:
   name: ibm-granite/granite-4.0-h-1b

@@ -1,4 +1,4 @@
-# GRPO on LFM2, with an adapter. It wants a GPU, and has not been run on this checkpoint.
+# GRPO on LFM2, with an adapter. It needs a GPU, and has not been run on this checkpoint.
 
 model:
   name: LiquidAI/LFM2-1.2B

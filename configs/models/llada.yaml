@@ -17,7 +17,7 @@ data:
 rewards: [math]
 
 rollout:
-  max_new_tokens: 256  # the canvas
+  max_new_tokens: 256  # the canvas: the generation length
   denoising: {steps: 128, block_length: 32, order: confidence}
 
 train:

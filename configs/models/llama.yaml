@@ -1,4 +1,4 @@
-# GRPO on Llama, with an adapter. It wants a GPU, and has not been run on this checkpoint.
+# GRPO on Llama, with an adapter. It needs a GPU, and has not been run on this checkpoint.
 
 model:
   name: meta-llama/Llama-3.2-1B-Instruct  # gated: accept its licence, then run hf auth login

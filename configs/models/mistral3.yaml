@@ -1,4 +1,4 @@
-# GRPO on Mistral 3, with an adapter. It wants a GPU, and has not been run on this checkpoint.
+# GRPO on Mistral 3, with an adapter. It needs a GPU, and has not been run on this checkpoint.
 # The rows are text, so the vision tower is left as it is.
 
 model:

@@ -1,4 +1,4 @@
-# GRPO on Olmo 3, with an adapter. It wants a GPU, and has not been run on this checkpoint.
+# GRPO on Olmo 3, with an adapter. It needs a GPU, and has not been run on this checkpoint.
 
 model:
   name: allenai/Olmo-3-7B-Instruct

@@ -21,7 +21,7 @@ rollout:
   samples_per_prompt: 8
   max_new_tokens: 2048
   temperature: 0.9
-  max_concurrent: 16  # a cache for each loop: 1.5 GiB for each answer of 2,048 tokens
+  max_concurrent: 16  # a KV cache for each loop: 1.5 GiB for each completion of 2,048 tokens
 
 train:
   steps: 140

@@ -1,4 +1,4 @@
-# GRPO on Qwen, with an adapter. It wants a GPU, and has not been run on this checkpoint.
+# GRPO on Qwen, with an adapter. It needs a GPU, and has not been run on this checkpoint.
 
 model:
   name: Qwen/Qwen3-0.6B  # or Qwen/Qwen2.5-0.5B-Instruct, without chat_template_options

@@ -5,7 +5,7 @@ model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct  # or SmolVLM-500M-Instruct
   vision:
     tower: frozen  # or trained
-    image_options: {do_image_splitting: false}  # true shows fine print, at up to 17 times the cost
+    image_options: {do_image_splitting: false}  # true shows fine detail, at up to 17 times the cost
 
 algorithm:
   name: grpo

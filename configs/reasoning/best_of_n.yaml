@@ -1,4 +1,4 @@
-# Best of N: whole solutions, weighed by their steps' scores.
+# Best of N: whole solutions, weighted by their steps' scores.
 # thinkrl reason --config best_of_n.yaml [--prompt "What is 3 + 14 + 9 + 7?"]
 
 model:

@@ -1,4 +1,4 @@
-# Chain of thought with two worked examples, and a majority vote over four samples.
+# Chain of thought with two few-shot examples, and a majority vote over four samples.
 # thinkrl reason --config cot.yaml [--prompt "What is 3 + 14 + 9 + 7?"]
 
 model:

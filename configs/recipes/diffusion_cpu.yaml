@@ -19,7 +19,7 @@ rewards: [exact_match]
 rollout:
   prompts_per_step: 8
   samples_per_prompt: 8
-  max_new_tokens: 6  # the canvas
+  max_new_tokens: 6  # the canvas: the generation length
   denoising: {steps: 2, order: confidence}
 
 train:

@@ -11,7 +11,7 @@ model:
     num_key_value_heads: 4
     max_position_embeddings: 64
     initializer_range: 0.1
-    rope_theta: 50.0  # short rows need fast rotations
+    rope_theta: 50.0  # short rows need a small RoPE base
 
 algorithm:
   name: sft

@@ -1,7 +1,7 @@
 # Rubrics as Rewards, with implicit aggregation (arXiv 2507.17746).
 # Not reproduced here: no run of this size has been made with ThinkRL. The model, the judge, the
 # batch and the learning rate are the paper's; the length and the number of steps are placeholders.
-# It sends prompts and answers to OpenRouter, which bills the key in OPENROUTER_API_KEY.
+# It sends prompts and completions to OpenRouter, which bills the key in OPENROUTER_API_KEY.
 
 model: {name: Qwen/Qwen2.5-7B}
 algorithm: {name: grpo, learning_rate: 5.0e-6}

@@ -1,4 +1,4 @@
-# DDP: every process holds the whole model.
+# DDP (data parallel): every process holds the whole model.
 # torchrun --nproc_per_node 2 -m thinkrl train --config ddp.yaml
 # To use it with another algorithm, change what it extends.
 

@@ -1,4 +1,4 @@
-"""An algorithm of your own: imitate the best answers of each group."""
+"""An algorithm of your own: imitate the best completions of each group."""
 
 from torch import Tensor
 
@@ -25,5 +25,5 @@ class BestOfGroup(Algorithm[BestOfGroupConfig]):
         return best.with_columns(weights=best["loss_mask"] / best["loss_mask"].sum())
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """Return a weighted sum, which adds up over the parts."""
+        """Return a weighted sum, which adds up over the micro-batches."""
         return {"loss": -(self.policy.score(part).logprobs * part["weights"]).sum()}

@@ -24,7 +24,7 @@ CONFIG = {
     "model": {"name": "HuggingFaceTB/SmolLM2-135M-Instruct"},
     "algorithm": {"name": "grpo", "learning_rate": 2e-4, "kl_coef": 0.0},
     "peft": {"method": "lora", "r": 16},
-    # A tenth of the rows are held out, and answered before and after training.
+    # A tenth of the rows are held out, and evaluated before and after training.
     "data": {"train": Path(__file__).with_name("questions.csv")},
     "rewards": [correct, {"name": brief, "weight": 0.2, "limit": 20}],
     "rollout": {"prompts_per_step": 8, "samples_per_prompt": 4, "max_new_tokens": 24},

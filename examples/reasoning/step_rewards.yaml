@@ -1,6 +1,6 @@
 # GRPO on running sums, with a PRM's score of each step beside the outcome.
 
-extends: reasoning/cot  # the model, the problems and the worked examples
+extends: reasoning/cot  # the model, the problems and the few-shot examples
 search: null
 
 algorithm:

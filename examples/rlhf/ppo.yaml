@@ -1,4 +1,4 @@
-# Stage 3: train an adapter on the SFT model against the reward model, which also starts the critic.
+# Stage 3: train an adapter on the SFT model against the reward model. The critic starts from that.
 model: {name: runs/rlhf/sft/model}
 algorithm:
   name: ppo
