@@ -36,9 +36,12 @@ def test_a_config_from_windows_is_the_same(read, encoding, pack):
 
 
 def test_only_what_is_plainly_a_number_becomes_one(read):
-    values = read("a: [1e-5, 5E+3, .5e1, -2., 10_000, 0, 010, 1:30, 2026-01-31, =, no]")["a"]
-    expected = [1e-5, 5000.0, 5.0, -2.0, 10_000, 0, "010", "1:30", "2026-01-31", "=", False]
+    values = read("a: [1e-5, 5E+3, .5e1, -2., 10_000, 0, 010, 1:30, 2026-01-31, =]")["a"]
+    expected = [1e-5, 5000.0, 5.0, -2.0, 10_000, 0, "010", "1:30", "2026-01-31", "="]
     assert repr(values) == repr(expected)
+    assert read("a: [yes, No, ON, off, y, 0x1F, ~]") == {
+        "a": [True, False, True, False, "y", "0x1F", None]
+    }
     with pytest.raises(InputError, match=r"output_dir should be text.*in quotes"):
         load_config({"model": "m", "algorithm": "grpo"}, ["train.output_dir=2026"])
 
@@ -78,6 +81,7 @@ BROKEN = {
     "line 1: .*single quotes": r'a: "C:\data"',
     r"line 1: .*\\boxed.*single quotes": r'a: "Use \boxed{}"',
     "line 2: YAML does not allow": "a: 1\nb: \x1b\n",
+    "line 3: the key 'x' is given twice. Keep one.$": "<<: {y: 1}\nx: 1\nx: 2\n",
     "does not fit its type": "a: !!int x",
     r"line 1\d: .*aliases written out.*20,000 values": doubling("[1]", "[*, *]"),
     r"line 1\d: .*aliases written out": doubling("{k: 1}", "{<<: [*, *]}"),
