@@ -148,19 +148,37 @@ def test_a_header_of_unusual_names_is_not_taken_for_a_title(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
+    "text",
+    ["café", "¿Cuánto es 2 más 2?", "Où est l\u2019élève ?", "It is £5", "æbler på øen", "20°C"],
+)
+def test_a_short_western_file_is_read_and_quoted(tmp_path, caplog, text):
+    content = f"question,answer\n{text},4\n".encode("cp1252")
+    assert read(tmp_path / "a.csv", content) == [{"question": text, "answer": "4"}]
+    assert text in caplog.text
+
+
+@pytest.mark.parametrize("text", ["12°\u00d734²", "$\\frac{7}{x^2}≤π\u00d7√3$", "é"])
+def test_utf8_is_never_taken_for_another_encoding(tmp_path, caplog, text):
+    assert read(tmp_path / "a.csv", f"q\n{text}\n") == [{"q": text}]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "message"),
     [
-        ("Сколько будет два плюс два?", "cp1251"),
-        ("小明有三个苹果", "gbk"),
-        ("Ile to jest pięć dodać sześć?", "cp1250"),
+        ("Сколько будет два плюс два?", "cp1251", "line 3: this is not UTF-8"),
+        ("小明有三个苹果", "gbk", "line 3: this is not UTF-8"),
+        ("Ile to jest pięć dodać sześć?", "cp1250", "read as Western Windows text"),
     ],
 )
-def test_another_code_page_is_shown_and_can_be_named(tmp_path, text, encoding):
-    content = f"question\nplain\n{text}\n".encode(encoding)
-    with pytest.raises(
-        InputError, match=rf"line 3: .* reads '.*{text[2:16]}.*data\.train\.encoding="
-    ):
-        read(tmp_path / "a.csv", content)
+def test_another_code_page_is_never_misread_in_silence(tmp_path, caplog, text, encoding, message):
+    try:
+        read(tmp_path / "a.csv", f"question\nplain\n{text}\n".encode(encoding))
+        said = caplog.text
+    except InputError as error:
+        said = str(error)
+    assert message in said
+    assert "data.train.encoding=" in said
     assert read(tmp_path / "a.csv", encoding=encoding)[1] == {"question": text}
 
 
