@@ -87,15 +87,15 @@ def turns_of(traces):
 
 
 @cache
-def is_refused(name, kind):
-    """Assert that a row is either refused, or trained as it would be served."""
+def refusal_of(name, kind):
+    """Return why a row is refused, or else assert that it is trained as it would be served."""
     (tokenizer, declared), messages = open_template(name), ROWS[kind]
     tools = {"tools": [TOOL]} if kind == "tools" else {}
     given = [*map(as_parts if kind == "parts" else as_json, messages)]
     try:
         traces = example(tokenizer, {"messages": given, **tools}, stop=declared).traces
-    except InputError:
-        return True
+    except InputError as error:
+        return str(error)
     stop_tokens = {*find_stop_tokens(tokenizer), *tokenizer.convert_tokens_to_ids(declared)}
     places = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
     for place, (before, own) in zip(places, turns_of(traces), strict=True):
@@ -112,24 +112,29 @@ def is_refused(name, kind):
         whole = served(tokenizer, messages[: place + 1], **tools) or ""
         if whole.startswith(prompt) and all(part in whole for part in parts):
             assert whole.startswith(prompt + text), kind
-    return False
+    return None
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_no_row_differs_silently_from_what_is_served(name):
-    refused = [kind for kind in ROWS if is_refused(name, kind)]
-    # Some have thinking off unless it is asked for.
-    assert set(refused) <= {"reasoning"}
+    """One test has all of a template's checks, as compiling it takes most of their time."""
+    for kind in ROWS:
+        refusal = refusal_of(name, kind)
+        # Some have thinking off unless it is asked for.
+        assert refusal is None or (kind == "reasoning" and "has thinking off" in refusal)
+    if re.match(FAMILIES, name):
+        assert_a_call_and_a_thought_parse_back(name)
+        assert_text_beside_a_call_is_trained_once_and_a_thought_comes_first(name)
 
 
+@pytest.mark.exhaustive
 def test_few_rows_are_refused():
-    refused = [(name, kind) for name in TEMPLATES for kind in ROWS if is_refused(name, kind)]
+    refused = [(name, kind) for name in TEMPLATES for kind in ROWS if refusal_of(name, kind)]
     assert len(TEMPLATES) >= 100
     assert len(refused) <= 0.03 * len(TEMPLATES) * len(ROWS), refused
 
 
-@pytest.mark.parametrize("name", [name for name in TEMPLATES if re.match(FAMILIES, name)])
-def test_a_call_and_a_thought_parse_back(name):
+def assert_a_call_and_a_thought_parse_back(name):
     tokenizer, declared = open_template(name)
     stop_tokens, tools = tokenizer.convert_tokens_to_ids(declared), [TOOL]
     chat = ChatFormat(tokenizer, stop_tokens=stop_tokens, runs_calls=True)
@@ -156,8 +161,7 @@ def last_turn(name, messages, **columns):
     return tokenizer.decode([*turns_of(traces)][-1][1])
 
 
-@pytest.mark.parametrize("name", [name for name in TEMPLATES if re.match(FAMILIES, name)])
-def test_text_beside_a_call_is_trained_once_and_a_thought_comes_first(name):
+def assert_text_beside_a_call_is_trained_once_and_a_thought_comes_first(name):
     thinking = {
         "tools": [TOOL],
         "chat_template_kwargs": {"enable_thinking": True, "thinking": True},
