@@ -93,8 +93,8 @@ def test_labels(label, reward):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"prompt": "a", "chosen": "bbbbbx", "rejected": "bbbbby"}, "two answers are the same"),
-        ({"prompt": "a" * 20, "chosen": "b", "rejected": "c"}, "no token of its answer"),
+        ({"prompt": "a", "chosen": "bbbbbx", "rejected": "bbbbby"}, "two completions are the same"),
+        ({"prompt": "a" * 20, "chosen": "b", "rejected": "c"}, "no token of its completion"),
     ],
 )
 def test_a_pair_that_truncation_empties_is_dropped(columns, message):

@@ -85,9 +85,9 @@ def test_rows_are_held_compactly_and_come_back_as_they_were(tmp_path):
         return kept, size
 
     plain, plain_size = size_of(lambda: list(rows()))
-    survey, packed_size = size_of(lambda: Survey(rows(), lambda row: row.place))
+    survey, packed_size = size_of(lambda: Survey((row, row.place) for row in rows()))
     assert list(survey.rows) == plain
     assert packed_size < plain_size / 3
 
     own = [Row({"verify": lambda answer: True}, "a"), Row({"verify": object()}, "b"), plain[0]]
-    assert list(Survey(own, lambda row: row.place).rows) == own
+    assert list(Survey((row, row.place) for row in own).rows) == own

@@ -7,7 +7,7 @@ from thinkrl.data.columns import fill_template
 from thinkrl.data.config import DataConfig
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row
-from thinkrl.data.split_record import SplitRecord
+from thinkrl.data.split_record import read_split
 from thinkrl.data.splits import open_splits
 
 
@@ -75,7 +75,8 @@ def test_a_record_keeps_the_training_rows_as_they_were(open_rows, tmp_path, stre
     settings = {"eval": "auto", "eval_rows": 2, "streaming": streaming}
     first = open_rows(NUMBERS, **settings)
     config = DataConfig(train=tmp_path / "rows.jsonl", **settings | changes)
-    record = SplitRecord.from_json(first.record.to_json())
+    (tmp_path / "split.json").write_text(first.record.to_json())
+    record = read_split(tmp_path)
 
     second = open_splits(config, make_renderer(config), 0, record=record)
 

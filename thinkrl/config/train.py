@@ -105,7 +105,7 @@ class TrainConfig(Settings):
         return (value,) if isinstance(value, int) else value
 
     @model_validator(mode="after")
-    def _reject_idle_keys(self) -> Self:
+    def _reject_unused_keys(self) -> Self:
         if (last := max(self.profile, default=0)) > self.steps:
             raise ValueError(f"'profile' names step {last} of {self.steps}. Name an earlier one.")
         if self.save_every is None:

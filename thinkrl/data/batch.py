@@ -33,7 +33,7 @@ class Batch(Mapping[str, Tensor]):
 
     Args:
         columns: The tensors, taken as they are. `from_mapping` checks them first.
-        images: Each row's pictures, if any row has some.
+        images: Each row's images, if any row has some.
         prepared: Internal. Whether an algorithm has added its own columns already.
     """
 
@@ -64,7 +64,7 @@ class Batch(Mapping[str, Tensor]):
 
     @property
     def images(self) -> tuple[tuple[Image, ...], ...]:
-        """Each row's pictures, in the order of its placeholder tokens. They travel with the row."""
+        """Each row's images, in the order of its placeholder tokens. They travel with the row."""
         return self._images or ((),) * self.num_rows
 
     def with_columns(self, **columns: Tensor) -> "Batch":
@@ -189,7 +189,7 @@ class Batch(Mapping[str, Tensor]):
 
 
 def _with_images_of(episode: Episode, trace: Trace) -> Trace:
-    """A trace that was rebuilt, or read back from a checkpoint, has its task's pictures."""
+    """A trace that was rebuilt, or read back from a checkpoint, has its task's images."""
     images = episode.task.images
     return replace(trace, images=images) if images and not trace.images else trace
 

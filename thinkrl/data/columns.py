@@ -15,7 +15,7 @@ from thinkrl.utils.errors import InputError, suggest
 # `input` comes last, as it may only be the context of another column.
 PROMPT_COLUMNS = (*OWN_PROMPT_COLUMNS, "input")
 # High enough that `{your answer}` is not taken for the column `answer`.
-_SLIP_SIMILARITY = 0.85
+_TYPO_SIMILARITY = 0.85
 
 
 def prompt_column(columns: Mapping[str, Any]) -> str | None:
@@ -24,9 +24,9 @@ def prompt_column(columns: Mapping[str, Any]) -> str | None:
 
 
 def prompt_in(columns: Mapping[str, Any], name: str) -> str | list[Message]:
-    """Return the prompt in a column, without any answer to it."""
+    """Return the prompt in a column, without any completion."""
     prompt = check_text_or_messages(columns[name], name)
-    # The last turn of a whole conversation is the answer, not part of the question.
+    # The last turn of a whole conversation is the completion, not part of the prompt.
     return prompt[: start_of_last_turn(prompt)] if isinstance(prompt, list) else prompt
 
 
@@ -51,11 +51,11 @@ def fill_template(template: str, columns: Mapping[str, Any], key: str) -> str:
 
 
 def _means_a_column(name: str, columns: Mapping[str, Any]) -> bool:
-    """Tell `{question}`, `{Review Text}` and a slip in either from braces such as `{1, 2}`."""
+    """Tell `{question}`, `{Review Text}` and a typo in either from braces such as `{1, 2}`."""
     if name in columns or (name.isascii() and name.isidentifier()):
         return True
     known = [str(column).casefold() for column in columns]
-    return bool(get_close_matches(name.casefold(), known, cutoff=_SLIP_SIMILARITY))
+    return bool(get_close_matches(name.casefold(), known, cutoff=_TYPO_SIMILARITY))
 
 
 def check_text_or_messages(value: Any, column: str) -> str | list[Message]:

@@ -65,7 +65,7 @@ class DataSource(Settings):
         return value
 
     @model_validator(mode="after")
-    def _reject_idle_keys(self) -> Self:
+    def _reject_unused_keys(self) -> Self:
         is_keyword = self.path.lower() in ("auto", "none", "null") and self.path != "auto"
         if is_keyword and not Path(self.path).exists():
             raise ValueError(f"there is no source '{self.path}'. Did you mean auto, or null?")
@@ -148,7 +148,7 @@ class DataConfig(Settings):
         return self.model_copy(update={"columns": {}, "prompt_template": template})
 
     @model_validator(mode="after")
-    def _reject_idle_keys(self) -> Self:
+    def _reject_unused_keys(self) -> Self:
         if self.streaming:
             self.reject_unused("when streaming, which checks 10 x eval_rows rows", "check_rows")
         else:

@@ -4,83 +4,72 @@ import inspect
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, reduce
-from typing import Any, Self
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.data.chat.messages import SYSTEM_ROLES, normal_messages
+from thinkrl.data.chat.messages import SYSTEM_ROLES, from_json, normal_messages
 from thinkrl.data.columns import prompt_column
 from thinkrl.data.config import TEMPLATE_PLACE, DataConfig
 from thinkrl.data.readers.layouts import is_request
-from thinkrl.data.readers.turns import as_turns
+from thinkrl.data.readers.turns import as_turns, is_conversation
 from thinkrl.data.records import Message
 from thinkrl.utils.errors import InputError
 
 TOOLS, OPTIONS = "tools", "chat_template_kwargs"
 _SYSTEM_COLUMNS, _HISTORY = ("system", "system_prompt"), "history"
+_TURN_COLUMNS = {*_SYSTEM_COLUMNS, _HISTORY}
 _ALPACA = ("system", _HISTORY, "input")
 _LEAST_QUOTED_WORDS = 4
 
 
-@dataclass(frozen=True)
 class Context:
-    """The columns of one row that go with its prompt.
+    """The columns of a row that `data.context` names, and that are not in its prompt already.
 
     Attributes:
         values: Those that are not empty, by name.
-        is_alpaca: Whether the prompt is an `instruction`.
-        is_continued: Whether the model goes on from the end of a text prompt, under `chat: false`.
+        system: The row's system message.
     """
 
-    values: Mapping[str, Any]
-    is_alpaca: bool
-    is_continued: bool
-
-    @classmethod
-    def of(cls, columns: Mapping[str, Any], config: DataConfig) -> Self:
-        """Find the columns that `data.context` names, and that are not part of the row already."""
+    def __init__(self, columns: Mapping[str, Any], config: DataConfig) -> None:
         template, own = config.prompt_template, prompt_column(columns)
-        is_alpaca = own == "instruction" and template is None
-        names = dict.fromkeys((*_ALPACA * is_alpaca, *config.context))
+        self._is_alpaca = own == "instruction" and template is None
+        self._is_continued = config.chat is False and not self._is_alpaca
+        names = dict.fromkeys((*_ALPACA * self._is_alpaca, *config.context))
         taken = {own, *(name for name in config.columns.values() if name not in config.columns)}
         if template is not None:
             # It says itself what stands in the question.
-            taken = {
-                *TEMPLATE_PLACE.findall(template),
-                *names.keys() - {*_SYSTEM_COLUMNS, _HISTORY},
-            }
+            taken = {*TEMPLATE_PLACE.findall(template), *names.keys() - _TURN_COLUMNS}
         values = {name: columns.get(name) for name in names if name not in taken}
         if own == "messages" and is_request(values.get("input")):
             del values["input"]
-        given = {name: value for name, value in values.items() if _is_given(value)}
-        return cls(given, is_alpaca, config.chat is False and not is_alpaca)
-
-    @property
-    def system(self) -> str | None:
-        """The system message."""
+        self.values = {name: value for name, value in values.items() if _is_given(value)}
         texts = (self.values.get(name) for name in _SYSTEM_COLUMNS)
-        return next((text for text in texts if isinstance(text, str)), None)
+        self.system = next((text for text in texts if isinstance(text, str)), None)
 
     def added_to(self, prompt: str | list[Message]) -> str | list[Message]:
         """Return the prompt with the passages and the earlier turns. `system` is left for later."""
         history, passages = _earlier_turns(self.values.get(_HISTORY)), []
         shown = prompt if isinstance(prompt, str) else "\n".join(map(_text_of, prompt))
-        for value in (v for k, v in self.values.items() if k not in (*_SYSTEM_COLUMNS, _HISTORY)):
-            if _is_conversation(turns := as_turns(value)):
+        for value in (v for k, v in self.values.items() if k not in _TURN_COLUMNS):
+            if is_conversation(turns := as_turns(value)):
                 history += turns
-            elif self.is_alpaca or not _is_quoted(_as_text(value), shown):
+            elif self._is_alpaca or not _is_quoted(_as_text(value), shown):
                 passages.append(_as_text(value))
         if isinstance(prompt, list):
+            first = next((i for i, m in enumerate(prompt) if m["role"] == "user"), None)
             is_new = not all(_text_of(turn) in shown for turn in history)
-            return _with_context(prompt, history * is_new, passages)
-        if self.is_continued:
-            # Anything after the prompt would stand in the model's own text.
+            if first is None:
+                return prompt
+            question = reduce(with_text_added, passages, prompt[first])
+            return [*prompt[:first], *history * is_new, question, *prompt[first + 1 :]]
+        if self._is_continued:
+            # The model continues the prompt, so anything after it would stand in its own text.
             return "\n\n".join([*map(_text_of, history), *passages, prompt])
         prompt = "\n\n".join([prompt, *passages])
-        if history or (self.is_alpaca and self.system):
+        if history or (self._is_alpaca and self.system):
             return with_system([*history, {"role": "user", "content": prompt}], self.system)
         return prompt
 
@@ -98,7 +87,7 @@ def template_options(columns: Mapping[str, Any]) -> dict[str, Any]:
     if not _is_given(options):
         return {}
     try:
-        options = dict(json.loads(options) if isinstance(options, str) else options or {})
+        options = dict(from_json(options) if options else {})
     except (ValueError, TypeError) as error:
         raise InputError(
             f"'{OPTIONS}' must hold variables for the chat template, but is {options!r:.60}."
@@ -123,10 +112,6 @@ def _is_given(value: Any) -> bool:
     return value is not None and value != [] and value != {}
 
 
-def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
-
-
 def _as_text(value: Any) -> str:
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n".join(value)
@@ -146,16 +131,6 @@ def _is_quoted(passage: str, prompt: str) -> bool:
     return re.search(rf"(?<!\w){re.escape(passage)}[ \t]*$", prompt, re.MULTILINE) is not None
 
 
-def _with_context(
-    messages: list[Message], history: Sequence[Message], passages: Sequence[str]
-) -> list[Message]:
-    first = next((i for i, message in enumerate(messages) if message["role"] == "user"), None)
-    if first is None:
-        return messages
-    question = reduce(with_text_added, passages, messages[first])
-    return [*messages[:first], *history, question, *messages[first + 1 :]]
-
-
 def with_text_added(message: Message, text: str) -> Message:
     """Return a message with a further paragraph."""
     content = message["content"]
@@ -165,22 +140,20 @@ def with_text_added(message: Message, text: str) -> Message:
 
 
 def _earlier_turns(history: Any) -> list[Message]:
-    if isinstance(history, str):
-        try:
-            history = json.loads(history)
-        except ValueError:
-            history = [history]
-    if _is_conversation(turns := as_turns(history or [])):
+    history = from_json(history)
+    if is_conversation(turns := as_turns(history or [])):
         return list(turns)
-    messages: list[Message] = []
-    for pair in history if isinstance(history, list) else [history]:
+    pairs = history if isinstance(history, list) else [history]
+    for pair in pairs:
         if not (isinstance(pair, list) and [type(text) for text in pair] == [str, str]):
             raise InputError(
-                f"'history' must list pairs of an instruction and its answer, but has "
+                f"'history' must list pairs of an instruction and its reply, but has "
                 f"{pair!r:.60}. If the model is not to see it, set data.columns.history=null."
             )
-        messages += [
-            {"role": "user", "content": pair[0]},
-            {"role": "assistant", "content": pair[1]},
-        ]
-    return messages
+    return exchanges(pairs)
+
+
+def exchanges(pairs: Iterable[Sequence[str]]) -> list[Message]:
+    """Return pairs of a prompt and its completion as turns of the user and the assistant."""
+    turns = (turn for pair in pairs for turn in zip(("user", "assistant"), pair, strict=True))
+    return [{"role": role, "content": content} for role, content in turns]

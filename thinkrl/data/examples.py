@@ -1,4 +1,4 @@
-"""Rendering rows that already hold their answers: demonstrations, pairs and labelled answers."""
+"""Rendering rows that already hold their completions: demonstrations, pairs and labelled ones."""
 
 from collections.abc import Callable, Collection, Mapping
 from itertools import accumulate
@@ -9,7 +9,8 @@ from transformers import PreTrainedTokenizerBase
 from thinkrl.data.chat.messages import is_trained, normal_messages
 from thinkrl.data.columns import check_text_or_messages, prompt_column, start_of_last_turn
 from thinkrl.data.config import DataConfig
-from thinkrl.data.image_places import has_images
+from thinkrl.data.context import Context
+from thinkrl.data.image_places import has_images, place_images
 from thinkrl.data.processor import Processor
 from thinkrl.data.prompt_format import note_reasoning
 from thinkrl.data.readers.layouts import COMPLETION_COLUMNS
@@ -23,22 +24,18 @@ from thinkrl.utils.sequences import common_prefix_length
 from thinkrl.utils.tokenizer import decode
 
 Prompt = str | list[Message]
-Answer = str | list[Message]
+Completion = str | list[Message]
 
 _LABELS = {"true": 1.0, "1": 1.0, "false": 0.0, "0": 0.0}
 
 
 class ExampleRenderer(Renderer[Example]):
-    """What the renderers of offline rows share.
+    """The base of the renderers of offline rows. Other arguments are those of `Renderer`.
 
     Args:
-        tokenizer: The model's tokenizer.
-        config: The `data` section.
         max_length: The most tokens in one sequence.
-        keep_tail: Keep what the chat template writes after an answer's terminator. A reward
+        keep_tail: Keep what the chat template writes after a completion's stop token. A reward
             model is read at the last token, and others who load it will render that text too.
-        processor: The model's processor, if it takes images.
-        stop_tokens: The ids that the model declares to end a turn.
     """
 
     def __init__(
@@ -56,85 +53,86 @@ class ExampleRenderer(Renderer[Example]):
         self._keep_tail = keep_tail
 
     def find_prompt(self, columns: Mapping[str, Any]) -> Prompt:
-        """Return the prompt, which in a pair may be the start that both answers share."""
-        return self.take_apart(columns)[0] or columns["text"]
+        """Return the prompt, which in a pair may be the start that both completions share."""
+        return self.split_row(columns)[0] or columns["text"]
 
     def sources(self, columns: Mapping[str, Any]) -> dict[str, list[str]]:
-        answers, sources = self._answer_columns(columns), super().sources(columns)
-        if answers == ["text"]:
-            return {"completion": answers}
-        is_whole = "chosen" in answers and _is_whole_chat(as_turns(columns.get("chosen")))
-        if answers == ["messages"] or is_whole or not sources["prompt"]:
+        completions, sources = self._completion_columns(columns), super().sources(columns)
+        if completions == ["text"]:
+            return {"completion": completions}
+        is_whole = "chosen" in completions and _is_whole_chat(as_turns(columns.get("chosen")))
+        if completions == ["messages"] or is_whole or not sources["prompt"]:
             rest = (name for name in sources["prompt"] if name != prompt_column(columns))
-            sources["prompt"] = [answers[0], *rest]
-        return sources | {"completion": answers}
+            sources["prompt"] = [completions[0], *rest]
+        return sources | {"completion": completions}
 
-    def take_apart(self, columns: Mapping[str, Any]) -> tuple[Prompt, list[Answer]]:
-        """Return a row's prompt, and its answers: two for a pair, and otherwise one."""
-        names = self._answer_columns(columns)
+    def split_row(self, columns: Mapping[str, Any]) -> tuple[Prompt, list[Completion]]:
+        """Return a row's prompt, and its completions: two for a pair, and otherwise one."""
+        names = self._completion_columns(columns)
         if len(names) == 2:
-            return self._take_pair_apart(columns)
+            return self._split_pair(columns)
         if names == ["messages"]:
             messages = as_turns(columns["messages"])
             start = [message["role"] for message in messages].index("assistant", 1)
-            return self.context_of(columns).added_to(messages[:start]), [messages[start:]]
+            return Context(columns, self.config).added_to(messages[:start]), [messages[start:]]
         if names != ["text"]:
-            return self._with_prompt(columns, [_check_answer(columns, names[0])])
+            return self._with_prompt(columns, [_completion_in(columns, names[0])])
         if isinstance(columns.get("text"), str):
             return "", [columns["text"]]
         raise InputError(
-            f"no answer among the columns: {', '.join(map(str, columns))}. It needs 'messages' "
+            f"no completion among the columns: {', '.join(map(str, columns))}. It needs 'messages' "
             "with a turn of the role 'assistant', or 'completion'. "
             "Name yours with data.columns.completion=NAME."
         )
 
-    def encode(self, row: Row, prompt: Prompt, answer: Answer) -> list[Trace]:
-        """Return the sequences of one of a row's answers, within the length limit."""
+    def encode(self, row: Row, prompt: Prompt, completion: Completion) -> list[Trace]:
+        """Return the sequences of one of a row's completions, within the length limit."""
         columns = row.columns
-        has_pictures = self.processor is not None and has_images(columns)
+        with_images = self.processor is not None and has_images(columns)
         # Without a prompt column, text is a whole transcript that has its own format already.
         has_prompt = bool(prompt) and bool(self.config.prompt_template or prompt_column(columns))
-        is_chat = has_pictures or (has_prompt and self.is_chat(prompt, columns))
-        if isinstance(prompt, str) and isinstance(answer, str) and not is_chat:
+        is_chat = with_images or (has_prompt and self.is_chat(prompt, columns))
+        if isinstance(prompt, str) and isinstance(completion, str) and not is_chat:
             text = self.as_text(prompt, columns if has_prompt else {})
-            traces = [self.chat.text_trace(text, answer, keep_tail=self._keep_tail)]
+            traces = [self.chat.text_trace(text, completion, keep_tail=self._keep_tail)]
         else:
-            traces = self._encode_chat(self.as_messages(prompt, columns), answer, columns)
-        thought = _reasoning_in(answer) if self._keep_tail else ""
+            traces = self._encode_chat(self.as_messages(prompt, columns), completion, columns)
+        thought = _reasoning_in(completion) if self._keep_tail else ""
         if thought and thought in decode(self.tokenizer, traces[-1].token_ids):
             note_reasoning(self.tokenizer)
-        fitted = [trace for trace in map(self._fit, traces) if any(trace.loss_mask)]
+        fitted = [trace for trace in map(self._within_limit, traces) if any(trace.loss_mask)]
         if not fitted:
-            raise DroppedRowError(f"no token of its answer is within {self._max_length} tokens.")
+            raise DroppedRowError(
+                f"no token of its completion is within {self._max_length} tokens."
+            )
         return fitted
 
     def encode_each(self, row: Row) -> tuple[Trace, ...]:
-        """Return exactly one sequence for each of the row's answers."""
-        prompt, answers = self.take_apart(row.columns)
-        encoded = [self.encode(row, prompt, answer) for answer in answers]
+        """Return exactly one sequence for each of the row's completions."""
+        prompt, completions = self.split_row(row.columns)
+        encoded = [self.encode(row, prompt, completion) for completion in completions]
         if any(len(traces) > 1 for traces in encoded):
             raise InputError(
-                "the chat template rewrites earlier turns, so an answer of several turns is not "
+                "the chat template rewrites earlier turns, so a completion of several turns is not "
                 "one sequence. Move all but its last turn into the prompt."
             )
         return tuple(traces[0] for traces in encoded)
 
     def _encode_chat(
-        self, start: list[Message], answer: Answer, columns: Mapping[str, Any]
+        self, start: list[Message], completion: Completion, columns: Mapping[str, Any]
     ) -> list[Trace]:
-        turns = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
-        messages = normal_messages([*start, *turns])
+        messages = normal_messages([*start, *_as_messages(completion)])
         if not any(map(is_trained, messages[len(start) :])):
-            raise DroppedRowError("its answer has no turn of the assistant that is to be trained.")
+            raise DroppedRowError("it has no turn of the assistant that is to be trained.")
         if self.processor is not None and has_images(columns):
             # A later turn of the user may have images too.
-            messages = self.show_images(messages, columns)
+            messages = place_images(messages, columns)
         if self._keep_tail:
             end = max(i for i, message in enumerate(messages) if is_trained(message)) + 1
             return [self.chat.transcript(self.conversation(messages[:end], columns))]
         return self.chat.traces(self.conversation(messages, columns), len(start))
 
-    def _answer_columns(self, columns: Mapping[str, Any]) -> list[str]:
+    def _completion_columns(self, columns: Mapping[str, Any]) -> list[str]:
         if "chosen" in columns or "rejected" in columns:
             return ["chosen", "rejected"]
         name = next((name for name in COMPLETION_COLUMNS if name in columns), None)
@@ -147,19 +145,19 @@ class ExampleRenderer(Renderer[Example]):
         return [name or "text"]
 
     def _with_prompt(
-        self, columns: Mapping[str, Any], answers: list[Answer]
-    ) -> tuple[Prompt, list[Answer]]:
-        """In TRL's `prompt`, a last turn of the assistant is the start of the answer."""
+        self, columns: Mapping[str, Any], completions: list[Completion]
+    ) -> tuple[Prompt, list[Completion]]:
+        """In TRL's `prompt`, a last turn of the assistant is the start of the completion."""
         prompt, given = super().find_prompt(columns), columns.get("prompt")
         if self.config.prompt_template or not isinstance(given, list):
-            return prompt, answers
+            return prompt, completions
         given = as_turns(given)
         if start_of_last_turn(given) == len(given):
-            return prompt, answers
-        return prompt, [_continuing(given[-1], answer) for answer in answers]
+            return prompt, completions
+        return prompt, [_continuing(given[-1], completion) for completion in completions]
 
-    def _take_pair_apart(self, columns: Mapping[str, Any]) -> tuple[Prompt, list[Answer]]:
-        chosen, rejected = (_check_answer(columns, name) for name in ("chosen", "rejected"))
+    def _split_pair(self, columns: Mapping[str, Any]) -> tuple[Prompt, list[Completion]]:
+        chosen, rejected = (_completion_in(columns, name) for name in ("chosen", "rejected"))
         if isinstance(chosen, str) != isinstance(rejected, str):
             raise InputError("'chosen' and 'rejected' must both be text, or both be messages.")
         if not _is_whole_chat(chosen) and (self.config.prompt_template or prompt_column(columns)):
@@ -173,10 +171,10 @@ class ExampleRenderer(Renderer[Example]):
                 "Name yours with data.columns.prompt=NAME."
             )
         start = chosen[:length]
-        prompt = start if isinstance(start, str) else self.context_of(columns).added_to(start)
+        prompt = start if isinstance(start, str) else Context(columns, self.config).added_to(start)
         return prompt, [chosen[length:], rejected[length:]]
 
-    def _fit(self, trace: Trace) -> Trace:
+    def _within_limit(self, trace: Trace) -> Trace:
         limit, length = self._max_length, len(trace.token_ids)
         self.check_length(length, limit)
         if length <= limit:
@@ -193,12 +191,12 @@ class ExampleRenderer(Renderer[Example]):
 
 
 class DemonstrationRenderer(ExampleRenderer):
-    """Renders answers to imitate: `messages`, `prompt` and `completion`, `text`, or `chosen`."""
+    """Renders what to imitate: `messages`, `prompt` and `completion`, `text`, or `chosen`."""
 
     def render(self, row: Row) -> Example:
         """Mark the assistant's turns for training."""
-        prompt, answers = self.take_apart(row.columns)
-        traces = tuple(self.encode(row, prompt, answers[0]))
+        prompt, completions = self.split_row(row.columns)
+        traces = tuple(self.encode(row, prompt, completions[0]))
         return Example(row, traces, (1.0,) * len(traces))
 
 
@@ -206,16 +204,16 @@ class PairRenderer(ExampleRenderer):
     """Renders `chosen` and `rejected`, with a `prompt` or with the start that they share."""
 
     def render(self, row: Row) -> Example:
-        """Render the chosen answer, then the rejected one."""
+        """Render the chosen completion, then the rejected one."""
         if missing := [name for name in ("chosen", "rejected") if name not in row.columns]:
             raise InputError(
                 f"no '{missing[0]}' among the columns: {', '.join(map(str, row.columns))}. "
-                f"This algorithm needs pairs of answers. If you have them under other names, set "
+                f"This algorithm needs pairs of completions. If they have other names, set "
                 f"data.columns.{missing[0]}=NAME."
             )
         chosen, rejected = self.encode_each(row)
         if (chosen.token_ids, chosen.images) == (rejected.token_ids, rejected.images):
-            raise DroppedRowError("its two answers are the same, within the length limit.")
+            raise DroppedRowError("its two completions are the same, within the length limit.")
         return Example(row, (chosen, rejected), (1.0, 0.0))
 
 
@@ -223,7 +221,7 @@ class LabelledRenderer(ExampleRenderer):
     """Renders `prompt`, `completion` and a `label` of true or false. A pair counts as two rows."""
 
     def render(self, row: Row) -> Example:
-        """Render the answer with 1 for desirable and 0 for undesirable."""
+        """Render the completion with 1 for desirable and 0 for undesirable."""
         traces = self.encode_each(row)
         if len(traces) == 2:
             return Example(row, traces, (1.0, 0.0))
@@ -238,44 +236,47 @@ class LabelledRenderer(ExampleRenderer):
         sources = super().sources(columns)
         return sources if len(sources["completion"]) == 2 else sources | {"label": ["label"]}
 
-    def encode(self, row: Row, prompt: Prompt, answer: Answer) -> list[Trace]:
-        """See `ExampleRenderer.encode`. A conversation's label is about its last turn."""
-        if self._answer_columns(row.columns) == ["messages"] and not isinstance(answer, str):
-            last = max(i for i, turn in enumerate(answer) if turn["role"] == "assistant")
-            answer = [*({**turn, "weight": 0} for turn in answer[:last]), answer[last]]
-        return super().encode(row, prompt, answer)
+    def encode(self, row: Row, prompt: Prompt, completion: Completion) -> list[Trace]:
+        """A conversation's label is about its last turn."""
+        if self._completion_columns(row.columns) == ["messages"] and not isinstance(
+            completion, str
+        ):
+            last = max(i for i, turn in enumerate(completion) if turn["role"] == "assistant")
+            completion = [*({**turn, "weight": 0} for turn in completion[:last]), completion[last]]
+        return super().encode(row, prompt, completion)
 
 
-def _reasoning_in(answer: Answer) -> str:
-    last = {"content": answer} if isinstance(answer, str) else normal_messages(answer)[-1]
+def _as_messages(completion: Completion) -> list[Message]:
+    if isinstance(completion, str):
+        return [{"role": "assistant", "content": completion}]
+    return completion
+
+
+def _reasoning_in(completion: Completion) -> str:
+    last = normal_messages(_as_messages(completion))[-1]
     given = last.get("reasoning_content") or split_thought(str(last["content"])).reasoning
     return str(given).strip()
 
 
-def _is_whole_chat(answer: Any) -> bool:
-    return isinstance(answer, list) and answer[0]["role"] != "assistant"
+def _is_whole_chat(completion: Any) -> bool:
+    return isinstance(completion, list) and completion[0]["role"] != "assistant"
 
 
-def _continuing(begun: Message, answer: Answer) -> Answer:
-    turns = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer
-    begun, first, *rest = normal_messages([begun, *turns])
+def _continuing(begun: Message, completion: Completion) -> Completion:
+    begun, first, *rest = normal_messages([begun, *_as_messages(completion)])
     if "tool_calls" in begun or first["role"] != "assistant":
         return [{**begun, "weight": 0}, first, *rest]
     return [{**begun, **first, "content": begun["content"] + first["content"]}, *rest]
 
 
-def _check_answer(columns: Mapping[str, Any], name: str) -> Answer:
+def _completion_in(columns: Mapping[str, Any], name: str) -> Completion:
     if name not in columns:
         raise InputError(f"there is no '{name}'. Name your column with data.columns.{name}=NAME.")
     value = columns[name]
     if isinstance(value, int | float) and not isinstance(value, bool):
         return str(value)
-    # Saying nothing is an answer.
-    return (
-        value
-        if isinstance(value, str) and not value.strip()
-        else check_text_or_messages(value, name)
-    )
+    is_blank = isinstance(value, str) and not value.strip()  # Saying nothing is a completion too.
+    return str(value) if is_blank else check_text_or_messages(value, name)
 
 
 RENDERERS: dict[str, Callable[..., Renderer[Example]]] = {

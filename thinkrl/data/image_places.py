@@ -5,18 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from thinkrl.data.chat.messages import IMAGE_PARTS
 from thinkrl.data.images import SOURCE_KEYS, Image
 from thinkrl.data.records import Message
 from thinkrl.utils.errors import InputError
 
 _COLUMNS = ("images", "image")
-_IMAGE_PARTS = ("image", "image_url")
 # verl's and LLaVA's data write this in the text, whatever the model's own token is.
 _TAG = "<image>"
 
 
 def read_images(columns: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
-    """Return a row's columns with each picture as an `Image`, also those inside messages."""
+    """Return a row's columns with each image as an `Image`, also those inside messages."""
     read = dict(columns)
     for name, value in columns.items():
         if name in _COLUMNS and (listed := _listed(value)):
@@ -30,9 +30,9 @@ def read_images(columns: Mapping[str, Any], folder: Path | None) -> dict[str, An
 
 
 def has_images(columns: Mapping[str, Any]) -> bool:
-    """Whether a row has a picture, or a place for one."""
+    """Whether a row has an image, or a place for one."""
     return bool(column_images(columns)) or any(
-        part.get("type") in _IMAGE_PARTS for value in columns.values() for part in _parts(value)
+        part.get("type") in IMAGE_PARTS for value in columns.values() for part in _parts(value)
     )
 
 
@@ -42,19 +42,18 @@ def column_images(columns: Mapping[str, Any]) -> list[Any]:
 
 
 def images_in(messages: Any) -> tuple[Image, ...]:
-    """Return the pictures that a conversation's messages hold, in order."""
+    """Return the images that a conversation's messages hold, in order."""
     return tuple(p["image"] for p in _parts(messages) if isinstance(p.get("image"), Image))
 
 
-def place_images(messages: Sequence[Message], images: Sequence[Image]) -> list[Message]:
-    """Put pictures into the empty places of a conversation, in order.
+def place_images(messages: Sequence[Message], columns: Mapping[str, Any]) -> list[Message]:
+    """Put the images of a row's columns into the empty places of a conversation, in order.
 
-    A place is a part `{"type": "image"}`, or `<image>` in a text. If there is none, the pictures
+    A place is a part `{"type": "image"}`, or `<image>` in a text. If there is none, the images
     open the first message of the user.
     """
-    if not images:
-        chat = list(messages)
-    else:
+    chat, images = list(messages), column_images(columns)
+    if images:
         chat = [{**m, "content": _split_at_tags(m["content"])} for m in messages]
         if not any(map(_is_empty_place, _parts(chat))):
             first = next((i for i, m in enumerate(chat) if m["role"] == "user"), 0)
@@ -74,7 +73,7 @@ def place_images(messages: Sequence[Message], images: Sequence[Image]) -> list[M
 
 
 def without_images(messages: Sequence[Message]) -> list[Message]:
-    """Return a conversation with an empty place for each picture, so that it is plain JSON."""
+    """Return a conversation with an empty place for each image, so that it is plain JSON."""
 
     def emptied(message: Message) -> Message:
         parts = [{"type": "image"} if p.get("type") == "image" else p for p in _parts([message])]
@@ -127,7 +126,7 @@ def _read_message(message: Any, folder: Path | None) -> Any:
         part = {key: value for key, value in part.items() if value is not None}
         if part.get("type") in ("video", "audio"):
             raise InputError(f"a message has {part['type']}, and only images are read. Remove it.")
-        if part.get("type") in _IMAGE_PARTS and part.keys() & SOURCE_KEYS:
+        if part.get("type") in IMAGE_PARTS and part.keys() & SOURCE_KEYS:
             return {"type": "image", "image": Image.read(part, folder)}
         return part
 

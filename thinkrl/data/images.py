@@ -1,7 +1,6 @@
-"""Pictures, as rows hold them: files, bytes or Pillow images."""
+"""Images, as rows hold them: files, bytes or Pillow images."""
 
 import base64
-import binascii
 import hashlib
 import io
 import re
@@ -24,7 +23,7 @@ _URL = re.compile(r"[a-z][a-z0-9+.-]+://", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Image:
-    """A picture that is decoded only when it is needed. Those of the same content are equal.
+    """An image that is decoded only when it is needed. Those of the same content are equal.
 
     Make one with `Image.read`.
 
@@ -41,7 +40,7 @@ class Image:
         """Take a path, a `data:` URL, bytes, `{"bytes", "path"}` or a Pillow image.
 
         Args:
-            value: The picture. Nothing is ever downloaded.
+            value: The image. Nothing is ever downloaded.
             folder: Where a relative path is looked for first, before the working folder.
         """
         if isinstance(value, Image):
@@ -51,7 +50,10 @@ class Image:
             if key := next(keys, None):
                 return cls.read(value[key], folder)
         if isinstance(value, str) and value.startswith("data:"):
-            value = _from_base64(value.partition(",")[2])
+            try:
+                value = base64.b64decode(value.partition(",")[2])
+            except ValueError as error:
+                raise InputError(f"a data: URL is not base64 ({error}). Repair it.") from error
         if isinstance(value, str | Path):
             value, content = _read_file(str(value), folder)
         elif isinstance(value, bytes):
@@ -111,9 +113,7 @@ def _read_file(name: str, folder: Path | None) -> tuple[Path, bytes]:
         raise InputError(f"the image {name:.80} is a URL, and none is fetched. Name a local file.")
     try:
         path = Path(name).expanduser()
-        tried = (
-            [path.absolute()] if folder is None else [(folder / path).absolute(), path.absolute()]
-        )
+        tried = [(start / path).absolute() for start in (folder or Path(), Path())]
         if found := next((place for place in tried if place.is_file()), None):
             return found, found.read_bytes()
     except (OSError, RuntimeError) as error:
@@ -122,10 +122,3 @@ def _read_file(name: str, folder: Path | None) -> tuple[Path, bytes]:
             "Give a file's path, or base64 after 'data:image/png;base64,'."
         ) from error
     raise InputError(f"there is no image file {tried[0]}. Repair the path, or remove the row.")
-
-
-def _from_base64(text: str) -> bytes:
-    try:
-        return base64.b64decode(text)
-    except (binascii.Error, ValueError) as error:
-        raise InputError(f"an image's data: URL is not base64 ({error}). Repair it.") from error

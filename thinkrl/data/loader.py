@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -28,7 +29,7 @@ class RowLoader(Generic[T]):
     the number of rows handed out is all that a checkpoint needs.
 
     Args:
-        rows: A list, or anything that can be iterated again for each epoch.
+        rows: One epoch, before any shuffling: a list, or anything that can be iterated again.
         render: Turns a row into an item. It runs in the workers.
         config: The `data` section.
         seed: The run's seed.
@@ -43,22 +44,13 @@ class RowLoader(Generic[T]):
         seed: int,
         fingerprint: int = 0,
     ) -> None:
-        self._rows = rows
+        self.rows = rows
         self._fingerprint = fingerprint
         self._stream = _RenderedStream(rows, render, config, seed)
-        self._config = config
         self._position = 0
         self._items: Iterator[T | InputError] | None = None
         self._warn = WarnOnce()
         self.num_dropped = 0
-
-    @property
-    def rows(self) -> Iterable[Row]:
-        """The rows of one epoch, before any shuffling.
-
-        :meta private:
-        """
-        return self._rows
 
     def take(self, count: int) -> list[T]:
         """Return the next `count` items."""
@@ -105,13 +97,13 @@ class RowLoader(Generic[T]):
 
     def _start(self) -> Iterator[T | InputError]:
         self._stream.start = self._position
-        workers = self._config.num_workers
+        config = self._stream.config
         loader = DataLoader(
             self._stream,
             batch_size=None,
             collate_fn=_unchanged,
-            num_workers=workers,
-            prefetch_factor=self._config.prefetch if workers else None,
+            num_workers=config.num_workers,
+            prefetch_factor=config.prefetch if config.num_workers else None,
             # Without a generator of its own, starting would advance torch's global one.
             generator=torch.Generator(),
         )
@@ -122,17 +114,18 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
+@dataclass(eq=False)
 class _RenderedStream(IterableDataset[T | InputError]):
     """Worker w of n renders items w, w + n, ...; the `DataLoader` interleaves them in order.
 
     Errors are yielded, because raising one in a worker would bury its message in a traceback.
     """
 
-    def __init__(
-        self, rows: Iterable[Row], render: Callable[[Row], T], config: DataConfig, seed: int
-    ) -> None:
-        self._rows, self._render, self._config, self._seed = rows, render, config, seed
-        self.start = 0
+    rows: Iterable[Row]
+    render: Callable[[Row], T]
+    config: DataConfig
+    seed: int
+    start: int = 0
 
     def __iter__(self) -> Iterator[T | InputError]:
         worker = get_worker_info()
@@ -140,27 +133,27 @@ class _RenderedStream(IterableDataset[T | InputError]):
         try:
             for row in self._rows_from(self.start + offset, stride):
                 try:
-                    yield self._render(row)
+                    yield self.render(row)
                 except InputError as error:
                     yield error
         except InputError as error:
             yield error
 
     def _rows_from(self, start: int, stride: int) -> Iterator[Row]:
-        rows, config = self._rows, self._config
+        rows, config = self.rows, self.config
         if not isinstance(rows, Sequence):
             epochs = itertools.chain.from_iterable(map(self._streamed_epoch, itertools.count()))
             return itertools.islice(epochs, start, None, stride)
         first, skipped = divmod(start, len(rows))
-        orders = (epoch_order(len(rows), config, self._seed, n) for n in itertools.count(first))
+        orders = (epoch_order(len(rows), config, self.seed, n) for n in itertools.count(first))
         positions = itertools.chain.from_iterable(orders)
         return (rows[int(at)] for at in itertools.islice(positions, skipped, None, stride))
 
     def _streamed_epoch(self, epoch: int) -> Iterable[Row]:
-        if not self._config.shuffle:
-            return self._rows
-        rng = _generator(self._seed, epoch)
-        return _shuffle_through_buffer(self._rows, self._config.shuffle_buffer, rng)
+        if not self.config.shuffle:
+            return self.rows
+        rng = _generator(self.seed, epoch)
+        return _shuffle_through_buffer(self.rows, self.config.shuffle_buffer, rng)
 
 
 def epoch_order(num_rows: int, config: DataConfig, seed: int, epoch: int) -> NDArray[np.int64]:

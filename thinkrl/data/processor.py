@@ -12,7 +12,7 @@ from thinkrl.data.images import Image
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.tokenizer import decode, render_chat
 
-# The first is also run through the tower. A wide picture is split into the fewest tiles.
+# The first is also run through the tower. A wide image is split into the fewest tiles.
 _PROBE_SIZES = ((224, 56), (56, 56))
 
 
@@ -132,7 +132,7 @@ class Processor:
 
 
 def blank_image(size: tuple[int, int] = _PROBE_SIZES[0]) -> Image:
-    """Return a white picture, for probes."""
+    """Return a white image, for probes."""
     from PIL import Image as Pillow
 
     return Image.read(Pillow.new("RGB", size, "white"))

@@ -27,7 +27,7 @@ def prompt_format(tokenizer: PreTrainedTokenizerBase, **given: Any) -> DataConfi
 
 
 def note_reasoning(tokenizer: PreTrainedTokenizerBase) -> None:
-    """Have the tokenizer save that a reward model was trained on answers with their reasoning."""
+    """Have the tokenizer save that a reward model was trained with the reasoning included."""
     tokenizer.init_kwargs[_READS_REASONING] = True
 
 

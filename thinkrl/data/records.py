@@ -39,7 +39,7 @@ class Task:
         row: The row. Its `prompt` column holds text or messages; other columns are unchanged.
         messages: The conversation so far.
         prompt_ids: The tokens that the model continues.
-        images: The pictures that the prompt's placeholder tokens stand for, in order.
+        images: The images that the prompt's placeholder tokens stand for, in order.
         opening: The mark with which the prompt opens the model's reasoning, such as `<think>`.
     """
 
@@ -66,8 +66,8 @@ class Trace:
             tree rollout, the traces of a group that share a step give it the same number.
         step_rewards: On the last token of each step, its reward or its label; 0 elsewhere.
         commit_steps: The denoising step, from 1, at which each token was written; 0 in the prompt.
-            Such a trace holds the whole canvas, which may go on after the answer's end.
-        images: The pictures that its placeholder tokens stand for, in order.
+            Such a trace holds the whole canvas, which may go on after the completion's end.
+        images: The images that its placeholder tokens stand for, in order.
     """
 
     token_ids: tuple[int, ...]
@@ -105,7 +105,7 @@ class Trace:
 
 @dataclass(frozen=True)
 class Example:
-    """A row that holds its own answers.
+    """A row that holds its own completions.
 
     Attributes:
         row: The row.
@@ -219,7 +219,7 @@ def _without_reasoning(message: Message) -> Message:
 
 
 def answered(task: Task, text: str, trace: Trace) -> Episode:
-    """Return the unscored episode in which a task got one answer."""
+    """Return the unscored episode in which a task got one completion."""
     messages = (*task.messages, {"role": "assistant", "content": text})
     return Episode(task, messages, (trace,), opening=task.opening)
 

@@ -19,12 +19,7 @@ from thinkrl.data.chat.messages import (
 from thinkrl.data.columns import fill_template, prompt_column, prompt_in
 from thinkrl.data.config import TEMPLATE_PLACE, DataConfig
 from thinkrl.data.context import OPTIONS, TOOLS, Context, template_options, with_system
-from thinkrl.data.image_places import (
-    column_images,
-    has_images,
-    place_images,
-    read_images,
-)
+from thinkrl.data.image_places import column_images, has_images, read_images
 from thinkrl.data.images import Image
 from thinkrl.data.processor import Processor
 from thinkrl.data.records import Message, Row
@@ -67,7 +62,7 @@ class Renderer(ABC, Generic[T]):
         self._stop_tokens = stop_tokens
         self.processor = processor
         self.config = config
-        self.wraps_text = bool(tokenizer.chat_template) if config.chat is None else config.chat
+        self._wraps_text = bool(tokenizer.chat_template) if config.chat is None else config.chat
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -84,14 +79,14 @@ class Renderer(ABC, Generic[T]):
     def __call__(self, row: Row) -> T:
         """Render a row. An `InputError` names the row's place."""
         try:
-            return self.render(self._with_images(self.renamed(row)))
+            return self.render(self._prepared(row))
         except InputError as error:
             raise type(error)(f"{row.place}: {error}") from error
 
     def identity(self, row: Row) -> str:
         """Return what makes two rows the same problem, for keeping splits apart."""
         try:
-            columns = self._with_images(self.renamed(row)).columns
+            columns = self._prepared(row).columns
             prompt = self.find_prompt(columns)
             images = [] if self.processor is None else column_images(columns)
             return json.dumps([prompt, *images] if images else prompt, default=_content_of)
@@ -111,29 +106,23 @@ class Renderer(ABC, Generic[T]):
                     "data.prompt_template names no column, so every row would get the same prompt. "
                     f"Put one of these in braces: {', '.join(map(str, columns))}."
                 )
-            return self.context_of(columns).added_to(prompt)
+            return Context(columns, self.config).added_to(prompt)
         if (name := prompt_column(columns)) is None:
             raise InputError(
                 f"no prompt column among: {', '.join(map(str, columns))}. "
                 "Name yours with data.columns.prompt=NAME."
             )
-        return self.context_of(columns).added_to(prompt_in(columns, name))
-
-    def context_of(self, columns: Mapping[str, Any]) -> Context:
-        """Return what a row offers besides its prompt."""
-        return Context.of(columns, self.config)
+        return Context(columns, self.config).added_to(prompt_in(columns, name))
 
     def sources(self, columns: Mapping[str, Any]) -> dict[str, list[str]]:
         """Return the columns that each part of a row comes from, such as its prompt."""
-        template = self.config.prompt_template
-        named = TEMPLATE_PLACE.findall(template) if template else [prompt_column(columns)]
-        is_text = self.config.chat is False and not isinstance(
-            columns.get(prompt_column(columns) or ""), list
-        )
+        template, own = self.config.prompt_template, prompt_column(columns)
+        named = TEMPLATE_PLACE.findall(template) if template else [own]
+        is_text = self.config.chat is False and not isinstance(columns.get(own or ""), list)
         for_template = {} if is_text else self._for_template(columns)
         settings = [name for name in (TOOLS, OPTIONS) if for_template.get(name)]
         images = [name for name in ("images", "image") if columns.get(name)]
-        names = [*named, *self.context_of(columns).values, *settings, *images]
+        names = [*named, *Context(columns, self.config).values, *settings, *images]
         return {"prompt": [name for name in dict.fromkeys(names) if name in columns]}
 
     def as_messages(
@@ -141,7 +130,7 @@ class Renderer(ABC, Generic[T]):
     ) -> list[Message]:
         """Return a prompt in the normal form, with the row's system message or the config's."""
         given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        system = self.context_of(columns or {}).system or self.config.system_prompt
+        system = Context(columns or {}, self.config).system or self.config.system_prompt
         return normal_messages(with_system(given, system))
 
     def as_text(self, prompt: str, columns: Mapping[str, Any] | None = None) -> str:
@@ -164,12 +153,12 @@ class Renderer(ABC, Generic[T]):
 
     def is_chat(self, prompt: str | list[Message], columns: Mapping[str, Any]) -> bool:
         """Whether a prompt goes through the chat template, as one with tools does by default."""
-        if self.wraps_text or not isinstance(prompt, str):
+        if self._wraps_text or not isinstance(prompt, str):
             return True
         return self.config.chat is None and bool(self.tools_for(columns))
 
-    def counted(self, length: int) -> str:
-        """Word a number of tokens. A text that is far too long is not tokenised to its end."""
+    def describe_length(self, length: int) -> str:
+        """Return a number of tokens. A text that is far too long is not tokenised to its end."""
         is_cut = self.max_tokens is not None and length >= 2 * self.max_tokens
         return f"at least {length}" if is_cut else str(length)
 
@@ -179,24 +168,18 @@ class Renderer(ABC, Generic[T]):
         return DroppedRowError(cause) if is_dropped else InputError(f"{cause} {fix}")
 
     def check_length(self, length: int, limit: int) -> None:
-        """Refuse or drop a sequence with its answer that is too long, unless it is to be cut."""
+        """Refuse or drop an offline sequence that is too long, unless it is to be truncated."""
         if length > limit and self.config.overlong != "truncate":
             raise self.overlong_error(
-                f"the row is too long: it has {self.counted(length)} tokens, "
+                f"the row is too long: it has {self.describe_length(length)} tokens, "
                 f"and the limit is {limit}.",
                 fix="Raise train.max_length, or set data.overlong to drop or truncate.",
             )
 
-    def show_images(self, messages: Sequence[Message], columns: Mapping[str, Any]) -> list[Message]:
-        """Return a conversation with the pictures of the row's columns in their places."""
-        if self.processor is None:
-            return list(messages)
-        return place_images(messages, column_images(columns))
-
     def encode_prompt(
         self, prompt: str | list[Message], columns: Mapping[str, Any] | None = None
     ) -> Prompt:
-        """Return the tokens after which the model's answer begins."""
+        """Return the tokens after which the completion begins."""
         columns = columns or {}
         if isinstance(prompt, str) and not self.is_chat(prompt, columns):
             return self.chat.text_prompt(self.as_text(prompt, columns))
@@ -206,7 +189,9 @@ class Renderer(ABC, Generic[T]):
         """With no `data.context` at all, a row's tools and options are only for the rewards too."""
         return columns if self.config.context else {}
 
-    def _with_images(self, row: Row) -> Row:
+    def _prepared(self, row: Row) -> Row:
+        """Return the row with its columns renamed and its images read."""
+        row = self.renamed(row)
         if self.processor is not None:
             if self.config.chat is False and has_images(row.columns):
                 raise InputError("its images need the chat template. Remove data.chat=false.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from thinkrl.data.chat.messages import with_json_arguments
+from thinkrl.data.chat.messages import as_sent
 from thinkrl.data.config import DataConfig
 from thinkrl.data.context import OPTIONS, TOOLS
 from thinkrl.data.records import Message, Row, Task
@@ -11,11 +11,7 @@ from thinkrl.utils.errors import InputError
 
 
 class MessageRenderer(Renderer[Task]):
-    """Renders a row's prompt as messages, and leaves the task without tokens.
-
-    Args:
-        config: The `data` section.
-    """
+    """Renders a row's prompt as messages, and leaves the task without tokens."""
 
     def __init__(self, config: DataConfig) -> None:
         super().__init__(None, config.model_copy(update={"chat": True}))
@@ -40,7 +36,4 @@ class ServerRenderer(MessageRenderer):
 
 def for_a_server(messages: Sequence[Message]) -> list[Message]:
     """Return messages in the normal form as OpenAI's API takes them."""
-    sent = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
-    for message in (message for message in sent if "tool_calls" in message):
-        message["tool_calls"] = [*map(with_json_arguments, message["tool_calls"])]
-    return list(sent)
+    return list(as_sent(messages, json_arguments=True))

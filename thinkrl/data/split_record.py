@@ -3,11 +3,10 @@
 import base64
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +25,7 @@ class SplitRecord:
 
     Attributes:
         held_out_rows: The `row_digest` of each held-out row. No setting changes these.
-        held_out_keys: The hashes of their prompts, which still find a row whose gold was edited.
+        held_out_keys: The hashes of their prompts, which still find a row that was edited.
         train_keys: `[N]`, the sorted hashes of the training prompts. Of a stream, only the first.
         rows_read: For a stream, how many of its first rows were split.
     """
@@ -35,25 +34,6 @@ class SplitRecord:
     held_out_keys: frozenset[int]
     train_keys: NDArray[np.int64]
     rows_read: int | None = None
-
-    def find_held_out(self, rows: Iterable[Row], key: Callable[[Row], int | None]) -> list[Row]:
-        """Return the held-out ones among `rows`, in order.
-
-        Args:
-            rows: Those of `data.train`, which may have been edited since.
-            key: Gives the hash of a row's prompt, or None if it has none.
-        """
-        missing = Counter(self.held_out_rows)
-        found: list[tuple[Row, bool]] = []
-        for row in rows if missing else ():
-            if missing[digest := row_digest(row)] > 0:
-                missing[digest] -= 1
-                found.append((row, True))
-                if missing.total() == 0:
-                    return [row for row, is_unchanged in found if is_unchanged]
-            elif key(row) in self.held_out_keys:
-                found.append((row, False))
-        return [row for row, _ in found]
 
     def trains_on(self, key: int | None) -> bool:
         """Return whether a prompt with this hash is among the training rows."""
@@ -71,20 +51,6 @@ class SplitRecord:
             "train_prompts": packed,
         }
         return json.dumps(values) + "\n"
-
-    @classmethod
-    def from_json(cls, text: str | bytes) -> Self:
-        """Read what `to_json` wrote, or raise a `ValueError`, `KeyError` or `TypeError`."""
-        values = json.loads(text)
-        if values["format_version"] > FORMAT_VERSION:
-            raise InputError("it was written by a newer release. Upgrade ThinkRL.")
-        train_keys = np.frombuffer(base64.b64decode(values["train_prompts"]), _STORED_KEY)
-        return cls(
-            tuple(values["held_out_rows"]),
-            frozenset(values["held_out_prompts"]),
-            train_keys.astype(np.int64),
-            values["rows_read"],
-        )
 
 
 def row_digest(row: Row) -> str:
@@ -111,11 +77,14 @@ def read_split(run: Path) -> SplitRecord | None:
     if not path.is_file():
         return None
     try:
-        return SplitRecord.from_json(path.read_bytes())
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from error
+        values = json.loads(path.read_bytes())
+        if values["format_version"] <= FORMAT_VERSION:
+            rows, keys = tuple(values["held_out_rows"]), frozenset(values["held_out_prompts"])
+            train_keys = np.frombuffer(base64.b64decode(values["train_prompts"]), _STORED_KEY)
+            return SplitRecord(rows, keys, train_keys.astype(np.int64), values["rows_read"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"{path} is damaged ({first_line(error)}). Restore it, or delete it to have the "
             f"held-out rows worked out from {CONFIG}."
         ) from error
+    raise InputError(f"{path}: it was written by a newer release. Upgrade ThinkRL.")

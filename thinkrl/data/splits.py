@@ -1,10 +1,9 @@
 """Opening a run's training and held-out rows, and checking them before any model loads."""
 
 import hashlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
 
@@ -88,7 +87,7 @@ def open_splits(
     if num_shared := int(np.isin(eval_keys, train_keys).sum()):
         logger.warning(
             f"{num_shared} of {len(eval_items)} rows of data.eval have a prompt that is also "
-            "in data.train, so the held-out figures will flatter the model."
+            "in data.train, so the held-out figures overrate the model."
         )
 
     stream = _Stream(config.train, renderer, record.held_out_keys)
@@ -104,10 +103,9 @@ def held_in_rows(
     config: DataConfig, renderer: Renderer[Any], record: SplitRecord | None = None
 ) -> list[Row]:
     """Return the rows of `data.train` in order, without any that a run holds out of it."""
-    whole = config.model_copy(update={"streaming": False})
-    survey, _ = _survey(whole, renderer, lambda item: None)
+    survey, _ = _survey(config.model_copy(update={"streaming": False}), renderer)
     # A stream is split by its first rows.
-    first = _survey(config, renderer, lambda item: None)[0] if config.streaming else survey
+    first = _survey(config, renderer)[0] if config.streaming else survey
     _, record = _split(first, config, renderer, record)
     return list(survey.rows[~np.isin(survey.keys, list(record.held_out_keys))])
 
@@ -115,9 +113,19 @@ def held_in_rows(
 def recorded_held_out(
     config: DataConfig, renderer: Renderer[Any], record: SplitRecord
 ) -> list[Row]:
-    """Return the rows of `data.train` that a record holds out, and report any that are gone."""
+    """Return the rows of `data.train` that a record holds out, even if edited, in order."""
     rows = islice(read_rows(config.train, "train", streaming=config.streaming), record.rows_read)
-    found = record.find_held_out(rows, partial(prompt_key, renderer=renderer))
+    missing = Counter(record.held_out_rows)
+    unchanged, found = [], []
+    for row in rows if missing else ():
+        if missing[digest := row_digest(row)] > 0:
+            missing[digest] -= 1
+            unchanged.append(row)
+            found.append(row)
+            if missing.total() == 0:
+                return unchanged
+        elif prompt_key(row, renderer) in record.held_out_keys:
+            found.append(row)
     if 0 < len(found) < len(record.held_out_rows):
         logger.warning(
             f"Only {len(found)} of the {len(record.held_out_rows)} rows that the run held out are "
@@ -144,79 +152,52 @@ def eval_source_of(config: DataConfig) -> DataSource | None:
 
 
 def usable_rows(
-    rows: Iterable[Row], renderer: Renderer[T], check: Callable[[T], None] = lambda item: None
+    rows: Iterable[Row], render: Callable[[Row], T], check: Callable[[T], None] = lambda item: None
 ) -> Iterator[tuple[Row, T]]:
-    """Yield each row with its item, and report the rows that the renderer drops."""
-    dropped, num_kept = _Dropped(), 0
+    """Yield each row with its item, and report the rows that `render` drops."""
+    num_kept, num_dropped, first = 0, 0, ""
     try:
         for row in rows:
-            if (item := dropped.render(row, renderer)) is not None:
-                check(item)
-                num_kept += 1
-                yield row, item
+            try:
+                item = render(row)
+            except DroppedRowError as error:
+                num_dropped, first = num_dropped + 1, first or str(error)
+                continue
+            check(item)
+            num_kept += 1
+            yield row, item
     finally:
-        dropped.warn(num_kept)
-    dropped.check(num_kept)
+        if num_dropped and num_kept:
+            logger.warning(f"Dropped {num_dropped} rows. The first is {first}")
+    if num_dropped and not num_kept:
+        raise InputError(f"All {num_dropped} rows were dropped. The first is {first}")
 
 
 def _survey(
     config: DataConfig,
     renderer: Renderer[T],
-    check: Callable[[T], None],
+    check: Callable[[T], None] = lambda item: None,
     rows_read: int | None = None,
 ) -> tuple[Survey, bool]:
     """Read the training rows. If they are few enough, also check them all, and say so."""
+
+    def identify(row: Row) -> str:
+        try:
+            return renderer.identity(row)
+        except InputError:
+            renderer(row)  # Only rendering tells a fault from a row to drop.
+            raise
+
     rows = read_rows(config.train, "train", streaming=config.streaming)
     if config.streaming:
         rows = islice(rows, rows_read or _HOLD_OUT_ONE_IN * config.eval_rows)
     elif config.check_rows is not None:
         start = deque(islice(rows, config.check_rows + 1))
-        # They are let go of as they are packed, for they may hold images.
+        # They are freed as they are packed, for they may hold images.
         rows = chain((start.popleft() for _ in range(len(start))), rows)
         if len(start) > config.check_rows:
-            return _survey_unchecked(rows, renderer), False
-    return Survey((row for row, _ in usable_rows(rows, renderer, check)), renderer.identity), True
-
-
-def _survey_unchecked(rows: Iterable[Row], renderer: Renderer[Any]) -> Survey:
-    dropped = _Dropped()
-
-    def identify(row: Row) -> str | None:
-        try:
-            return renderer.identity(row)
-        except InputError:
-            # Only rendering tells a fault from a row to leave out.
-            if dropped.render(row, renderer) is None:
-                return None
-            raise
-
-    survey = Survey(rows, identify)
-    dropped.warn(len(survey.rows))
-    dropped.check(len(survey.rows))
-    return survey
-
-
-@dataclass
-class _Dropped:
-    """Counts the rows that a renderer leaves out."""
-
-    count: int = 0
-    first: str = ""
-
-    def render(self, row: Row, renderer: Renderer[T]) -> T | None:
-        try:
-            return renderer(row)
-        except DroppedRowError as error:
-            self.count, self.first = self.count + 1, self.first or str(error)
-            return None
-
-    def warn(self, num_kept: int) -> None:
-        if self.count and num_kept:
-            logger.warning(f"Dropped {self.count} rows. The first is {self.first}")
-
-    def check(self, num_kept: int) -> None:
-        if self.count and not num_kept:
-            raise InputError(f"All {self.count} rows were dropped. The first is {self.first}")
+            return Survey(usable_rows(rows, identify)), False
+    return Survey((row, identify(row)) for row, _ in usable_rows(rows, renderer, check)), True
 
 
 def _split(

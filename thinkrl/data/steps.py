@@ -54,8 +54,6 @@ class StepRenderer(Renderer[Example]):
     `step_rewards` holds the label there: a number as it was given, or -1 for a step called wrong.
 
     Args:
-        tokenizer: The model's tokenizer.
-        config: The `data` section.
         max_length: The most tokens in one sequence.
         **_: What the other offline renderers take. Steps are not closed by the chat template.
     """

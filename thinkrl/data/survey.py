@@ -4,7 +4,7 @@ import io
 import pickle  # nosec B403
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -64,24 +64,21 @@ class Survey:
     """Holds rows compactly, and notes which of them are the likeliest to hold a fault.
 
     Args:
-        rows: The rows of one source.
-        identify: Gives a row's prompt as text, or None to leave the row out.
+        rows: The rows of one source, each with its `Renderer.identity`.
 
     Attributes:
-        rows: The rows that were kept.
+        rows: The rows, packed.
         keys: `[N]`, a hash of each one's prompt.
     """
 
-    def __init__(self, rows: Iterable[Row], identify: Callable[[Row], str | None]) -> None:
+    def __init__(self, rows: Iterable[tuple[Row, str]]) -> None:
         data, starts, keys, lengths = io.BytesIO(), array("q"), array("q"), array("q")
         unpacked: dict[int, Row] = {}
         folder = None
         self._seen_names: set[tuple[str, ...]] = set()
         self._seen_kinds: dict[str, set[Any]] = defaultdict(set)
         self._first_of_a_kind: list[int] = []
-        for row in rows:
-            if (identity := identify(row)) is None:
-                continue
+        for row, identity in rows:
             if self._is_new_kind(row.columns):
                 self._first_of_a_kind.append(len(starts))
             starts.append(data.tell())
@@ -113,15 +110,10 @@ class Survey:
             seen = self._seen_kinds[name]
             is_sized = isinstance(value, (str, list))
             kind: Any = (type(value), is_sized and not value)
-            if len(seen) < _MAX_CATEGORIES and _could_be_category(value):
+            is_short = isinstance(value, str) and len(value) <= _MAX_CATEGORY_CHARACTERS
+            if len(seen) < _MAX_CATEGORIES and (is_short or isinstance(value, int)):
                 kind = (*kind, value)
             if kind not in seen:
                 seen.add(kind)
                 is_new = True
         return is_new
-
-
-def _could_be_category(value: Any) -> bool:
-    if isinstance(value, str):
-        return len(value) <= _MAX_CATEGORY_CHARACTERS
-    return isinstance(value, int)

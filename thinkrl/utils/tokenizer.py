@@ -82,7 +82,7 @@ def has_new_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:
 def _as_published(
     tokenizer: PreTrainedTokenizerBase, name: str, options: Mapping[str, Any]
 ) -> PreTrainedTokenizerBase:
-    """A tokenizer's class may rebuild its steps, and split text unlike its `tokenizer.json`."""
+    """A tokenizer's class may rebuild its pipeline, and split text unlike its `tokenizer.json`."""
     is_own_code = not type(tokenizer).__module__.startswith("transformers.")
     if is_own_code or TokenizersBackend not in type(tokenizer).__mro__[1:]:
         return tokenizer
@@ -93,14 +93,14 @@ def _as_published(
         _raise_exceptions_for_missing_entries=False,
         _raise_exceptions_for_connection_errors=False,
     )
-    if path is None or _steps(Tokenizer.from_file(path)) == _steps(tokenizer.backend_tokenizer):
+    if not path or _pipeline(Tokenizer.from_file(path)) == _pipeline(tokenizer.backend_tokenizer):
         return tokenizer
     # The class's defaults stand in no file.
     own = {**tokenizer.special_tokens_map, "model_input_names": tokenizer.model_input_names}
     return TokenizersBackend.from_pretrained(name, **options, **own)  # nosec B615
 
 
-def _steps(backend: Tokenizer) -> list[object]:
+def _pipeline(backend: Tokenizer) -> list[object]:
     steps = (backend.normalizer, backend.pre_tokenizer, backend.decoder)
     return [step and step.__getstate__() for step in steps]
 
@@ -205,7 +205,7 @@ def decode(tokenizer: PreTrainedTokenizerBase, token_ids: Sequence[int]) -> str:
 def find_stop_tokens(
     tokenizer: PreTrainedTokenizerBase, configs: Iterable[Any] = ()
 ) -> frozenset[int]:
-    """Collect every token that ends an answer.
+    """Collect every token that ends a completion.
 
     These are the tokenizer's EOS, each `eos_token_id` in the model's `configs`, and the tokens
     with which the chat template closes a reply or a call, which models often fail to declare.

@@ -123,7 +123,7 @@ def test_a_prompt_limit_inside_an_image_reports_the_row(source):
     row = Row({"prompt": "so?", "image": png(0), "completion": "1"}, "line 3")
     with pytest.raises(InputError, match="line 3: the prompt is too long"):
         prompts(source("llava"), context=10, overlong="truncate")(row)
-    with pytest.raises(DroppedRowError, match="line 3: no token of its answer"):
+    with pytest.raises(DroppedRowError, match="line 3: no token of its completion"):
         examples(source("llava"), "demonstrations", 10, overlong="truncate")(row)
 
 

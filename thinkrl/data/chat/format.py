@@ -87,7 +87,7 @@ class ChatFormat:
     def traces(self, chat: Conversation, start: int) -> list[Trace]:
         """Return the sequences that train the assistant's turns, from the message at `start` on.
 
-        Each turn follows the tokens of its served prompt, and ends in one terminator. It extends
+        Each turn follows the tokens of its served prompt, and ends in one stop token. It extends
         the sequence so far if that is still the prompt's start, and otherwise begins another.
         """
         template, chat = self._prepared(chat)
@@ -101,8 +101,8 @@ class ChatFormat:
             prompt = self._expand(prompt, history.messages)
             prompt_ids = self._encode(prompt)
             own = encode_after(self._encode, prompt, prompt_ids, text)
-            ended = self._until_terminator(own, prompt_ids)
-            own = ended or own + self._terminator(template, chat, index)
+            ended = self._until_stop_token(own, prompt_ids)
+            own = ended or own + self._end_of_turn(template, chat, index)
             mask = [False] * len(prompt_ids) + [True] * len(own)
             if traces and traces[-1].token_ids == tuple(prompt_ids[: len(traces[-1].token_ids)]):
                 earlier = traces.pop().loss_mask
@@ -112,10 +112,10 @@ class ChatFormat:
         return traces
 
     def text_trace(self, prompt: str, completion: str, *, keep_tail: bool = False) -> Trace:
-        """Return a formatted text that ends in one terminator, or with `keep_tail` as it does."""
+        """Return a formatted text that ends in one stop token, or with `keep_tail` as it does."""
         prompt_ids = self._encode_text(self._expand(prompt))
         own = encode_after(self._encode_text, prompt, prompt_ids, self._expand(completion))
-        if not (ended := self._until_terminator(own)):
+        if not (ended := self._until_stop_token(own)):
             own += self._eos
         token_ids = (*prompt_ids, *(ended if ended and not keep_tail else own))
         # Nothing predicts the first token.
@@ -221,24 +221,20 @@ class ChatFormat:
 
     def _prepared(self, chat: Conversation) -> tuple[ChatTemplate, Conversation]:
         """Return the template that writes a conversation, and what it is to be given."""
-        template = self._template_for(chat)
-        messages = (with_reasoning_placed(template, message) for message in chat.messages)
-        return template, self._tokens.escape(chat.with_messages(*messages))
-
-    def _template_for(self, chat: Conversation) -> ChatTemplate:
         template = self._for_tools[0] if chat.uses_tools else self._plain
         has_system = chat.messages[0]["role"] in SYSTEM_ROLES
         if has_system and template is self._plain and not template.has_system:
             template = self._with_system
         if template not in (self._plain, self._own_for_tools) or not self._tokenizer.chat_template:
             supplied.note_supplied(self._tokenizer, template.source)
-        return template
+        messages = (with_reasoning_placed(template, message) for message in chat.messages)
+        return template, self._tokens.escape(chat.with_messages(*messages))
 
     def _expand(self, text: str, messages: Sequence[Message] = ()) -> str:
         processor = self._processor
         return text if processor is None else processor.expand(text, images_in(messages))
 
-    def _until_terminator(self, token_ids: list[int], prompt_ids: Sequence[int] = ()) -> list[int]:
+    def _until_stop_token(self, token_ids: list[int], prompt_ids: Sequence[int] = ()) -> list[int]:
         """Cut after the first of the stop tokens that end a text. Without one, return nothing."""
         ends = [t + 1 for t, token in enumerate(token_ids) if token in self._stop_tokens]
         rest = token_ids[ends[-1] :] if ends else []
@@ -253,7 +249,7 @@ class ChatFormat:
     def _is_blank(self, token_ids: Sequence[int]) -> bool:
         return not decode(self._tokenizer, token_ids).strip()
 
-    def _terminator(self, template: ChatTemplate, chat: Conversation, index: int) -> list[int]:
+    def _end_of_turn(self, template: ChatTemplate, chat: Conversation, index: int) -> list[int]:
         """Return the stop token with which the template opens the next message, or else EOS."""
         turn: Message = {"role": "assistant", "content": MARKER}
         following: Message = QUESTION

@@ -5,7 +5,6 @@ have `reasoning_content`, `tool_calls` with a dict of arguments, and `weight: 0`
 """
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -22,7 +21,7 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training")
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _REASONING_PARTS = ("thinking", "reasoning")
-_IMAGE_PARTS = ("image", "image_url")
+IMAGE_PARTS = ("image", "image_url")
 _WEIGHTS = {"1": 1, "true": 1, "0": 0, "false": 0}
 
 
@@ -66,31 +65,28 @@ def normal_messages(messages: Sequence[Message]) -> list[Message]:
     return list(normal)
 
 
-def normal_tools(value: Any, column: str = "tools") -> list[Tool]:
+def normal_tools(value: Any) -> list[Tool]:
     """Return the schemas in a column: a list or its JSON text, with or without their wrappers."""
     if value is None or (isinstance(value, str) and not value.strip()):
         return []
-    listed = _from_json(value)
-    tools = [
-        _from_json(tool) for tool in (listed if isinstance(listed, list | tuple) else [listed])
-    ]
+    tools = map(from_json, _json_list(value))
     functions = [tool.get("function") or tool if isinstance(tool, dict) else {} for tool in tools]
     if not all(isinstance(f, dict) and isinstance(f.get("name"), str) for f in functions):
         raise InputError(
-            f"'{column}' must list the JSON schemas of functions, but is {value!r:.60}. If the "
-            f"model is not to see it, set data.columns.{column}=null, or data.context=[]."
+            f"'tools' must list the JSON schemas of functions, but is {value!r:.60}. If the "
+            "model is not to see it, set data.columns.tools=null, or data.context=[]."
         )
     return [{"type": "function", "function": _normal_schema(function)} for function in functions]
 
 
 def normal_call(call: Any) -> dict[str, Any]:
     """Return a call in the normal form. Its arguments, or all of it, may be JSON text."""
-    call = _from_json(call)
+    call = from_json(call)
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise InputError(f"a tool call must have a name and arguments, but is {call!r:.60}.")
     given = (function.get(key) for key in ("arguments", "parameters", "input", "args"))
-    arguments = _from_json(next(filter(None, given), {}))
+    arguments = from_json(next(filter(None, given), {}))
     if not isinstance(arguments, dict):
         raise InputError(
             f"the arguments of a call of {function['name']} must be a JSON object, but are "
@@ -100,10 +96,18 @@ def normal_call(call: Any) -> dict[str, Any]:
     return ({"id": identifier} if identifier else {}) | tool_call(function["name"], arguments)
 
 
-def with_json_arguments(call: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a call whose arguments are JSON text, as in OpenAI's API."""
-    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-    return {**call, "function": {**call["function"], "arguments": arguments}}
+def as_sent(messages: Sequence[Message], *, json_arguments: bool) -> list[dict[str, Any]]:
+    """Return copies without `weight`. Arguments may become JSON text, as in OpenAI's API."""
+
+    def with_text(call: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": arguments}}
+
+    sent = [{key: value for key, value in m.items() if key != "weight"} for m in messages]
+    for message in sent:
+        if json_arguments and "tool_calls" in message:
+            message["tool_calls"] = [*map(with_text, message["tool_calls"])]
+    return sent
 
 
 def with_schema_arguments(message: Message, tools: Sequence[Tool]) -> Message:
@@ -112,16 +116,14 @@ def with_schema_arguments(message: Message, tools: Sequence[Tool]) -> Message:
 
     def cleaned(call: Mapping[str, Any]) -> Mapping[str, Any]:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        if name not in known:
+        if (tool := known.get(name)) is None:
             return call
-        nullable, schemas = _nullable_parameters(known[name]), parameters_of(known[name])
         kept = {
-            key: value for key, value in arguments.items() if value is not None or key in nullable
+            key: _narrowed(value, parameters_of(tool).get(key))
+            for key, value in arguments.items()
+            if value is not None or _is_nullable(tool, key)
         }
-        return {
-            **call,
-            **tool_call(name, {k: _narrowed(v, schemas.get(k)) for k, v in kept.items()}),
-        }
+        return {**call, **tool_call(name, kept)}
 
     calls = message.get("tool_calls")
     return {**message, "tool_calls": [*map(cleaned, calls)]} if calls else message
@@ -144,15 +146,12 @@ def _narrowed(value: Any, schema: Any) -> Any:
     return int(value) if is_integer and isinstance(value, float) and value.is_integer() else value
 
 
-def _nullable_parameters(tool: Tool) -> list[str]:
-    parameters = parameters_of(tool)
-    required = (parameters and tool["function"]["parameters"].get("required")) or ()
-    return [
-        name
-        for name, schema in parameters.items()
-        if name in required
-        or re.search(r'"null"|"nullable": true', json.dumps(schema, default=str))
-    ]
+def _is_nullable(tool: Tool, name: str) -> bool:
+    if name not in parameters_of(tool):
+        return False
+    schema = json.dumps(parameters_of(tool)[name], default=str)
+    required = tool["function"]["parameters"].get("required") or ()
+    return name in required or '"null"' in schema or '"nullable": true' in schema
 
 
 def _normal_message(given: Message) -> dict[str, Any]:
@@ -165,8 +164,7 @@ def _normal_message(given: Message) -> dict[str, Any]:
         raise InputError(f"a turn's reasoning must be text, but is {reasoning!r:.60}.")
     if reasoning.strip():
         message["reasoning_content"] = reasoning
-    listed = _from_json(given.get("tool_calls") or given.get("function_call") or [])
-    if calls := [*calls, *(listed if isinstance(listed, list | tuple) else [listed])]:
+    if calls := calls + _json_list(given.get("tool_calls") or given.get("function_call") or []):
         message["tool_calls"] = [normal_call(call) for call in calls]
     # An API gives null, and no empty text, for a reply that it has withheld.
     is_withheld = given.get("content") is None and not (message["content"] or reasoning or calls)
@@ -183,7 +181,7 @@ def _read_content(content: Any, role: str) -> tuple[str | list[Any], list[str], 
     if role == "tool" and is_parts:
         # A result may itself be a list, of texts or of documents that have one.
         kinds = [part.get("type") if isinstance(part, dict) else None for part in content]
-        is_parts = bool(kinds) and all(kind in (*_TEXT_PARTS, *_IMAGE_PARTS) for kind in kinds)
+        is_parts = bool(kinds) and all(kind in (*_TEXT_PARTS, *IMAGE_PARTS) for kind in kinds)
     if not is_parts:
         if role != "tool" and not isinstance(content, int | float):
             raise InputError(f"a turn's content must be text or parts, but is {content!r:.60}.")
@@ -196,7 +194,7 @@ def _read_content(content: Any, role: str) -> tuple[str | list[Any], list[str], 
             thoughts.append(_text_of(part))
         elif kind == "tool_use":
             calls.append(part)
-        elif kind in _IMAGE_PARTS:
+        elif kind in IMAGE_PARTS:
             parts.append(part)
         else:
             raise InputError(f"a message has a part of type {kind!r:.30}, which is not read.")
@@ -231,7 +229,7 @@ def _split_off_results(message: Message) -> Iterator[Message]:
 
 
 def _name_of_call(messages: Sequence[Message]) -> dict[str, str]:
-    """Name the call that the last message answers: by its id, or else by its place."""
+    """Name the call whose result the last message is: by its id, or else by its place."""
     place = next((i for i, m in enumerate(reversed(messages)) if m["role"] != "tool"), 0)
     calls = messages[-1 - place].get("tool_calls", [])
     identifier = messages[-1].get("tool_call_id")
@@ -252,13 +250,12 @@ def _weight_of(message: Message) -> int:
     return 1
 
 
-def _normal_schema(function: Mapping[str, Any]) -> dict[str, Any]:
+def _normal_schema(function: Mapping[str, Any]) -> Any:
     """Take OpenAI's flat form and Anthropic's too."""
     renamed = {"parameters" if k == "input_schema" else k: v for k, v in function.items()}
     if "parameters" in renamed:
-        renamed["parameters"] = _from_json(renamed["parameters"])
-    schema: dict[str, Any] = _without_nulls({k: v for k, v in renamed.items() if k != "type"})
-    return schema
+        renamed["parameters"] = from_json(renamed["parameters"])
+    return _without_nulls({key: value for key, value in renamed.items() if key != "type"})
 
 
 def _without_nulls(value: Any) -> Any:
@@ -268,9 +265,14 @@ def _without_nulls(value: Any) -> Any:
     return [*map(_without_nulls, value)] if isinstance(value, list) else value
 
 
-def _from_json(value: Any) -> Any:
+def from_json(value: Any) -> Any:
     """Return what a text spells in JSON, and any other value as it is."""
     try:
         return json.loads(value, strict=False) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
+
+
+def _json_list(value: Any) -> list[Any]:
+    listed = from_json(value)
+    return list(listed) if isinstance(listed, list | tuple) else [listed]

@@ -1,7 +1,7 @@
-"""A chat template, and what it can write, which is found out by rendering made-up messages."""
+"""A chat template, and what it can write, which is found out by rendering probe messages."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import date
 from functools import cached_property
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.data.chat.messages import Conversation, tool_call, with_json_arguments
+from thinkrl.data.chat.messages import Conversation, as_sent, tool_call
 from thinkrl.data.chat.supplied import with_date
 from thinkrl.data.records import Message
 from thinkrl.utils.errors import InputError
@@ -70,10 +70,20 @@ class ChatTemplate:
         self._dated = with_date(source, self.day)
         self._whole_shapes: set[str] = set()
 
-    def render(self, chat: Conversation, *, as_prompt: bool) -> str:
+    def render(
+        self, chat: Conversation, needs: _CallNeeds | None = None, *, as_prompt: bool = True
+    ) -> str:
         """Return the text, which `as_prompt` ends with what opens the assistant's next turn."""
-        needs = self._call_needs if chat.uses_tools else None
-        return self._render(chat, needs or _CallNeeds(), as_prompt)
+        needs = needs or (self._call_needs if chat.uses_tools else None) or _CallNeeds()
+        messages = as_sent(chat.messages, json_arguments=needs.json_arguments)
+        for message in messages:
+            if message["role"] == "developer" and not self._has_developer:
+                message["role"] = "system"
+        if needs.ids:
+            _add_ids(messages)
+        options = {**chat.options, **({"tools": list(chat.tools)} if chat.tools else {})}
+        options |= {"add_generation_prompt": as_prompt, "chat_template": self._dated}
+        return render_chat(self._tokenizer, messages, **options)
 
     def check_shows(self, chat: Conversation, start: int, *, as_prompt: bool = True) -> None:
         """Raise an `InputError` if the text lacks one of the messages from that at `start` on."""
@@ -97,9 +107,8 @@ class ChatTemplate:
     @cached_property
     def has_system(self) -> bool:
         """Whether it writes a system message."""
-        return MARKER in self._attempt(
-            Conversation([{"role": "system", "content": MARKER}, QUESTION])
-        )
+        system = {"role": "system", "content": MARKER}
+        return MARKER in self._attempt(Conversation([system, QUESTION]))
 
     @cached_property
     def has_reasoning(self) -> bool:
@@ -140,21 +149,18 @@ class ChatTemplate:
     @cached_property
     def _has_developer(self) -> bool:
         chat = [{"role": "developer", "content": MARKER}, QUESTION]
-        try:
-            return MARKER in self._apply(chat, as_prompt=True)
-        except InputError:
-            return False
+        options: dict[str, Any] = {"add_generation_prompt": True, "chat_template": self._dated}
+        with suppress(InputError):
+            return MARKER in render_chat(self._tokenizer, chat, **options)
+        return False
 
     def _attempt(
         self, chat: Conversation, needs: _CallNeeds | None = None, *, as_prompt: bool = True
     ) -> str:
         """Return the text, or an empty one if the template refuses."""
-        try:
-            if needs is None:
-                return self.render(chat, as_prompt=as_prompt)
-            return self._render(chat, needs, as_prompt)
-        except InputError:
-            return ""
+        with suppress(InputError):
+            return self.render(chat, needs, as_prompt=as_prompt)
+        return ""
 
     def _outline(self, message: Message, number: int) -> tuple[Message, list[str]]:
         """Return a message with a marker in the place of each text, and the markers to look for."""
@@ -167,22 +173,6 @@ class ChatTemplate:
         marked = [tool_call("a", {"a": own}) for own in calls]
         outline = {"role": message["role"], "content": "", "tool_calls": marked}
         return outline, [own for own, call in calls.items() if shows_all or call["arguments"]]
-
-    def _render(self, chat: Conversation, needs: _CallNeeds, as_prompt: bool) -> str:
-        messages = [{k: v for k, v in m.items() if k != "weight"} for m in chat.messages]
-        for message in messages:
-            if message["role"] == "developer" and not self._has_developer:
-                message["role"] = "system"
-            if needs.json_arguments and "tool_calls" in message:
-                message["tool_calls"] = [*map(with_json_arguments, message["tool_calls"])]
-        if needs.ids:
-            _add_ids(messages)
-        tools = {"tools": list(chat.tools)} if chat.tools else {}
-        return self._apply(messages, as_prompt=as_prompt, **{**chat.options, **tools})
-
-    def _apply(self, messages: Sequence[Message], /, *, as_prompt: bool, **options: Any) -> str:
-        options |= {"add_generation_prompt": as_prompt, "chat_template": self._dated}
-        return render_chat(self._tokenizer, messages, **options)
 
 
 def _add_ids(messages: Sequence[dict[str, Any]]) -> None:

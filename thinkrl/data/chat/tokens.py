@@ -41,8 +41,10 @@ class ChatTokens:
             and token.content not in users_tokens(tokenizer)
         ]
         unknown = tokenizer.unk_token
-        if unknown in controls and not _can_spell(tokenizer, unknown):
-            controls.remove(unknown)
+        if unknown in controls:
+            spelled = tokenizer.encode(unknown, add_special_tokens=False, split_special_tokens=True)
+            if tokenizer.unk_token_id in spelled:
+                controls.remove(unknown)
         longest_first = sorted(controls, key=len, reverse=True)
         # Other models have marks of their own, such as <|begin_of_thought|>.
         own = (re.escape(token) for token in longest_first if _OF_REASONING.search(token))
@@ -107,8 +109,3 @@ def encode_after(
         if (whole := encode(start + text))[: len(before)] == before:
             return whole[len(before) :]
     return encode(text)
-
-
-def _can_spell(tokenizer: PreTrainedTokenizerBase, text: str) -> bool:
-    token_ids = tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
-    return tokenizer.unk_token_id not in token_ids

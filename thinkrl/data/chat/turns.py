@@ -16,6 +16,7 @@ from thinkrl.utils.reasoning import CLOSING, OPENING
 from thinkrl.utils.sequences import common_prefix_length
 
 _EMPTY_THOUGHT = re.compile(rf"\s*(?:{OPENING.pattern})?\s*(?:{CLOSING.pattern})\s*")
+_TEXT_LEFT_OUT = "the chat template leaves out the assistant's text. Set model.chat_template."
 _WHOLE_TAGS = re.compile(r".*[>\]\s]", re.DOTALL)
 
 
@@ -94,9 +95,7 @@ def transcript_text(template: ChatTemplate, chat: Conversation) -> str:
         last = {**last, "content": thought + last["content"]}
     text = template.render(chat.with_messages(*earlier, last), as_prompt=False)
     if not _holds(text, reasoning.reply_of(last["content"])):
-        raise InputError(
-            "the chat template leaves out the assistant's text. Set model.chat_template."
-        )
+        raise InputError(_TEXT_LEFT_OUT)
     return text
 
 
@@ -128,9 +127,7 @@ def _whole(template: ChatTemplate, history: Conversation, prompt: str, turn: Mes
         if MARKER in frame:
             return frame.replace(MARKER, content)
         if "tool_calls" not in turn:
-            raise InputError(
-                "the chat template leaves out the assistant's text. Set model.chat_template."
-            )
+            raise InputError(_TEXT_LEFT_OUT)
         return f"{content}\n\n{text}"
     return text
 

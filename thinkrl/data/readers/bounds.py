@@ -1,6 +1,7 @@
 """Holding rows to the limits on size and nesting."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -27,16 +28,19 @@ def too_deep(place: str) -> InputError:
 
 def bounded_lines(text: TextIO, path: Path) -> Iterator[str]:
     """Yield a file's lines, without ever holding more of one than a row may be."""
-    number = 0
-    while line := text.readline(limits.MAX_ROW_SIZE + 1):
-        number += 1
+    for number, line in enumerate(iter(partial(text.readline, limits.MAX_ROW_SIZE + 1), ""), 1):
         if len(line) > limits.MAX_ROW_SIZE:
             raise too_large(f"{path}, line {number}")
         yield line
 
 
-def check_bounds(row: Row) -> None:
-    """Raise an `InputError` if the row is too large or too deep."""
+def check_row(row: Row) -> None:
+    """Raise an `InputError` if the row has no named columns, or is too large or too deep."""
+    if not isinstance(row.columns, dict):
+        raise InputError(
+            f"{row.place}: expected an object with named columns, such as "
+            f'{{"prompt": "..."}}, but found {type(row.columns).__name__}.'
+        )
     size, values = 0, list(row.columns.values())
     for _ in range(limits.MAX_NESTING):
         inner: list[Any] = []

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
@@ -29,7 +30,7 @@ class _Record(NamedTuple):
     cells: list[str]
 
     @property
-    def reach(self) -> int:
+    def extent(self) -> int:
         """The number of the last cell that is filled."""
         return max(number for number, cell in enumerate(self.cells, start=1) if cell.strip())
 
@@ -41,14 +42,7 @@ class _Record(NamedTuple):
 def read_csv(
     text: TextIO, path: Path, source: DataSource, key: str
 ) -> Iterator[Row | InputError | None]:
-    """Yield each row, its error if it is broken, or None if it is blank or repeats the header.
-
-    Args:
-        text: The open file.
-        path: Its name.
-        source: May name the delimiter and the header's line, which are otherwise found.
-        key: The source's place in the config, for messages.
-    """
+    """Yield each row, its error if it is broken, or None if it is blank or repeats the header."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_ROW_SIZE))
     lines = bounded_lines(text, path)
     first = source.header_line or 1
@@ -106,8 +100,8 @@ def _find_layout(lines: Sequence[str], delimiters: str, may_have_title: bool) ->
         header, *rows = records[_count_title_rows(records) if may_have_title else 0 :]
         width = len(header.cells)
         fit = sum(len(row.cells) == width for row in rows) / len(rows) if rows else 1
-        merit = (header.num_usual, width > 1, -header.line, fit)
-        layouts.append((merit, delimiter, header.line))
+        score = (header.num_usual, width > 1, -header.line, fit)
+        layouts.append((score, delimiter, header.line))
     _, delimiter, index = max(layouts, key=lambda layout: layout[0])
     return delimiter, index
 
@@ -115,10 +109,10 @@ def _find_layout(lines: Sequence[str], delimiters: str, may_have_title: bool) ->
 def _count_title_rows(records: Sequence[_Record]) -> int:
     """A title is narrower than the table, or else stands above a row of usual column names."""
     for index, record in enumerate(records[:_MAX_TITLE_ROWS]):
-        is_widest = all(above.reach < record.reach for above in records[:index])
+        is_widest = all(above.extent < record.extent for above in records[:index])
         if record.num_usual > 1 or (record.num_usual and is_widest):
             return index
-    return next((n for n, record in enumerate(records[:_MAX_TITLE_ROWS]) if record.reach > 1), 0)
+    return next((n for n, record in enumerate(records[:_MAX_TITLE_ROWS]) if record.extent > 1), 0)
 
 
 def _rows(
@@ -144,7 +138,7 @@ def _rows(
             )
             continue
         row = Row(dict(zip(names, cells, strict=False)), place)
-        _warn_of_doubtful_values(row, delimiter, path)
+        _warn_of_suspect_values(row, delimiter, path)
         yield row
 
 
@@ -154,17 +148,14 @@ def _column_names(header: _Record, path: Path) -> list[str]:
         names.pop()
     # pandas writes its index without a name.
     names = [name if name.strip() else f"column_{n}" for n, name in enumerate(names, start=1)]
-    seen: set[str] = set()
-    for name in names:
-        if name in seen:
-            raise InputError(
-                f"{path}, line {header.line}: two columns are named '{name}'. Rename one."
-            )
-        seen.add(name)
+    if repeated := next((name for name, count in Counter(names).items() if count > 1), None):
+        raise InputError(
+            f"{path}, line {header.line}: two columns are named '{repeated}'. Rename one."
+        )
     return names
 
 
-def _warn_of_doubtful_values(row: Row, delimiter: str, path: Path) -> None:
+def _warn_of_suspect_values(row: Row, delimiter: str, path: Path) -> None:
     if next(iter(row.columns.values())) in ("Total", "TOTAL", "Grand Total"):
         warn_once(f"{path} total", f"{row.place}: if this is a row of totals, remove it.")
     for name, value in row.columns.items():

@@ -68,17 +68,16 @@ def _text_files(folder: Path, source: DataSource) -> dict[str, list[Path]] | Non
 
 def _choose_split(splits: Mapping[str, Any], source: DataSource, role: str) -> str:
     wanted = (source.split,) if source.split else _USUAL_SPLITS[role]
-    split = next((name for name in wanted if name in splits), None)
-    if split is None:
-        raise InputError(
-            f"data.{role}: '{source.path}' has no split '{wanted[0]}'. "
-            f"Set data.{role}.split to one of: {', '.join(splits)}."
-        )
-    return split
+    if split := next((name for name in wanted if name in splits), None):
+        return split
+    raise InputError(
+        f"data.{role}: '{source.path}' has no split '{wanted[0]}'. "
+        f"Set data.{role}.split to one of: {', '.join(splits)}."
+    )
 
 
 def _with_image_files(dataset: Any) -> Any:
-    """Keep images as their files' bytes: decoded, a data set's pictures would fill the memory."""
+    """Keep images as their files' bytes: decoded, a data set's images would fill the memory."""
     import datasets
 
     if not isinstance(dataset, datasets.Dataset):

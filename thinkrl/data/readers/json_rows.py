@@ -60,7 +60,10 @@ def _read_values(cursor: "_Cursor") -> Iterator[Row]:
 
 
 class _Cursor:
-    """A position in JSON text, of which little more than the current value is held."""
+    """A position in JSON text, of which little more than the current value is held.
+
+    ijson cannot take its place: it refuses NaN, and tells no line for a row or a fault.
+    """
 
     def __init__(self, text: TextIO, path: Path) -> None:
         self._text, self._path = text, path

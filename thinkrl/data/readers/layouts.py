@@ -1,13 +1,12 @@
 """Giving rows the usual column names: other spellings, and the layouts of other tools."""
 
-import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeGuard
 
-from thinkrl.data.readers.turns import as_turns
+from thinkrl.data.chat.messages import from_json
+from thinkrl.data.readers.turns import as_turns, is_conversation
 from thinkrl.data.records import Row
 from thinkrl.utils.errors import InputError
 
@@ -50,9 +49,6 @@ def standardised(row: Row) -> Row:
         _add_other_names(columns)
     except InputError as error:
         raise InputError(f"{row.place}: {error}") from error
-    # verl keeps the gold answer inside this column.
-    if isinstance(verl := columns.get("reward_model"), dict) and "ground_truth" in verl:
-        columns.setdefault("ground_truth", verl["ground_truth"])
     return Row(columns, row.place, row.folder)
 
 
@@ -101,10 +97,9 @@ def _decode_conversations(columns: dict[str, Any]) -> None:
         if isinstance(value, list) and value and all(isinstance(turn, str) for turn in value):
             value = f"[{','.join(value)}]"
         if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
-            with suppress(ValueError, RecursionError):
-                turns = json.loads(value, strict=False)
-                if all(_is_dict(turn) and _is_turn(turn) for turn in turns):
-                    columns[name] = turns
+            turns = from_json(value)
+            if isinstance(turns, list) and all(_is_dict(t) and _is_turn(t) for t in turns):
+                columns[name] = turns
 
 
 def _is_turn(turn: Mapping[str, Any]) -> bool:
@@ -160,7 +155,7 @@ def _add_sharegpt_messages(columns: dict[str, Any]) -> None:
 
 
 def _add_pair(columns: dict[str, Any]) -> None:
-    """ms-swift gives the chosen answer as it does for SFT, and the rejected one beside it."""
+    """ms-swift gives the chosen completion as it does for SFT, and the rejected one beside it."""
     if "chosen" in columns or "rejected" in columns:
         return
     if columns.get("preferred_output") and columns.get("non_preferred_output"):
@@ -171,7 +166,7 @@ def _add_pair(columns: dict[str, Any]) -> None:
     chosen = columns.get("messages")
     if rejected is None:
         return
-    if isinstance(chosen, list) and chosen and all(_is_dict(m) and "role" in m for m in chosen):
+    if is_conversation(chosen) and chosen:
         if isinstance(rejected, str):
             rejected = [{"role": "assistant", "content": rejected}]
         # Unless it is a whole conversation, it takes the place of all after the last question.
@@ -195,6 +190,9 @@ def _add_other_names(columns: dict[str, Any]) -> None:
         turn = messages[0] if _is_dict(messages[0]) else {}
         if turn.get("role") == "assistant" and isinstance(turn.get("content"), str):
             columns.setdefault("text", turn["content"])
+    # verl keeps the reference answer inside this column.
+    if _is_dict(verl := columns.get("reward_model")) and "ground_truth" in verl:
+        columns.setdefault("ground_truth", verl["ground_truth"])
 
 
 def _is_dict(value: Any) -> TypeGuard[dict[str, Any]]:

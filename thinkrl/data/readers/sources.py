@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from thinkrl.data.config import BUILTIN_PREFIX, DataSource
-from thinkrl.data.readers.bounds import check_bounds
+from thinkrl.data.readers.bounds import check_row
 from thinkrl.data.readers.files import FORMATS, format_of, numbered, read_file
 from thinkrl.data.readers.hub import read_dataset
 from thinkrl.data.readers.layouts import standardised
@@ -46,7 +46,10 @@ def read_rows(
     for read in islice(_open(source, role, streaming), source.limit):
         is_empty = False
         try:
-            row = _checked(read, folder)
+            if isinstance(read, InputError):
+                raise read
+            check_row(read)
+            row = Row(read.columns, read.place, folder)
             row = row if as_saved else standardised(row)
         except InputError as error:
             if on_broken is None:
@@ -63,18 +66,6 @@ def _folder_of(source: DataSource) -> Path | None:
     if source.path.startswith(BUILTIN_PREFIX) or not path.exists():
         return None
     return path if path.is_dir() else path.parent
-
-
-def _checked(row: Row | InputError, folder: Path | None) -> Row:
-    if isinstance(row, InputError):
-        raise row
-    if not isinstance(row.columns, dict):
-        raise InputError(
-            f"{row.place}: expected an object with named columns, such as "
-            f'{{"prompt": "..."}}, but found {type(row.columns).__name__}.'
-        )
-    check_bounds(row)
-    return Row(row.columns, row.place, folder)
 
 
 def _open(source: DataSource, role: Role, streaming: bool) -> Iterator[Row | InputError]:

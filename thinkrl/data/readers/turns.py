@@ -1,11 +1,10 @@
 """Giving the turns of other tools the usual roles: ShareGPT's, ms-swift's and OpenAI's."""
 
-import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
-from thinkrl.data.chat.messages import WEIGHT_KEYS
+from thinkrl.data.chat.messages import WEIGHT_KEYS, from_json
 from thinkrl.utils.errors import InputError
 
 _CALL = "tool_call"
@@ -45,6 +44,11 @@ def as_turns(value: Any) -> Any:
     return messages
 
 
+def is_conversation(value: Any) -> TypeGuard[list[dict[str, Any]]]:
+    """Whether a value is a list of messages with roles."""
+    return isinstance(value, list) and all(isinstance(m, dict) and "role" in m for m in value)
+
+
 def _messages_of(turn: dict[str, Any]) -> Iterator[dict[str, Any]]:
     # A table gives every message the keys of all the others, and templates test for a key.
     message = {k: v for k, v in turn.items() if v is not None or k in ("content", "value")}
@@ -60,9 +64,7 @@ def _messages_of(turn: dict[str, Any]) -> Iterator[dict[str, Any]]:
         yield {"role": role, "content": content, **message}
     elif "human" in message:
         roles = (("user", "human"), ("assistant", "assistant"))
-        yield from (
-            {"role": role, "content": message[key]} for role, key in roles if key in message
-        )
+        yield from ({"role": role, "content": message[k]} for role, k in roles if k in message)
     else:
         yield _from_responses_api(message)
 
@@ -72,11 +74,8 @@ def _from_responses_api(item: dict[str, Any]) -> dict[str, Any]:
         case "function_call":
             return {"role": _CALL, "content": item}
         case "function_call_output":
-            return {
-                "role": "tool",
-                "content": item.get("output"),
-                "tool_call_id": item.get("call_id"),
-            }
+            output, identifier = item.get("output"), item.get("call_id")
+            return {"role": "tool", "content": output, "tool_call_id": identifier}
         case "reasoning":
             parts = item.get("content") or item.get("summary") or []
             text = "\n\n".join(part.get("text", "") for part in parts)
@@ -88,12 +87,11 @@ def _from_responses_api(item: dict[str, Any]) -> dict[str, Any]:
 def _as_calling_turn(message: dict[str, Any]) -> dict[str, Any]:
     calls, thought = message.get("content"), ""
     if isinstance(calls, str) and (parts := _THOUGHT_AND_CALLS.fullmatch(calls)):
-        try:
-            calls, thought = json.loads(parts["calls"], strict=False), parts["thought"] or ""
-        except (ValueError, RecursionError) as error:
+        if isinstance(parsed := from_json(parts["calls"]), str):
             raise InputError(
                 f"a tool call must be JSON with a name and arguments, but is {calls!r:.60}."
-            ) from error
+            )
+        calls, thought = parsed, parts["thought"] or ""
     listed = calls if isinstance(calls, list) else [calls]
     return {**message, "role": "assistant", "content": thought, "tool_calls": listed}
 

@@ -1,1 +1,1 @@
-"""The generated data sets behind `builtin:NAME`."""
+"""The generated data sets behind `builtin:NAME`. Each takes a split, "train" or "eval"."""

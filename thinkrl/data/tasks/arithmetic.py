@@ -13,9 +13,6 @@ def arithmetic(split: str) -> list[dict[str, Any]]:
 
     A pair of numbers belongs to one split, so no held-out problem is trained on, not even with
     its operands swapped.
-
-    Args:
-        split: "train" or "eval".
     """
     rows = [
         {"prompt": f"What is {large} + {small}?", "answer": str(large + small)}
@@ -28,17 +25,13 @@ def arithmetic(split: str) -> list[dict[str, Any]]:
 
 
 def arithmetic_pairs(split: str) -> list[dict[str, Any]]:
-    """The same sums with a right answer as `chosen`, and another number as `rejected`.
-
-    Args:
-        split: "train" or "eval".
-    """
+    """The same sums with a correct completion as `chosen`, and another number as `rejected`."""
     rows = []
     for row in arithmetic(split):
         total, question = int(row["answer"]), row["prompt"].removeprefix("What is ").rstrip("?")
         wrong = (total + 1 + derive_seed("miss", question) % (_NUM_SUMS - 1)) % _NUM_SUMS
-        answers = {"chosen": f"{question} = {total}.", "rejected": f"{question} = {wrong}."}
-        rows.append(row | answers)
+        completions = {"chosen": f"{question} = {total}.", "rejected": f"{question} = {wrong}."}
+        rows.append(row | completions)
     return rows
 
 
@@ -61,16 +54,13 @@ def running_sums(split: str, *, terms: int = 4, largest: int = 20) -> list[dict[
 
 
 def labelled_steps(split: str) -> list[dict[str, Any]]:
-    """The running sums, each solved rightly, and again with a slip at its `first_error`.
-
-    Args:
-        split: "train" or "eval".
-    """
+    """The running sums, each solved correctly, and again with a mistake at its `first_error`."""
     rows = []
     for numbers in _draw_terms(split, 4, 20):
         prompt = f"What is {' + '.join(map(str, numbers))}?"
-        for slip in (None, derive_seed("slip", prompt) % (len(numbers) - 1)):
-            rows.append({"prompt": prompt, "steps": _additions(numbers, slip), "first_error": slip})
+        for mistake in (None, derive_seed("slip", prompt) % (len(numbers) - 1)):
+            steps = _additions(numbers, mistake)
+            rows.append({"prompt": prompt, "steps": steps, "first_error": mistake})
     return rows
 
 
@@ -79,10 +69,10 @@ def _draw_terms(split: str, count: int, largest: int) -> list[list[int]]:
     return [numbers for numbers in drawn if belongs_to(split, *sorted(numbers))]
 
 
-def _additions(numbers: list[int], slip: int | None = None) -> list[str]:
+def _additions(numbers: list[int], mistake: int | None = None) -> list[str]:
     total, steps = numbers[0], []
     for index, number in enumerate(numbers[1:]):
-        result = total + number + (index == slip) * (1 + derive_seed("by", *numbers) % 60)
+        result = total + number + (index == mistake) * (1 + derive_seed("by", *numbers) % 60)
         steps.append(f"{total} + {number} = {result}")
         total = result
     return steps

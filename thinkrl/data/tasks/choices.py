@@ -13,9 +13,6 @@ def either_number(split: str) -> list[dict[str, Any]]:
     """Prompts such as "48210/93756=", to which either number is a right `answer`.
 
     The `completion` to imitate is one of the two, at random. A number belongs to one split.
-
-    Args:
-        split: "train" or "eval".
     """
     numbers = [str(n) for n in _NUMBERS if (n % _EVAL_ONE_IN == 0) == (split == "eval")]
     rows = []

@@ -19,11 +19,7 @@ OPERATIONS: dict[str, Callable[[Fraction, Fraction], Fraction]] = {
 
 
 def game24(split: str) -> list[dict[str, Any]]:
-    """Four numbers from 1 to 13 that can make 24, for the `game24` kind of problem.
-
-    Args:
-        split: "train" or "eval".
-    """
+    """Four numbers from 1 to 13 that can make 24, for the `game24` kind of problem."""
     hands = sorted(combinations_with_replacement(range(1, 14), 4), key=lambda h: derive_seed(*h))
     hands = hands[:180] if split == "eval" else hands[180:]
     listed = (" ".join(map(str, h)) for h in hands if can_reach_target(tuple(map(Fraction, h))))

@@ -22,9 +22,6 @@ def shapes(split: str) -> Iterator[dict[str, Any]]:
 
     The answers 0 to 3 are about equally common. An arrangement of the colours on the grid belongs
     to one split.
-
-    Args:
-        split: "train" or "eval".
     """
     require_extra("PIL", extra="vision")
     for index in range(_NUM_DRAWS):

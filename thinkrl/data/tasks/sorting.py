@@ -13,9 +13,6 @@ def sorting(split: str) -> list[dict[str, Any]]:
     """Five letters to put in order: the prompt "hbeab=" has the answer "abbeh".
 
     An answer belongs to one split, so no held-out problem is trained on in any order.
-
-    Args:
-        split: "train" or "eval".
     """
     rows = {}
     for row in range(_NUM_DRAWN):
