@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
-import yaml as pyyaml
+import yaml
 from ruamel.yaml import YAML, AliasEvent, MappingNode, ScalarNode
 from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError
@@ -43,10 +43,10 @@ def parse_yaml(text: str, place: str) -> Any:
     """Return the value of a YAML text, or raise an `InputError` that begins with `place`."""
     if len(text) > limits.MAX_CONFIG_SIZE:
         raise InputError(f"{place} is {_TOO_LARGE}")
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Composer, yaml.Resolver = _CheckingComposer, _Resolver
+    loader = YAML(typ="safe", pure=True)
+    loader.Composer, loader.Resolver = _CheckingComposer, _Resolver
     try:
-        return yaml.load(text)
+        return loader.load(text)
     except InputError as error:
         raise InputError(f"{place}, {error}") from error
     except MarkedYAMLError as error:
@@ -68,7 +68,7 @@ def parse_yaml(text: str, place: str) -> Any:
 
 def dump_yaml(values: Mapping[str, Any]) -> str:
     """Return YAML that `parse_yaml` and PyYAML both read back as `values`."""
-    return pyyaml.dump(dict(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return yaml.dump(dict(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 class _Resolver(VersionedResolver):
@@ -81,7 +81,7 @@ class _Resolver(VersionedResolver):
         return super().resolve(kind, value, implicit)
 
 
-class _Dumper(pyyaml.SafeDumper):
+class _Dumper(yaml.SafeDumper):
     """Quotes what either YAML 1.1 or `_Resolver` would not read as text, such as `1e5`."""
 
 

@@ -94,7 +94,7 @@ class PromptRenderer(Renderer[Task]):
         limit, room = self.max_tokens, self._max_new_tokens
         if limit is not None and len(prompt_ids) + room > limit:
             raise self.overlong_error(
-                f"the prompt is too long: it has {self.describe_length(len(prompt_ids))} tokens, "
+                f"the prompt is too long: it has {self.counted(len(prompt_ids))} tokens, "
                 f"and with rollout.max_new_tokens={room} exceeds the model's {limit}.",
                 fix="Shorten it, lower rollout.max_new_tokens, or set data.overlong=drop.",
             )

@@ -157,8 +157,8 @@ class Renderer(ABC, Generic[T]):
             return True
         return self.config.chat is None and bool(self.tools_for(columns))
 
-    def describe_length(self, length: int) -> str:
-        """Return a number of tokens. A text that is far too long is not tokenised to its end."""
+    def counted(self, length: int) -> str:
+        """Return a token count as text. A far too long text is not tokenised to its end."""
         is_cut = self.max_tokens is not None and length >= 2 * self.max_tokens
         return f"at least {length}" if is_cut else str(length)
 
@@ -171,7 +171,7 @@ class Renderer(ABC, Generic[T]):
         """Refuse or drop an offline sequence that is too long, unless it is to be truncated."""
         if length > limit and self.config.overlong != "truncate":
             raise self.overlong_error(
-                f"the row is too long: it has {self.describe_length(length)} tokens, "
+                f"the row is too long: it has {self.counted(length)} tokens, "
                 f"and the limit is {limit}.",
                 fix="Raise train.max_length, or set data.overlong to drop or truncate.",
             )

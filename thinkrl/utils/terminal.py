@@ -28,6 +28,7 @@ class ClosableStream:
         return len(text)
 
     def flush(self) -> None:
+        """Flush the stream, unless it has closed."""
         with self._unless_closed():
             self._stream.flush()
 

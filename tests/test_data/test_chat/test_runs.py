@@ -17,6 +17,7 @@ from tests.test_data.test_chat.formats import (
     CALLING,
     PLAIN,
     TOOL,
+    asked,
     call,
     example,
     make_tokenizer,
@@ -98,7 +99,20 @@ def model(tmp_path_factory):
     return save(tmp_path_factory.mktemp("model"), CALLING)
 
 
-@pytest.mark.parametrize("kind", TRL_ROWS)
+# Each algorithm has one case. The other rows are rendered without a run in the test below.
+TRAINED = (
+    "tool calling",
+    "prompt only, chat",
+    "preference",
+    "implicit prompt, chat",
+    "unpaired",
+    "stepwise",
+)
+
+
+@pytest.mark.parametrize(
+    "kind", [k if k in TRAINED else pytest.param(k, marks=pytest.mark.exhaustive) for k in TRL_ROWS]
+)
 def test_each_of_trls_kinds_of_row_trains_its_text(kind, model, tmp_path, monkeypatch):
     """Rows with images are in the tests of vision models. TRL does not wrap a text prompt."""
     (algorithm, row, expected), seen = TRL_ROWS[kind], []
@@ -118,8 +132,26 @@ def test_each_of_trls_kinds_of_row_trains_its_text(kind, model, tmp_path, monkey
     assert result.model_dir.is_dir()
 
 
-@pytest.mark.parametrize("source", [None, PLAIN], ids=["a base model", "no tools"])
-@pytest.mark.parametrize("part", ["", "checkpoints/step-000001"])
+@pytest.mark.parametrize("kind", [kind for kind in TRL_ROWS if kind not in TRAINED])
+def test_each_of_trls_other_kinds_of_row_gives_its_text(kind):
+    (algorithm, row, expected), tokenizer = TRL_ROWS[kind], make_tokenizer(CALLING)
+    if algorithm == "grpo":
+        assert [asked(row, CALLING, chat=False)] == expected
+        return
+    renderer = {"sft": "demonstrations", "dpo": "pairs", "kto": "labelled"}[algorithm]
+    traces = example(tokenizer, row, renderer, chat=False).traces
+    assert [shown(tokenizer, trace) for trace in traces] == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "part"),
+    [
+        pytest.param(None, "", id="a base model"),
+        pytest.param(PLAIN, "checkpoints/step-000001", id="no tools, a checkpoint"),
+        pytest.param(PLAIN, "", id="no tools", marks=pytest.mark.exhaustive),
+        pytest.param(None, "checkpoints/step-000001", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_supplied_template_is_saved_with_the_model(source, part, tmp_path):
     base, row = save(tmp_path / "base", source), {"messages": CALLS, "tools": [TOOL]}
     thinkrl.train(describe(base, [row], tmp_path / "run"), progress=False)

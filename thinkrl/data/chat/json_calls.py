@@ -57,7 +57,8 @@ def json_at(text: str, start: int) -> tuple[Any, int]:
 
 def _call_at(text: str, start: int) -> tuple[dict[str, Any], int] | None:
     fields, end = json_at(text, start)
-    fields = fields or {}
+    if fields is None:
+        return None
     arguments = fields.get("arguments", fields.get("parameters"))
     arguments = json_at(arguments.strip(), 0)[0] if isinstance(arguments, str) else arguments
     is_call = isinstance(fields.get("name"), str) and isinstance(arguments, dict)
