@@ -168,6 +168,7 @@ def test_utf8_is_never_taken_for_another_encoding(tmp_path, caplog, text):
     [
         ("Сколько будет два плюс два?", "cp1251", "line 3: this is not UTF-8"),
         ("小明有三个苹果", "gbk", "line 3: this is not UTF-8"),
+        ("Ali'nin beş elması var. İkisini yediğinde kaç elması kalır?", "cp1254", "not UTF-8"),  # noqa: RUF001
         ("Ile to jest pięć dodać sześć?", "cp1250", "read as Western Windows text"),
     ],
 )

@@ -16,7 +16,7 @@ from thinkrl.utils.logging import WarnOnce
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _SAMPLE_SIZE = limits.MIB
-_WESTERN = "cp1252"
+_WESTERN, _RESEMBLING_WESTERN = "cp1252", ("cp1250", "cp1254")
 # No valid text decodes to a lone surrogate.
 _INVALID, _MARK_INVALID = "\ud800", "thinkrl.mark_invalid"
 codecs.register_error(_MARK_INVALID, lambda error: (_INVALID, cast(UnicodeDecodeError, error).end))
@@ -96,9 +96,11 @@ def _detect_encoding(path: Path, fix: str) -> str:
         return unicode
     from charset_normalizer import from_bytes
 
-    if (match := from_bytes(start, cp_isolation=[_WESTERN]).best()) is None:
+    matches = from_bytes(start, cp_isolation=[_WESTERN, *_RESEMBLING_WESTERN])
+    likeliest = (match for match in matches if match.coherence >= matches[0].coherence)
+    if not any(_WESTERN in match.could_be_from_charset for match in likeliest):
         return unicode
-    text = str(match)
+    text = start.decode(_WESTERN)
     first = next(index for index, character in enumerate(text) if not character.isascii())
     warn_once(
         f"{path} encoding",
