@@ -330,7 +330,7 @@ def test_the_judging_commands_take_the_setting_that_their_message_offers(cli, tm
     (tmp_path / "a.csv").write_bytes("Prompt;Completion\n1: Сколько будет?;4\n".encode("cp1251"))
     command = ("pairs", "--model", "none", "--data", "a.csv", "--out", "out.jsonl")
     assert "--encoding=NAME" in cli(*command)[2]
-    assert "No prompt has two different answers" in cli(*command, "--encoding=cp1251")[2]
+    assert "No prompt has two different completions" in cli(*command, "--encoding=cp1251")[2]
 
 
 def test_a_spreadsheet_trains_to_the_same_metrics_as_a_clean_file(config, tmp_path):

@@ -106,7 +106,7 @@ def test_a_killed_rank_ends_the_job_with_an_error(inputs, tmp_path):
 
     (status, output), (killed, _) = map(jobs.finish, ranks)
     assert (status, killed) == (1, -9)
-    assert "Another rank died or fell silent while scoring answers" in output
+    assert "Another rank died or fell silent while scoring completions" in output
     assert "Traceback" not in output
     assert (tmp_path / "run/checkpoints/step-000001/state.json").is_file()
 

@@ -232,7 +232,11 @@ def test_failed_requests_are_retried_a_limited_number_of_times(stand_in):
     ("path", "message"),
     [
         ("/health", "starting.*startup_timeout"),
-        ("/init_weight_transfer_engine", "joining the weight bridge at 127.0.0.1:"),
+        pytest.param(
+            "/init_weight_transfer_engine",
+            "joining the weight bridge at 127.0.0.1:",
+            marks=pytest.mark.exhaustive,
+        ),
         ("/update_weights", "receiving weights"),
         ("/v1/completions", "sampling.*sample_timeout"),
     ],

@@ -45,7 +45,13 @@ def trace_gaps(model, trace, temperature=1.0):
     return gaps(model, prompt, trace.completion_ids, logprobs, temperature)
 
 
-@pytest.mark.parametrize("adapter", [None, peft.LoraConfig(target_modules="all-linear")])
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        None,
+        pytest.param(peft.LoraConfig(target_modules="all-linear"), marks=pytest.mark.exhaustive),
+    ],
+)
 def test_traces_carry_the_policys_logprobs_after_temperature(server, adapter):
     model = trained(server, 1)
     model = peft.get_peft_model(model, adapter) if adapter else model
@@ -79,7 +85,9 @@ def test_answers_end_as_they_do_in_process(server):
             assert (trace.token_ids, trace.finish_reason) == (twin.token_ids, twin.finish_reason)
 
 
-@pytest.mark.parametrize("cut", [{"top_k": 1}, {"top_p": 0.01}])
+@pytest.mark.parametrize(
+    "cut", [{"top_k": 1}, pytest.param({"top_p": 0.01}, marks=pytest.mark.exhaustive)]
+)
 def test_logprobs_of_a_cut_distribution_are_withheld(server, cut):
     with open_sampler(server, trained(server, 1)) as sampler:
         sampler.sync_weights(0)
@@ -115,7 +123,13 @@ def test_a_trace_has_the_version_from_when_it_was_asked_for(stand_in, background
     assert trace_gaps(model, trace).max() < 1e-3
 
 
-@pytest.mark.parametrize("missed", ["lm_head.weight", "model.layers.1.self_attn.q_proj.weight"])
+@pytest.mark.parametrize(
+    "missed",
+    [
+        pytest.param("lm_head.weight", marks=pytest.mark.exhaustive),
+        "model.layers.1.self_attn.q_proj.weight",
+    ],
+)
 def test_the_probe_notices_a_stale_tensor(server, monkeypatch, missed):
     stale = trained(server, 2).state_dict()[missed]
 
@@ -160,7 +174,15 @@ def test_a_server_on_a_gpu_gets_exactly_the_checkpoints_tensors(tmp_path, archit
         assert sampler.sync_weights(0)["sync/max_gap"] < 1e-3
 
 
-@pytest.mark.parametrize("path", ["/pause", "/update_weights", "/resume", "/v1/completions"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param("/pause", marks=pytest.mark.exhaustive),
+        "/update_weights",
+        pytest.param("/resume", marks=pytest.mark.exhaustive),
+        pytest.param("/v1/completions", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_sync_survives_a_restart_at_any_point(stand_in, path):
     restarts = [stand_in.restart]
     stand_in.before[path] = lambda: restarts and restarts.pop()()

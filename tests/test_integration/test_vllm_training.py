@@ -40,7 +40,9 @@ def restart_during_step_two(config, server):
     config["rewards"] = [reward]
 
 
-@pytest.mark.parametrize("peft", [None, {"method": "lora", "r": 4}])
+@pytest.mark.parametrize(
+    "peft", [pytest.param(None, marks=pytest.mark.exhaustive), {"method": "lora", "r": 4}]
+)
 def test_grpo_samples_from_the_weights_of_every_step(config, peft):
     assert all(line["mismatch_gap"] < 1e-4 for line in run({**config, "peft": peft}))
 
@@ -54,7 +56,7 @@ def test_a_run_is_unchanged_by_a_restart_of_the_server(config, server, tmp_path)
     assert all(line["mismatch_gap"] < 1e-4 for line in steps)
 
 
-@pytest.mark.parametrize("limit", [1, 2])
+@pytest.mark.parametrize("limit", [pytest.param(1, marks=pytest.mark.exhaustive), 2])
 def test_overlapped_sampling_stays_within_the_staleness_limit(config, limit):
     config["rollout"]["max_staleness"] = limit
     staleness = [line["rollout/staleness"] for line in run(config)]

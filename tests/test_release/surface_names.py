@@ -20,10 +20,9 @@ import thinkrl
 from thinkrl import registry
 from thinkrl.evaluation.config import EvalConfig
 from thinkrl.integration import SandboxConfig
-from thinkrl.integration.http.scorer import ScorerConfig
 from thinkrl.reasoning.runtime import ReasoningConfig
-from thinkrl.rewards.judging.reward import JudgeRewardConfig
-from thinkrl.rewards.judging.rubric import RubricRewardConfig
+from thinkrl.rewards.judging.scorers import JudgeRewardConfig, RubricRewardConfig
+from thinkrl.rewards.remote import ScorerConfig
 from thinkrl.scripts.cli import app
 
 PUBLIC_MODULES = [

@@ -120,10 +120,24 @@ def test_no_answer_is_not_a_wrong_one(reward, completion):
 
 @pytest.mark.parametrize(
     "unit",
-    [r"\boxed{", "<answer>", "#", "#### ", "$", r"\(", "1 ", "1,", "1+", " ", "a", r"\text{", "a "],
+    [
+        r"\boxed{",
+        "<answer>",
+        pytest.param("#", marks=pytest.mark.exhaustive),
+        pytest.param("#### ", marks=pytest.mark.exhaustive),
+        "$",
+        pytest.param(r"\(", marks=pytest.mark.exhaustive),
+        "1 ",
+        pytest.param("1,", marks=pytest.mark.exhaustive),
+        pytest.param("1+", marks=pytest.mark.exhaustive),
+        pytest.param(" ", marks=pytest.mark.exhaustive),
+        "a",
+        pytest.param(r"\text{", marks=pytest.mark.exhaustive),
+        pytest.param("a ", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_flood_is_scored_without_the_checker(reward, unit, monkeypatch):
-    monkeypatch.setattr(reward, "_checker", None)
+    monkeypatch.setattr(reward._comparer.checker, "is_equal", None)
     assert reward.grade(unit * 30_000 + "7", "8") in (WRONG, NO_ANSWER)
 
 
@@ -144,7 +158,7 @@ def test_a_missing_gold_column_is_an_error(reward):
 def test_an_unreadable_gold_is_reported_and_never_scored(gold, caplog):
     reward, episode = MathReward(), make_episode(str(gold), answer=gold)
     reward.check(episode.task)
-    assert "rows.jsonl, line 3: the gold answer" in caplog.text
+    assert "rows.jsonl, line 3: the reference answer" in caplog.text
     assert isinstance(reward.score([episode])[0], Failure)
 
 

@@ -43,7 +43,9 @@ def spellings(value):
         yield from (f"{whole} {rest}/{below}", rf"{whole}\frac{{{rest}}}{{{below}}}")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(seed, marks=pytest.mark.exhaustive) for seed in (1, 2, 3))]
+)
 def test_two_spellings_of_a_value_are_equal_and_a_nearby_value_is_not(reward, seed):
     rng = random.Random(seed)
     for _ in range(150):
@@ -204,7 +206,9 @@ def test_a_cell_without_a_value_is_reported(gold, caplog):
     assert isinstance(reward.score([episode])[0], Failure)
 
 
-@pytest.mark.parametrize(("gold", "option"), [("12,5", "decimal_mark"), (["3", "5"], "gold_list")])
+@pytest.mark.parametrize(
+    ("gold", "option"), [("12,5", "decimal_mark"), (["3", "5"], "reference_list")]
+)
 def test_an_ambiguous_gold_is_reported_once_with_the_option_that_settles_it(gold, option, caplog):
     reward = MathReward()
     for _ in range(2):
@@ -226,11 +230,11 @@ def test_the_first_answer_that_gets_no_score_is_reported(caplog):
         ({"decimal_mark": ","}, 1.234, {"1234": 0, "617/500": 1}),
         ({"decimal_mark": "."}, "1.234", {"1234": 0, "617/500": 1}),
         ({"decimal_mark": "."}, "12,5", {"12.5": 0}),
-        ({"gold_list": "any"}, ["3", "5"], {"3": 1, "5": 1, "3 or 5": 0}),
-        ({"gold_list": "all"}, ["3", "5"], {"3": 0, "3, 5": 1}),
+        ({"reference_list": "any"}, ["3", "5"], {"3": 1, "5": 1, "3 or 5": 0}),
+        ({"reference_list": "all"}, ["3", "5"], {"3": 0, "3, 5": 1}),
     ],
 )
 def test_an_option_settles_the_reading(reward, options, gold, scores):
     settled = MathReward(**options)
-    settled._checker = reward._checker
+    settled._comparer = settled._comparer._replace(checker=reward._comparer.checker)
     assert {text: score(settled, rf"\boxed{{{text}}}", gold) for text in scores} == scores

@@ -13,7 +13,10 @@ from thinkrl.rewards.reward_model import RewardModelReward
 ROW = {"prompt": "q", "chosen": "1", "rejected": "2", "steps": ["1", "2"], "first_error": 1}
 
 
-@pytest.fixture(params=[None, {"method": "lora", "r": 2}], ids=["whole", "adapter"])
+@pytest.fixture(
+    params=[pytest.param(None, marks=pytest.mark.exhaustive), {"method": "lora", "r": 2}],
+    ids=["whole", "adapter"],
+)
 def trained(request, model_dir, tmp_path):
     """Trains on plain text after a system prompt, and gives the saved and the exported model."""
 

@@ -66,9 +66,15 @@ class Settings(BaseModel):
                 raise ValueError(f"'{key}' has no effect {reason}. Remove it.")
 
 
+def dotted(section: str, *keys: str) -> str:
+    """Name a setting in a message. Beside a flag such as `--data`, each key is a flag too."""
+    if section.startswith("--") and keys:
+        return f"--{'.'.join(keys).replace('_', '-')}"
+    return ".".join(part for part in (section, *keys) if part)
+
+
 def _describe(fault: ErrorDetails, section: str, find_key: Callable[[str], str | None]) -> str:
-    path = [part for part in (section, *map(str, fault["loc"])) if part]
-    place = ".".join(path)
+    place = dotted(section, *map(str, fault["loc"]))
     context = fault.get("ctx", {})
     given = fault["input"]
     if any(find_secrets(given, place)):
@@ -78,7 +84,7 @@ def _describe(fault: ErrorDetails, section: str, find_key: Callable[[str], str |
             key = str(context["key"])
             home = find_key(key)
             hint = f"Did you mean '{home}'?" if home else context["hint"]
-            return f"Unknown key '{'.'.join([*path, key])}'. {hint}"
+            return f"Unknown key '{dotted(place, key)}'. {hint}"
         case "missing":
             return f"'{place}' is required. Add it to the config."
         case "value_error":

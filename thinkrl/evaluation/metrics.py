@@ -13,7 +13,7 @@ from thinkrl.evaluation.voting import majority_vote
 from thinkrl.rewards.base import Reward
 from thinkrl.rewards.code.reward import CodeReward
 from thinkrl.rewards.gym import ReasoningGymReward
-from thinkrl.rewards.reference_answers import GoldReward, Outcome
+from thinkrl.rewards.reference_answers import Outcome, ReferenceReward
 
 Figures = Mapping[str, float | None]
 """One problem's figures by name. None is a figure that its samples cannot give."""
@@ -21,7 +21,7 @@ Estimates = dict[str, dict[str, float | None]]
 """Each figure's `mean`, `low`, `high` and number of `rows`."""
 
 # These check an answer against a gold or tests, where others may only check its form.
-_VERIFIERS = (GoldReward, CodeReward, ReasoningGymReward)
+_VERIFIERS = (ReferenceReward, CodeReward, ReasoningGymReward)
 _CORRECTNESS = ("accuracy", "pass@", "majority_vote", "unanswered")
 _USUAL_K = (1, 2, 4, 5, 8, 10, 16, 32, 64, 100, 128, 256, 512, 1000, 1024)
 
@@ -174,7 +174,7 @@ def _figures_of(
     for k in (*(k for k in _USUAL_K if k < count), count):
         figures[f"pass@{k}"] = pass_at_k(len(judged), num_correct, k) if k <= len(judged) else None
     majority = None
-    if isinstance(reward, GoldReward) and count > 1:
+    if isinstance(reward, ReferenceReward) and count > 1:
         majority, figures["majority_vote"] = _vote(judged, reward.equivalent)
     outcomes = [v["outcome"] for v in verdicts if Outcome.NO_ANSWER in _kinds(v["outcome"])]
     figures["unanswered"] = _mean([outcome == Outcome.NO_ANSWER for outcome in outcomes])
@@ -197,7 +197,7 @@ def _of_reward(label: str, row: Mapping[str, Any]) -> Figures:
 
 def _verdict(episode: Episode, label: str, reward: Reward | None) -> dict[str, Any]:
     score, outcome, answer = episode.rewards.get(label), episode.outcomes.get(label), None
-    if isinstance(reward, GoldReward) and outcome in (Outcome.CORRECT, Outcome.WRONG):
+    if isinstance(reward, ReferenceReward) and outcome in (Outcome.CORRECT, Outcome.WRONG):
         answer = reward.final_answer(episode.reply)
     correct = _is_correct(score, outcome)
     return {"answer": answer, "correct": correct, "score": score, "outcome": outcome}

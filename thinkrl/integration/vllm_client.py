@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self, TypeVar
 
+from tenacity import wait_exponential
 from torch import Tensor
 
 from thinkrl.integration.vllm.config import VLLMConfig
@@ -32,12 +33,12 @@ class Prompt:
 
     Attributes:
         token_ids: The tokens so far.
-        max_new_tokens: The most tokens in the answer.
+        max_new_tokens: The most tokens in the completion.
         temperature: 0 is greedy. Otherwise from 0.01 to 2, which is what vLLM offers.
         top_p: Draw from the fewest tokens whose probabilities reach this sum.
         top_k: Draw from this many of the likeliest tokens. 0 is off.
         repetition_penalty: Above 1, discourages tokens that have occurred.
-        stop_tokens: The ids that end the answer. By default, the model's EOS.
+        stop_tokens: The ids that end the completion. By default, the model's EOS.
         stop: Up to four strings that end it.
         seed: Makes the draw repeatable.
     """
@@ -56,7 +57,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Completion:
-    """One answer.
+    """One completion.
 
     Attributes:
         token_ids: The new tokens, with the one that stopped it.
@@ -78,7 +79,7 @@ class VLLMClient:
 
     Args:
         config: The server and the deadlines. The key is read from VLLM_API_KEY.
-        max_concurrent: The most answers that are asked for at a time.
+        max_concurrent: The most completions that are asked for at a time.
     """
 
     def __init__(self, config: VLLMConfig | None = None, *, max_concurrent: int = 256) -> None:
@@ -99,7 +100,7 @@ class VLLMClient:
         return self._info
 
     def generate(self, prompts: Sequence[Prompt], *, urgent: bool = False) -> list[Completion]:
-        """Return a whole answer to each prompt, in order. It may overlap with `update_weights`.
+        """Return a completion of each prompt, in order. It may overlap with `update_weights`.
 
         Args:
             prompts: What to continue, and how.
@@ -114,12 +115,12 @@ class VLLMClient:
             _check(prompt)
         info = self._info or self.info()
         info.check_length(max(len(p.token_ids) + p.max_new_tokens for p in prompts))
-        answers: dict[int, Completion] = {}
-        self._with_retries(lambda: self._fill(answers, prompts, urgent))
-        return [answers[index] for index in range(len(prompts))]
+        completions: dict[int, Completion] = {}
+        self._with_retries(lambda: self._fill(completions, prompts, urgent))
+        return [completions[index] for index in range(len(prompts))]
 
     def update_weights(self, tensors: Iterable[tuple[str, Tensor]], version: int = 0) -> None:
-        """Replace the server's weights. Answers in flight wait, and go on with the new ones.
+        """Replace the server's weights. Completions in flight wait, and go on with the new ones.
 
         Args:
             tensors: Every tensor of the model under its checkpoint name. A server on a CPU needs a
@@ -137,22 +138,20 @@ class VLLMClient:
         self._connection.close()
 
     def _with_retries(self, work: Callable[[], Result]) -> Result:
-        attempt = 0
-        while True:
+        def attempt() -> Result:
             self._connection.wait_until_up()
-            try:
-                return work()
-            except ServerError as error:
-                if attempt == self.config.retries:
-                    raise
-                logger.warning(f"{error} Trying again.")
-            self._connection.sleep(min(0.1 * 4**attempt, 10))
-            attempt += 1
+            return work()
+
+        def warn(state: Any) -> None:
+            logger.warning(f"{state.outcome.exception()} Trying again.")
+
+        retries, wait = self.config.retries, wait_exponential(0.1, max=10, exp_base=4)
+        return self._connection.retry(attempt, ServerError, retries, wait=wait, before_sleep=warn)
 
     def _fill(
-        self, answers: dict[int, Completion], prompts: Sequence[Prompt], urgent: bool
+        self, completions: dict[int, Completion], prompts: Sequence[Prompt], urgent: bool
     ) -> None:
-        """Ask once for each missing answer, and add those that whole, known weights wrote."""
+        """Ask once for each missing completion, and add those that whole, known weights wrote."""
         connection, weights = self._connection, self._updater.current()
         # One request each, because the prompts of a request would share its seed.
         replies = {
@@ -164,9 +163,9 @@ class VLLMClient:
                 queued=not urgent,
             )
             for index, prompt in enumerate(prompts)
-            if index not in answers
+            if index not in completions
         }
-        failure = ServerError(f"{connection.name} aborted an answer while sampling.")
+        failure = ServerError(f"{connection.name} aborted a completion while sampling.")
         try:
             connection.wait(replies.values(), "sampling")
         except ServerError as error:
@@ -182,8 +181,8 @@ class VLLMClient:
             is_full = len(tokens) == prompts[index].max_new_tokens
             if reason == "stop" or (reason == "length" and is_full):
                 logprobs = tuple(choice["logprobs"]["token_logprobs"])
-                answers[index] = Completion(tokens, logprobs, reason, weights.version)
-        if len(answers) < len(prompts):
+                completions[index] = Completion(tokens, logprobs, reason, weights.version)
+        if len(completions) < len(prompts):
             raise failure
 
 

@@ -10,7 +10,7 @@ from thinkrl.data.records import Task
 from thinkrl.rewards.base import Verdict
 from thinkrl.rewards.final_answer import answer_tags, boxes, hash_lines
 from thinkrl.rewards.math.reward import MathReward
-from thinkrl.rewards.reference_answers import gold_column
+from thinkrl.rewards.reference_answers import reference_column
 
 Steps = Sequence[str]
 
@@ -126,5 +126,5 @@ class MathSteps(Problem):
         self._math.close()
 
     def _gold(self, task: Task) -> Any:
-        name = gold_column(task.row.columns, self._column)
+        name = reference_column(task.row.columns, self._column)
         return None if name is None else task.row.columns[name]

@@ -6,8 +6,8 @@ STEP_SCORER_REGISTRY = Registry(
     "step_scorer",
     {
         "equations": "thinkrl.reasoning.equations:equations",
-        "http": "thinkrl.rewards.steps.remote:HttpStepScorer",
-        "judge": "thinkrl.rewards.steps.judge:JudgeStepScorer",
+        "http": "thinkrl.rewards.remote:HttpStepScorer",
+        "judge": "thinkrl.rewards.judging.scorers:JudgeStepScorer",
         "prm": "thinkrl.rewards.steps.prm:PRMStepScorer",
     },
 )

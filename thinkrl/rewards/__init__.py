@@ -1,4 +1,4 @@
-"""Scorers of answers, and of their steps.
+"""Scorers of completions, and of their steps.
 
 Each is usually a plain function. Subclass `Reward` or `StepScorer` for one that holds state or
 works in batches. The built-in ones are in `REWARD_REGISTRY` and `STEP_SCORER_REGISTRY`.

@@ -1,11 +1,14 @@
 """What a reward takes and gives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from thinkrl.data.records import Episode, Task
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
@@ -59,3 +62,17 @@ class Reward(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release processes or connections."""
+
+
+def first_failure(results: Iterable[object]) -> Failure | None:
+    """Return the first `Failure` among `results`, if there is one."""
+    return next((result for result in results if isinstance(result, Failure)), None)
+
+
+def unless_failed(
+    call: Callable[[list[T]], Iterable[R]], items: Sequence[T | Failure]
+) -> list[R | Failure]:
+    """Make one call on the items that are no `Failure`, and put its results in their places."""
+    usable = [item for item in items if not isinstance(item, Failure)]
+    results = iter(call(usable) if usable else ())
+    return [item if isinstance(item, Failure) else next(results) for item in items]

@@ -12,15 +12,11 @@ from typing import Any
 
 from thinkrl.rewards.base import Failure
 from thinkrl.utils.awaiting import in_background
-from thinkrl.utils.deadlines import (
-    DEFAULT_DEADLINE,
-    USER_ERRORS,
-    Caller,
-    DeadlineError,
-    deadline_for_each,
-)
+from thinkrl.utils.deadlines import USER_ERRORS, Caller, DeadlineError, deadline_for_each
 from thinkrl.utils.errors import InputError, describe_exception, suggest
 from thinkrl.utils.limits import MAX_REWARD
+
+Function = Callable[..., Any]
 
 
 class UserFunction:
@@ -36,19 +32,12 @@ class UserFunction:
         required: Those that have neither a default nor an option.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        options: Mapping[str, Any],
-        deadline: float = DEFAULT_DEADLINE,
-    ) -> None:
+    def __init__(self, function: Function, options: Mapping[str, Any], deadline: float) -> None:
         parameters = inspect.signature(function).parameters.values()
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self.names = {p.name for p in named}
         self.required = {p.name for p in named if p.default is p.empty} - options.keys()
-        self._function = function
-        self._options = options
-        self._deadline = deadline
+        self._function, self._options, self._deadline = function, options, deadline
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self._source_file = _source_file(function)
 
@@ -127,7 +116,7 @@ def as_number(value: Any, wanted: str = "a finite number") -> float | Failure:
     return Failure(f"it returned {value!r:.60}, which is not {wanted}")
 
 
-def _source_file(function: Callable[..., Any]) -> str | None:
+def _source_file(function: Function) -> str | None:
     inner = inspect.unwrap(getattr(function, "func", function))
     code = getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
     return code.co_filename if code else None

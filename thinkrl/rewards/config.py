@@ -27,7 +27,7 @@ class RewardConfig(UserCodeConfig):
     only: dict[str, Any] = Field(default_factory=dict)
     """Score just the rows with these values, such as `{task: math}`, and abstain on the others."""
     rehearse: bool = True
-    """Call a function on a made-up answer before the model loads, to see if it always raises."""
+    """Call a function on a made-up completion before the model loads, in case it always raises."""
 
     @property
     def default_label(self) -> str:

@@ -1,7 +1,7 @@
-"""Finding the answer that a text commits to. Every function here takes linear time."""
+"""Finding the final answer in a completion. Every function here takes linear time."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 _BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
@@ -21,21 +21,24 @@ CORRECTION = re.compile(
 
 
 class Mention(NamedTuple):
-    """A candidate answer, and where it stands in the text."""
+    """A candidate for the final answer, and where it stands in the text."""
 
     text: str
     start: int
     end: int
 
 
-def standing(mentions: Sequence[Mention], text: str) -> list[str]:
-    """Return the distinct answers after the last correction that stands between two of them."""
+def last_run(mentions: list[Mention], text: str, breaks: Callable[[str], object]) -> list[Mention]:
+    """Return the last mention, and those before it up to a gap in `text` that `breaks` the run."""
     first = len(mentions) - 1
-    while first > 0 and not CORRECTION.search(
-        text[mentions[first - 1].end : mentions[first].start]
-    ):
+    while first > 0 and not breaks(text[mentions[first - 1].end : mentions[first].start]):
         first -= 1
-    return list(dict.fromkeys(mention.text for mention in mentions[first:]))
+    return mentions[first:]
+
+
+def standing(mentions: list[Mention], text: str) -> list[str]:
+    """Return the distinct candidates after the last correction that stands between two of them."""
+    return list(dict.fromkeys(m.text for m in last_run(mentions, text, CORRECTION.search)))
 
 
 def boxes(text: str) -> list[Mention]:

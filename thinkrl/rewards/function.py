@@ -3,30 +3,25 @@
 import inspect
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from transformers import TrainerState
 
-from thinkrl.data.records import Episode, Task
+from thinkrl.data.records import Episode, Task, Trace, answered
 from thinkrl.rewards.base import Failure, Reward, Score
-from thinkrl.rewards.calling import UserFunction
-from thinkrl.utils.deadlines import DEFAULT_DEADLINE
+from thinkrl.rewards.calling import Function, UserFunction
 from thinkrl.utils.errors import InputError
 
-_ANSWER_PARAMETERS = {
-    "completion",
-    "completions",
-    "prompts",
-    "completion_ids",
-    "completion_content",
-}
-_PARTS = {"completion_content": "reply", "completion_reasoning": "reasoning"}
+_PARTS = {"completion_content", "completion_reasoning"}
 _SUPPLIED = {"completion", "completion_ids", "truncated", "turns", *_PARTS}
-_SUPPLIED_IN_LISTS = {"prompts", "completions", "completion_ids", *_PARTS}
-_SUPPLIED_IN_LISTS |= {"trainer_state", "log_metric", "log_extra"}
+_LISTS = {"prompts", "completions", "completion_ids"}
+_SUPPLIED_IN_LISTS = {*_LISTS, *_PARTS, "trainer_state", "log_metric", "log_extra"}
+# A function that takes one of these scores completions.
+_SCORED = {"completion", "completion_content", *_LISTS}
+_MADE_UP = ("42", "<think>Let me see.</think> <answer>\\boxed{42}</answer>\n#### 42", "{}")
 
 
 @dataclass(frozen=True)
@@ -41,7 +36,7 @@ class Noted:
 class FunctionReward(Reward):
     """Calls a user's function, sync or async. The name of a parameter tells its form.
 
-    `f(completion, **row)` scores one answer. It gets the text and the row's columns, and
+    `f(completion, **row)` scores one completion. It gets the text and the row's columns, and
     `completion_ids`, `truncated` and `turns` if it names them. In either form it may also name
     `completion_content` and `completion_reasoning`, which are the text's two parts.
 
@@ -57,17 +52,13 @@ class FunctionReward(Reward):
     """
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        options: Mapping[str, Any],
-        num_steps: int = 0,
-        deadline: float = DEFAULT_DEADLINE,
+        self, function: Function, options: Mapping[str, Any], num_steps: int, deadline: float
     ) -> None:
         self._num_steps = num_steps
         self._seen_columns: dict[str, None] = {}
         self._original = function
         self._function = UserFunction(function, options, deadline)
-        if not self._function.names & _ANSWER_PARAMETERS:
+        if not self._function.names & _SCORED:
             raise InputError(
                 "it needs a parameter named 'completion', as in f(completion, **row), "
                 "or 'completions' for TRL's form. If it returns the reward function, give its "
@@ -80,22 +71,39 @@ class FunctionReward(Reward):
         self._function.check_options(supplied)
         self._required_columns = self._function.required - supplied
 
-    @property
-    def missing_columns(self) -> list[str]:
-        """The columns that the function needs, and that none of the checked rows has."""
-        return sorted(self._required_columns - self._seen_columns.keys())
-
     def check(self, task: Task) -> None:
-        """Check that the row has a column for each parameter without a default."""
         self._seen_columns |= dict.fromkeys(task.row.columns)
         if not self._takes_lists:
             self._function.check_columns("it", task.row.columns, _SUPPLIED)
 
+    def check_columns(self, subject: str) -> None:
+        """After `check` has seen every row, refuse a parameter that none of them fills."""
+        for name in sorted(self._required_columns - self._seen_columns.keys()):
+            raise InputError(
+                f"{subject} takes '{name}', but no row has such a column. Name yours "
+                f"with data.columns.{name}=NAME, or give the parameter a default."
+            )
+
+    def rehearse(self, subject: str, task: Task) -> None:
+        """Stop only for a failure that is the same for any completion, and so is the code's."""
+        trace = Trace(task.prompt_ids, (True,) * len(task.prompt_ids), finish_reason="stop_token")
+        reasons = set()
+        for text in _MADE_UP:
+            scores = self.score([answered(task, text, trace)])
+            if not (isinstance(scores, list) and scores and isinstance(scores[0], Failure)):
+                return
+            reasons.add(scores[0].reason)
+        if len(reasons) == 1:
+            raise InputError(
+                f"{subject} failed on every made-up completion of {task.row.place}: "
+                f"{reasons.pop()}. Fix it, or set rehearse: false if it needs real completions."
+            )
+
     def score(self, episodes: Sequence[Episode]) -> Sequence[Score]:
-        """See `Reward.score`. An exception fails the episodes of that call."""
+        """An exception fails the episodes of that call."""
         lacks_ids = any(e.completion and not e.completion_ids for e in episodes)
         if lacks_ids and "completion_ids" in self._function.required:
-            failure = Failure("it takes completion_ids, but the answers have no tokens")
+            failure = Failure("it takes completion_ids, but the completions have no tokens")
             return [failure] * len(episodes)
         if not self._takes_lists:
             return self._function.call_all([self._arguments(episode) for episode in episodes])
@@ -105,8 +113,8 @@ class FunctionReward(Reward):
             "log_metric": log.add_metric,
             "log_extra": log.add_column,
         }
-        for name in _PARTS.keys() & self._function.names:
-            arguments[name] = [getattr(episode, _PARTS[name]).strip() for episode in episodes]
+        for name in _PARTS & self._function.names:
+            arguments[name] = [_parts(episode)[name] for episode in episodes]
         (scores,) = self._function.call_all([arguments])
         if isinstance(scores, Failure):
             return [scores] * len(episodes)
@@ -127,16 +135,16 @@ class FunctionReward(Reward):
             "completion_ids": episode.completion_ids,
             "truncated": episode.truncated,
             "turns": [dict(message) for message in episode.turns],
-            **{name: getattr(episode, part).strip() for name, part in _PARTS.items()},
+            **_parts(episode),
         }
         wanted = {name: value for name, value in extras.items() if name in self._function.names}
         return {**episode.task.row.columns, "completion": episode.completion, **wanted}
 
 
-def is_factory(function: Callable[..., Any], options: Mapping[str, Any]) -> bool:
-    """Whether a function takes just `options`, and no answer, as TRL's `get_..._reward` do."""
+def is_factory(function: Function, options: Mapping[str, Any]) -> bool:
+    """Whether a function takes just `options`, and no completion, as TRL's `get_..._reward` do."""
     parameters = inspect.signature(function).parameters
-    if parameters.keys() & _ANSWER_PARAMETERS:
+    if parameters.keys() & _SCORED:
         return False
     # A `**` counts as required, so a reward whose parameter is misnamed is not called.
     required = {name for name, p in parameters.items() if p.default is p.empty}
@@ -168,6 +176,11 @@ class _Log:
             Noted(score, {k: v[i] for k, v in self._columns.items() if i < len(v)}, metrics)
             for i, score in enumerate(scores)
         ]
+
+
+def _parts(episode: Episode) -> dict[str, str]:
+    reply, reasoning = episode.reply.strip(), episode.reasoning.strip()
+    return {"completion_content": reply, "completion_reasoning": reasoning}
 
 
 def _list_arguments(episodes: Sequence[Episode], known: Sequence[str]) -> dict[str, Any]:

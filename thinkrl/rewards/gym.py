@@ -39,8 +39,8 @@ for problem, answer in json.load(sys.stdin):
 class ReasoningGymReward(Reward):
     r"""Scores the rows of `builtin:reasoning_gym` with their task's own scorer, from 0 to 1.
 
-    The answer is the last `<answer>...</answer>` after any reasoning, or else the last `\boxed`.
-    Some scorers evaluate the answer as Python, so they all run in the sandbox.
+    The final answer is the last `<answer>...</answer>` after any reasoning, or else the last
+    `\boxed`. Some scorers evaluate it as Python, so they all run in the sandbox.
 
     Args:
         sandbox: The limits for one batch, as for the `code` reward.
@@ -51,7 +51,6 @@ class ReasoningGymReward(Reward):
         self._sandbox = Sandbox(SandboxConfig.parse({**_LIMITS, **(sandbox or {})}, "sandbox"))
 
     def check(self, task: Task) -> None:
-        """Check that the row says which problem it is."""
         if not isinstance(task.row.columns.get("gym_problem"), str):
             raise InputError("it needs the column 'gym_problem' of builtin:reasoning_gym.")
 

@@ -53,7 +53,7 @@ class LabelScore(NamedTuple):
             raise InputError(f"class_index must be below {len(names)}.")
         if index is None:
             index = _evident(names) if label is None else _named(names, label)
-        kind = getattr(config, "problem_type", None)
+        kind = config.problem_type
         is_score = len(names) == 1 or kind == "regression"
         is_logit = is_score if output is None else output == "logit"
         if len(names) > 1:

@@ -11,7 +11,7 @@ from pydantic import PositiveFloat, validate_call
 from thinkrl.data.records import Episode, Task
 from thinkrl.rewards.base import Failure, Reward, Score
 from thinkrl.rewards.final_answer import Mention, answer_tags, boxes, matches, standing
-from thinkrl.rewards.reference_answers import GoldReward, gold_items, gold_text
+from thinkrl.rewards.reference_answers import ReferenceReward, as_text, as_texts
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.reasoning import reply_of
 
@@ -23,14 +23,14 @@ _STATED_CHOICE = re.compile(rf"(?i:\banswer(?: is\b|:)(?:[\s:(*$]|option|choice)
 _CHOICE_LINE = re.compile(rf"^[ (*]*+{_LETTERS}(?=[.):*]| *+$)", re.MULTILINE)
 
 
-class ExactMatchReward(GoldReward):
-    r"""1 if the answer is the gold text, or one of a list of them, and otherwise 0.
+class ExactMatchReward(ReferenceReward):
+    r"""1 if the final answer is the reference answer, or one of a list of them, and otherwise 0.
 
-    The answer is in `\boxed{...}` or `<answer>...</answer>`, or else it is the whole reply. Runs of
-    white space count as one space.
+    The final answer is in `\boxed{...}` or `<answer>...</answer>`, or else it is the whole reply.
+    Runs of white space count as one space.
 
     Args:
-        column: The column of the gold answer. By default, as for `math`.
+        column: The column of the reference answer. By default, as for `math`.
         ignore_case: Take upper and lower case for the same.
     """
 
@@ -47,9 +47,9 @@ class ExactMatchReward(GoldReward):
         answers = dict.fromkeys(map(self._normalised, standing(mentions, reply)))
         return ", ".join(answers) or None
 
-    def _read_gold(self, gold: Any) -> list[str]:
+    def _accepted(self, value: Any) -> list[str]:
         # Text that looks like a list may also be the very text to write.
-        texts = dict.fromkeys([gold_text(gold), *gold_items(gold)])
+        texts = dict.fromkeys([as_text(value), *as_texts(value)])
         return [self._normalised(text) for text in texts if text]
 
     def _normalised(self, text: str) -> str:
@@ -57,7 +57,7 @@ class ExactMatchReward(GoldReward):
 
 
 class RegexReward(Reward):
-    """1 if a pattern is found in the text or, given a column, if it captures the gold answer.
+    """1 if a pattern is found in the text or, given a column, captures the reference answer.
 
     Args:
         pattern: A Python regular expression. Flags go inside it, as in `(?s)`.
@@ -75,12 +75,11 @@ class RegexReward(Reward):
         except regex.error as error:
             raise InputError(f"its pattern {pattern!r} is not valid: {error}.") from error
         if column is not None and not self._pattern.groups:
-            raise InputError("with a column, its pattern needs a (group) around the answer.")
+            raise InputError("with a column, its pattern needs a (group) around the final answer.")
         self._timeout = timeout
         self._captured = None if column is None else _Captured(self._pattern, column, timeout)
 
     def check(self, task: Task) -> None:
-        """Check the gold answer, if there is a column."""
         if self._captured is not None:
             self._captured.check(task)
 
@@ -107,15 +106,15 @@ class _Captured(ExactMatchReward):
         return self._commit([Mention(m[1], *m.span()) for m in found if m[1]], reply)
 
 
-class MultipleChoiceReward(GoldReward):
-    r"""1 if the reply chooses the gold letter and no other, and otherwise 0.
+class MultipleChoiceReward(ReferenceReward):
+    r"""1 if the reply chooses the correct letter and no other, and otherwise 0.
 
     The choice is a capital letter in `\boxed{...}` or `<answer>...</answer>`, or else after "answer
     is" or "Answer:", or else at the start of a line, as in "B) Paris".
 
     Args:
-        column: The column of the gold: a letter, or an integer that counts from 0 for A. By
-            default, as for `math`.
+        column: The column of the reference answer: a letter, or an integer that counts from 0 for
+            A. By default, as for `math`.
     """
 
     @validate_call
@@ -133,8 +132,8 @@ class MultipleChoiceReward(GoldReward):
         letters = set(re.findall("[A-Z]", " ".join(standing(mentions, reply))))
         return ", ".join(sorted(letters)) or None
 
-    def _read_gold(self, gold: Any) -> list[str]:
-        items = gold_items(gold)
+    def _accepted(self, value: Any) -> list[str]:
+        items = as_texts(value)
         text = items[0] if len(items) == 1 else ""
         # A table holds an index as text, and a column with gaps holds it as a float.
         if index := re.fullmatch(r"(\d\d?)(?:\.0+)?", text):

@@ -1,4 +1,4 @@
-"""Reading the gold answer of a row, and the base of the rewards that compare with it."""
+"""Reading the reference answer of a row, and the base of the rewards that compare with it."""
 
 import re
 from abc import abstractmethod
@@ -12,7 +12,7 @@ from thinkrl.rewards.base import Failure, Reward, Score, Verdict
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 
-_GOLD_COLUMNS = ("answer", "ground_truth", "final_answer", "solution", "target")
+_USUAL_COLUMNS = ("answer", "ground_truth", "final_answer", "solution", "target")
 _WARN_AT = (1, 2, 3, 10, 100, 1000, 10_000, 100_000)
 _HOPELESS_AFTER = 20
 # Such as #DIV/0!, #N/A and #WERT!, and the row of signs in a column that is too narrow.
@@ -25,18 +25,18 @@ _ESCAPE = re.compile(r"""\\(?:([\\"'])|u([0-9a-f]{4}))""")
 
 
 class Outcome(StrEnum):
-    """How an answer compares with the gold one."""
+    """How a final answer compares with the reference answer."""
 
     CORRECT = "correct"
     WRONG = "wrong"
     NO_ANSWER = "no_answer"
 
 
-class GoldReward(Reward):
-    """Gives 1 if a text's final answer matches a gold one in the row, and otherwise 0.
+class ReferenceReward(Reward):
+    """Gives 1 if a text's final answer matches a reference answer in the row, and otherwise 0.
 
     Args:
-        column: The gold answer's column. By default, the first of the usual ones in the row.
+        column: The reference answer's column. By default, the first of the usual ones in the row.
     """
 
     def __init__(self, column: str | None) -> None:
@@ -46,83 +46,79 @@ class GoldReward(Reward):
 
     @abstractmethod
     def final_answer(self, text: str) -> str | None:
-        """Return the answer that a text commits to, or None. Several are joined into a list."""
+        """Return the final answer of a text, or None. Several are joined into a list."""
 
     def equivalent(self, first: str, second: str) -> bool:
-        """Return whether two final answers are the same answer."""
+        """Return whether two final answers are the same."""
         return first == second
 
     def check(self, task: Task) -> None:
-        """Stop if the row has no gold column, and warn if its gold cannot be read."""
+        """Stop if the row has no reference answer, and warn if it cannot be read."""
         name = self._column_of(task)
-        gold = task.row.columns[name]
-        if self._read_gold(gold):
+        value = task.row.columns[name]
+        if self._accepted(value):
             self._has_read_one = True
         elif task.row.place not in self._unreadable:
             self._unreadable.add(task.row.place)
             count = len(self._unreadable)
             if count >= _HOPELESS_AFTER and not self._has_read_one:
                 raise InputError(
-                    f"none of the first {count} values of '{name}' can be read as an answer, such "
-                    f"as {gold!r:.60}{self._why_unreadable(gold)}. If they are not the answers, "
-                    "name the right column with the reward's option 'column'."
+                    f"none of the first {count} values of '{name}' can be read as a reference "
+                    f"answer, such as {value!r:.60}{self._why_unreadable(value)}. If it is the "
+                    "wrong column, name the right one with the reward's option 'column'."
                 )
             if count in _WARN_AT:
                 logger.warning(
-                    f"{task.row.place}: {self._complaint(gold)} ({count} so far). Answers to such "
-                    "rows get no score. Repair or remove them."
+                    f"{task.row.place}: {self._complaint(value)} ({count} so far). Completions of "
+                    "such rows get no score. Repair or remove them."
                 )
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
-        scores: list[Score] = []
-        for episode in episodes:
-            try:
-                gold = episode.task.row.columns[self._column_of(episode.task)]
-            except InputError as error:
-                scores.append(Failure(str(error).rstrip(".")))
-            else:
-                scores.append(
-                    self.grade(self._text_of(episode) if episode.has_replied else "", gold)
-                )
-        return scores
+        return [self._score(episode) for episode in episodes]
 
     def grade(self, completion: str, gold: Any) -> Verdict | Failure:
-        """Score one text against one gold answer, as a row would hold it.
+        """Score one completion against `gold`, a reference answer as a row would hold it.
 
         Returns:
             A verdict of 1 or 0, whose outcome is "correct", "wrong" or "no_answer", or a failure
-            if the gold cannot be read or compared.
+            if the reference answer cannot be read or compared.
         """
-        accepted = self._read_gold(gold)
-        if not accepted:
-            return Failure(self._complaint(gold), is_known=self._has_read_one)
-        return self._judge(completion, accepted)
+        if accepted := self._accepted(gold):
+            return self._judge(completion, accepted)
+        return Failure(self._complaint(gold), is_known=self._has_read_one)
 
     @abstractmethod
-    def _read_gold(self, gold: Any) -> list[str]:
-        """Return the answers that a column's value accepts: none if it cannot be read."""
+    def _accepted(self, value: Any) -> list[str]:
+        """Return the final answers that a column's value accepts: none if it cannot be read."""
+
+    def _score(self, episode: Episode) -> Score:
+        try:
+            value = episode.task.row.columns[self._column_of(episode.task)]
+        except InputError as error:
+            return Failure(str(error).rstrip("."))
+        return self.grade(self._text_of(episode) if episode.has_replied else "", value)
 
     def _judge(self, completion: str, accepted: list[str]) -> Verdict | Failure:
         answer = self.final_answer(completion)
         if answer is None:
             return Verdict(0.0, Outcome.NO_ANSWER)
-        return verdict_of(any(self.equivalent(gold, answer) for gold in accepted))
+        return verdict_of(any(self.equivalent(reference, answer) for reference in accepted))
 
     def _text_of(self, episode: Episode) -> str:
         return episode.reply
 
-    def _why_unreadable(self, gold: Any) -> str:
-        """Return a clause for a gold that looks readable and is not."""
+    def _why_unreadable(self, value: Any) -> str:
+        """Return a clause for a reference answer that looks readable and is not."""
         return ""
 
-    def _complaint(self, gold: Any) -> str:
-        return f"the gold answer {gold!r:.60} cannot be read{self._why_unreadable(gold)}"
+    def _complaint(self, value: Any) -> str:
+        return f"the reference answer {value!r:.60} cannot be read{self._why_unreadable(value)}"
 
     def _column_of(self, task: Task) -> str:
         columns = task.row.columns
-        name = gold_column(columns, self._column)
+        name = reference_column(columns, self._column)
         if name is None:
-            wanted = self._column or _GOLD_COLUMNS[0]
+            wanted = self._column or _USUAL_COLUMNS[0]
             raise InputError(
                 f"it needs a column '{wanted}', but the row has only: "
                 f"{', '.join(columns)}. Name yours with data.columns.{wanted}=NAME."
@@ -130,34 +126,36 @@ class GoldReward(Reward):
         return name
 
 
-def gold_column(columns: Mapping[str, Any], chosen: str | None) -> str | None:
-    """Return the name of a row's gold column, the `chosen` or a usual one, if the row has it."""
-    present = [name for name in (_GOLD_COLUMNS if chosen is None else (chosen,)) if name in columns]
+def reference_column(columns: Mapping[str, Any], chosen: str | None) -> str | None:
+    """Return the column of a row's reference answer, the `chosen` or a usual one, if it has one."""
+    present = [
+        name for name in (_USUAL_COLUMNS if chosen is None else (chosen,)) if name in columns
+    ]
     # In a table that was merged from several, the other tables' columns are null.
     return min(present, key=lambda name: columns[name] is None, default=None)
 
 
 def verdict_of(is_correct: bool) -> Verdict:
-    """Return the verdict on an answer that was given."""
+    """Return the verdict on a final answer that was given."""
     return Verdict(1.0, Outcome.CORRECT) if is_correct else Verdict(0.0, Outcome.WRONG)
 
 
-def gold_text(gold: Any) -> str:
+def as_text(value: Any) -> str:
     """Return a column's text or number as text, and an error cell or anything else as ""."""
-    if isinstance(gold, float | Decimal):
-        number = Decimal(str(gold))
+    if isinstance(value, float | Decimal):
+        number = Decimal(str(value))
         return format(number, "f") if number.is_finite() else ""
-    text = str(gold).strip() if isinstance(gold, str | int) else ""
+    text = str(value).strip() if isinstance(value, str | int) else ""
     return "" if _ERROR_CELL.fullmatch(text) else text
 
 
-def gold_items(gold: Any) -> list[str]:
-    """Return a gold, or each of a list of golds, as text. A table holds such a list as text."""
-    if isinstance(gold, str) and _LIST_AS_TEXT.fullmatch(gold.strip()):
+def as_texts(value: Any) -> list[str]:
+    """Return a column's value, or each in its list, as text. A table holds a list as text."""
+    if isinstance(value, str) and _LIST_AS_TEXT.fullmatch(value.strip()):
         # LaTeX is written with doubled backslashes or without, and `\frac` is no form feed.
-        quoted = _QUOTED.findall(gold)
-        gold = [_unescaped(text[1:-1]) for text in quoted] or [gold.strip()[1:-1]]
-    return [gold_text(item) for item in (gold if isinstance(gold, list | tuple) else [gold])]
+        quoted = _QUOTED.findall(value)
+        value = [_unescaped(text[1:-1]) for text in quoted] or [value.strip()[1:-1]]
+    return [as_text(item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _unescaped(text: str) -> str:

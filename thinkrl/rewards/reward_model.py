@@ -1,32 +1,28 @@
 """The `reward_model` reward: the score of a sequence-classification model."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt, validate_call
-from transformers import PreTrainedModel
 
-from thinkrl.data.batch import Batch
 from thinkrl.data.prompt_format import prompt_format, reads_reasoning
 from thinkrl.data.prompts import PromptRenderer
-from thinkrl.data.records import Episode, Message, Trace
-from thinkrl.models.config import DeviceMap, ModelConfig
+from thinkrl.data.records import Episode
+from thinkrl.models.config import DeviceMap
 from thinkrl.models.loading.placement import input_device
-from thinkrl.models.loading.source import ModelSource
-from thinkrl.models.policies.scalar import ScalarPolicy, final_rewards, is_scalar_decoder
-from thinkrl.peft.adapters import load_for_inference
-from thinkrl.rewards.base import Failure, Reward, Score
+from thinkrl.models.policies.scalar import is_scalar_decoder
+from thinkrl.rewards.base import Failure, Reward, Score, unless_failed
 from thinkrl.rewards.labels import LabelScore
+from thinkrl.rewards.scoring_model import Encoded, ScoringModel, as_text, open_source
 from thinkrl.utils.errors import InputError
 
 
 class RewardModelReward(Reward):
     """The score of a reward model: one that ThinkRL trained, or any sequence classifier.
 
-    The model reads the text of the prompt and the answer with its own tokenizer: in its chat
+    The model reads the text of the prompt and the completion with its own tokenizer: in its chat
     template, or for an encoder as a pair of sentences. With one output, the score is that logit;
     with several, it is the probability of one label. Text that is too long is a failure.
 
@@ -59,17 +55,14 @@ class RewardModelReward(Reward):
         max_tokens_per_microbatch: PositiveInt = 4096,
         trust_remote_code: bool = False,
     ) -> None:
-        settings = ModelConfig(
-            name=str(model),
-            device=device,
-            device_map=device_map,
-            trust_remote_code=trust_remote_code,
+        source = open_source(
+            model, device=device, device_map=device_map, trust_remote_code=trust_remote_code
         )
-        self._source = source = ModelSource.open(settings, key="its model")
         if source.head_kind == "language":
             raise InputError(
                 f"'{model}' is not a sequence classifier. The reward_model algorithm trains one."
             )
+        self._scorer = ScoringModel(source)
         self._label = LabelScore.choose(source, label, class_index, output)
         data = prompt_format(source.tokenizer, chat=chat)
         self._max_tokens = max_tokens_per_microbatch
@@ -79,69 +72,54 @@ class RewardModelReward(Reward):
         self._renderer = PromptRenderer(source.tokenizer, data, source.context_length, 0)
 
     @torch.no_grad()
-    def score(self, episodes: Sequence[Episode]) -> list[Score]:
-        if self._policy is None:
-            return [self._classify(episode) for episode in episodes]
-        traces = [self._encode(episode) for episode in episodes]
-        batch = Batch.from_traces([trace for trace in traces if isinstance(trace, Trace)])
-        rewards = self._policy.score_in_parts(batch, self._max_tokens, ("rewards",)).rewards
-        logits = final_rewards(rewards, batch["loss_mask"]) if batch.num_rows else torch.empty(0)
-        scores = iter(self._label.of(logits[:, None]).tolist())
-        return [trace if isinstance(trace, Failure) else next(scores) for trace in traces]
+    def score(self, episodes: Sequence[Episode]) -> Sequence[Score]:
+        # A decoder with one score takes the fast path, where a group's prompt is read once.
+        if is_scalar_decoder(self._scorer.model):
+            return unless_failed(self._rate, [self._encode(episode) for episode in episodes])
+        return [self._classify(episode) for episode in episodes]
 
-    @cached_property
-    def _model(self) -> PreTrainedModel:
-        """Loaded at first use, so that faults in the data are reported first."""
-        return load_for_inference(self._source, self._source.head_kind)
+    def _rate(self, texts: Sequence[Encoded]) -> list[float]:
+        return self._label.of(self._scorer.logits(texts, self._max_tokens)[:, None]).tolist()
 
-    @cached_property
-    def _policy(self) -> ScalarPolicy | None:
-        """A decoder with one score takes the fast path, where a group's prompt is read once."""
-        return ScalarPolicy(self._model) if is_scalar_decoder(self._model) else None
-
-    def _encode(self, episode: Episode) -> Trace | Failure:
+    def _encode(self, episode: Episode) -> Encoded | Failure:
         renderer, columns = self._renderer, episode.task.row.columns
         turns = list(episode.replies)
         if reads_reasoning(renderer.tokenizer):
             whole = episode.opening + episode.completion
             turns = [*episode.turns[:-1], {**episode.turns[-1], "content": whole}]
-        *context, answer = renderer.as_messages([*episode.task.messages, *turns])
+        *context, last = renderer.as_messages([*episode.task.messages, *turns])
         if renderer.is_chat(columns["prompt"], {}):
             try:
-                trace = renderer.chat.transcript(renderer.conversation([*context, answer], columns))
+                trace = renderer.chat.transcript(renderer.conversation([*context, last], columns))
             except InputError as error:
                 return Failure(str(error).rstrip("."))
         else:
-            trace = renderer.chat.text_trace(_as_text(context), answer["content"], keep_tail=True)
+            trace = renderer.chat.text_trace(as_text(context), last["content"], keep_tail=True)
         # transformers reads a classifier at its last token that is not the pad token.
         token_ids = list(trace.token_ids)
-        pad_token_id = self._model.config.get_text_config().pad_token_id
+        pad_token_id = self._scorer.model.config.get_text_config().pad_token_id
         while len(token_ids) > 2 and token_ids[-1] == pad_token_id:
             token_ids.pop()
-        mask = (False,) * (len(token_ids) - 1) + (True,)
-        return self._check_length(len(token_ids)) or Trace(tuple(token_ids), mask)
+        return self._check_length(len(token_ids)) or Encoded(token_ids, [len(token_ids) - 1])
 
     def _classify(self, episode: Episode) -> Score:
-        tokenizer = self._source.tokenizer
-        if hasattr(self._model, "score"):
-            if isinstance(trace := self._encode(episode), Failure):
-                return trace
-            inputs = {"input_ids": torch.tensor([trace.token_ids])}
+        model, tokenizer = self._scorer.model, self._renderer.tokenizer
+        # transformers tells a decoder from an encoder only by the name of the head.
+        if hasattr(model, "score"):
+            if isinstance(text := self._encode(episode), Failure):
+                return text
+            inputs = {"input_ids": torch.tensor([text.token_ids])}
         else:
             *context, last = *episode.task.messages, *episode.replies
-            prompt, answer = [_as_text(context)], [last["content"]]
-            inputs = tokenizer(prompt, answer, return_tensors="pt", verbose=False)
+            pair = [as_text(context)], [last["content"]]
+            inputs = tokenizer(*pair, return_tensors="pt", verbose=False)
         if failure := self._check_length(inputs["input_ids"].shape[1]):
             return failure
-        inputs = {name: values.to(input_device(self._model)) for name, values in inputs.items()}
-        return float(self._label.of(self._model(**inputs).logits)[0])
+        inputs = {name: values.to(input_device(model)) for name, values in inputs.items()}
+        return float(self._label.of(model(**inputs).logits)[0])
 
     def _check_length(self, length: int) -> Failure | None:
         if length <= self._max_length:
             return None
         count = self._renderer.counted(length)
         return Failure(f"the text has {count} tokens, and the model takes {self._max_length}")
-
-
-def _as_text(messages: Sequence[Message]) -> str:
-    return "\n\n".join(str(message["content"]) for message in messages)

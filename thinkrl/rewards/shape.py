@@ -1,4 +1,4 @@
-"""Rewards for the shape of an answer, whatever it says: `format` and `length`."""
+"""Rewards for the shape of a completion, whatever it says: `format` and `length`."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -82,5 +82,5 @@ class LengthReward(Reward):
         if self._unit != "tokens":
             length = len(text.split() if self._unit == "words" else text)
         elif (length := len(episode.completion_ids)) == 0 and text:
-            return Failure("the answer came without its tokens; set unit to words or characters")
+            return Failure("the completion has no tokens; set unit to words or characters")
         return max(-1.0, min(0.0, (self._free - length) / (self._limit - self._free)))

@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from thinkrl.data.records import Episode, Task, Trace, answered
+from thinkrl.data.records import Episode, Task
 from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.rewards.base import Failure, Reward, Score, Verdict
 from thinkrl.rewards.calling import as_number, refusing_exit
@@ -21,7 +21,52 @@ from thinkrl.utils.errors import InputError, blaming, describe_exception
 from thinkrl.utils.logging import WarnOnce
 
 _SUM = "weighted sum"
-_MADE_UP_ANSWERS = ("42", "<think>Let me see.</think> <answer>\\boxed{42}</answer>\n#### 42", "{}")
+
+
+class _Entry:
+    """One reward of the section, whose methods are called within its deadline."""
+
+    def __init__(self, label: str, config: RewardConfig, num_steps: int) -> None:
+        self.config, self.name = config, f"Reward '{label}'"
+        with blaming(self.name):
+            self.reward = config.build(num_steps)
+        self.first_task: Task | None = None
+
+    def asks(self, episode: Episode) -> bool:
+        """An episode whose environment or step scorer failed is not put to any reward."""
+        return not episode.failures and self.config.applies_to(episode.task)
+
+    def call(self, method: Callable[[], Any]) -> Any:
+        is_function = isinstance(self.reward, FunctionReward)
+        deadline = self.config.deadline if is_function else self.config.deadline_of(self.reward)
+        return method() if deadline is None else call_within(deadline, method)
+
+    def score(self, groups: Sequence[Sequence[Episode]]) -> list[Score | Noted]:
+        everything = [episode for group in groups for episode in group]
+        episodes = [episode for episode in everything if self.asks(episode)]
+        score = partial(self.reward.score, episodes)
+        if not isinstance(self.reward, FunctionReward):  # Its calls each have their own deadline.
+            score = partial(self.call, score)
+        try:
+            returned = score() if episodes else []
+        except USER_ERRORS as error:
+            returned = [Failure(describe_exception(error))] * len(episodes)
+        if not isinstance(returned, Sized) or len(returned) != len(episodes):
+            raise InputError(
+                f"{self.name} must return a list with one score for each of the "
+                f"{len(episodes)} completions, but returned {returned!r:.60}."
+            )
+        scores = map(_as_score, returned)
+        return [next(scores) if self.asks(episode) else None for episode in everything]
+
+    def state_dict(self) -> Any:
+        try:
+            return json.loads(json.dumps(self.call(self.reward.state_dict)))
+        except USER_ERRORS as error:
+            raise InputError(
+                f"{self.name}: its state_dict failed with {describe_exception(error)}. "
+                "It must return a dict of numbers, text, lists and dicts."
+            ) from error
 
 
 class WeightedRewards:
@@ -42,51 +87,38 @@ class WeightedRewards:
         num_steps: int = 0,
     ) -> None:
         self._ranks = ranks
-        self._rewards: dict[str, Reward] = {}
-        self._configs: dict[str, RewardConfig] = {}
-        self._first_tasks: dict[str, Task] = {}
+        self._entries: dict[str, _Entry] = {}
         self._num_checked = self._num_without_reward = 0
         self._first_without_reward = ""
         self._max_failure_rate = max_failure_rate
         self._warn = WarnOnce()
         for number, config in enumerate(configs, start=1):
             label = config.label or config.default_label
-            if label in self._rewards:
+            if label in self._entries:
                 label = f"{label}_{number}"
-            with blaming(f"Reward '{label}'"):
-                self._rewards[label] = config.build(num_steps)
-            self._configs[label] = config
+            self._entries[label] = _Entry(label, config, num_steps)
 
     def check(self, task: Task) -> None:
         """Check that every reward could score this task."""
         self._num_checked += 1
-        if not any(config.applies_to(task) for config in self._configs.values()):
+        if not (entries := self._entries_for(task)):
             self._num_without_reward += 1
             self._first_without_reward = self._first_without_reward or task.row.place
-        for label, reward in self._rewards.items():
-            if not self._configs[label].applies_to(task):
-                continue
-            with (
-                blaming(f"{task.row.place}: reward '{label}' cannot score this row"),
-                refusing_exit("its check"),
-            ):
-                reward.check(task)
-            self._first_tasks.setdefault(label, task)
+        for label, entry in entries.items():
+            subject = f"{task.row.place}: reward '{label}' cannot score this row"
+            with blaming(subject), refusing_exit("its check"):
+                entry.reward.check(task)
+            entry.first_task = entry.first_task or task
 
     def finish_checks(self, *, warn_of_unscored_rows: bool = True) -> None:
         """After `check` has seen every task, check that each reward can score some of them."""
-        for label, reward in self._rewards.items():
-            if label not in self._first_tasks:
-                raise InputError(f"Reward '{label}': no row has {self._configs[label].only}.")
-            if not isinstance(reward, FunctionReward):
-                continue
-            for name in reward.missing_columns:
-                raise InputError(
-                    f"Reward '{label}' takes '{name}', but no row has such a column. Name yours "
-                    f"with data.columns.{name}=NAME, or give the parameter a default."
-                )
-            if self._configs[label].rehearse:
-                self._rehearse(label, self._first_tasks[label])
+        for entry in self._entries.values():
+            if entry.first_task is None:
+                raise InputError(f"{entry.name}: no row has {entry.config.only}.")
+            if isinstance(entry.reward, FunctionReward):
+                entry.reward.check_columns(entry.name)
+                if entry.config.rehearse:
+                    entry.reward.rehearse(entry.name, entry.first_task)
         if self._num_without_reward and warn_of_unscored_rows:
             self._warn(
                 "no reward",
@@ -105,15 +137,13 @@ class WeightedRewards:
         episodes = [episode for group in groups for episode in group]
         self._check_rollouts(episodes)
         columns = {}
-        for label, config in self._configs.items():
-            scores = self._ranks.spread(partial(self._score_with, label), groups, "scoring answers")
-            # The share is of the answers that it was asked about.
-            asked = [(e, s) for e, s in zip(episodes, scores, strict=True) if _asks(config, e)]
-            failures = [
-                (e, s.reason) for e, s in asked if isinstance(s, Failure) and not s.is_known
-            ]
+        for label, entry in self._entries.items():
+            scores = self._ranks.spread(entry.score, groups, "scoring completions")
+            # The share is of the completions that it was asked about.
+            asked = [(e, s) for e, s in zip(episodes, scores, strict=True) if entry.asks(e)]
+            failed = [(e, s.reason) for e, s in asked if isinstance(s, Failure) and not s.is_known]
             fix = "Fix it, or have it return None where it cannot judge."
-            self._check_failures(f"Reward '{label}'", failures, len(asked), fix)
+            self._check_failures(entry.name, failed, len(asked), fix)
             columns[label] = iter(scores)
         scored = [
             [self._combine(e, {label: next(c) for label, c in columns.items()}) for e in group]
@@ -124,13 +154,11 @@ class WeightedRewards:
 
     def first_for(self, task: Task) -> tuple[str, Reward | None]:
         """Return the first reward that applies to a task, with its label."""
-        label = next((k for k, config in self._configs.items() if config.applies_to(task)), "")
-        return label, self._rewards.get(label)
+        return next(((k, e.reward) for k, e in self._entries_for(task).items()), ("", None))
 
     def applying_to(self, task: Task) -> dict[str, tuple[Reward, float]]:
         """Return each reward that applies to a task, with its weight, by label."""
-        configs = ((k, config) for k, config in self._configs.items() if config.applies_to(task))
-        return {label: (self._rewards[label], config.weight) for label, config in configs}
+        return {k: (e.reward, e.config.weight) for k, e in self._entries_for(task).items()}
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of each reward's state on each rank. Every rank must call it."""
@@ -139,79 +167,30 @@ class WeightedRewards:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned. If there are more ranks now, they share states."""
         own = state["ranks"][self._ranks.index % len(state["ranks"])]
-        for label, reward in self._rewards.items():
+        for label, entry in self._entries.items():
             if own.get(label):
-                with refusing_exit(f"Reward '{label}': its load_state_dict"):
-                    self._call(label, partial(reward.load_state_dict, own[label]))
+                with refusing_exit(f"{entry.name}: its load_state_dict"):
+                    entry.call(partial(entry.reward.load_state_dict, own[label]))
 
     def close(self) -> None:
         """Close every reward."""
-        for label, reward in self._rewards.items():
+        for label, entry in self._entries.items():
             try:
-                self._call(label, reward.close)
+                entry.call(entry.reward.close)
             except (DeadlineError, SystemExit) as error:
                 self._warn(label, f"Closing reward '{label}': {describe_exception(error)}.")
 
-    def _call(self, label: str, method: Callable[[], Any]) -> Any:
-        """Call a reward's method, within the deadline if it is a user's own."""
-        config, reward = self._configs[label], self._rewards[label]
-        is_function = isinstance(reward, FunctionReward)
-        deadline = config.deadline if is_function else config.deadline_of(reward)
-        return method() if deadline is None else call_within(deadline, method)
-
-    def _ask(self, label: str, episodes: Sequence[Episode]) -> Any:
-        reward = self._rewards[label]
-        score = partial(reward.score, episodes)
-        try:
-            # A function's calls each have a deadline of their own.
-            return score() if isinstance(reward, FunctionReward) else self._call(label, score)
-        except USER_ERRORS as error:
-            return [Failure(describe_exception(error))] * len(episodes)
+    def _entries_for(self, task: Task) -> dict[str, _Entry]:
+        return {k: entry for k, entry in self._entries.items() if entry.config.applies_to(task)}
 
     def _own_states(self) -> dict[str, Any]:
-        states = {}
-        for label, reward in self._rewards.items():
-            try:
-                states[label] = json.loads(json.dumps(self._call(label, reward.state_dict)))
-            except USER_ERRORS as error:
-                raise InputError(
-                    f"Reward '{label}': its state_dict failed with {describe_exception(error)}. "
-                    "It must return a dict of numbers, text, lists and dicts."
-                ) from error
-        return states
-
-    def _rehearse(self, label: str, task: Task) -> None:
-        """Stop only for a failure that is the same whatever the answer, and so is the code's."""
-        trace = Trace(task.prompt_ids, (True,) * len(task.prompt_ids), finish_reason="stop_token")
-        reasons = set()
-        for text in _MADE_UP_ANSWERS:
-            scores = self._rewards[label].score([answered(task, text, trace)])
-            if not (isinstance(scores, list) and scores and isinstance(scores[0], Failure)):
-                return
-            reasons.add(scores[0].reason)
-        if len(reasons) == 1:
-            raise InputError(
-                f"Reward '{label}' failed on every made-up answer to {task.row.place}: "
-                f"{reasons.pop()}. Fix it, or set rehearse: false if it needs real answers."
-            )
-
-    def _score_with(self, label: str, groups: Sequence[Sequence[Episode]]) -> list[Score | Noted]:
-        config, everything = self._configs[label], [e for group in groups for e in group]
-        episodes = [episode for episode in everything if _asks(config, episode)]
-        returned = self._ask(label, episodes) if episodes else []
-        if not hasattr(returned, "__len__") or len(returned) != len(episodes):
-            raise InputError(
-                f"Reward '{label}' must return a list with one score for each of the "
-                f"{len(episodes)} completions, but returned {returned!r:.60}."
-            )
-        scores = map(_as_score, returned)
-        return [next(scores) if _asks(config, episode) else None for episode in everything]
+        return {label: entry.state_dict() for label, entry in self._entries.items()}
 
     def _check_rollouts(self, episodes: Sequence[Episode]) -> None:
         for part in dict.fromkeys(part for episode in episodes for part in episode.failures):
             failures = [(e, e.failures[part]) for e in episodes if part in e.failures]
             self._check_failures(f"The {part}", failures, len(episodes), "Fix it.")
-        is_read = any(isinstance(reward, EnvironmentReward) for reward in self._rewards.values())
+        is_read = any(isinstance(e.reward, EnvironmentReward) for e in self._entries.values())
         if not is_read and any(episode.environment_reward for episode in episodes):
             self._warn("unread", "The environment's rewards count only with rewards=[environment].")
 
@@ -232,18 +211,18 @@ class WeightedRewards:
         if failures:
             episode, reason = failures[0]
             message = (
-                f"{subject} failed on {len(failures)} of {total} answers, first on "
+                f"{subject} failed on {len(failures)} of {total} completions, first on "
                 f"{episode.task.row.place}: {reason}."
             )
             if len(failures) > self._max_failure_rate * total:
                 raise InputError(f"{message} {fix}")
-            self._warn(subject, f"{message} Such answers get no score.")
+            self._warn(subject, f"{message} Such completions get no score.")
 
     def _combine(self, episode: Episode, noted: dict[str, Score | Noted]) -> Episode:
         scores = {k: s.score if isinstance(s, Noted) else s for k, s in noted.items()}
         failures = {k: score.reason for k, score in scores.items() if isinstance(score, Failure)}
         rewards = {label: _value_of(score) for label, score in scores.items()}
-        given = [self._configs[k].weight * v for k, v in rewards.items() if v is not None]
+        given = [self._entries[k].config.weight * v for k, v in rewards.items() if v is not None]
         total = as_number(math.fsum(given) if all(map(math.isfinite, given)) else math.inf)
         if isinstance(total, Failure):
             failures[_SUM] = total.reason
@@ -258,11 +237,6 @@ class WeightedRewards:
             metrics={**episode.metrics, **metrics},
             reward=_value_of(total) if given and not failures else None,
         )
-
-
-def _asks(config: RewardConfig, episode: Episode) -> bool:
-    """An episode whose environment or step scorer failed is not put to any reward."""
-    return not episode.failures and config.applies_to(episode.task)
 
 
 def _is_flat_by_rounding(group: Sequence[Episode]) -> bool:

@@ -38,11 +38,19 @@ _CHARACTER = re.compile(f"{_SPELLING.pattern}|(?P<plain>.)")
 _known_keys: set[str] = set()
 
 
-def find_secrets(settings: Any, path: str = "") -> Iterator[tuple[str, str]]:
+def find_secrets(settings: Any, path: str = "", name: str = "") -> Iterator[tuple[str, str]]:
     """Yield the dotted name and the value of each setting that holds a key, or held one."""
-    for place, name, text in _texts(settings, path, path.rpartition(".")[2]):
-        if _is_secret(name, text):
-            yield place, text
+    name = name or path.rpartition(".")[2]
+    if name in _PUBLIC_SECTIONS:
+        return
+    if isinstance(settings, Mapping):
+        for key, value in settings.items():
+            yield from find_secrets(value, f"{path}.{key}".lstrip("."), str(key))
+    elif isinstance(settings, list | tuple):
+        for index, item in enumerate(settings):
+            yield from find_secrets(item, f"{path}.{index}", name)
+    elif isinstance(settings, str) and _is_secret(name, settings):
+        yield path, settings
 
 
 def hide_secrets(settings: Any, name: str = "") -> Any:
@@ -90,19 +98,6 @@ def _is_secret(name: str, text: str) -> bool:
     if text == HIDDEN or _KEY_IN_VALUE.search(text) or (text and _SECRET_NAME.search(name)):
         return True
     return bool(_DOUBTFUL_NAME.search(name) and _RANDOM_TEXT.fullmatch(text))
-
-
-def _texts(node: Any, path: str, name: str) -> Iterator[tuple[str, str, str]]:
-    if name in _PUBLIC_SECTIONS:
-        return
-    if isinstance(node, str):
-        yield path, name, node
-    elif isinstance(node, Mapping):
-        for key, value in node.items():
-            yield from _texts(value, f"{path}.{key}".lstrip("."), str(key))
-    elif isinstance(node, list | tuple):
-        for index, item in enumerate(node):
-            yield from _texts(item, f"{path}.{index}", name)
 
 
 @lru_cache(maxsize=64)

@@ -93,7 +93,7 @@ def test_a_final_fault_is_neither_retried_nor_cached(server, reply, reason, is_g
 
 
 def test_waits_double_up_to_a_cap_and_then_it_gives_up(server, monkeypatch):
-    monkeypatch.setattr("thinkrl.integration.http.client._FIRST_WAIT_SECONDS", 1)
+    monkeypatch.setattr("thinkrl.integration.http.client._BACKOFF.multiplier", 1)
     server.respond = lambda body: (500, fault(500, "broken"))
     chat = client(server, retries=7)
     waits = recorded_waits(chat, monkeypatch)
@@ -121,12 +121,40 @@ def test_a_server_that_only_sends_spaces_times_out_and_is_given_up(server):
             time.sleep(0.01)
 
     server.respond = lambda body: stall
-    chat, general = client(server, timeout=0.05, retries=0), []
-    for _ in range(8):
+    chat = client(server, timeout=1, retries=0)
+
+    def is_general(_):
         with pytest.raises(ChatError, match="Raise timeout") as raised:
             chat.complete(HELLO)
-        general.append(raised.value.is_general)
-    assert general == [False] * 7 + [True]
+        return raised.value.is_general
+
+    with ThreadPoolExecutor(8) as pool:
+        assert sorted(pool.map(is_general, range(8))) == [False] * 7 + [True]
+
+
+def test_closing_ends_the_wait_for_a_retry(server):
+    asked = threading.Event()
+    server.respond = lambda body: asked.set() or (429, fault(429), {"Retry-After": "200"})
+    chat = client(server)
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(chat.complete, HELLO)
+        asked.wait(30)
+        chat.close()
+        with pytest.raises(ChatError, match="closed"):
+            reply.result(30)
+    assert len(server.bodies) == 1
+
+
+def test_a_client_works_inside_a_coroutine_and_after_a_fork(server):
+    program = (
+        "import asyncio, os, signal, sys; from thinkrl.integration import ChatClient, ChatConfig\n"
+        "chat = ChatClient(ChatConfig(url=sys.argv[1], model='m'))\n"
+        "async def ask(): print(chat.complete([]).text, flush=True)\n"
+        "asyncio.run(ask())\n"
+        "os.wait() if os.fork() else (signal.alarm(30), asyncio.run(ask()))"
+    )
+    command = [sys.executable, "-c", program, server.url]
+    assert subprocess.run(command, capture_output=True, check=True).stdout == b"fine\nfine\n"
 
 
 def test_a_server_that_is_not_up_is_named(server):

@@ -131,7 +131,8 @@ def test_ctrl_c_keeps_the_reply_in_flight(run, server, monkeypatch):
     assert "calls in flight" in errors
     # As the interpreter does at its exit.
     for thread in set(threading.enumerate()) - threads:
-        thread.join(30)
+        if not thread.daemon:
+            thread.join(30)
     assert "2 replies from the cache" in run("rubrics", rows)[2]
     assert len(server.questions) == len(set(server.questions)) == 1 + 9
 
@@ -145,13 +146,25 @@ def test_ctrl_c_keeps_the_reply_in_flight(run, server, monkeypatch):
         ("rubrics", [{"text": "q"}], "o.csv", "must end in"),
         ("rubrics", [{"text": "q"}], "in.jsonl/o.json", "cannot make in.jsonl"),
         ("rubrics", [{"id": 1}, {"id": "a"}], "o.parquet", "Write .jsonl instead"),
-        ("pairs", [{"prompt": "q", "completion": "a"}] * 2, "o.json", "two different answers"),
+        ("pairs", [{"prompt": "q", "completion": "a"}] * 2, "o.json", "two different completions"),
     ],
 )
 def test_faulty_input_costs_no_call(run, server, command, rows, out, message):
     status, _, errors = run(command, rows, out=out)
     assert (status, server.bodies) == (2, [])
     assert message in errors
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--header-line", 2), "--header-line has no effect on a .jsonl file"),
+        (("--encoding", "none"), "--encoding: 'none' is no encoding"),
+        (("--split", "test"), "--data: a single file has no split"),
+    ],
+)
+def test_a_fault_in_the_source_names_its_flag(run, flags, message):
+    assert message in run("rubrics", [{"text": "q"}], *flags)[2]
 
 
 def test_the_connection_test_always_calls(cli, server):

@@ -13,8 +13,7 @@ from thinkrl.data.records import Trace
 from thinkrl.rewards.judging.config import JudgeConfig
 from thinkrl.rewards.judging.items import RUBRIC_FORM
 from thinkrl.rewards.judging.prompts import RATING_FORM, WINNER_FORM
-from thinkrl.rewards.judging.reward import JudgeReward
-from thinkrl.rewards.judging.rubric import RubricReward
+from thinkrl.rewards.judging.scorers import JudgeReward, RubricReward
 from thinkrl.sampling.local import LocalSampler
 
 # Its end of turn is spelled like no common one, so only the tokenizer can tell that it is special.

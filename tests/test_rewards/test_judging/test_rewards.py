@@ -9,13 +9,11 @@ from hypothesis import strategies as st
 import thinkrl
 from tests import tiny
 from tests.test_rewards.test_judging.stand_in import episode, fault, items, lines_of, said
-from thinkrl.integration.http.scorer import HttpScorer, ScorerConfig
 from thinkrl.rewards import Failure
 from thinkrl.rewards.judging.base import Case
 from thinkrl.rewards.judging.items import parse_rubric
 from thinkrl.rewards.judging.prompts import ask_for_rating
-from thinkrl.rewards.judging.reward import JudgeReward
-from thinkrl.rewards.judging.rubric import RubricReward
+from thinkrl.rewards.judging.scorers import JudgeReward, RubricReward
 from thinkrl.rewards.remote import HttpReward
 from thinkrl.utils.errors import InputError
 
@@ -179,16 +177,6 @@ def test_http_scores_in_batches_and_fails_only_what_is_unscored(server):
     assert [isinstance(score, Failure) for score in scores[2:]] == [True] * 6
     assert {"prompts": ["q", "q"], "completions": ["a", "b"]} in server.bodies
     assert set(server.paths) == {"/v1"}
-
-
-def test_a_step_scorer_must_score_every_step(server):
-    server.script = [{"scores": [[0.9, 0.1], [0.5], 0.5]}]
-    steps = [["a", "b"], ["c", "d"], ["e"]]
-    whole, short, bare = HttpScorer(ScorerConfig(url=server.url)).score_steps(["q"] * 3, steps)
-    assert server.bodies == [{"prompts": ["q"] * 3, "steps": steps}]
-    assert whole == [0.9, 0.1]
-    assert "list of 2" in str(short)
-    assert "list of 1" in str(bare)
 
 
 def test_a_run_trains_on_rubric_rewards_and_keeps_no_key(server, config, monkeypatch):

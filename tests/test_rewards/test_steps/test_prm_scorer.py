@@ -124,7 +124,11 @@ def test_the_qwen_format_needs_no_remote_code(tmp_path):
     assert_scores(build("prm", model=str(tmp_path)), expected)
 
 
-@pytest.mark.parametrize("peft", [None, {"method": "lora", "r": 4}], ids=["whole", "lora"])
+@pytest.mark.parametrize(
+    "peft",
+    [None, pytest.param({"method": "lora", "r": 4}, marks=pytest.mark.exhaustive)],
+    ids=["whole", "lora"],
+)
 def test_a_prm_learns_and_its_scorer_gives_the_loss_that_the_run_saw(peft, config, tmp_path):
     rng, rows = random.Random(0), []
     for number in range(420):

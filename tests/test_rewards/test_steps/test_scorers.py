@@ -112,14 +112,16 @@ def test_a_local_judge_gives_one_of_the_ten_ratings(tmp_path):
 
 
 def test_a_server_is_posted_each_distinct_solution_once(server):
-    server.script = [{"scores": [[0.9, 0.1], [0.5]]}]
+    server.script = [{"scores": [[0.9, 0.1], [0.5], 0.5]}]
     scorer = build("http", url=server.url)
     asked = [solution("q", "a", "b", start=start) for start in (0, 1)]
-    whole, last, short, empty = scorer.score([*asked, solution("r", "a", "b"), solution("s")])
+    asked += [solution("r", "a", "b"), solution("s"), solution("t", "c")]
+    whole, last, short, empty, bare = scorer.score(asked)
     scorer.close()
-    assert server.bodies == [{"prompts": ["q", "r"], "steps": [["a", "b"], ["a", "b"]]}]
+    assert server.bodies == [{"prompts": ["q", "r", "t"], "steps": [["a", "b"], ["a", "b"], ["c"]]}]
     assert (whole, last, empty) == ([0.9, 0.1], [0.1], [])
     assert "list of 2" in short.reason
+    assert "list of 1" in bare.reason
 
 
 @pytest.mark.parametrize(("name", "options"), [("http", {}), ("judge", {"model": "m"})])

@@ -79,7 +79,7 @@ def test_rows_that_cannot_be_graded_are_reported_first_and_left_out_of_accuracy(
     assert (result.metrics[0]["eval/reward"], result.metrics[0]["eval/unscored"]) == (0, 0.5)
     samples = tiny.read_jsonl(result.output_dir / "eval_samples.jsonl")[:4]
     assert [sample["reward"] for sample in samples] == [0, 0, None, None]
-    assert caplog.text.index("line 4: the gold answer") < caplog.text.index("Loading")
+    assert caplog.text.index("line 4: the reference answer") < caplog.text.index("Loading")
 
 
 def test_a_reward_that_keeps_raising_stops_the_run_with_its_line(config):

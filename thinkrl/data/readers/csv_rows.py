@@ -9,6 +9,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
+from thinkrl.config.settings import dotted
 from thinkrl.data.config import DataSource
 from thinkrl.data.readers.bounds import bounded_lines, too_large
 from thinkrl.data.readers.layouts import USUAL_COLUMNS, plain_name
@@ -56,7 +57,8 @@ def read_csv(
         warn_once(
             f"{path} title",
             f"{path}: the column names are on line {first + index}, so all up to line "
-            f"{first + index - 1} is left out as a title. If that is wrong, set {key}.header_line.",
+            f"{first + index - 1} is left out as a title. If that is wrong, set "
+            f"{dotted(key, 'header_line')}.",
         )
     if index < len(start):
         # Spaces after the delimiter are layout only if the header has them too.
@@ -133,8 +135,8 @@ def _rows(
             yield InputError(
                 f"{place}: {len(cells)} values under {len(names)} column names. Give each column "
                 f"a name and a value, and quote any that holds {delimiter!r}. If the names are not "
-                f"on line {header.line}, set {key}.header_line; for another delimiter, "
-                f"{key}.delimiter."
+                f"on line {header.line}, set {dotted(key, 'header_line')}; for another "
+                f"delimiter, {dotted(key, 'delimiter')}."
             )
             continue
         row = Row(dict(zip(names, cells, strict=False)), place)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from thinkrl.config.settings import dotted
 from thinkrl.data.config import DataSource
 from thinkrl.data.readers.bounds import too_large
 from thinkrl.data.readers.csv_rows import read_csv
@@ -45,7 +46,7 @@ def read_file(path: Path, source: DataSource, key: str) -> Iterator[Row | InputE
         yield from numbered(_read_parquet(path), path)
         return
     num_blank = num_blank_between = 0
-    with open_text(path, source.encoding, f"{key}.encoding") as text:
+    with open_text(path, source.encoding, dotted(key, "encoding")) as text:
         rows = read_json(text, path) if kind in _JSON_FORMATS else read_csv(text, path, source, key)
         for row in rows:
             if row is None:
@@ -63,7 +64,7 @@ def refuse_options(source: DataSource, key: str, what: str, *names: str) -> None
     """Raise an `InputError` if one of the source's keys `names` is set."""
     for name in names:
         if getattr(source, name) is not None:
-            raise InputError(f"{key}.{name} has no effect on {what}. Remove it.")
+            raise InputError(f"{dotted(key, name)} has no effect on {what}. Remove it.")
 
 
 def numbered(rows: Iterable[Any], name: str | Path) -> Iterator[Row]:

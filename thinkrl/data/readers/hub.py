@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from thinkrl.config.settings import dotted
 from thinkrl.data.config import TEXT_OPTIONS, DataSource
 from thinkrl.data.readers.files import TEXT_FORMATS, format_of, numbered, read_file, refuse_options
 from thinkrl.data.records import Row
@@ -13,16 +14,18 @@ from thinkrl.utils.errors import InputError, first_line
 _USUAL_SPLITS = {"train": ("train",), "eval": ("test", "validation", "eval")}
 
 
-def read_dataset(source: DataSource, role: str, streaming: bool) -> Iterator[Row | InputError]:
+def read_dataset(
+    source: DataSource, role: str, key: str, streaming: bool
+) -> Iterator[Row | InputError]:
     """Return the rows of the split that `source` names, or else of the usual one for `role`."""
     import datasets
 
-    folder, key = Path(source.path).expanduser(), f"data.{role}"
+    folder = Path(source.path).expanduser()
     is_saved = (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
     with _loading(source, key):
         files = _text_files(folder, source) if folder.is_dir() and not is_saved else None
     if files:
-        paths = files[_choose_split(files, source, role)]
+        paths = files[_choose_split(files, source, role, key)]
         return (row for path in paths for row in read_file(path, source, key))
     refuse_options(source, key, f"'{source.path}', which datasets reads", *TEXT_OPTIONS)
     if is_saved:
@@ -35,7 +38,7 @@ def read_dataset(source: DataSource, role: str, streaming: bool) -> Iterator[Row
             loaded = datasets.load_dataset(location, source.subset, streaming=streaming)  # nosec B615
     name = source.path
     if isinstance(loaded, dict):
-        split = _choose_split(loaded, source, role)
+        split = _choose_split(loaded, source, role, key)
         loaded, name = loaded[split], f"{source.path} ({split})"
     else:
         refuse_options(source, key, f"'{source.path}', which was saved without splits", "split")
@@ -49,7 +52,7 @@ def _loading(source: DataSource, key: str) -> Iterator[None]:
     except Exception as error:
         raise InputError(
             f"{key}: could not load '{source.path}' as a folder or a hub data set: "
-            f"{first_line(error)} Check the name, and {key}.subset if it has several."
+            f"{first_line(error)} Check the name, and {dotted(key, 'subset')} if it has several."
         ) from error
 
 
@@ -66,14 +69,15 @@ def _text_files(folder: Path, source: DataSource) -> dict[str, list[Path]] | Non
     return files if is_ours else None
 
 
-def _choose_split(splits: Mapping[str, Any], source: DataSource, role: str) -> str:
+def _choose_split(splits: Mapping[str, Any], source: DataSource, role: str, key: str) -> str:
     wanted = (source.split,) if source.split else _USUAL_SPLITS[role]
-    if split := next((name for name in wanted if name in splits), None):
-        return split
-    raise InputError(
-        f"data.{role}: '{source.path}' has no split '{wanted[0]}'. "
-        f"Set data.{role}.split to one of: {', '.join(splits)}."
-    )
+    split = next((name for name in wanted if name in splits), None)
+    if split is None:
+        raise InputError(
+            f"{key}: '{source.path}' has no split '{wanted[0]}'. "
+            f"Set {dotted(key, 'split')} to one of: {', '.join(splits)}."
+        )
+    return split
 
 
 def _with_image_files(dataset: Any) -> Any:

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Literal
 
+from thinkrl.config.settings import dotted
 from thinkrl.data.config import BUILTIN_PREFIX, DataSource
 from thinkrl.data.readers.bounds import check_row
 from thinkrl.data.readers.files import FORMATS, format_of, numbered, read_file
@@ -25,6 +26,7 @@ def read_rows(
     streaming: bool = False,
     as_saved: bool = False,
     on_broken: Callable[[InputError], None] | None = None,
+    key: str | None = None,
 ) -> Iterator[Row]:
     """Yield a source's rows in order. Values keep the type that they have in the file.
 
@@ -38,12 +40,14 @@ def read_rows(
         as_saved: Add no columns.
         on_broken: Gets the error of each broken row that the next one can be told apart from.
             The row is then left out. By default the error is raised.
+        key: What messages call the source, such as `--data`. By default, `data.ROLE`.
 
     Raises:
         InputError: The source is missing or empty, or a row is broken or past a limit.
     """
+    key = key or f"data.{role}"
     is_empty, folder = True, _folder_of(source)
-    for read in islice(_open(source, role, streaming), source.limit):
+    for read in islice(_open(source, role, key, streaming), source.limit):
         is_empty = False
         try:
             if isinstance(read, InputError):
@@ -58,7 +62,7 @@ def read_rows(
         else:
             yield row
     if is_empty:
-        raise InputError(f"{source.path} has no rows. Check data.{role}.")
+        raise InputError(f"{source.path} has no rows. Check {key}.")
 
 
 def _folder_of(source: DataSource) -> Path | None:
@@ -68,21 +72,22 @@ def _folder_of(source: DataSource) -> Path | None:
     return path if path.is_dir() else path.parent
 
 
-def _open(source: DataSource, role: Role, streaming: bool) -> Iterator[Row | InputError]:
+def _open(source: DataSource, role: Role, key: str, streaming: bool) -> Iterator[Row | InputError]:
     if source.path.startswith(BUILTIN_PREFIX):
         if source.subset or source.split not in (None, "train", "eval"):
-            raise InputError(f"data.{role}: a built-in task has only the splits train and eval.")
+            raise InputError(f"{key}: a built-in task has only the splits train and eval.")
         task = TASK_REGISTRY[source.path.removeprefix(BUILTIN_PREFIX)]
         try:
             inspect.signature(task).bind("", **source.options)
         except TypeError as error:
-            raise InputError(f"data.{role}.options do not fit {source.path}: {error}.") from error
+            options = dotted(key, "options")
+            raise InputError(f"{options} do not fit {source.path}: {error}.") from error
         return numbered(task(source.split or role, **source.options), source.path)
     path = Path(source.path).expanduser()
     if path.is_file():
         if source.split or source.subset:
-            raise InputError(f"data.{role}: a single file has no split or subset. Remove the key.")
-        return read_file(path, source, f"data.{role}")
+            raise InputError(f"{key}: a single file has no split or subset. Remove the key.")
+        return read_file(path, source, key)
     looks_local = (
         format_of(path) in FORMATS or source.path.startswith((".", "/", "~")) or len(path.parts) > 2
     )
@@ -90,5 +95,5 @@ def _open(source: DataSource, role: Role, streaming: bool) -> Iterator[Row | Inp
         neighbours = [p.name for p in path.parent.iterdir()] if path.parent.is_dir() else []
         match = nearest(path.name, neighbours)
         hint = f"Did you mean {path.parent / match}?" if match else "Check the path."
-        raise InputError(f"data.{role}: there is no file or folder {path.absolute()}. {hint}")
-    return read_dataset(source, role, streaming)
+        raise InputError(f"{key}: there is no file or folder {path.absolute()}. {hint}")
+    return read_dataset(source, role, key, streaming)

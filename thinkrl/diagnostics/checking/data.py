@@ -15,7 +15,7 @@ from thinkrl.data.splits import eval_source_of
 from thinkrl.diagnostics.checking.result import Item, Status
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.rewards.base import Failure
-from thinkrl.rewards.reference_answers import GoldReward
+from thinkrl.rewards.reference_answers import ReferenceReward
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.training.building import example_renderer, prompt_renderer, run_rollouts
 from thinkrl.training.schema import Config
@@ -223,7 +223,7 @@ def _sequences(item: Task | Example) -> list[tuple[int, ...]]:
 def _gold_failure(rewards: Iterable[WeightedRewards], task: Task) -> Failure | None:
     """An empty answer costs nothing to grade, and fails only if the gold one is unreadable."""
     applying = (reward.first_for(task)[1] for reward in rewards)
-    from_gold = [reward for reward in applying if isinstance(reward, GoldReward)]
+    from_gold = [reward for reward in applying if isinstance(reward, ReferenceReward)]
     empty = answered(task, "", Trace((), (), finish_reason="stop_token"))
     scores = (score for reward in from_gold for score in reward.score([empty]))
     return next((score for score in scores if isinstance(score, Failure)), None)

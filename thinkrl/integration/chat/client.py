@@ -1,6 +1,7 @@
 """One client for OpenRouter, vLLM, LiteLLM, llama.cpp and other OpenAI-compatible servers."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,14 +11,18 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_serializer
 
 from thinkrl.integration.chat.cache import ReplyCache
-from thinkrl.integration.chat.fields import RefusedFields
 from thinkrl.integration.chat.replies import Reply, Usage, read_json
-from thinkrl.integration.http.client import HttpClient, HttpError
+from thinkrl.integration.http.client import HttpClient
 from thinkrl.integration.http.config import HttpConfig
+from thinkrl.integration.http.session import HttpError
 from thinkrl.utils.errors import refuse_hidden
+from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.secrets import find_secrets, hide_secrets, remember_keys
 
 _REJECTIONS = (400, 422, 501)
+_UNSUPPORTED = re.compile(r"unsupported|(not|n't) support", re.IGNORECASE)
+# OpenAI's reasoning models refuse these.
+_REFUSABLE = {"max_tokens", "temperature", "top_p"}
 
 
 class ChatConfig(HttpConfig):
@@ -36,7 +41,7 @@ class ChatConfig(HttpConfig):
 
 
 class ChatError(HttpError):
-    """A call that gave no usable answer. The message is the reason."""
+    """A call that gave no usable reply. The message is the reason."""
 
 
 class ChatClient:
@@ -62,7 +67,8 @@ class ChatClient:
         self._cache = ReplyCache(config.cache)
         self._http = HttpClient(config)
         self._takes_schemas = True
-        self._refused = RefusedFields(config.model, fixed=config.extra_body)
+        self._refused: set[str] = set()
+        self._warn = WarnOnce()
 
     def complete(
         self,
@@ -76,21 +82,21 @@ class ChatClient:
         schema: Mapping[str, Any] | None = None,
         check: Callable[[Any], object] | None = None,
     ) -> Reply:
-        """Return the model's answer. Its text is empty only if `max_new_tokens` cut it off.
+        """Return the model's completion. Its text is empty only if `max_new_tokens` cut it off.
 
         Args:
             messages: The conversation.
             temperature: 0 is greedy. A model that refuses it uses its default, with a warning.
-            max_new_tokens: The most tokens in the answer.
+            max_new_tokens: The most tokens in the completion.
             top_p: Draw from the fewest tokens whose probabilities reach this sum.
-            stop: Strings that end the answer.
+            stop: Strings that end the completion.
             seed: Tells apart the samples of one prompt, for the server and for the cache.
             schema: A JSON schema with an object at its root. The text is then bare JSON. A server
                 that rejects schemas gets it in the prompt, and some ignore it: use `check`.
             check: Takes the parsed JSON, and raises `ValueError` if it will not do.
 
         Raises:
-            ChatError: There is no usable answer. Nothing is cached.
+            ChatError: There is no usable reply. Nothing is cached.
         """
         fields = {
             "model": self._model,
@@ -140,13 +146,23 @@ class ChatClient:
         return answered
 
     def _post(self, body: Mapping[str, Any]) -> dict[str, Any]:
+        """Learn from the server's errors, as a model's name does not say which fields it takes."""
         while True:
-            sent = self._refused.fit(body)
+            sent = {name: value for name, value in body.items() if name not in self._refused}
+            if "max_tokens" in body and "max_tokens" not in sent:
+                sent.setdefault("max_completion_tokens", body["max_tokens"])
             try:
                 return self._http.post(self._url, sent)
             except HttpError as error:
-                if error.status not in _REJECTIONS or not self._refused.learn(sent, str(error)):
+                # The fields that the user has set are sent as they are.
+                optional = (_REFUSABLE & sent.keys()) - self.config.extra_body.keys()
+                named = {name for name in optional if name in str(error)}
+                if not (named and error.status in _REJECTIONS and _UNSUPPORTED.search(str(error))):
                     raise
+            self._refused |= named
+            for name in sorted(named - {"max_tokens"}):
+                refusal = f"{self.config.model} refuses {name}={sent[name]}"
+                self._warn(name, f"{refusal}, so it samples with its default.")
 
     def _read(self, answered: dict[str, Any]) -> Reply:
         usage = answered.get("usage")

@@ -13,13 +13,13 @@ _FENCED = re.compile(r"```(?:json)?\s*(.*?)```", re.DOTALL)
 
 @dataclass(frozen=True)
 class Reply:
-    """One answer of a chat model.
+    """One reply of a chat model.
 
     Attributes:
         text: What it wrote.
         finish_reason: The server's, such as "stop" or "length".
         prompt_tokens: The server's count, or 0 if it gave none.
-        completion_tokens: The same for the answer.
+        completion_tokens: The same for the completion.
     """
 
     text: str
@@ -36,7 +36,7 @@ class Usage:
         self._lock = threading.Lock()
 
     def add_call(self, prompt_tokens: int, completion_tokens: int) -> None:
-        """Count a call that the model answered, whether or not the answer was of use."""
+        """Count a call that the model answered, whether or not the reply was of use."""
         with self._lock:
             self.calls += 1
             self.prompt_tokens += prompt_tokens
@@ -62,10 +62,10 @@ def read_json(text: str) -> Any:
     Raises:
         ValueError: There is none.
     """
-    answer = text[end_of_reasoning(text) :]
-    fences = _FENCED.findall(answer)
-    is_finished = OPENING.search(answer) is None
-    for candidate in (text, answer, *(fences if len(fences) == 1 and is_finished else ())):
+    rest = text[end_of_reasoning(text) :]
+    fences = _FENCED.findall(rest)
+    is_finished = OPENING.search(rest) is None
+    for candidate in (text, rest, *(fences if len(fences) == 1 and is_finished else ())):
         try:
             return json.loads(candidate)
         except (ValueError, RecursionError):

@@ -1,1 +1,1 @@
-"""JSON over HTTP, for chat servers and remote scorers."""
+"""JSON over HTTP, for vLLM, chat servers and remote scorers."""

@@ -76,7 +76,7 @@ class NCCLBridge:
         stream.synchronize()
 
     def close(self) -> None:
-        """See `Bridge.close`. It aborts a broadcast that is stuck."""
+        """It aborts a broadcast that is stuck."""
         communicator, self._communicator = self._communicator, None
         if communicator is not None:
             communicator.destroy()

@@ -26,7 +26,7 @@ class VLLMConfig(Settings):
     timeout: PositiveFloat = 300
     """Seconds for each phase of a weight update, and for other control requests."""
     sample_timeout: PositiveFloat = 1800
-    """Seconds for one answer, including any weight updates that interrupt it."""
+    """Seconds for one completion, including any weight updates that interrupt it."""
     startup_timeout: PositiveFloat = 600
     """Seconds to wait for a server that is starting or restarting."""
     retries: NonNegativeInt = 3

@@ -1,9 +1,8 @@
-"""HTTP to a vLLM server: deadlines, the key, and waits that end when the connection is closed."""
+"""Requests to a vLLM server's routes, and what their faults mean for a run."""
 
 import asyncio
+import math
 import os
-import ssl
-import threading
 import time
 from collections.abc import Collection, Iterator
 from concurrent import futures
@@ -12,23 +11,18 @@ from typing import Any
 
 import httpx
 
+from thinkrl.integration.http.session import POLL_SECONDS, Session
 from thinkrl.integration.vllm.config import KEY_VARIABLE, VLLMConfig
 from thinkrl.utils.errors import InputError, ThinkRLError, first_line
 from thinkrl.utils.logging import logger
-from thinkrl.utils.secrets import remember_keys, without_key
-
-_POLL_SECONDS = 0.1
 
 
 class ServerError(ThinkRLError):
     """The server failed, vanished or fell silent. Another try may succeed."""
 
 
-class Connection:
-    """Sends requests from any thread.
-
-    They run on an event loop of its own, because a request that blocks a thread cannot be
-    cancelled, and vLLM stops writing an answer only when its connection closes.
+class Connection(Session):
+    """A session with vLLM.
 
     Args:
         config: The server and the deadlines.
@@ -36,39 +30,18 @@ class Connection:
     """
 
     def __init__(self, config: VLLMConfig, max_queued: int) -> None:
-        self.config = config
-        self.name = f"The vLLM server at {config.url}"
         key = os.environ.get(KEY_VARIABLE, "")
         if not (key.isascii() and key.isprintable()) or key != key.strip():
             # httpx would refuse it too, but with the key in the message.
             raise InputError(f"{KEY_VARIABLE} must be plain ASCII, without spaces at its ends.")
-        self._key = key
-        remember_keys(key)
-        self._http = httpx.AsyncClient(
-            base_url=config.url,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            # A kept connection may be closed by the server just as it is used again.
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
-            timeout=httpx.Timeout(None, connect=config.timeout),
-            verify=ssl.create_default_context(),
-            # A proxy in the environment must not be handed the key.
-            trust_env=False,
-        )
+        # A proxy in the environment must not be handed the key.
+        super().__init__(config.url, key, config.timeout, use_proxy=False)
+        self.config = config
+        self.name = f"The vLLM server at {config.url}"
         self._slots = asyncio.Semaphore(max_queued)
-        self._closed = threading.Event()
-        self._closing = threading.Lock()
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
 
     def submit(
-        self,
-        route: str,
-        phase: str,
-        body: Any = None,
-        *,
-        timeout: float | None = None,
-        queued: bool = False,
+        self, route: str, phase: str, body: Any, timeout: float = 0, *, queued: bool = False
     ) -> futures.Future[Any]:
         """Start a request, whose result is the reply's JSON.
 
@@ -77,29 +50,25 @@ class Connection:
             phase: What it does, such as "pausing", for messages.
             body: Sent as JSON.
             timeout: Seconds from when it is sent, in place of the config's `timeout`.
-            queued: It is an answer to write, which waits for its turn.
+            queued: It asks for a completion, and waits for its turn.
         """
-        with self._closing:
-            self._check_open()
-            request = self._request(route, phase, body, timeout or self.config.timeout, queued)
-            return asyncio.run_coroutine_threadsafe(request, self._loop)
+        timeout = timeout or self.config.timeout
+        return self._start(lambda: self._request(route, phase, body, timeout, queued))
 
-    def call(
-        self, route: str, phase: str, body: Any = None, *, timeout: float | None = None
-    ) -> Any:
+    def call(self, route: str, phase: str, body: Any = None, *, timeout: float = 0) -> Any:
         """Send a request once, and return the reply's JSON."""
-        reply = self.submit(route, phase, body, timeout=timeout)
+        reply = self.submit(route, phase, body, timeout)
         self.wait([reply], phase)
         return reply.result()
 
     def wait(
-        self, work: Collection[futures.Future[Any]], phase: str, timeout: float = float("inf")
+        self, work: Collection[futures.Future[Any]], phase: str, timeout: float = math.inf
     ) -> None:
         """Wait for all of `work`. At the first failure, cancel the rest and raise it."""
         deadline, pending = time.monotonic() + timeout, set(work)
         try:
             while pending:
-                done, pending = futures.wait(pending, _POLL_SECONDS, futures.FIRST_EXCEPTION)
+                done, pending = futures.wait(pending, POLL_SECONDS, futures.FIRST_EXCEPTION)
                 self._check_open()
                 for finished in done:
                     finished.result()
@@ -111,15 +80,10 @@ class Connection:
 
     def polls(self, seconds: float) -> Iterator[float]:
         """Yield the time that is left, at growing intervals, until there is none."""
-        deadline, interval = time.monotonic() + seconds, _POLL_SECONDS / 4
+        deadline, interval = time.monotonic() + seconds, POLL_SECONDS / 4
         while (left := deadline - time.monotonic()) > 0:
             yield left
-            self.sleep(min(interval := min(2 * interval, 1), left))
-
-    def sleep(self, seconds: float) -> None:
-        """Wait, unless the connection is closed."""
-        self._closed.wait(seconds)
-        self._check_open()
+            self._sleep(min(interval := min(2 * interval, 1), left))
 
     def wait_until_up(self) -> None:
         """Wait for a server that is starting or restarting."""
@@ -127,48 +91,28 @@ class Connection:
         for left in self.polls(limit):
             try:
                 self.call("GET /health", "starting", timeout=min(left, self.config.timeout))
+                return
             except ServerError as error:
                 if not reason:
                     logger.info(f"{self.name} is not up. Waiting {limit:g} s for it.")
-                reason = reason or str(error)
-            else:
-                return
+                    reason = str(error)
         raise ThinkRLError(
             f"{reason} It did not come up within {limit:g} s. Start it with 'thinkrl serve MODEL', "
             "correct rollout.vllm.url, or raise rollout.vllm.startup_timeout."
         )
-
-    def close(self) -> None:
-        """Drop all requests, and end every wait with an error."""
-        with self._closing:
-            if self._closed.is_set():
-                return
-            self._closed.set()
-        asyncio.run_coroutine_threadsafe(self._drop_requests(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    async def _drop_requests(self) -> None:
-        # A task that is just connecting can swallow one cancellation.
-        while requests := asyncio.all_tasks() - {asyncio.current_task()}:
-            for request in requests:
-                request.cancel()
-            await asyncio.wait(requests, timeout=_POLL_SECONDS)
-        await self._http.aclose()
 
     async def _request(
         self, route: str, phase: str, body: Any, timeout: float, queued: bool
     ) -> Any:
         method, path = route.split()
         try:
-            async with self._slots if queued else nullcontext(), asyncio.timeout(timeout):
-                reply = await self._http.request(method, path, json=body)
+            async with self._slots if queued else nullcontext():
+                reply = await self._send(method, self.config.url + path, body, timeout)
         except TimeoutError:
             key = "sample_timeout" if path == "/v1/completions" else "timeout"
             raise self._too_slow(phase, timeout, key) from None
         except httpx.RequestError as error:
-            reason = without_key(first_line(error), self._key)
+            reason = self._quote(first_line(error))
             raise ServerError(f"{self.name} was unreachable while {phase} ({reason}).") from None
         if not reply.is_success:
             raise self._refusal(reply, phase)
@@ -192,11 +136,10 @@ class Connection:
                 "which turns the control routes on, on vLLM 0.32 or newer."
             )
         try:
-            reason = str(reply.json()["error"]["message"])
+            reason = reply.json()["error"]["message"]
         except (ValueError, KeyError, TypeError):
             reason = reply.text
-        reason = without_key(reason, self._key)
-        message = f"{self.name} answered {status} while {phase}: {reason[:400].rstrip('. ')}."
+        message = f"{self.name} answered {status} while {phase}: {self._quote(reason)}."
         if status >= 500 or status in (408, 429):
             return ServerError(f"{message} Its log has the cause.")
         return InputError(message)
@@ -206,7 +149,3 @@ class Connection:
             f"{self.name} did not finish {phase} within {seconds:.3g} s. If it is stuck, restart "
             f"it. If it is only slow, raise rollout.vllm.{key}."
         )
-
-    def _check_open(self) -> None:
-        if self._closed.is_set():
-            raise ThinkRLError("The connection to vLLM has been closed.")

@@ -13,7 +13,7 @@ class ServerInfo:
     """What a server says about itself.
 
     Attributes:
-        context_length: The most tokens in a prompt and its answer together.
+        context_length: The most tokens in a prompt and its completion together.
         device: The kind of device that it runs on, such as cuda or cpu.
         dtype: The precision that it computes in.
         is_quantized: Whether it rounds its weights or its cache further.
@@ -48,13 +48,13 @@ class ServerInfo:
         )
 
     def check_length(self, length: int) -> None:
-        """Refuse a sequence that does not fit: vLLM would cut its answer short without a word.
+        """Refuse a sequence that does not fit: vLLM would silently truncate its completion.
 
         :meta private:
         """
         if length > self.context_length:
             raise InputError(
-                f"A prompt and its answer may take {length} tokens, but the vLLM server's context "
-                f"is {self.context_length}. Start it with a larger --max-model-len, or lower "
-                "rollout.max_new_tokens or the length of the prompts."
+                f"A prompt and its completion may take {length} tokens, but the vLLM server's "
+                f"context is {self.context_length}. Start it with a larger --max-model-len, or "
+                "lower rollout.max_new_tokens or the length of the prompts."
             )

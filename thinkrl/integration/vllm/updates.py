@@ -83,7 +83,7 @@ class Updater:
                 if held != expected or self._bridge is None:
                     self._era += 1
                     self._bridge = self._attach(info)
-                # Answers in flight are kept, and their cache is rebuilt with the new weights.
+                # Completions in flight are kept, and their cache is rebuilt with the new weights.
                 call("POST /pause?mode=keep&clear_cache=true", "pausing")
                 call("POST /update_weight_version", "pausing", {"new_version": _INCOMPLETE})
                 if held == _INCOMPLETE:
@@ -110,7 +110,7 @@ class Updater:
                     self._connection.call(route, "closing the bridge", timeout=_FAREWELL_SECONDS)
         self._detach()
 
-    def _read_label(self, timeout: float | None = None) -> str:
+    def _read_label(self, timeout: float = 0) -> str:
         reply = self._connection.call("GET /weight_info", "naming its weights", timeout=timeout)
         return str(reply["weight_version"])
 

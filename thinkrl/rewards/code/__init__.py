@@ -1,1 +1,1 @@
-"""Rewards that run the program in an answer: `code` and `speedup`."""
+"""Rewards that run the program in a completion: `code` and `speedup`."""

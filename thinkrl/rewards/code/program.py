@@ -1,4 +1,4 @@
-"""Finds the program in an answer, and the starter code in a prompt."""
+"""Finds the program in a completion, and the starter code in a prompt."""
 
 import ast
 import re
@@ -47,15 +47,15 @@ def parse(source: str) -> ast.Module:
             raise SyntaxError(str(error)) from error
 
 
-def extract_program(answer: str, names: Collection[str] = (), starter: str = "") -> Program | None:
-    """Return the answer's program, or None if it holds none that compiles.
+def extract_program(text: str, names: Collection[str] = (), starter: str = "") -> Program | None:
+    """Return a completion's program, or None if it holds none that compiles.
 
     Args:
-        answer: The model's text.
+        text: The completion.
         names: The functions that the tests call.
         starter: The prompt's code, which ends in the function to complete.
     """
-    text = reply_of(answer.replace("\r\n", "\n"))
+    text = reply_of(text.replace("\r\n", "\n"))
     code = _choose_block(text, names)
     if not code.strip():
         return None

@@ -1,4 +1,4 @@
-"""The `code` reward: does the answer's program pass the row's tests?"""
+"""The `code` reward: does the completion's program pass the row's tests?"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from thinkrl.rewards.code.tests import Tests
 
 
 class CodeReward(Reward):
-    """1 if the answer's Python program passes all of the row's tests in a sandbox, and otherwise 0.
+    """1 if the completion's Python program passes all the row's tests in a sandbox, and else 0.
 
     The tests are HumanEval's `test` and `entry_point`, a list of asserts, or cases of standard
     input and output. The program is the last fenced block after any reasoning, preferring one that
@@ -39,7 +39,6 @@ class CodeReward(Reward):
         self._runner = CodeRunner(column, max_concurrent, sandbox or {})
 
     def check(self, task: Task) -> None:
-        """Check that the row has usable tests."""
         self._runner.tests(task)
 
     def score(self, episodes: Sequence[Episode]) -> list[Verdict | Failure]:

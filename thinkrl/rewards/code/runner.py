@@ -48,13 +48,7 @@ class Grade:
 
 
 class CodeRunner:
-    """What the `code` and `speedup` rewards share.
-
-    Args:
-        column: The column of the tests, or None for the usual ones.
-        max_concurrent: Programs to run at once, or None for one on each core.
-        sandbox: The keys of a `SandboxConfig`.
-    """
+    """What the `code` and `speedup` rewards share. It takes their options."""
 
     def __init__(
         self, column: str | None, max_concurrent: int | None, sandbox: Mapping[str, Any]
@@ -138,11 +132,11 @@ class CodeRunner:
             return self._sandbox.run(f"{_HARNESS}\n{role}()", json.dumps(job), channel=channel)
 
 
-def program_for(tests: Tests, answer: str) -> Program | None:
-    """Extract from an answer the program that these tests should run."""
+def program_for(tests: Tests, completion: str) -> Program | None:
+    """Extract from a completion the program that these tests should run."""
     if isinstance(tests, FunctionTests):
-        return extract_program(answer, tests.names, tests.starter)
-    return extract_program(answer)
+        return extract_program(completion, tests.names, tests.starter)
+    return extract_program(completion)
 
 
 def _or_failure(function: Callable[[_In], _Out], argument: _In) -> _Out | Failure:

@@ -1,4 +1,4 @@
-"""The `speedup` reward: how much faster than a baseline is the answer's program?"""
+"""The `speedup` reward: how much faster than a baseline is the completion's program?"""
 
 import ast
 from collections.abc import Mapping, Sequence

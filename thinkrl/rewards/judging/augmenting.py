@@ -5,11 +5,11 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from thinkrl.data.records import Row
-from thinkrl.rewards.base import Failure
-from thinkrl.rewards.judging.base import Case, first_failure, read_column, simplify
+from thinkrl.rewards.base import Failure, first_failure
+from thinkrl.rewards.judging.base import Case, read_column, simplify
 from thinkrl.rewards.judging.grader import Grader
 from thinkrl.rewards.judging.items import Rubric
-from thinkrl.rewards.judging.tables import Record, read_answer, read_prompt
+from thinkrl.rewards.judging.tables import Record, read_completion, read_prompt
 from thinkrl.utils.errors import blaming
 
 
@@ -24,26 +24,18 @@ class Entry(NamedTuple):
 def read_entry(
     row: Row, grader: Grader, prompt_column: str | None, completion_column: str | None
 ) -> Entry:
-    """Check a row. With no `completion_column`, it needs no answer."""
+    """Check a row. With no `completion_column`, it needs no completion."""
     with blaming(row.place):
         case = Case(
             simplify(read_prompt(row.columns, prompt_column)),
-            simplify(read_answer(row.columns, completion_column)) if completion_column else "",
+            simplify(read_completion(row.columns, completion_column)) if completion_column else "",
             read_column(row.columns, grader.config.reference_column),
         )
         return Entry(row, case, grader.given_rubric(row.columns))
 
 
-def augment(entries: Sequence[Entry], grader: Grader, methods: Collection[str]) -> Iterator[Record]:
+def augment(grader: Grader, methods: Collection[str], entries: Sequence[Entry]) -> Iterator[Record]:
     """Yield each row with its rubric, its reward by each of `methods`, and any failure's reason."""
-    size = 2 * grader.config.max_concurrent
-    for start in range(0, len(entries), size):
-        yield from _augment_part(entries[start : start + size], grader, methods)
-
-
-def _augment_part(
-    entries: Sequence[Entry], grader: Grader, methods: Collection[str]
-) -> Iterator[Record]:
     cases = [entry.case for entry in entries]
     rubrics = grader.fill_in(cases, [entry.rubric for entry in entries])
     skipped = [None] * len(cases)

@@ -1,35 +1,28 @@
-"""What a judge is asked, and what every judge offers."""
+"""What a judge is asked, what every judge offers, and the judge on a chat server."""
 
+import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
-from thinkrl.data.records import Episode, Message
+from thinkrl.data.records import Message
+from thinkrl.integration.chat.client import ChatClient, ChatConfig, ChatError
 from thinkrl.integration.chat.replies import Usage
+from thinkrl.integration.http.client import map_in_threads
 from thinkrl.rewards.base import Failure
 from thinkrl.utils.errors import InputError, suggest
-from thinkrl.utils.logging import logger
 
 Text = str | Sequence[Message]
 
 
 @dataclass(frozen=True)
 class Case:
-    """An answer to judge, with its prompt and perhaps a reference answer."""
+    """A completion to judge, with its prompt and perhaps a reference answer."""
 
     prompt: Text
-    answer: Text
+    completion: Text
     reference: Any = None
-
-    @classmethod
-    def from_episode(cls, episode: Episode, reference_column: str | None) -> "Case":
-        """Take all that followed the task's messages as the answer, without its reasoning."""
-        task = episode.task
-        return cls(
-            simplify(task.messages),
-            simplify(episode.replies),
-            read_column(task.row.columns, reference_column),
-        )
 
 
 @dataclass(frozen=True)
@@ -71,8 +64,8 @@ class Form:
         return self.convert(reply[self.field])
 
 
-class Judge(Protocol):
-    """A model that fills in forms."""
+class Judge(ABC):
+    """A model that replies in a given form."""
 
     usage: Usage
 
@@ -82,16 +75,46 @@ class Judge(Protocol):
         Raises:
             ChatError: No question could be answered, as with a wrong key or no server.
         """
+        replies = self._replies(list(dict.fromkeys(questions)), form)
+        return [r if isinstance(r := replies[q], Failure) else form.read(r) for q in questions]
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Release connections."""
 
+    @abstractmethod
+    def _replies(self, questions: Sequence[str], form: Form) -> dict[str, Any]:
+        """Map each of some distinct questions to a parsed reply that fits, or a `Failure`."""
 
-def dismiss(judge: Judge, name: str) -> None:
-    """Close a judge, and log under `name` what it used."""
-    judge.close()
-    if judge.usage.calls:
-        logger.info(f"The {name} used {judge.usage}.")
+
+class ServedJudge(Judge):
+    """Makes one greedy call for each question."""
+
+    def __init__(self, config: ChatConfig, max_new_tokens: int) -> None:
+        self._client = ChatClient(config)
+        self._max_new_tokens = max_new_tokens
+        self.usage = self._client.usage
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _replies(self, questions: Sequence[str], form: Form) -> dict[str, Any]:
+        num_threads = self._client.config.max_concurrent
+        replies = map_in_threads(lambda text: self._ask_one(text, form), questions, num_threads)
+        return dict(zip(questions, replies, strict=True))
+
+    def _ask_one(self, question: str, form: Form) -> Any:
+        try:
+            reply = self._client.complete(
+                [{"role": "user", "content": question}],
+                max_new_tokens=self._max_new_tokens,
+                schema=form.object_schema,
+                check=form.read,
+            )
+        except ChatError as error:
+            if error.is_general:
+                raise
+            return Failure(str(error))
+        return json.loads(reply.text)
 
 
 def strict_object(properties: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,8 +144,3 @@ def read_column(columns: Mapping[str, Any], name: str | None) -> Any:
     if columns[name] is None:
         raise InputError(f"'{name}' is empty. Fill it in, or remove the row.")
     return columns[name]
-
-
-def first_failure(results: Sequence[Any]) -> Failure | None:
-    """Return the first `Failure` among `results`, if there is one."""
-    return next((result for result in results if isinstance(result, Failure)), None)

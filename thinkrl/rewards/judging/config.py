@@ -7,8 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from thinkrl.config.settings import ModelName, Settings
 from thinkrl.integration.chat.client import ChatConfig
-from thinkrl.rewards.judging.base import Judge
-from thinkrl.rewards.judging.served import ServedJudge
+from thinkrl.rewards.judging.base import Judge, ServedJudge
 
 
 class JudgeConfig(Settings):

@@ -1,13 +1,14 @@
-"""Finding each answer's rubric, and judging the answer by it."""
+"""Finding each completion's rubric, and judging the completion by it."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
-from thinkrl.rewards.base import Failure
+from thinkrl.rewards.base import Failure, first_failure, unless_failed
 from thinkrl.rewards.judging import prompts
-from thinkrl.rewards.judging.base import Case, first_failure, read_column
+from thinkrl.rewards.judging.base import Case, Judge, read_column
 from thinkrl.rewards.judging.config import JudgeConfig
 from thinkrl.rewards.judging.items import (
     PREDEFINED,
@@ -29,7 +30,7 @@ class GraderConfig(JudgeConfig):
     rubric_column: str | None = None
     """The column that holds each row's rubric."""
     reference_column: str | None = None
-    """The column of a reference answer or label, for the judge's eyes."""
+    """The column of a reference answer or label, which only the judge sees."""
     pitfalls: Pitfalls = "withhold"
     """Whether a committed pitfall only loses its weight, or has it subtracted as well."""
 
@@ -56,15 +57,10 @@ class GraderConfig(JudgeConfig):
 
 
 class Grader:
-    """Judges answers by rubrics. A `Failure` in place of a rubric carries over to the result.
+    """Judges completions by rubrics. A `Failure` in place of a rubric becomes the result."""
 
-    Args:
-        config: The judge, and the source of rubrics.
-    """
-
-    def __init__(self, config: GraderConfig) -> None:
-        self.config = config
-        self.judge = config.open()
+    def __init__(self, config: GraderConfig, judge: Judge) -> None:
+        self.config, self.judge = config, judge
         self._generated: dict[str, Rubric] = {}
 
     def given_rubric(self, columns: Mapping[str, Any]) -> Rubric | None:
@@ -83,18 +79,15 @@ class Grader:
     ) -> list[Rubric | Failure]:
         """Generate the rubrics that are not given. A prompt keeps the first that it gets."""
         questions = [prompts.ask_for_rubric(case) for case in cases]
-        new = [q for q, own in zip(questions, given, strict=True) if not own]
-        new = [question for question in new if question not in self._generated]
+        pairs = list(zip(questions, given, strict=True))
+        new = [question for question, own in pairs if not own and question not in self._generated]
         failures = {}
         for question, rubric in zip(new, self.judge.ask(new, RUBRIC_FORM), strict=True):
             if isinstance(rubric, Failure):
                 failures[question] = Failure(f"no rubric was generated: {rubric.reason}")
             else:
                 self._generated[question] = rubric
-        return [
-            own or failures.get(question) or self._generated[question]
-            for question, own in zip(questions, given, strict=True)
-        ]
+        return [own or failures.get(q) or self._generated[q] for q, own in pairs]
 
     def explicit(
         self, cases: Sequence[Case], rubrics: Sequence[Rubric | Failure]
@@ -123,12 +116,10 @@ class Grader:
     def implicit(
         self, cases: Sequence[Case], rubrics: Sequence[Rubric | Failure]
     ) -> list[float | Failure]:
-        """Ask for one rating of each answer, with its whole rubric in view."""
+        """Ask for one rating of each completion, with its whole rubric in view."""
         questions = [
-            prompts.ask_for_rating(case, rubric)
+            rubric if isinstance(rubric, Failure) else prompts.ask_for_rating(case, rubric)
             for case, rubric in zip(cases, rubrics, strict=True)
-            if not isinstance(rubric, Failure)
         ]
-        replies = iter(self.judge.ask(questions, prompts.RATING_FORM))
-        ratings = [rubric if isinstance(rubric, Failure) else next(replies) for rubric in rubrics]
-        return [r if isinstance(r, Failure) else rating_reward(r) for r in ratings]
+        ratings = unless_failed(partial(self.judge.ask, form=prompts.RATING_FORM), questions)
+        return [rating_reward(rating) for rating in ratings]

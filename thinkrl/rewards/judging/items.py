@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from thinkrl.rewards.base import Failure
 from thinkrl.rewards.judging.base import Form, strict_object
 
 Pitfalls = Literal["withhold", "subtract"]
@@ -30,7 +31,7 @@ class Item:
 Rubric = tuple[Item, ...]
 
 
-def explicit_reward(rubric: Rubric, met: Sequence[bool], pitfalls: Pitfalls = "withhold") -> float:
+def explicit_reward(rubric: Rubric, met: Sequence[bool], pitfalls: Pitfalls) -> float:
     """Return `sum(w_j * c_j) / sum(w_j)`, where `c_j` is 1 if item j is met.
 
     Args:
@@ -45,9 +46,9 @@ def explicit_reward(rubric: Rubric, met: Sequence[bool], pitfalls: Pitfalls = "w
     return max(earned / math.fsum(item.weight for item in rubric), 0.0)
 
 
-def rating_reward(rating: int) -> float:
+def rating_reward(rating: int | Failure) -> float | Failure:
     """Map a rating from 1 to 10 onto 0 to 1."""
-    return (rating - 1) / 9
+    return rating if isinstance(rating, Failure) else (rating - 1) / 9
 
 
 def parse_rubric(value: Any) -> Rubric:

@@ -1,9 +1,9 @@
 """`thinkrl.rubrics` and `thinkrl.pairs`: from a data set to its rows as a judge labels them."""
 
-import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ from thinkrl.utils.errors import InputError, ThinkRLError, suggest
 from thinkrl.utils.logging import console, logger
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _METHODS: dict[str, tuple[str, ...]] = {
     "explicit": ("explicit",),
@@ -49,7 +50,7 @@ def rubrics(
         out: A new .parquet, .json or .jsonl file.
         method: The rewards to add: `explicit`, `implicit`, `both`, or `none` for rubrics only.
         prompt_column: The prompt, if its name is unusual.
-        completion_column: The answer that is judged.
+        completion_column: The completion that is judged.
 
     Returns:
         The numbers of `rows`, and of those that `failed`.
@@ -58,14 +59,16 @@ def rubrics(
         raise InputError(f"There is no method '{method}'. {suggest(method, _METHODS)}")
     out = Path(out).expanduser()
     rows = _read(data, out)
-    grader = Grader(GraderConfig.parse({"cache": _cache_of(out), **judge}))
-    answers = completion_column if _METHODS[method] else None
-    entries = [augmenting.read_entry(row, grader, prompt_column, answers) for row in rows]
+    config = GraderConfig.parse({"cache": _cache_of(out), **judge})
+    grader = Grader(config, config.open())
+    column = completion_column if _METHODS[method] else None
+    entries = [augmenting.read_entry(row, grader, prompt_column, column) for row in rows]
+    label = partial(augmenting.augment, grader, _METHODS[method])
     with _asking(grader.judge):
-        records = _collect(augmenting.augment(entries, grader, _METHODS[method]), len(rows), "rows")
+        records = _in_parts(label, entries, config, "rows")
         tables.write_output(out, records)
     reasons = [reason for record in records if (reason := record["reward_failure"])]
-    _finish(out, grader.config.cache, reasons)
+    _finish(out, config.cache, reasons)
     return {"rows": len(rows), "failed": len(reasons)}
 
 
@@ -84,9 +87,9 @@ def pairs(
         data: The rows, as `data.train` would name them.
         judge: The judge's keys, such as `model` and `url`.
         out: A new .parquet, .json or .jsonl file.
-        criteria: What to judge an answer by.
+        criteria: What to judge a completion by.
         prompt_column: The prompt, if its name is unusual.
-        completion_column: The answer that is judged.
+        completion_column: The completion that is judged.
 
     Returns:
         The numbers of `pairs`, and of those that were `kept`, were `tied` or changed with the
@@ -95,12 +98,13 @@ def pairs(
     out = Path(out).expanduser()
     matches = pairing.find_matches(_read(data, out), prompt_column, completion_column)
     if not matches:
-        raise InputError("No prompt has two different answers. Use 'thinkrl generate -n 4 --out'.")
+        raise InputError(
+            "No prompt has two different completions. Use 'thinkrl generate -n 4 --out'."
+        )
     config = JudgeConfig.parse({"cache": _cache_of(out), **judge})
     with _asking(config.open()) as opened:
-        criteria = criteria or prompts.DEFAULT_CRITERIA
-        judged = pairing.judge_matches(matches, opened, criteria, 2 * config.max_concurrent)
-        results = _collect(judged, len(matches), "pairs")
+        label = partial(pairing.judge_matches, opened, criteria or prompts.DEFAULT_CRITERIA)
+        results = _in_parts(label, matches, config, "pairs")
         source = {"labelled_by": f"model:{config.model}"}
         kept = [result | source for result in results if isinstance(result, dict)]
         reasons = [result.reason for result in results if isinstance(result, Failure)]
@@ -135,18 +139,9 @@ def _cache_of(out: Path) -> Path:
 def _read(data: str | Path | Mapping[str, Any], out: Path) -> list[Row]:
     tables.check_output(out)
     source = dict(data) if isinstance(data, Mapping) else {"path": data}
-    try:
-        rows = list(read_rows(DataSource.parse(source, "data.train"), "train"))
-    except InputError as error:
-        # The readers word their advice for a config.
-        message = re.sub(r"data\.train\b(?:\.(\w+))?", _as_flag, str(error))
-        raise InputError(message) from error
+    rows = list(read_rows(DataSource.parse(source, "--data"), "train", key="--data"))
     tables.check_output(out, rows)
     return rows
-
-
-def _as_flag(key: re.Match[str]) -> str:
-    return f"--{(key[1] or 'data').replace('_', '-')}"
 
 
 @contextmanager
@@ -174,7 +169,12 @@ def _asking(judge: Judge) -> Iterator[Judge]:
         logger.info(f"The judge used {judge.usage}.")
 
 
-def _collect(results: Iterable[T], total: int, unit: str) -> list[T]:
+def _in_parts(
+    label: Callable[[Sequence[T]], Iterable[R]], items: Sequence[T], config: JudgeConfig, unit: str
+) -> list[R]:
+    """Label enough items at a time to keep a server busy, and show the progress."""
+    size, total = 2 * config.max_concurrent, len(items)
+    results = (r for start in range(0, total, size) for r in label(items[start : start + size]))
     if console.is_terminal:
         return list(track(results, f"Judging {total} {unit}", total, console=console))
     collected = []

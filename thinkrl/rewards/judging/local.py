@@ -1,7 +1,7 @@
 """A transformers model as the judge, with no server."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,8 @@ from thinkrl.models.loading.fingerprint import local_folder, weights_fingerprint
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.peft.adapters import load_for_inference, usable_length
-from thinkrl.rewards.base import Failure
-from thinkrl.rewards.judging.base import Form
+from thinkrl.rewards.base import Failure, unless_failed
+from thinkrl.rewards.judging.base import Form, Judge
 from thinkrl.rewards.judging.prompts import escape_first
 from thinkrl.sampling.local import LocalSampler
 from thinkrl.sampling.sampler import Request, SamplingParams
@@ -33,12 +33,12 @@ _TOKENS_PER_PASS = 2048
 _QUESTIONS_AT_A_TIME = 64
 
 
-class LocalJudge:
-    """A `Judge` that takes the likeliest of the allowed replies, and writes only where it must.
+class LocalJudge(Judge):
+    """Takes the likeliest of the allowed replies, and generates only where it must.
 
     Args:
         settings: The model. Its weights load at the first question that is not in the cache.
-        max_new_tokens: The most tokens in a reply that it writes.
+        max_new_tokens: The most tokens in a reply that it generates.
         cache: A folder that keeps replies.
     """
 
@@ -59,10 +59,10 @@ class LocalJudge:
         self._cache = ReplyCache(cache)
         self.usage = Usage()
 
-    def ask(self, questions: Sequence[str], form: Form) -> list[Any]:
+    def _replies(self, questions: Sequence[str], form: Form) -> dict[str, Any]:
         replies: dict[str, Any] = {}
         prompts: dict[str, Ids] = {}
-        for question in dict.fromkeys(questions):
+        for question in questions:
             if (cached := self._cache.get(self._request(question, form))) is not None:
                 self.usage.add_cached()
                 replies[question] = cached
@@ -70,18 +70,15 @@ class LocalJudge:
                 replies[question] = prompt
             else:
                 prompts[question] = prompt
-        answer = self._choose if "enum" in form.schema else self._write
+        ask = self._choose if "enum" in form.schema else self._generate
         waiting = list(prompts)
         for start in range(0, len(waiting), _QUESTIONS_AT_A_TIME):
             part = waiting[start : start + _QUESTIONS_AT_A_TIME]
-            for question, reply in zip(part, answer([prompts[q] for q in part], form), strict=True):
+            for question, reply in zip(part, ask([prompts[q] for q in part], form), strict=True):
                 if not isinstance(reply, Failure):
                     reply = self._cache.keep(self._request(question, form), reply)
                 replies[question] = reply
-        return [r if isinstance(r := replies[q], Failure) else form.read(r) for q in questions]
-
-    def close(self) -> None:
-        pass
+        return replies
 
     @cached_property
     def _policy(self) -> CausalPolicy:
@@ -118,37 +115,33 @@ class LocalJudge:
         # Each reply runs to its closing brace, or 1 would also be credited with the start of 10.
         tails = [self._tokenizer.encode(json.dumps(o), add_special_tokens=False) for o in options]
         shared = min(common_prefix_length(tails[0], tail) for tail in tails)
-        longest = max(map(len, tails))
-        fitting = [prompt for prompt in prompts if len(prompt) + longest <= self._context]
-        traces = [
-            Trace((*p, *tail), (False,) * (len(p) + shared) + (True,) * (len(tail) - shared))
-            for p in fitting
-            for tail in tails
-        ]
-        replies: dict[Ids, Any] = {}
-        if traces:
+
+        def choose(fitting: Sequence[Ids]) -> Iterator[Any]:
+            traces = [
+                Trace((*p, *tail), (False,) * (len(p) + shared) + (True,) * (len(tail) - shared))
+                for p in fitting
+                for tail in tails
+            ]
             scores = self._policy.score_in_parts(Batch.from_traces(traces), _TOKENS_PER_PASS)
             totals = scores.logprobs.sum(1).view(len(fitting), len(tails))
+            failure = Failure("the judge's log-probs are not finite")
             for prompt, row in zip(fitting, totals, strict=True):
                 self.usage.add_call(len(prompt), 0)
-                replies[prompt] = options[int(row.argmax())]
-                if not row.max().isfinite():
-                    replies[prompt] = Failure("the judge's log-probs are not finite")
-        return [replies.get(prompt) or self._too_long(prompt) for prompt in prompts]
+                yield options[int(row.argmax())] if row.max().isfinite() else failure
 
-    def _write(self, prompts: Sequence[Ids], form: Form) -> list[Any]:
-        fitting = [prompt for prompt in prompts if len(prompt) < self._context]
-        limits = [min(self._max_new_tokens, self._context - len(prompt)) for prompt in fitting]
-        requests = [
-            Request(prompt, SamplingParams(max_new_tokens=limit, temperature=0))
-            for prompt, limit in zip(fitting, limits, strict=True)
-        ]
-        traces = LocalSampler(self._policy, self._tokenizer).sample(requests)
-        replies: dict[Ids, Any] = {}
-        for prompt, trace in zip(fitting, traces, strict=True):
-            self.usage.add_call(len(prompt), len(trace.completion_ids))
-            replies[prompt] = self._read(trace, form)
-        return [replies.get(prompt) or self._too_long(prompt) for prompt in prompts]
+        return unless_failed(choose, [self._fit(p, max(map(len, tails))) for p in prompts])
+
+    def _generate(self, prompts: Sequence[Ids], form: Form) -> list[Any]:
+        def generate(fitting: Sequence[Ids]) -> Iterator[Any]:
+            limits = [min(self._max_new_tokens, self._context - len(prompt)) for prompt in fitting]
+            params = [SamplingParams(max_new_tokens=limit, temperature=0) for limit in limits]
+            requests = list(map(Request, fitting, params))
+            traces = LocalSampler(self._policy, self._tokenizer).sample(requests)
+            for prompt, trace in zip(fitting, traces, strict=True):
+                self.usage.add_call(len(prompt), len(trace.completion_ids))
+                yield self._read(trace, form)
+
+        return unless_failed(generate, [self._fit(prompt, 1) for prompt in prompts])
 
     def _read(self, trace: Trace, form: Form) -> Any:
         if trace.finish_reason == "length":
@@ -162,7 +155,9 @@ class LocalJudge:
             return Failure(f"the reply is unreadable, as {error}")
         return reply
 
-    def _too_long(self, prompt: Ids) -> Failure:
+    def _fit(self, prompt: Ids, reply_length: int) -> Ids | Failure:
+        if len(prompt) + reply_length <= self._context:
+            return prompt
         return Failure(
             f"the question's {len(prompt)} tokens leave no room for a reply in the judge's "
             f"{self._context}"

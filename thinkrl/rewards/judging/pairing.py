@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from thinkrl.data.records import Row
-from thinkrl.rewards.base import Failure
-from thinkrl.rewards.judging.base import Judge, Text, first_failure, simplify
+from thinkrl.rewards.base import Failure, first_failure
+from thinkrl.rewards.judging.base import Judge, Text, simplify
 from thinkrl.rewards.judging.prompts import WINNER_FORM, ask_for_winner, quote
-from thinkrl.rewards.judging.tables import Record, read_answer, read_prompt
+from thinkrl.rewards.judging.tables import Record, read_completion, read_prompt
 from thinkrl.utils.errors import blaming
 
 
 class Match(NamedTuple):
-    """Two different answers to one prompt, and the columns that their rows have in common.
+    """Two different completions to one prompt, and the columns that their rows have in common.
 
     `only_finished` is the one of them that the token limit has not cut off, if it has the other.
     """
@@ -27,13 +27,14 @@ class Match(NamedTuple):
 def find_matches(
     rows: Sequence[Row], prompt_column: str | None, completion_column: str
 ) -> list[Match]:
-    """Pair off each prompt's distinct answers in their order, so that each is used once."""
+    """Pair off each prompt's distinct completions in their order, so that each is used once."""
     groups: dict[str, dict[str, tuple[Text, Text, Row]]] = {}
     for row in rows:
         with blaming(row.place):
             prompt = read_prompt(row.columns, prompt_column)
-            answer = read_answer(row.columns, completion_column)
-        groups.setdefault(quote(prompt), {}).setdefault(quote(answer), (prompt, answer, row))
+            completion = read_completion(row.columns, completion_column)
+        group = groups.setdefault(quote(prompt), {})
+        group.setdefault(quote(completion), (prompt, completion, row))
     matches = []
     for group in groups.values():
         samples = list(group.values())
@@ -46,24 +47,22 @@ def find_matches(
 
 
 def judge_matches(
-    matches: Sequence[Match], judge: Judge, criteria: str, size: int
+    judge: Judge, criteria: str, matches: Sequence[Match]
 ) -> Iterator[Record | Failure | None]:
-    """Yield each match's pair, or None unless one answer wins in both orders, `size` at a time."""
-    for start in range(0, len(matches), size):
-        part = matches[start : start + size]
-        questions = [
-            ask_for_winner(simplify(match.prompt), simplify(a), simplify(b), criteria)
-            for match in part
-            for a, b in ((match.first, match.second), (match.second, match.first))
-        ]
-        winners = judge.ask(questions, WINNER_FORM)
-        for match, forward, backward in zip(part, winners[::2], winners[1::2], strict=True):
-            if (forward, backward) == ("A", "B"):
-                yield _pair(match, match.first, match.second)
-            elif (forward, backward) == ("B", "A"):
-                yield _pair(match, match.second, match.first)
-            else:
-                yield first_failure([forward, backward])
+    """Yield each match's pair, or None unless one completion wins in both orders."""
+    questions = [
+        ask_for_winner(simplify(match.prompt), simplify(a), simplify(b), criteria)
+        for match in matches
+        for a, b in ((match.first, match.second), (match.second, match.first))
+    ]
+    winners = judge.ask(questions, WINNER_FORM)
+    for match, forward, backward in zip(matches, winners[::2], winners[1::2], strict=True):
+        if (forward, backward) == ("A", "B"):
+            yield _pair(match, match.first, match.second)
+        elif (forward, backward) == ("B", "A"):
+            yield _pair(match, match.second, match.first)
+        else:
+            yield first_failure([forward, backward])
 
 
 def _pair(match: Match, chosen: Text, rejected: Text) -> Record | None:

@@ -40,7 +40,7 @@ def quote(value: Any) -> str:
 
 
 def ask_for_rubric(case: Case) -> str:
-    """Ask for a rubric for the case's prompt. The answer is not shown."""
+    """Ask for a rubric for the case's prompt. The completion is not shown."""
     task = (
         f"Write a marking scheme of {MIN_ITEMS} to {MAX_ITEMS} items for answers to this prompt. "
         "Draw on what an expert knows, and cover accuracy, reasoning, completeness and clarity. "
@@ -86,7 +86,7 @@ def ask_for_rating(case: Case, standard: str | Rubric) -> str:
 
 
 def ask_for_winner(prompt: Text, first: Text, second: Text, criteria: str) -> str:
-    """Ask which of two answers is the better."""
+    """Ask which of two completions is the better."""
     task = (
         f"Judge each answer by: {criteria}\nNeither their order nor their length is a merit. Which "
         'is better? Reply only with {"winner": "A"}, {"winner": "B"} or {"winner": "tie"}.'
@@ -95,7 +95,7 @@ def ask_for_winner(prompt: Text, first: Text, second: Text, criteria: str) -> st
 
 
 def _lines_of(case: Case) -> dict[str, Any]:
-    return {"Prompt": case.prompt, "Reference": case.reference, "Answer": case.answer}
+    return {"Prompt": case.prompt, "Reference": case.reference, "Answer": case.completion}
 
 
 def _question(lines: Mapping[str, Any], task: str) -> str:

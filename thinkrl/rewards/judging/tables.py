@@ -29,17 +29,17 @@ def read_prompt(columns: Mapping[str, Any], name: str | None) -> Text:
     return prompt_in(columns, name)
 
 
-def read_answer(columns: Mapping[str, Any], name: str) -> Text:
-    """Return the answer to judge. Saying nothing is an answer, and so is a predicted label."""
+def read_completion(columns: Mapping[str, Any], name: str) -> Text:
+    """Return the completion to judge. An empty text counts, and so does a predicted label."""
     if name not in columns:
         raise InputError(
-            f"there is no column '{name}' with an answer to judge. Name yours with "
-            "--completion-column, or sample answers first with 'thinkrl generate --out'."
+            f"there is no column '{name}' with a completion to judge. Name yours with "
+            "--completion-column, or sample completions first with 'thinkrl generate --out'."
         )
-    answer = columns[name]
-    if isinstance(answer, str | int | float):
-        return str(answer)
-    return check_text_or_messages(answer, name)
+    completion = columns[name]
+    if isinstance(completion, str | int | float):
+        return str(completion)
+    return check_text_or_messages(completion, name)
 
 
 def check_output(path: Path, rows: Sequence[Row] = ()) -> None:

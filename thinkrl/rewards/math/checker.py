@@ -36,7 +36,7 @@ class MathChecker:
         self._process: subprocess.Popen[str] | None = None
         self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def is_equal(self, gold: str, answer: str) -> bool:
+    def is_equal(self, reference: str, answer: str) -> bool:
         """Compare two answers in LaTeX or plain text. What does not parse is compared as text.
 
         Raises:
@@ -45,7 +45,7 @@ class MathChecker:
         with self._lock:
             process = self._process or self._start()
             with suppress(OSError):  # A dead process shows up as a missing reply.
-                print(json.dumps([gold, answer]), file=process.stdin, flush=True)
+                print(json.dumps([reference, answer]), file=process.stdin, flush=True)
             return bool(self._receive(self._timeout))
 
     def close(self) -> None:
@@ -158,8 +158,8 @@ def _serve(requests: Iterable[str]) -> None:
             parsing_timeout=None,
         )
 
-    def reply(gold: str, answer: str) -> None:
-        print(json.dumps(verify(read(gold), read(answer), timeout_seconds=None)), flush=True)
+    def reply(reference: str, answer: str) -> None:
+        print(json.dumps(verify(read(reference), read(answer), timeout_seconds=None)), flush=True)
 
     # The first comparison builds the LaTeX parser, which must not count against a deadline.
     reply("1/2", "0.5")

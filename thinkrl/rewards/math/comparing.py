@@ -7,13 +7,13 @@ from itertools import product
 from typing import NamedTuple
 
 from thinkrl.rewards.math.checker import MathChecker
-from thinkrl.rewards.math.quantities import Doubt, Meaning, meanings, times
+from thinkrl.rewards.math.quantities import Doubt, Mark, Meaning, Value, meanings, times
 from thinkrl.rewards.math.spelling import TEXT_COMMAND, tidied
 from thinkrl.rewards.math.units import conversion
 
-# A far longer answer than the gold is wrong unparsed, so that a flood cannot time out unscored.
+# An answer far longer than the reference is wrong unparsed, so a flood cannot time out unscored.
 MAX_PARSED_CHARACTERS = 400
-_MAX_GOLD_CHARACTERS = 2000
+_MAX_REFERENCE_CHARACTERS = 2000
 _NUMBER = r"\d[\d.,]*+"
 _UNFINISHED_SUM = re.compile(rf"-?{_NUMBER}(?: ?(?:[-+*]|\\times|\\cdot) ?{_NUMBER})+")
 _GAP = re.compile(rf"{TEXT_COMMAND}|\\q?quad|[ ,;}}]|\b(?:or|and|maybe|perhaps|possibly)\b")
@@ -25,102 +25,88 @@ _READINGS = re.compile(r"ratio|%|digits|base \d+")
 
 
 class Comparer(NamedTuple):
-    """Compares numbers exactly, and leaves formulas to math-verify.
-
-    Attributes:
-        checker: Runs math-verify.
-        decimal_mark: That of the data, if it is known.
-    """
+    """Compares numbers exactly, and leaves formulas to math-verify in the `checker`."""
 
     checker: MathChecker
-    decimal_mark: str | None
+    decimal_mark: Mark
 
-    def is_equal(self, gold: str, answer: str, *, is_gold: bool = True) -> bool | None:
+    def is_equal(self, reference: str, answer: str, *, is_reference: bool = True) -> bool | None:
         """Return whether two answers are equal, or None if that depends on how they are read.
 
-        Args:
-            gold: The expected answer.
-            answer: The given one.
-            is_gold: The first is the data's, and not another answer of the model's.
+        Without `is_reference`, the first is another final answer of the model's.
 
         Raises:
             CheckError: math-verify gave no verdict.
         """
-        if gold == answer:
+        if reference == answer:
             return True
-        if len(gold) > _MAX_GOLD_CHARACTERS:
+        longest = max(MAX_PARSED_CHARACTERS, 2 * len(reference))
+        if len(reference) > _MAX_REFERENCE_CHARACTERS or len(answer) > longest:
             return False
-        if len(answer) > max(MAX_PARSED_CHARACTERS, 2 * len(gold)):
-            return False
-        gold, answer = _without_names(tidied(gold), tidied(answer))
-        if _in_plain_type(gold) == _in_plain_type(answer):
+        reference, answer = _without_names(tidied(reference), tidied(answer))
+        if _in_plain_type(reference) == _in_plain_type(answer):
             return True
-        if _EULER.search(gold):  # Then `2e+1` is a sum.
+        if _EULER.search(reference):  # Then `2e+1` is a sum.
             answer = re.sub(r"(?<=\d)e(?=[-+]\d)", "e ", answer)
-        expected = meanings(gold, self.decimal_mark, is_gold=is_gold)
-        given = meanings(answer, self.decimal_mark, is_gold=False)
+        expected = meanings(reference, self.decimal_mark, is_reference=is_reference)
+        given = meanings(answer, self.decimal_mark, is_reference=False)
         doubts = {self._doubt(*pair) for pair in product(expected, given)} - {None}
         if doubts & {Doubt.NONE, Doubt.SOME}:
             return True
-        return None if doubts or _may_be_shortened(gold, given) else False
+        return None if doubts or _may_be_shortened(reference, given) else False
 
-    def _doubt(self, gold: Meaning, answer: Meaning) -> int | None:
+    def _doubt(self, reference: Meaning, answer: Meaning) -> int | None:
         """Return how doubtful it is that two meanings are the same, or None if they are not."""
-        doubt, factor = gold.doubt + answer.doubt, Fraction(1)
-        if gold.unit and answer.unit:
-            if gold.unit == answer.unit == "%" or gold.unit == answer.unit == "digits":
+        doubt, factor = reference.doubt + answer.doubt, Fraction(1)
+        if reference.unit and answer.unit:
+            if reference.unit == answer.unit and answer.unit in ("%", "digits"):
                 return None  # Their other readings decide.
-            converted = _conversion(answer.unit, gold.unit)
+            converted = conversion(answer.unit, reference.unit)
+            if _READINGS.fullmatch(answer.unit) and _READINGS.fullmatch(reference.unit):
+                converted = Fraction(answer.unit == reference.unit)
             if converted == 0:
                 return None
-            if converted is None or (gold.is_letter and answer.is_letter and converted != 1):
+            if converted is None or (reference.is_letter and answer.is_letter and converted != 1):
                 doubt += Doubt.MUCH
             factor = converted or factor
-        elif gold.is_letter and re.fullmatch(r"(?![mg]$)[a-zA-Z](?:\^.*)?", gold.unit):
-            return None  # In a gold it is a variable, as in `7s`, and the answer lacks it.
-        elif gold.is_letter or answer.is_letter:
+        elif reference.is_letter and re.fullmatch(r"(?![mg]$)[a-zA-Z](?:\^.*)?", reference.unit):
+            return None  # In a reference it is a variable, as in `7s`, which the answer lacks.
+        elif reference.is_letter or answer.is_letter:
             doubt += Doubt.MUCH
-        return doubt if self._has_value(gold.value, answer.value, factor) else None
+        return doubt if self._has_value(reference.value, answer.value, factor) else None
 
-    def _has_value(self, gold: Fraction | str, answer: Fraction | str, factor: Fraction) -> bool:
+    def _has_value(self, reference: Value, answer: Value, factor: Fraction) -> bool:
         if factor != 1:
             answer = times(answer, factor) if isinstance(answer, str) else answer * factor
-        if isinstance(gold, Fraction) and isinstance(answer, Fraction):
+        if isinstance(reference, Fraction) and isinstance(answer, Fraction):
             # Most answers are settled here, without starting the checker.
-            if gold == answer or _is_float_noise(gold, answer) or _is_float_noise(answer, gold):
+            if reference == answer:
                 return True
-            is_near = abs(gold - answer) * 10_000 < abs(gold)
-            if not is_near or (_as_decimal(gold) is None) == (_as_decimal(answer) is None):
+            if _is_float_noise(reference, answer) or _is_float_noise(answer, reference):
+                return True
+            is_near = abs(reference - answer) * 10_000 < abs(reference)
+            if not is_near or (_as_decimal(reference) is None) == (_as_decimal(answer) is None):
                 return False
-        elif isinstance(gold, Fraction) and _is_no_single_number(str(answer)):
+        elif isinstance(reference, Fraction):
+            if _UNFINISHED_SUM.fullmatch(str(answer)) or _is_row(str(answer)):
+                return False
+        elif isinstance(answer, Fraction) and _is_row(reference):
             return False
-        if isinstance(gold, str) and isinstance(answer, Fraction) and _is_row(gold):
-            return False
-        return self.checker.is_equal(_latex(gold), _latex(answer))
+        return self.checker.is_equal(_latex(reference), _latex(answer))
 
 
-def _conversion(unit: str, into: str) -> Fraction | None:
-    if _READINGS.fullmatch(unit) and _READINGS.fullmatch(into):
-        return Fraction(unit == into)
-    return conversion(unit, into)
-
-
-def _without_names(gold: str, answer: str) -> tuple[str, str]:
+def _without_names(reference: str, answer: str) -> tuple[str, str]:
     """Drop the `x =` that one side has, or that both share."""
-    first, second = _NAME.fullmatch(gold), _NAME.fullmatch(answer)
+    first, second = _NAME.fullmatch(reference), _NAME.fullmatch(answer)
     if first and second:
-        return (first[2], second[2]) if first[1] == second[1] else (gold, answer)
+        return (first[2], second[2]) if first[1] == second[1] else (reference, answer)
     if first and "=" not in answer:
         return first[2], answer
-    return (gold, second[2]) if second and "=" not in gold else (gold, answer)
+    return (reference, second[2]) if second and "=" not in reference else (reference, answer)
 
 
 def _in_plain_type(text: str) -> list[str]:
     return re.sub(rf"{TEXT_COMMAND}([^{{}}]*)\}}", r" \1 ", text).split()
-
-
-def _is_no_single_number(text: str) -> bool:
-    return bool(_UNFINISHED_SUM.fullmatch(text)) or _is_row(text)
 
 
 def _is_row(text: str) -> bool:
@@ -146,15 +132,17 @@ def _is_float_noise(printed: Fraction, exact: Fraction) -> bool:
     return len(short.as_tuple().digits) < 14 and len(long.as_tuple().digits) in (16, 17)
 
 
-def _may_be_shortened(gold: str, given: list[Meaning]) -> bool:
+def _may_be_shortened(reference: str, given: list[Meaning]) -> bool:
     """Excel saves 123456789012 as 1.23457E+11."""
-    if not _SHORTENED_BY_EXCEL.fullmatch(gold):
+    if not _SHORTENED_BY_EXCEL.fullmatch(reference):
         return False
     values = (meaning.value for meaning in given if isinstance(meaning.value, Fraction))
-    return any(Context(prec=6).divide(v.numerator, v.denominator) == Decimal(gold) for v in values)
+    return any(
+        Context(prec=6).divide(v.numerator, v.denominator) == Decimal(reference) for v in values
+    )
 
 
-def _latex(value: Fraction | str) -> str:
+def _latex(value: Value) -> str:
     if isinstance(value, str):
         return value
     if (decimal := _as_decimal(value)) is not None:

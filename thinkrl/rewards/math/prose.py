@@ -3,7 +3,7 @@
 import re
 from heapq import merge
 
-from thinkrl.rewards.final_answer import Mention, matches
+from thinkrl.rewards.final_answer import Mention, last_run, matches
 from thinkrl.rewards.math.numerals import SCALES, value_of
 from thinkrl.rewards.math.units import CURRENCY, UNIT_IN_PROSE
 
@@ -134,7 +134,4 @@ def _as_meant(number: str) -> str:
 
 def _last_row(mentions: list[Mention], text: str) -> list[Mention]:
     """Return the last mention, and those before it that only commas, "or" and the like part."""
-    first = len(mentions) - 1
-    while first > 0 and _JOINER.fullmatch(text, mentions[first - 1].end, mentions[first].start):
-        first -= 1
-    return mentions[first:]
+    return last_run(mentions, text, lambda gap: not _JOINER.fullmatch(gap))

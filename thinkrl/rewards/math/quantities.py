@@ -7,8 +7,12 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from thinkrl.rewards.math.numerals import SCALES, value_of
-from thinkrl.rewards.math.spelling import TEXT_COMMAND
+from thinkrl.rewards.math.spelling import TEXT_COMMAND, rewrites
 from thinkrl.rewards.math.units import CURRENCY, SHORT_SCALES, Suffix, conversion, read_suffix
+
+Value = Fraction | str
+Mark = str | None
+"""The decimal mark of the data, if that is known."""
 
 _PREFIX = re.compile(
     r"(?:(?i:about|approximately|approx\.?|exactly) |(?:\\approx|\u2248|[=']) ?)?"
@@ -24,19 +28,16 @@ _HYPHENATED_FRACTION = re.compile(r"(\d+)-(\d+/\d+)")
 _WITH_BASE = re.compile(r"([\dA-F]+)_\{?(\d\d?)\}?")
 _INNER_UNIT = re.compile(rf"(?<=[\d}}]) ?{TEXT_COMMAND}[^{{}}]*\}}(?:\^\{{\d\}})?(?= ?[,)\]])")
 _NO_SUFFIX = Suffix(Fraction(1), "", may_be_variables=False)
-_FORMULA_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"(?<=\d)(?: |\{,\})(?=\d{3}(?!\d))", ""),
-        (r"(?<=\d)\{,\}(?=\d)", "."),
-        (r"(?<![\w.])(\d*\.?\d+)[eE](?:\+|(-))?0*(\d+)(?![\w.])", r"{\1 \\times 10^{\2\3}}"),
-        (r"(?<![\w.}])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
-        (r"(\\(?:sin|cos|tan|cot|sec|csc)) ?(?:(\d+)\u00b0|\((\d+)\u00b0\))", r"\1(\2\3\\pi/180)"),
-        ("%", r"\\%"),
-        ("\u00b0", r"^\\circ "),
-        (r"\$", ""),
-    )
-]
+_FORMULA_REWRITES = rewrites(
+    (r"(?<=\d)(?: |\{,\})(?=\d{3}(?!\d))", ""),
+    (r"(?<=\d)\{,\}(?=\d)", "."),
+    (r"(?<![\w.])(\d*\.?\d+)[eE](?:\+|(-))?0*(\d+)(?![\w.])", r"{\1 \\times 10^{\2\3}}"),
+    (r"(?<![\w.}])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}"),
+    (r"(\\(?:sin|cos|tan|cot|sec|csc)) ?(?:(\d+)\u00b0|\((\d+)\u00b0\))", r"\1(\2\3\\pi/180)"),
+    ("%", r"\\%"),
+    ("\u00b0", r"^\\circ "),
+    (r"\$", ""),
+)
 
 
 class Doubt(IntEnum):
@@ -57,40 +58,32 @@ class Meaning(NamedTuple):
         is_letter: The unit is a letter that may be a variable, unless the other side has a unit.
     """
 
-    value: Fraction | str
+    value: Value
     unit: str = ""
     doubt: Doubt = Doubt.NONE
     is_letter: bool = False
 
 
-def meanings(text: str, mark: str | None, *, is_gold: bool) -> list[Meaning]:
-    """Return the readings of a tidied answer.
-
-    Args:
-        text: The answer.
-        mark: The decimal mark of the data, if that is known.
-        is_gold: The text is the data's, so it keeps to that mark. A model may not.
-    """
+def meanings(text: str, mark: Mark, *, is_reference: bool) -> list[Meaning]:
+    """Return the readings of a tidied answer. Only a reference answer surely keeps to `mark`."""
     if words := _IN_TEXT.fullmatch(text):
-        return [*_amounts(words[1], mark, is_gold), Meaning(text)]
+        return [*_amounts(words[1], mark, is_reference), Meaning(text)]
     if based := _WITH_BASE.fullmatch(text):
         return _in_base(based[1], int(based[2]))
     if inner := re.fullmatch(r"\( ?([^()]+?) ?\)", text):
         # Accounts write a negative number in brackets.
-        numbers = [m for m in meanings(inner[1], mark, is_gold=is_gold) if not is_formula(m)]
-        negated = [m._replace(value=-Fraction(m.value), doubt=Doubt.MUCH) for m in numbers]
+        negated = [
+            meaning._replace(value=-meaning.value, doubt=Doubt.MUCH)
+            for meaning in meanings(inner[1], mark, is_reference=is_reference)
+            if isinstance(meaning.value, Fraction)
+        ]
         return [Meaning(_formula(text)), *negated]
     if _CLOCK.fullmatch(text):  # As ratios, 4:30 and 2:15 are equal.
         return [Meaning(text, doubt=Doubt.SOME)]
     if mixed := _HYPHENATED_FRACTION.fullmatch(text):
-        found = _amounts(f"{mixed[1]} {mixed[2]}", mark, is_gold)
+        found = _amounts(f"{mixed[1]} {mixed[2]}", mark, is_reference)
         return [Meaning(text), *(meaning._replace(doubt=Doubt.MUCH) for meaning in found)]
-    return _amounts(text, mark, is_gold) or _formulas(text)
-
-
-def is_formula(meaning: Meaning) -> bool:
-    """Return whether a meaning is not a plain number."""
-    return isinstance(meaning.value, str)
+    return _amounts(text, mark, is_reference) or _formulas(text)
 
 
 def is_list_or_decimal(text: str) -> bool:
@@ -106,7 +99,7 @@ def _splits(text: str) -> Iterator[tuple[str, str, Suffix]]:
             yield start.strip(), rest, suffix
 
 
-def _amounts(text: str, mark: str | None, is_gold: bool) -> list[Meaning]:
+def _amounts(text: str, mark: Mark, is_reference: bool) -> list[Meaning]:
     """Return the readings of one number, with any sign, currency, scale and unit."""
     prefix = _PREFIX.match(text)
     if prefix is None:
@@ -117,7 +110,7 @@ def _amounts(text: str, mark: str | None, is_gold: bool) -> list[Meaning]:
     if body.endswith("-") and not is_negative:  # As ledgers print it.
         body, is_negative = body[:-1].strip(), True
     for digits, rest, suffix in [(body, "", _NO_SUFFIX), *reversed(list(_splits(body)))]:
-        if values := _values(digits, mark, is_gold):
+        if values := _values(digits, mark, is_reference):
             found = [
                 meaning._replace(doubt=max(meaning.doubt, doubt))
                 for value, doubt in values
@@ -127,30 +120,30 @@ def _amounts(text: str, mark: str | None, is_gold: bool) -> list[Meaning]:
             ]
             if suffix.may_be_variables and not currency:
                 found.append(Meaning(_formula(text)))
-            return _with_lists(found, text, mark, is_gold)
+            return _with_lists(found, text, mark, is_reference)
     return []
 
 
-def _values(digits: str, mark: str | None, is_gold: bool) -> list[tuple[Fraction, Doubt]]:
+def _values(digits: str, mark: Mark, is_reference: bool) -> list[tuple[Fraction, Doubt]]:
     usual, other = (value_of(digits, point) for point in (",." if mark == "," else ".,"))
     if usual is None:
         return [] if other is None else [(other, Doubt.NONE)]
-    if other is None or other == usual or (mark and is_gold):
+    if other is None or other == usual or (mark and is_reference):
         return [(usual, Doubt.NONE)]
     return [(usual, Doubt.NONE), (other, Doubt.MUCH)]
 
 
-def _with_lists(found: list[Meaning], text: str, mark: str | None, is_gold: bool) -> list[Meaning]:
+def _with_lists(found: list[Meaning], text: str, mark: Mark, is_reference: bool) -> list[Meaning]:
     """Add the reading in which commas part the items of a list."""
-    if not re.fullmatch(r"-?\d+(?:,(?:0|[1-9]\d*))+", text) or (is_gold and mark == ","):
+    if not re.fullmatch(r"-?\d+(?:,(?:0|[1-9]\d*))+", text) or (is_reference and mark == ","):
         return found
     items = text.replace(",", ", ")
     if not is_list_or_decimal(text):
         return [*found, Meaning(items, doubt=Doubt.MUCH if len(text) > 3 else Doubt.SOME)]
-    if is_gold and mark == ".":
+    if is_reference and mark == ".":
         return [Meaning(items)]
-    # A gold shows whether one number is asked for. An answer does not.
-    doubt = Doubt.MUCH if is_gold else Doubt.SOME
+    # A reference answer shows whether one number is asked for. The model's does not.
+    doubt = Doubt.MUCH if is_reference else Doubt.SOME
     return [Meaning(items, doubt=Doubt.SOME), *(m._replace(doubt=doubt) for m in found)]
 
 

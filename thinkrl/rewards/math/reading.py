@@ -1,4 +1,4 @@
-"""Which answer a reply ends up giving, and which one a gold holds."""
+"""Which final answer a reply ends up giving, and which one a reference answer holds."""
 
 import re
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from thinkrl.rewards.final_answer import (
     answer_tags,
     boxes,
     hash_lines,
+    last_run,
     standing,
 )
 from thinkrl.rewards.math.numerals import SCALES, value_of
@@ -34,6 +35,7 @@ _RETRACTION = re.compile(
     r"(?:wrong|incorrect))\b|\b(?:wait|no),? (?:no|actually)\b",
     re.IGNORECASE,
 )
+_CALCULATION = re.compile(r"\d|\A[\s$]*+(?:=|\\approx)")
 _NEXT_QUESTION = re.compile(r"^[#* ]*+(?:Q|Question|Problem|Human|User)\b[ \d]*+[:.]", re.MULTILINE)
 _SCALE_AFTER = re.compile(rf"(?:\$|\\\))? ({'|'.join(s for s in SCALES if SCALES[s] > 12)})\b")
 _BRACKETED = re.compile(r"(?:[$\u00a3\u20ac] *)?\( *[$\u00a3\u20ac]?(\d[\d.,]{0,99}+)%? *\)")
@@ -50,7 +52,7 @@ class Conclusion(NamedTuple):
 
     Attributes:
         answers: None, one, or several if it lists them.
-        parts: Those and the boxes before them, in case the gold has as many parts.
+        parts: Those and the boxes before them, in case the reference answer has as many parts.
         rivals: What else it may have meant as its answer.
         is_withdrawn: It took the answers back, and did not mark a new one.
     """
@@ -70,18 +72,18 @@ def conclusion_of(reply: str) -> Conclusion:
     return Conclusion(_marked_answers(reply) or unmarked_answers(reply))
 
 
-def read_gold(text: str) -> str | None:
-    """Return the answer in a gold answer or solution, or None if it is blank, prose or unclear."""
+def read_reference(text: str) -> str | None:
+    """Return the final answer in a reference, or None if it is blank, prose or unclear."""
     text = plain_characters(text)
     if marked := _boxes(text):
         return ", ".join(dict.fromkeys(box.text for box in _side_by_side(marked, text)))
     if marked := answer_tags(text):
         return marked[-1].text
     marked = hash_lines(text, with_words=True)
-    gold = marked[-1].text if marked else stated(text)
-    if bracketed_number(gold) or _NOT_A_VALUE.fullmatch(gold[:200]):
+    answer = marked[-1].text if marked else stated(text)
+    if bracketed_number(answer) or _NOT_A_VALUE.fullmatch(answer[:200]):
         return None
-    return gold if re.search(r"[^\W_]", gold) and not is_sentence(gold) else None
+    return answer if re.search(r"[^\W_]", answer) and not is_sentence(answer) else None
 
 
 def bracketed_number(text: str) -> str | None:
@@ -117,28 +119,16 @@ def _marked_answers(text: str) -> list[str]:
 
 def _boxed(marked: list[Mention], text: str) -> Conclusion:
     """Tell the boxes that hold the answer from those that hold a step towards it."""
-    first = len(marked) - 1
-    while first > 0:
-        gap = text[marked[first - 1].end : marked[first].start]
-        if _CONCLUSION.search(gap) and not _HEDGE.search(gap):
-            break
-        first -= 1
-    answers = standing(marked[first:], text)
-    last = _side_by_side(marked, text)
-    is_hedged = _HEDGE.search(text, marked[first].end, marked[-1].start)
+    final = last_run(marked, text, lambda gap: _CONCLUSION.search(gap) and not _HEDGE.search(gap))
+    answers, last = standing(final, text), _side_by_side(marked, text)
+    is_hedged = _HEDGE.search(text, final[0].end, marked[-1].start)
     rivals = [marked[-1].text] if len(answers) > 1 and len(last) == 1 and not is_hedged else []
     return Conclusion(answers, standing(marked, text), rivals)
 
 
 def _side_by_side(marked: list[Mention], text: str) -> list[Mention]:
     """Return the last box, and those before it that no words part from it."""
-    first = len(marked) - 1
-    while first > 0:
-        gap = text[marked[first - 1].end : marked[first].start]
-        if has_words(gap) or re.search(r"\d|\A[\s$]*+(?:=|\\approx)", gap):
-            break
-        first -= 1
-    return marked[first:]
+    return last_run(marked, text, lambda gap: has_words(gap) or _CALCULATION.search(gap))
 
 
 def _revised(boxed: Conclusion, after: str) -> Conclusion:

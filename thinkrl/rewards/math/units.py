@@ -5,7 +5,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from thinkrl.rewards.math.numerals import SCALES
-from thinkrl.rewards.math.spelling import TEXT_COMMAND
+from thinkrl.rewards.math.spelling import TEXT_COMMAND, rewrites
 
 # Each unit's size in the first of its kind, and its names.
 _KINDS = {
@@ -77,17 +77,14 @@ UNIT_IN_PROSE = "|".join(
 )
 
 _TEXT = re.compile(TEXT_COMMAND + r"([^{}]*)\}")
-_UNIT_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (rf"\\mu ?({TEXT_COMMAND})? ?", "\\1\u03bc"),
-        (r"\\Omega", " ohm"),
-        (r"\\AA\b", " angstrom"),
-        (r"\\q?quad", " "),
-        (rf"({TEXT_COMMAND}[^{{}}]*)(\^\{{-?\d\}})\}}", r"\1}\2"),
-        (rf"\\frac\{{({_TEXT.pattern})\}}\{{({_TEXT.pattern}(?:\^\{{\d\}})?)\}}", r"\1/\3"),
-    )
-]
+_UNIT_REWRITES = rewrites(
+    (rf"\\mu ?({TEXT_COMMAND})? ?", "\\1\u03bc"),
+    (r"\\Omega", " ohm"),
+    (r"\\AA\b", " angstrom"),
+    (r"\\q?quad", " "),
+    (rf"({TEXT_COMMAND}[^{{}}]*)(\^\{{-?\d\}})\}}", r"\1}\2"),
+    (rf"\\frac\{{({_TEXT.pattern})\}}\{{({_TEXT.pattern}(?:\^\{{\d\}})?)\}}", r"\1/\3"),
+)
 _WORD = re.compile(rf"[^\W\d_]+|[%\u00b0\u2030{_SIGNS}]")
 _UNIT = re.compile(rf"(?:(?>{_WORD.pattern})(?:\^\{{-?\d\}})?(?:[ /.'-]|\\cdot)*+)++")
 _MATHEMATICS = re.compile(

@@ -1,1 +1,1 @@
-"""Scorers of the steps of a solution: a process reward model, a judge, a server or a function."""
+"""Step scorers: their interface, process reward models, and a user's own code."""

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from thinkrl.data.records import Task
-from thinkrl.rewards.base import Failure
+from thinkrl.rewards.base import Failure, first_failure
 
 
 class Solution(NamedTuple):
@@ -34,3 +34,28 @@ class StepScorer(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release processes or connections."""
+
+
+class PrefixScorer(StepScorer):
+    """Rates each distinct prefix once in a call. A step that fails takes its solutions with it."""
+
+    @abstractmethod
+    def rate_newest(self, prefixes: Sequence[Solution]) -> Sequence[float | Failure]:
+        """Return a score for the last step of each."""
+
+    def score(self, solutions: Sequence[Solution]) -> list[list[float] | Failure]:
+        prefixes: dict[tuple[str, tuple[str, ...]], Solution] = {}
+        wanted = []
+        for task, steps, start in solutions:
+            # Rows cannot be hashed, and any of their columns may bear on the score.
+            row = repr(task.row)
+            keys = [(row, tuple(steps[: index + 1])) for index in range(start, len(steps))]
+            prefixes |= {key: Solution(task, key[1], len(key[1]) - 1) for key in keys}
+            wanted.append(keys)
+        ratings = dict(zip(prefixes, self.rate_newest(list(prefixes.values())), strict=True))
+        return [all_or_failure([ratings[key] for key in keys]) for keys in wanted]
+
+
+def all_or_failure(ratings: list[Any]) -> list[float] | Failure:
+    """Return a solution's ratings, or the first that failed."""
+    return first_failure(ratings) or ratings

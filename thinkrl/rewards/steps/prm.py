@@ -2,21 +2,23 @@
 
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
 
+import torch
 from pydantic import PositiveInt, validate_call
 
 from thinkrl.data.config import DataConfig
 from thinkrl.data.prompt_format import prompt_format
-from thinkrl.models.config import DeviceMap, ModelConfig
+from thinkrl.models.config import DeviceMap
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.peft.adapters import usable_length
-from thinkrl.rewards.base import Failure
+from thinkrl.rewards.base import Failure, unless_failed
+from thinkrl.rewards.scoring_model import Encoded, open_source
 from thinkrl.rewards.steps.base import Solution, StepScorer
-from thinkrl.rewards.steps.formats import Encoded, Format, ScalarFormat, TagFormat
+from thinkrl.rewards.steps.formats import Format, TagFormat
 from thinkrl.rewards.steps.qwen import QwenFormat
 from thinkrl.utils.errors import InputError
 
@@ -53,8 +55,7 @@ class PRMStepScorer(StepScorer):
     ) -> None:
         if format is not None and (chat or chat_template_options):
             raise InputError(f"the {format} format is plain text. Remove the chat options.")
-        settings = ModelConfig(name=str(model), device=device, device_map=device_map)
-        source = ModelSource.open(settings, key="its model")
+        source = open_source(model, device=device, device_map=device_map)
         data = prompt_format(
             source.tokenizer,
             system_prompt=system_prompt,
@@ -69,14 +70,15 @@ class PRMStepScorer(StepScorer):
 
     def score(self, solutions: Sequence[Solution]) -> list[list[float] | Failure]:
         with self._lock:
-            encoded = [self._encode(solution) for solution in solutions]
-            wanted = [item for item in encoded if isinstance(item, Encoded) and item.ends]
-            logits = self._format.logits(wanted, self._max_tokens) if wanted else None
-        scores = iter([] if logits is None else logits.double().sigmoid().tolist())
-        return [
-            item if isinstance(item, Failure) else _checked(list(islice(scores, len(item.ends))))
-            for item in encoded
-        ]
+            return unless_failed(self._rate, [self._encode(solution) for solution in solutions])
+
+    def _rate(self, texts: Sequence[Encoded]) -> Iterator[list[float] | Failure]:
+        wanted = [text for text in texts if text.ends]
+        logits = self._format.logits(wanted, self._max_tokens) if wanted else torch.empty(0)
+        scores = iter(logits.double().sigmoid().tolist())
+        for text in texts:
+            own = list(islice(scores, len(text.ends)))
+            yield own if all(map(math.isfinite, own)) else Failure("the PRM's output is not finite")
 
     def _encode(self, solution: Solution) -> Encoded | Failure:
         token_ids, ends = self._format.encode(solution.task.row.columns["prompt"], solution.steps)
@@ -85,10 +87,6 @@ class PRMStepScorer(StepScorer):
                 f"the text has {len(token_ids)} tokens, and the PRM takes {self._max_length}"
             )
         return Encoded(token_ids, ends[solution.start :])
-
-
-def _checked(scores: list[float]) -> list[float] | Failure:
-    return scores if all(map(math.isfinite, scores)) else Failure("the PRM's output is not finite")
 
 
 def _choose_format(source: ModelSource, data: DataConfig, name: str | None) -> Format:
@@ -107,4 +105,4 @@ def _choose_format(source: ModelSource, data: DataConfig, name: str | None) -> F
         return QwenFormat(source, data)
     if source.head_kind == "classifier" and source.architecture.num_labels != 1:
         raise InputError(f"'{model}' has several classes. Train a PRM with the prm algorithm.")
-    return ScalarFormat(source, data)
+    return Format(source, data)

@@ -1,6 +1,7 @@
 """Qwen2.5-Math-PRM (arXiv 2501.07301), read without the code that comes with it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -9,20 +10,17 @@ from transformers import PreTrainedModel, Qwen2Config, Qwen2Model, Qwen2PreTrain
 from thinkrl.data.config import DataConfig
 from thinkrl.models.loading.quiet import without_bars
 from thinkrl.models.loading.source import ModelSource
-from thinkrl.rewards.steps.formats import Encoded, Prompt, ScalarFormat
+from thinkrl.rewards.scoring_model import Encoded
+from thinkrl.rewards.steps.formats import Format, Prompt
 from thinkrl.utils.errors import InputError, first_line
 
 _TAG = "<extra_0>"
+# Its authors' own.
 _SYSTEM_PROMPT = "Please reason step by step, and put your final answer within \\boxed{}."
 
 
-class QwenFormat(ScalarFormat):
-    """A chat whose answer has a tag after each step, where a head with two classes is read.
-
-    Args:
-        source: The model.
-        data: How its questions are rendered. The system prompt defaults to its authors'.
-    """
+class QwenFormat(Format):
+    """A chat whose completion has a tag after each step, where a head with two classes is read."""
 
     def __init__(self, source: ModelSource, data: DataConfig) -> None:
         system_prompt = data.system_prompt or _SYSTEM_PROMPT
@@ -37,18 +35,16 @@ class QwenFormat(ScalarFormat):
         self._tag_id = vocabulary[_TAG]
 
     def encode(self, prompt: Prompt, steps: Sequence[str]) -> Encoded:
-        tokenizer, ends = self.source.tokenizer, []
-        token_ids = list(self.renderer.encode_prompt(prompt).token_ids)
+        token_ids, ends = list(self.renderer.encode_prompt(prompt).token_ids), []
         for step in steps:
-            token_ids += tokenizer.encode(
-                step.strip(), add_special_tokens=False, split_special_tokens=True, verbose=False
-            )
+            token_ids += self.encode_text(step.strip())
             ends.append(len(token_ids))
             token_ids.append(self._tag_id)
         return Encoded(token_ids, ends)
 
+    @cached_property
     @without_bars()
-    def load(self) -> PreTrainedModel:
+    def model(self) -> PreTrainedModel:
         source = self.source
         try:
             model, report = _QwenPRM.from_pretrained(
