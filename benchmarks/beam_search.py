@@ -22,17 +22,19 @@ from thinkrl.data.readers.sources import read_rows
 from thinkrl.data.records import Task
 from thinkrl.reasoning.batching import run_together
 from thinkrl.reasoning.equations import equations
-from thinkrl.reasoning.runtime import ReasoningConfig, SearchRuntime
+from thinkrl.reasoning.explorer import SearchContext
+from thinkrl.reasoning.runtime import ReasoningConfig, open_search
+from thinkrl.rollouts.runner import Runner
 
 BEAMS, WIDTH, MAX_STEPS, MAX_STEP_TOKENS = 2, 4, 4, 20
 Beam = tuple[int, ...]
 
 
-def with_thinkrl(config: Any, runtime: SearchRuntime, tasks: Sequence[Task]) -> int:
+def with_thinkrl(config: Any, context: SearchContext, runner: Runner, tasks: Sequence[Task]) -> int:
     """Run the search, and return the tokens that it generated."""
-    explorers = [runtime.explorer(task, index) for index, task in enumerate(tasks)]
+    explorers = [context.explorer(task, index) for index, task in enumerate(tasks)]
     works = [config.search.run(explorer) for explorer in explorers]
-    run_together(works, runtime.sampler, config.step_scorer.build())
+    run_together(works, runner.sampler, config.step_scorer.build())
     return sum(explorer.num_tokens for explorer in explorers)
 
 
@@ -98,14 +100,16 @@ def main() -> None:
     changes["rollout.max_new_tokens"] = MAX_STEPS * MAX_STEP_TOKENS
     config = ReasoningConfig.from_mapping(read_config(shipped_configs()["reasoning/beam"], changes))
     with ExitStack() as cleanup:
-        runtime = SearchRuntime(config, cleanup)
-        tasks = runtime.tasks(list(read_rows(config.data.train, "eval"))[: options.problems])
+        context, runner = open_search(config, cleanup)
+        tasks = context.tasks(list(read_rows(config.data.train, "eval"))[: options.problems])
         model = AutoModelForCausalLM.from_pretrained(config.model.name, dtype=torch.float32)
-        tokenizer = runtime.context.renderer.tokenizer
+        tokenizer = context.renderer.tokenizer
         ends = {token for token in range(len(tokenizer)) if "\n" in tokenizer.decode([token])}
         plain = partial(with_generate, model, tokenizer, ends, config.rollout.temperature)
-        with_thinkrl(config, runtime, tasks[:1])  # Loads the model.
-        own = timed("ThinkRL", partial(with_thinkrl, config, runtime, tasks), options.repeats)
+        with_thinkrl(config, context, runner, tasks[:1])  # Loads the model.
+        own = timed(
+            "ThinkRL", partial(with_thinkrl, config, context, runner, tasks), options.repeats
+        )
         others = [
             timed("generate, all problems at once", partial(plain, tasks), options.repeats),
             timed("generate, one by one", lambda: sum(plain([t]) for t in tasks), options.repeats),

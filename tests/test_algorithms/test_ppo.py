@@ -107,7 +107,7 @@ def test_a_classifier_is_refused_as_the_policy_and_as_a_critic_with_several_clas
     config, tmp_path
 ):
     folder = str(tiny.save_model(tmp_path / "judge", auto_class=AutoModelForSequenceClassification))
-    with pytest.raises(InputError, match="cannot answer"):
+    with pytest.raises(InputError, match="cannot generate"):
         thinkrl.train(config, {"model.name": folder})
     with pytest.raises(InputError, match="several classes"):
         thinkrl.train(config, {"algorithm": {"name": "ppo", "critic_model": folder}})

@@ -129,6 +129,7 @@ class Reader:
         for section, names in [
             *((reward, registry.REWARD_REGISTRY) for reward in config.rewards),
             (config.rollout.environment, registry.ENVIRONMENT_REGISTRY),
+            (config.rollout.method, registry.ROLLOUT_REGISTRY),
             (config.step_scorer, registry.STEP_SCORER_REGISTRY),
         ]:
             if section is not None and section.name in names:

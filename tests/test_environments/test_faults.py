@@ -13,7 +13,7 @@ import threading
 import pytest
 
 import thinkrl
-from tests.test_rollouts.scripted import make_tokenizer, play
+from tests.test_rollouts.scripted import make_tokenizer, run_group
 from thinkrl.diagnostics.checking.tools import judge_tools
 from thinkrl.environments import Environment, Step, ToolEnvironment
 from thinkrl.rewards.config import RewardConfig
@@ -72,7 +72,7 @@ def test_an_environment_and_its_tools_stay_on_one_thread_and_share_one_loop():
     Notes.closed.clear()
     lines = [call("read"), call("read_later"), "7"]
 
-    group, _ = play(TOKENIZER, lines, Notes, seeds=range(40))
+    group, _ = run_group(TOKENIZER, lines, Notes, seeds=range(40))
 
     results = [[m["content"] for m in e.turns if m["role"] == "tool"] for e in group]
     assert results == [["7", "[7, 7]"]] * 40
@@ -103,7 +103,7 @@ def test_a_method_that_hangs_or_exits_costs_at_most_its_own_episode(method, reas
         def close(self):
             self.act("close")
 
-    group, _ = play(TOKENIZER, ["a"], {"name": World, "deadline": 0.3}, seeds=range(3))
+    group, _ = run_group(TOKENIZER, ["a"], {"name": World, "deadline": 0.3}, seeds=range(3))
 
     failures = [episode.failures["environment"] for episode in group if episode.failures]
     assert [reason in failure for failure in failures] == [True] * (method != "close")
@@ -117,7 +117,7 @@ def test_so_does_a_tool(reason):
         return sys.exit() if reason == "SystemExit" else await asyncio.sleep(60)
 
     world = {"name": "tools", "tools": [look], "deadline": 0.3}
-    (episode,), _ = play(TOKENIZER, [call("look")], world)
+    (episode,), _ = run_group(TOKENIZER, [call("look")], world)
     assert reason in episode.failures["environment"]
 
 
@@ -149,7 +149,7 @@ def test_a_tool_that_keeps_raising_is_counted_apart_from_the_models_mistakes():
         raise KeyError("URL")
 
     lines = [call("search"), call("search", page=2), call("calculator", expression="1"), "1"]
-    group, _ = play(TOKENIZER, lines, {"name": "calculator", "tools": [search]}, seeds=(0, 1))
+    group, _ = run_group(TOKENIZER, lines, {"name": "calculator", "tools": [search]}, seeds=(0, 1))
 
     metrics = summarise_rollouts(scored(group))
     assert {name: value for name, value in metrics.items() if name.startswith("tools/")} == {
@@ -172,7 +172,7 @@ class Quiz(Environment):
 
 
 def quiz(*lines):
-    (episode,), _ = play(TOKENIZER, lines, Quiz, max_turns=2, max_new_tokens=20)
+    (episode,), _ = run_group(TOKENIZER, lines, Quiz, max_turns=2, max_new_tokens=20)
     return episode
 
 
@@ -191,8 +191,8 @@ RAMBLE = "x" * 30
     ],
 )
 def test_being_cut_off_never_pays_better_than_a_penalty(groups, expected):
-    played = scored(*([quiz(*lines) for lines in group] for group in groups))
-    assert [episode.reward for group in played for episode in group] == expected
+    results = scored(*([quiz(*lines) for lines in group] for group in groups))
+    assert [episode.reward for group in results for episode in group] == expected
 
 
 def test_out_of_turns_is_counted_apart_from_out_of_tokens():

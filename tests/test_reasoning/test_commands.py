@@ -29,7 +29,7 @@ def adder(monkeypatch):
         return [f"{total} + {number} = {total + number + slip}{ending}" for slip in (0, 0, 1)]
 
     sampler = ScriptedSampler(options, in_turn=False)
-    monkeypatch.setattr("thinkrl.reasoning.runtime.load_sampler", lambda *_: sampler)
+    monkeypatch.setattr("thinkrl.rollouts.inference.load_sampler", lambda *_: sampler)
     return sampler
 
 
@@ -43,7 +43,15 @@ def command(name, config, model, *arguments):
     )
 
 
-@pytest.mark.parametrize("name", ["cot", "best_of_n", "beam", "mcts", "tot"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "cot",
+        "tot",
+        # Other tests here run the configs of beam and mcts, with a scripted sampler.
+        *(pytest.param(n, marks=pytest.mark.exhaustive) for n in ("best_of_n", "beam", "mcts")),
+    ],
+)
 def test_each_shipped_config_runs(name, cli, byte_model, tmp_path):
     status, output, errors = cli(
         *command("reason", name, byte_model, "data.eval_rows=2", "--out", "out")

@@ -8,14 +8,14 @@ import torch
 
 import thinkrl
 from tests import tiny
-from tests.test_reasoning.scripted import RENDERER, TOKENIZER, ScriptedSampler
+from tests.test_reasoning.scripted import RENDERER, ScriptedSampler
 from tests.test_reasoning.test_search import letters
 from thinkrl import InputError
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.step_credit import process_advantages, step_gae
 from thinkrl.data.records import Row
 from thinkrl.registry import ALGORITHM_REGISTRY
-from thinkrl.rollouts.stepwise import TreeRollout
+from thinkrl.rollouts.tree_rollout import TreeRollout
 from thinkrl.sampling import SamplingParams
 
 
@@ -68,7 +68,7 @@ def test_a_step_gets_its_subtree_over_its_siblings_and_is_trained_once(scale):
 
 def test_a_tree_rollout_samples_each_shared_step_once():
     sampler, task = ScriptedSampler(letters), RENDERER(Row({"prompt": "q"}, ""))
-    (group,) = TreeRollout(TOKENIZER, "\n", 2)([task], sampler, SamplingParams(), [range(8)])
+    (group,) = TreeRollout(RENDERER, "\n", 2)([task], sampler, SamplingParams(), [range(8)])
     codes = [f"{a}{b}{c}" for a in "12" for b in "12" for c in "12"]
     assert [episode.completion[-3:] for episode in group] == codes
     assert [len(call) for call in sampler.calls] == [2, 4, 8]
@@ -109,8 +109,15 @@ def digits_in_step(steps):
     return sum(map(str.isdigit, steps[-1])) / len(steps[-1])
 
 
-@pytest.mark.parametrize("credit", ["token", "step"])
-@pytest.mark.parametrize("algorithm", ["grpo", "ppo"])
+@pytest.mark.parametrize(
+    ("algorithm", "credit"),
+    [
+        ("grpo", "token"),
+        ("ppo", "step"),
+        pytest.param("grpo", "step", marks=pytest.mark.exhaustive),
+        pytest.param("ppo", "token", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_model_learns_from_step_rewards_alone(config, stepper, algorithm, credit):
     settings = {"algorithm__name": algorithm, "algorithm__step_credit": credit}
     result = train(

@@ -5,7 +5,7 @@ from transformers import PreTrainedTokenizerFast
 
 from thinkrl.data.config import DataConfig
 from thinkrl.data.records import Row, Trace
-from thinkrl.rollouts.building import make_rollout
+from thinkrl.rollouts.building import build_rollout
 from thinkrl.rollouts.config import RolloutConfig
 
 _TURNS = (
@@ -90,10 +90,10 @@ class Reciter:
         )
 
 
-def play(tokenizer, lines, environment="calculator", context=None, seeds=(0,), **settings):
+def run_group(tokenizer, lines, environment="calculator", context=None, seeds=(0,), **settings):
     config = RolloutConfig.parse({"environment": environment, **settings})
-    render, rollout = make_rollout(tokenizer, DataConfig(), config, context)
+    rollout = build_rollout(tokenizer, DataConfig(), config, context)
     sampler = Reciter(tokenizer, lines)
-    task = render(Row({"prompt": "6*7?", "answer": "42"}, "row 1"))
+    task = rollout.renderer(Row({"prompt": "6*7?", "answer": "42"}, "row 1"))
     (group,) = rollout([task], sampler, config.params(), [seeds])
     return group, sampler

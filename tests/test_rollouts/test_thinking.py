@@ -11,10 +11,10 @@ from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row, Trace
 from thinkrl.models import CausalPolicy
 from thinkrl.reasoning import split_thought
-from thinkrl.rollouts.building import make_rollout
+from thinkrl.rollouts.building import build_rollout
 from thinkrl.rollouts.config import RolloutConfig
+from thinkrl.rollouts.step_rewards import StepScoredRollout
 from thinkrl.rollouts.steps import split_steps
-from thinkrl.rollouts.stepwise import StepScoredRollout
 from thinkrl.rollouts.thinking import BudgetedSampler
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
 
@@ -43,9 +43,11 @@ def test_a_thought_is_taken_apart(text, parts):
 )
 def test_the_budget_closes_a_thought_and_its_tokens_stay_out_of_the_loss(first, text):
     config = RolloutConfig(thinking_budget=16, max_new_tokens=70)
-    render, rollout = make_rollout(TOKENIZER, DataConfig(), config, None)
+    rollout = build_rollout(TOKENIZER, DataConfig(), config, None)
     sampler = Reciter(TOKENIZER, [first, " 7"])
-    ((episode,),) = rollout([render(Row({"prompt": "q"}, ""))], sampler, config.params(), [[0]])
+    ((episode,),) = rollout(
+        [rollout.renderer(Row({"prompt": "q"}, ""))], sampler, config.params(), [[0]]
+    )
     assert (episode.completion, episode.status) == (text, "finished")
     assert episode.completion_ids == sampler.said
 
@@ -60,9 +62,9 @@ def test_the_log_probs_after_an_interruption_are_the_models():
     torch.testing.assert_close(batch["sampler_logprobs"], expected, atol=1e-4, rtol=0)
 
 
-def test_a_budget_must_leave_room_for_the_answer():
+def test_a_budget_must_leave_room_for_the_final_answer():
     with pytest.raises(InputError, match=r"Raise rollout\.max_new_tokens"):
-        make_rollout(TOKENIZER, DataConfig(), RolloutConfig(thinking_budget=250), None)
+        build_rollout(TOKENIZER, DataConfig(), RolloutConfig(thinking_budget=250), None)
 
 
 @pytest.mark.parametrize(
@@ -96,10 +98,10 @@ def test_worked_examples_come_before_the_prompt_but_are_not_part_of_the_task():
 
 def test_an_interrupted_step_keeps_its_reward():
     config = RolloutConfig(thinking_budget=3, max_new_tokens=70)
-    render, rollout = make_rollout(TOKENIZER, DataConfig(), config, None)
-    rollout = StepScoredRollout(rollout, scorer_of(lambda steps: len(steps) / 4), TOKENIZER, "\n\n")
+    rollout = build_rollout(TOKENIZER, DataConfig(), config, None)
+    rollout = StepScoredRollout(rollout, scorer_of(lambda steps: len(steps) / 4), "\n\n")
     sampler = Reciter(TOKENIZER, ["hmmm", " 7"])
     batch = Batch.from_groups(
-        rollout([render(Row({"prompt": "q"}, ""))], sampler, config.params(), [[0]])
+        rollout([rollout.renderer(Row({"prompt": "q"}, ""))], sampler, config.params(), [[0]])
     )
     assert batch["step_rewards"][batch["step_ends"] & batch["loss_mask"]].tolist() == [0.25, 0.5]

@@ -20,12 +20,11 @@ from thinkrl.integration.vllm_client import WeightsLostError
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.rollouts.base import SingleTurnRollout
-from thinkrl.rollouts.building import Rollouts
 from thinkrl.rollouts.config import RolloutConfig
 from thinkrl.rollouts.runner import ServerRunner
 from thinkrl.rollouts.stored_episodes import restore_groups, store_groups
 from thinkrl.training.saving.checkpoints import Checkpoints
-from thinkrl.training.sources.online import RolloutSource
+from thinkrl.training.sources.online import Rollouts, RolloutSource
 
 
 class ScriptedSampler:
@@ -79,9 +78,11 @@ def make_source(max_staleness, steps=5, **changes):
         Rollouts(plain, plain),
         runner,
         rewards,
-        SimpleNamespace(keeps=bool, engine=SimpleNamespace(ranks=ALONE)),
         rollout,
         TrainConfig(steps=steps),
+        ranks=ALONE,
+        keeps=bool,
+        wants_second_try=bool,
     )
     return source, sampler
 
@@ -109,7 +110,7 @@ def through_a_checkpoint(state, folder):
     return Checkpoints(folder, keep=1).load_latest()
 
 
-def test_a_resume_trains_on_the_answers_that_were_sampled_ahead(tmp_path):
+def test_a_resume_trains_on_the_episodes_that_were_sampled_ahead(tmp_path):
     source, _ = make_source(2)
     source.next_batch(1)
     state = source.state_dict()
@@ -132,7 +133,7 @@ def test_a_resume_trains_on_the_answers_that_were_sampled_ahead(tmp_path):
     ("has_finished", "changes"),
     [(False, {}), (True, {"max_staleness": 0}), (True, {"temperature": 0.5})],
 )
-def test_answers_that_are_unfinished_or_of_other_settings_are_sampled_again(
+def test_episodes_that_are_unfinished_or_of_other_settings_are_sampled_again(
     tmp_path, has_finished, changes
 ):
     source, first_sampler = make_source(2)
@@ -151,6 +152,13 @@ def test_answers_that_are_unfinished_or_of_other_settings_are_sampled_again(
     assert sampler.synced[0] == 1
 
 
+def test_episodes_that_an_earlier_release_stored_keep_their_fingerprint():
+    """A new key of the rollout section must not be dumped while it is unset."""
+    source, _ = make_source(1)
+    source.next_batch(1)
+    assert source.state_dict()["ahead"]["0"]["fingerprint"] == 3806810072421786110
+
+
 @pytest.mark.integration
 def test_a_whole_run_stores_what_a_server_sampled_ahead(config, model_dir, tmp_path):
     def fails_in_step_three(completions, **_):
@@ -166,7 +174,7 @@ def test_a_whole_run_stores_what_a_server_sampled_ahead(config, model_dir, tmp_p
             thinkrl.train({**config, "rewards": [fails_in_step_three]})
         resumed = thinkrl.train(config, resume=True)
 
-    # Sampled again, the answers of step 3 would be those of the newest weights.
+    # Sampled again, the completions of step 3 would be those of the newest weights.
     assert [line["rollout/staleness"] for line in resumed.metrics] == [0, 1, 1]
 
 

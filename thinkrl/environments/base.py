@@ -1,6 +1,5 @@
 """What an environment offers, and the `rollout.environment` section that names one."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any
 from thinkrl.config.user_code import UserCodeConfig
 from thinkrl.data.records import Message
 from thinkrl.registry import ENVIRONMENT_REGISTRY
+from thinkrl.registry.base import find_subclass
 from thinkrl.utils.awaiting import result_of
 from thinkrl.utils.deadlines import USER_ERRORS, DeadlineError, call_within
 from thinkrl.utils.errors import InputError, blaming, describe_exception
@@ -31,7 +31,7 @@ class Step:
 
 
 class Environment(ABC):
-    """The world of one episode. Each episode gets a new instance, built from the config's options.
+    """Responds to the model's turns. Each episode gets a new one, with the config's options.
 
     `reset`, `step` and `close` may be `async`. Several episodes are stepped at a time, and each
     instance is built, stepped and closed on one thread of its own. If a method raises, exits or
@@ -68,9 +68,7 @@ class EnvironmentConfig(UserCodeConfig):
     def resolve(self) -> type[Environment]:
         """Import the class."""
         with blaming("rollout.environment"):
-            found = ENVIRONMENT_REGISTRY[self.name] if isinstance(self.name, str) else self.name
-            if not (inspect.isclass(found) and issubclass(found, Environment)):
-                raise InputError("it is not a subclass of thinkrl.environments.Environment.")
+            found: type[Environment] = find_subclass(ENVIRONMENT_REGISTRY, self.name, Environment)
         return found
 
     def read_tools(self) -> Sequence[Mapping[str, Any]]:

@@ -73,7 +73,7 @@ def _value_of(node: ast.expr) -> Number:
 
 
 def _power(base: Number, exponent: Number) -> Any:
-    # Checked first, as working out 9^9^9 would take for ever.
+    # Checked first, as computing 9^9^9 would take for ever.
     if _bits(base) * abs(float(exponent)) > 2 * _MAX_BITS:
         raise OverflowError("the result is too large")
     return base**exponent

@@ -1,4 +1,4 @@
-"""Environments in which the model calls functions until it answers."""
+"""Environments in which the model calls functions until it gives a final answer."""
 
 import inspect
 import json
@@ -22,7 +22,7 @@ Tool = Callable[..., Any]
 
 
 class ToolEnvironment(Environment):
-    """Runs the model's calls of your functions, until it answers without one.
+    """Runs the model's calls of your functions, until it replies without one.
 
     What a function returns or raises goes back to the model as text, so that it can recover. A
     `ThinkRLError` or `sys.exit` means that the tool itself is broken, and fails the episode.

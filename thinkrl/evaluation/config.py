@@ -44,6 +44,7 @@ class EvalConfig(CommandConfig):
         if self.server is not None:
             reason = "with a chat server (server.extra_body passes a server's own fields)"
             self.rollout.reject_unused(reason, "top_k", "repetition_penalty", "thinking_budget")
+            self.rollout.reject_unused("with a chat server", "method")
             self.data.reject_unused(reason, "chat_template_options")
             self.data.reject_unused("with a chat server", "examples")
             if self.data.chat is False:

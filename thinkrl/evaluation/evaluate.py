@@ -1,18 +1,18 @@
 """`thinkrl.evaluate`: from a config to a folder of answers and figures."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from thinkrl.data.records import Task, row_id
+from thinkrl.evaluation.completions import Complete, open_completions
 from thinkrl.evaluation.config import EvalConfig
 from thinkrl.evaluation.folder import Baseline, EvalFolder, about, read_baseline
 from thinkrl.evaluation.metrics import Sample, compare_rows, measure, summarise
 from thinkrl.evaluation.provenance import provenance
 from thinkrl.evaluation.rows import SplitFinder, evaluation_items
-from thinkrl.evaluation.solvers import LocalSolver, ServerSolver, Solver
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.rollouts.base import episode_seeds
 from thinkrl.rollouts.command_config import recorded_settings
@@ -45,9 +45,9 @@ def evaluate_rows(
         folder = cleanup.enter_context(EvalFolder.claim(out))
         rewards = WeightedRewards(config.rewards, max_failure_rate=1, num_steps=config.train.steps)
         cleanup.callback(rewards.close)
-        solver = cleanup.enter_context(closing(_build_solver(config)))
+        renderer, complete = open_completions(config, cleanup)
         tasks, num_trained = evaluation_items(
-            config, config.model, solver.renderer, split_of, rewards.check
+            config, config.model, renderer, split_of, rewards.check
         )
         rewards.finish_checks()
         settings = settings_of(config)
@@ -57,7 +57,7 @@ def evaluate_rows(
         own = settings | {"rewards": [reward.model_dump() for reward in config.rewards]}
         asked = ((row_id(task.row), task.prompt_ids) for task in tasks)
         rows = folder.rows.resume(fingerprint_of(own, asked))
-        for part in _answers(tasks, len(rows), solver, rewards, config):
+        for part in _answers(tasks, len(rows), complete, rewards, config):
             new = [about(t.row) | measure(samples, rewards.applying_to(t)) for t, samples in part]
             folder.rows.add(new)
             rows += new
@@ -79,15 +79,12 @@ def settings_of(config: EvalConfig) -> dict[str, Any]:
     return settings | {"rollout": rollout, "train": train}
 
 
-def _build_solver(config: EvalConfig) -> Solver:
-    if config.server is not None:
-        return ServerSolver(config.server, config)
-    assert config.model is not None  # nosec B101
-    return LocalSolver(config.model, config)
-
-
 def _answers(
-    tasks: Sequence[Task], done: int, solver: Solver, rewards: WeightedRewards, config: EvalConfig
+    tasks: Sequence[Task],
+    done: int,
+    complete: Complete,
+    rewards: WeightedRewards,
+    config: EvalConfig,
 ) -> Iterator[list[tuple[Task, list[Sample]]]]:
     """Yield the tasks after the first `done` with their scored samples, a part at a time."""
     group_size = config.rollout.samples_per_prompt
@@ -96,7 +93,7 @@ def _answers(
     size = max(1, at_a_time // group_size)
     for start in range(done, len(tasks), size):
         part = tasks[start : start + size]
-        groups = solver(part, seeds[start : start + size])
+        groups = complete(part, seeds[start : start + size])
         written = [[s.episode for s in group if not s.episode.failures] for group in groups]
         scored = rewards.score(written) if any(written) else written
         yield [
@@ -120,9 +117,12 @@ def _warn_of_differences(baseline: Baseline, settings: Mapping[str, Any]) -> Non
         # An earlier release lacks the newer keys, which then have their defaults.
         earlier = settings_of(EvalConfig.parse(earlier))
     changed = ["rewards"] if earlier.get("rewards") != settings["rewards"] else []
-    for section, keys in (("rollout", settings["rollout"]), ("data", _PROMPT_KEYS)):
+    for section, keys in (
+        ("rollout", {"method": None, **settings["rollout"]}),
+        ("data", _PROMPT_KEYS),
+    ):
         theirs = earlier.get(section, {})
-        changed += [f"{section}.{k}" for k in keys if theirs.get(k) != settings[section][k]]
+        changed += [f"{section}.{k}" for k in keys if theirs.get(k) != settings[section].get(k)]
     if changed:
         logger.warning(f"The baseline differs in {' and '.join(changed)}, not only in its model.")
 

@@ -20,7 +20,7 @@ Work = Generator[Sequence[Request] | Sequence[Solution], Any, Result]
 def run_together(
     works: Sequence[Work[Result]], sampler: Sampler, scorer: StepScorer | None = None
 ) -> list[Result]:
-    """Run each work to its end, and return their results in order."""
+    """Run each generator to its end, and return their results in order."""
     results: dict[int, Result] = {}
     needs: dict[int, Sequence[Any]] = {}
 

@@ -30,10 +30,8 @@ def equations(steps: Sequence[str]) -> float:
     for chain in _CHAIN.finditer(text):
         start = chain.end() - len(chain[0].lstrip())
         sides = chain[0].split("=")
-        if _SYMBOL_BEFORE.search(text[max(0, start - 4) : start]) or chain[0].lstrip()[:2] in (
-            "+ ",
-            "- ",
-        ):
+        follows_symbol = _SYMBOL_BEFORE.search(text[max(0, start - 4) : start])
+        if follows_symbol or text.startswith(("+ ", "- "), start, chain.end()):
             sides = sides[1:]
         if re.match(r"\S[^\s,;:]", text[chain.end() - 1 : chain.end() + 1]):
             sides = sides[:-1]

@@ -1,11 +1,12 @@
-"""Growing one problem's tree within a budget of tokens: the moves that searches are made of."""
+"""Growing one problem's tree within a budget of tokens: the operations of a search."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from thinkrl.data.prompts import PromptRenderer
-from thinkrl.data.records import Task, Trace
+from thinkrl.data.records import Row, Task, Trace
+from thinkrl.data.splits import usable_rows
 from thinkrl.reasoning.batching import Work
 from thinkrl.reasoning.problem import Problem
 from thinkrl.rewards.base import Failure
@@ -25,21 +26,29 @@ class SearchContext:
         renderer: The renderer of the tasks, with the model's tokenizer.
         params: How to sample. `max_new_tokens` limits a whole solution.
         separator: What ends a step.
-        context_length: The most tokens in one sequence, if the model has a limit.
+        seed: The seed of the whole search.
     """
 
     problem: Problem
     renderer: PromptRenderer
     params: SamplingParams
     separator: str = "\n\n"
-    context_length: int | None = None
+    seed: int = 0
+
+    def tasks(self, rows: Sequence[Row]) -> list[Task]:
+        """Render and check the rows."""
+        return [task for _, task in usable_rows(rows, self.renderer, self.problem.check)]
+
+    def explorer(self, task: Task, index: int, budget: int | None = None) -> "Explorer":
+        """Start the tree of the problem at `index`, whose samples depend on no other problem."""
+        return Explorer(task, self, derive_seed(self.seed, "reason", index), budget)
 
 
 class Explorer:
-    """One problem's tree. Its moves are generators, for `yield from` in a search.
+    """One problem's tree. Its operations are generators, for `yield from` in a search.
 
     ThinkRL builds one for each problem, with a seed of its own, so that its samples do not depend
-    on the other problems. When the budget of tokens runs out, moves return fewer results.
+    on the other problems. When the budget of tokens runs out, they return fewer results.
 
     Attributes:
         task: The problem.
@@ -67,11 +76,11 @@ class Explorer:
         return self.num_tokens >= self._budget
 
     def expand(self, nodes: Sequence[Node], width: int, max_new_tokens: int) -> Work[list[Node]]:
-        """Sample `width` next steps for each node, and return the new ones that are sound."""
+        """Sample `width` next steps for each node, and return the new ones that are valid."""
         # In turns, so that a budget that runs out is shared among the nodes.
         parents = [node for _ in range(width) for node in nodes if self._room(node) > 0]
         stop = (*self.context.params.stop, self.context.separator)
-        traces = yield from self._draw(
+        traces = yield from self._sample(
             [self._request(node, min(max_new_tokens, self._room(node)), stop) for node in parents]
         )
         known = {child for node in nodes for child in node.children}
@@ -90,7 +99,7 @@ class Explorer:
         starts = {index: node for index, node in enumerate(nodes) if self._room(node) > 0}
         stop = self.context.params.stop
         requests = [self._request(node, self._room(node), stop) for node in starts.values()]
-        traces = dict(zip(starts, (yield from self._draw(requests)), strict=False))
+        traces = dict(zip(starts, (yield from self._sample(requests)), strict=False))
         return [
             self._add_all(node, traces[index]) if index in traces else node
             for index, node in enumerate(nodes)
@@ -126,10 +135,10 @@ class Explorer:
     def ask(self, questions: Sequence[str], max_new_tokens: int) -> Work[list[str]]:
         """Put questions about the problem to the model, and return the replies that it can give."""
         prompts = [self.context.renderer.encode_prompt(text).token_ids for text in questions]
-        room = (self.context.context_length or math.inf) - max_new_tokens
+        room = (self.context.renderer.max_tokens or math.inf) - max_new_tokens
         params = self.context.params.model_copy(update={"max_new_tokens": max_new_tokens})
         traces = iter(
-            (yield from self._draw([Request(p, params) for p in prompts if len(p) <= room]))
+            (yield from self._sample([Request(p, params) for p in prompts if len(p) <= room]))
         )
         replies = []
         for prompt in prompts:
@@ -141,32 +150,32 @@ class Explorer:
         return replies
 
     def answer(self, node: Node) -> str | None:
-        """Return a finished solution's answer."""
+        """Return a finished solution's final answer."""
         return self.problem.answer(self.task, node.steps) if node.status == "finished" else None
 
     def is_correct(self, node: Node) -> bool | None:
-        """Grade a solution by the gold answer. One that is not finished is wrong."""
+        """Grade a solution by the reference answer. One that is not finished is wrong."""
         steps = node.steps if node.status == "finished" else ()
         return self.problem.is_correct(self.task, steps)
 
-    def _draw(self, requests: Sequence[Request]) -> Work[list[Trace]]:
-        """Sample in waves that cannot overspend, even if every request runs to its limit."""
+    def _sample(self, requests: Sequence[Request]) -> Work[list[Trace]]:
+        """Sample in batches that cannot overspend, even if every request runs to its limit."""
         traces: list[Trace] = []
         while len(traces) < len(requests) and not self.is_spent:
-            left, wave = self._budget - self.num_tokens, list[Request]()
+            left, batch = self._budget - self.num_tokens, list[Request]()
             for request in requests[len(traces) :]:
                 limit = request.params.max_new_tokens
-                if wave and limit > left:
+                if batch and limit > left:
                     break
                 params = request.params.model_copy(update={"max_new_tokens": int(min(limit, left))})
-                wave.append(
+                batch.append(
                     Request(request.prompt_ids, params, derive_seed(self._seed, self.num_samples))
                 )
                 left -= limit
                 self.num_samples += 1
-            drawn = yield wave
-            self.num_tokens += sum(sum(trace.loss_mask) for trace in drawn)
-            traces += drawn
+            sampled = yield batch
+            self.num_tokens += sum(sum(trace.loss_mask) for trace in sampled)
+            traces += sampled
         return traces
 
     def _request(self, node: Node, max_new_tokens: int, stop: tuple[str, ...]) -> Request:

@@ -35,7 +35,7 @@ class Game24(Problem):
 
     def answer(self, task: Task, steps: Steps) -> str | None:
         """Return the expression that the steps build."""
-        left = _replay(task, steps)
+        left = _apply_steps(task, steps)
         return left[0].expression[1:-1] if left and len(left) == 1 else None
 
     def is_correct(self, task: Task, steps: Steps) -> bool:
@@ -49,7 +49,7 @@ class Game24(Problem):
 
     def state(self, task: Task, steps: Steps) -> tuple[Fraction, ...]:
         """Return the numbers that are left, in order; none after an illegal step."""
-        return tuple(sorted(term.value for term in _replay(task, steps) or ()))
+        return tuple(sorted(term.value for term in _apply_steps(task, steps) or ()))
 
     def describe(self, task: Task, steps: Steps) -> str:
         return f"Numbers: {' '.join(map(str, self.state(task, steps)))}"
@@ -76,7 +76,7 @@ def _numbers(task: Task) -> list[int]:
     return [int(number) for number in re.findall(r"\d{1,9}", given)] if is_list else []
 
 
-def _replay(task: Task, steps: Steps) -> list[_Term] | None:
+def _apply_steps(task: Task, steps: Steps) -> list[_Term] | None:
     left = [_Term(Fraction(number), str(number)) for number in _numbers(task)]
     for step in steps:
         move = _MOVE.search(step.translate(_SIGNS))

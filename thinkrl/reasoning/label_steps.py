@@ -12,7 +12,7 @@ from thinkrl.evaluation.rows import SplitFinder, training_rows
 from thinkrl.reasoning.batching import run_together
 from thinkrl.reasoning.explorer import Explorer
 from thinkrl.reasoning.labelling import Labelled
-from thinkrl.reasoning.runtime import ReasoningConfig, SearchRuntime
+from thinkrl.reasoning.runtime import ReasoningConfig, open_search
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import explaining_writes, flush_to_disk, write_atomically
 from thinkrl.utils.logging import logger
@@ -54,19 +54,17 @@ def write_labels(values: Mapping[str, Any], out: Path, split_of: SplitFinder) ->
         raise InputError("Labelling does not apply rollout.thinking_budget. Set it to null.")
     rows_file, progress = (out.with_name(f"{out.name}.{end}") for end in ("partial", "progress"))
     with locking(out), ExitStack() as cleanup:
-        runtime = SearchRuntime(config, cleanup)
-        tasks = runtime.tasks(
-            training_rows(config, config.model, runtime.context.renderer, split_of)
-        )
+        context, runner = open_search(config, cleanup)
+        tasks = context.tasks(training_rows(config, config.model, context.renderer, split_of))
         for task in tasks:
-            if runtime.context.problem.is_correct(task, ()) is None:
+            if context.problem.is_correct(task, ()) is None:
                 raise InputError(f"{task.row.place} has no gold answer to label by. Remove it.")
         fingerprint = _fingerprint(config, tasks)
         tally = _resumed(progress, rows_file, fingerprint)
         while part := tasks[tally.problems : tally.problems + _PROBLEMS_AT_A_TIME]:
-            explorers = [runtime.explorer(t, i) for i, t in enumerate(part, tally.problems)]
+            explorers = [context.explorer(t, i) for i, t in enumerate(part, tally.problems)]
             with explaining_memory("sampling or scoring"):
-                found = run_together([config.labelling.run(e) for e in explorers], runtime.sampler)
+                found = run_together([config.labelling.run(e) for e in explorers], runner.sampler)
             state = {"format_version": FORMAT_VERSION, "fingerprint": fingerprint}
             with explaining_writes(rows_file):
                 _append(rows_file, list(zip(explorers, found, strict=True)), config, tally)

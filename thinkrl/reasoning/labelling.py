@@ -1,4 +1,4 @@
-"""Labelling steps without people: a step is good if the model can still get from it to the gold."""
+"""Automatic step labels: a step is good if rollouts from it still reach the reference answer."""
 
 import math
 from abc import abstractmethod
@@ -37,7 +37,7 @@ class MonteCarloLabeller(Labeller):
     """Math-Shepherd (arXiv 2312.08935): completes every step of every solution."""
 
     def run(self, explorer: Explorer) -> Work[list[Labelled]]:
-        """See `Labeller.run`. Solutions that share their first steps share those labels."""
+        """Solutions that share their first steps share those labels."""
         leaves = yield from explorer.complete([explorer.root] * self.solutions)
         leaves = list(dict.fromkeys(leaves))
         estimates = _Estimates(explorer)
@@ -49,7 +49,7 @@ class OmegaPRMLabeller(Labeller):
     """OmegaPRM (arXiv 2406.06592): bisects wrong solutions for their first error.
 
     Only problems with both right and wrong solutions are labelled. The right ones are written too,
-    as every step of theirs has been completed to the gold answer.
+    as every step of theirs has been completed to the reference answer.
     """
 
     solutions: PositiveInt = 32
@@ -121,10 +121,8 @@ class _Estimates:
             own = [next(leaves) for _ in range(num_rollouts)] if node.status == "open" else [node]
             self._grades |= {n: self._explorer.is_correct(n) for n in own if n not in self._grades}
             grades = [grade for leaf in own if (grade := self._grades[leaf]) is not None]
-            self.leaves[node], self.shares[node] = (
-                own,
-                sum(grades) / len(grades) if grades else None,
-            )
+            self.leaves[node] = own
+            self.shares[node] = sum(grades) / len(grades) if grades else None
 
     def mixed_failures(self) -> list[tuple[Node, Node]]:
         mixed = (node for node, share in self.shares.items() if share and share < 1)

@@ -18,23 +18,23 @@ Steps = Sequence[str]
 class Problem(ABC):
     """The rules of a kind of problem. It holds no state: a state is a task and its steps so far.
 
-    Only `is_correct` and `gold` may read the gold answer, and no search calls them.
+    Only `is_correct` and `gold` may read the reference answer, and no search calls them.
     """
 
     @abstractmethod
     def answer(self, task: Task, steps: Steps) -> str | None:
-        """Return the answer that a finished solution gives, if it gives one."""
+        """Return the final answer that a finished solution gives, if it gives one."""
 
     @abstractmethod
     def is_correct(self, task: Task, steps: Steps) -> bool | None:
         """Return whether a finished solution is right, or None if that cannot be told."""
 
     def gold(self, task: Task) -> str | None:
-        """Return the right answer, for display."""
+        """Return the reference answer, for display."""
         return None
 
     def equivalent(self, first: str, second: str) -> bool:
-        """Return whether two answers count as one in a vote."""
+        """Return whether two final answers count as one in a vote."""
         return first == second
 
     def is_legal(self, task: Task, steps: Steps) -> bool:
@@ -86,7 +86,7 @@ class MathSteps(Problem):
     """Problems with one final answer, which is read and compared as by the `math` reward.
 
     Args:
-        column: The gold answer's column. By default, one of the usual ones; a row may lack it.
+        column: The reference answer's column. By default, a usual one; a row may lack it.
         timeout: Seconds for one symbolic comparison.
     """
 
@@ -99,7 +99,7 @@ class MathSteps(Problem):
         return self._math.final_answer("\n".join(steps))
 
     def is_correct(self, task: Task, steps: Steps) -> bool | None:
-        verdict = self._math.grade("\n".join(steps), self._gold(task))
+        verdict = self._math.grade("\n".join(steps), self._reference(task))
         return bool(verdict.value) if isinstance(verdict, Verdict) else None
 
     def concludes(self, task: Task, steps: Steps) -> bool:
@@ -111,20 +111,20 @@ class MathSteps(Problem):
         return f"{super().propose_prompt(task, steps)} Put a final answer in \\boxed{{}}."
 
     def gold(self, task: Task) -> str | None:
-        gold = self._gold(task)
-        return None if gold is None else self._math.final_answer(str(gold)) or str(gold)
+        given = self._reference(task)
+        return None if given is None else self._math.final_answer(str(given)) or str(given)
 
     def equivalent(self, first: str, second: str) -> bool:
         return self._math.equivalent(first, second)
 
     def check(self, task: Task) -> None:
-        """Report a gold answer that cannot be read."""
-        if self._column is not None or self._gold(task) is not None:
+        """Report a reference answer that cannot be read."""
+        if self._column is not None or self._reference(task) is not None:
             self._math.check(task)
 
     def close(self) -> None:
         self._math.close()
 
-    def _gold(self, task: Task) -> Any:
+    def _reference(self, task: Task) -> Any:
         name = reference_column(task.row.columns, self._column)
         return None if name is None else task.row.columns[name]

@@ -11,14 +11,15 @@ from thinkrl.evaluation.metrics import estimates
 from thinkrl.evaluation.provenance import provenance
 from thinkrl.evaluation.rows import SplitFinder, evaluation_items
 from thinkrl.reasoning.batching import run_together
-from thinkrl.reasoning.explorer import Explorer
+from thinkrl.reasoning.explorer import Explorer, SearchContext
 from thinkrl.reasoning.mcts import MCTS
 from thinkrl.reasoning.page import render_page
-from thinkrl.reasoning.runtime import ReasoningConfig, SearchRuntime
+from thinkrl.reasoning.runtime import ReasoningConfig, open_search
 from thinkrl.reasoning.search import VOTES, ChainOfThought, Search, choose_solution
 from thinkrl.rewards.steps.base import StepScorer
 from thinkrl.rollouts.command_config import recorded_settings
-from thinkrl.rollouts.thinking import BudgetedSampler, check_budget
+from thinkrl.rollouts.runner import Runner
+from thinkrl.rollouts.thinking import BudgetedSampler
 from thinkrl.rollouts.tree import Node
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce, logger
@@ -38,9 +39,9 @@ def search_answers(
         config = config.model_copy(update={"data": config.data.for_bare_prompts()})
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(EvalFolder.claim(out))
-        runtime = SearchRuntime(config, cleanup)
-        scorer = _check_search(config, runtime, cleanup)
-        tasks, num_trained = _tasks(config, runtime, prompts, split_of)
+        scorer = _check_search(config, cleanup)
+        context, runner = open_search(config, cleanup)
+        tasks, num_trained = _tasks(config, context, prompts, split_of)
         if scorer is not None:
             for task in tasks:
                 scorer.check(task)
@@ -49,8 +50,8 @@ def search_answers(
         done = folder.rows.resume(fingerprint_of(settings, asked))
         for start in range(len(done), len(tasks), _PROBLEMS_AT_A_TIME):
             part = enumerate(tasks[start : start + _PROBLEMS_AT_A_TIME], start)
-            explorers = [runtime.explorer(task, i, config.search.budget) for i, task in part]
-            for explorer, solutions in _search(explorers, config, runtime, scorer, warn):
+            explorers = [context.explorer(task, i, config.search.budget) for i, task in part]
+            for explorer, solutions in _search(explorers, config, runner, scorer, warn):
                 line, chosen = _line(explorer, solutions, config.search)
                 is_shown = len(done) < _MAX_TREES_ON_PAGE
                 done.append(line | {"tree": _outline(explorer, chosen) if is_shown else None})
@@ -82,15 +83,10 @@ def describe_figures(summary: Mapping[str, Any]) -> dict[str, str]:
     return texts
 
 
-def _check_search(
-    config: ReasoningConfig, runtime: SearchRuntime, cleanup: ExitStack
-) -> StepScorer | None:
+def _check_search(config: ReasoningConfig, cleanup: ExitStack) -> StepScorer | None:
     search, rollout = config.search, config.rollout
-    if rollout.thinking_budget is not None:
-        if not isinstance(search, ChainOfThought):
-            raise InputError("rollout.thinking_budget is for cot and best_of_n. Use search.budget.")
-        tokenizer = runtime.context.renderer.tokenizer
-        check_budget(tokenizer, rollout.thinking_budget, rollout.max_new_tokens)
+    if rollout.thinking_budget is not None and not isinstance(search, ChainOfThought):
+        raise InputError("rollout.thinking_budget is for cot and best_of_n. Use search.budget.")
     if rollout.sampler == "vllm" and rollout.reshapes_distribution and isinstance(search, MCTS):
         logger.warning("Under top_p or top_k, vLLM gives no log-probs, so all priors are equal.")
     if not search.needs_scorer:
@@ -106,27 +102,26 @@ def _check_search(
 
 
 def _tasks(
-    config: ReasoningConfig, runtime: SearchRuntime, prompts: Sequence[str], split_of: SplitFinder
+    config: ReasoningConfig, context: SearchContext, prompts: Sequence[str], split_of: SplitFinder
 ) -> tuple[list[Task], int | None]:
     """Return the problems, and how many of them the model's run trained on."""
     if prompts:
-        return runtime.tasks([Row({"prompt": text}, "--prompt") for text in prompts]), None
+        return context.tasks([Row({"prompt": text}, "--prompt") for text in prompts]), None
     if config.data.eval is None:
         raise InputError("data.eval is null. Give a question with --prompt, or rows with --data.")
-    context = runtime.context
     return evaluation_items(config, config.model, context.renderer, split_of, context.problem.check)
 
 
 def _search(
     explorers: Sequence[Explorer],
     config: ReasoningConfig,
-    runtime: SearchRuntime,
+    runner: Runner,
     scorer: StepScorer | None,
     warn: WarnOnce,
 ) -> list[tuple[Explorer, list[Node]]]:
-    sampler, budget = runtime.sampler, config.rollout.thinking_budget
+    sampler, budget = runner.sampler, config.rollout.thinking_budget
     if budget is not None:
-        sampler = BudgetedSampler(sampler, runtime.context.renderer.tokenizer, budget)
+        sampler = BudgetedSampler(sampler, explorers[0].context.renderer.tokenizer, budget)
     with explaining_memory("sampling or scoring"):
         found = run_together([config.search.run(e) for e in explorers], sampler, scorer)
     if failures := [(e, reason) for e in explorers for reason in e.failures]:

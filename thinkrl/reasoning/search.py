@@ -27,7 +27,7 @@ class Search(Settings):
     budget: PositiveInt | None = None
     """The most tokens to generate for one problem."""
     vote: Vote = "prm_last_max"
-    """How the answer is chosen among the solutions that were found."""
+    """How the final answer is chosen among the solutions that were found."""
 
     @property
     def needs_scorer(self) -> bool:
@@ -38,7 +38,7 @@ class Search(Settings):
     def run(self, explorer: Explorer) -> Work[list[Node]]:
         """Grow the tree, and return the solutions that vote. One may be listed several times.
 
-        It is a generator, which makes each move as `yield from explorer.expand(...)` and the like.
+        It is a generator, which calls the explorer as in `yield from explorer.expand(...)`.
         """
 
 
@@ -83,10 +83,10 @@ class BestOfN(ChainOfThought):
 
 
 def choose_solution(explorer: Explorer, solutions: Sequence[Node], vote: Vote) -> Node | None:
-    """Return the solution that wins a vote. Those without an answer, or a score, take no part.
+    """Return the solution that wins a vote. Those without a final answer or a score abstain.
 
     `min` and `last` reduce a solution's step scores to one. `max` then takes the best solution,
-    and `vote` the answer with the largest sum. A tie goes to the first.
+    and `vote` the final answer with the largest sum. A tie goes to the first.
     """
     weights = [_weight(node, vote) for node in solutions]
     answers = [

@@ -38,7 +38,7 @@ class TreeOfThoughts(StepSearch):
     """The most tokens in a list of thoughts, or in a judgement."""
 
     @model_validator(mode="after")
-    def _reject_idle_keys(self) -> Self:
+    def _reject_unused_keys(self) -> Self:
         if self.order == "breadth":
             self.reject_unused("unless order is depth", "prune_below", "max_nodes")
         if self.judge == "scorer":

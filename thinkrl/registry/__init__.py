@@ -6,6 +6,7 @@ from thinkrl.registry.environments import ENVIRONMENT_REGISTRY
 from thinkrl.registry.families import FAMILY_REGISTRY
 from thinkrl.registry.reasoning import LABELLER_REGISTRY, PROBLEM_REGISTRY, SEARCH_REGISTRY
 from thinkrl.registry.rewards import REWARD_REGISTRY
+from thinkrl.registry.rollouts import ROLLOUT_REGISTRY
 from thinkrl.registry.step_scorers import STEP_SCORER_REGISTRY
 from thinkrl.registry.tasks import TASK_REGISTRY
 
@@ -16,6 +17,7 @@ __all__ = [
     "LABELLER_REGISTRY",
     "PROBLEM_REGISTRY",
     "REWARD_REGISTRY",
+    "ROLLOUT_REGISTRY",
     "SEARCH_REGISTRY",
     "STEP_SCORER_REGISTRY",
     "TASK_REGISTRY",

@@ -1,5 +1,6 @@
 """A table of named components that users can add to."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import entry_points
 from typing import Any, TypeVar
@@ -77,6 +78,15 @@ class Registry(Mapping[str, Any]):
             for plugin in entry_points(group=f"thinkrl.{self.plural}"):
                 self._entries.setdefault(plugin.name, plugin.value)
         return self._entries
+
+
+def find_subclass(registry: Registry, name: str | type, base: type) -> Any:
+    """Return the class that a config names, or raise an `InputError` if it is of another kind."""
+    found = registry[name] if isinstance(name, str) else name
+    if not (inspect.isclass(found) and issubclass(found, base)):
+        package = base.__module__.rpartition(".")[0]
+        raise InputError(f"'{name}' is not a subclass of {package}.{base.__name__}.")
+    return found
 
 
 def _origin(entry: Any) -> str:

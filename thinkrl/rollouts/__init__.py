@@ -1,1 +1,5 @@
-"""Every way from tasks to episodes, and the runner that the commands share."""
+"""Rollouts: the ways in which a sampler turns tasks into episodes."""
+
+from thinkrl.rollouts.base import Groups, Rollout, Seeds
+
+__all__ = ["Groups", "Rollout", "Seeds"]

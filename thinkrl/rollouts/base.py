@@ -1,8 +1,8 @@
-"""The `Rollout` protocol, and its single-turn form."""
+"""The base of every rollout, and its single-turn form."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from transformers import PreTrainedTokenizerBase
 
@@ -18,25 +18,39 @@ Groups = list[list[Episode]]
 """For each task, its episodes."""
 
 
-class Rollout(Protocol):
-    """Plays tasks out with a sampler."""
+class Rollout(ABC):
+    """Turns tasks into episodes with a sampler. `rollout.method` names a subclass.
 
+    Args:
+        renderer: What rendered the tasks. A subclass passes it on, and takes its options after it.
+
+    Attributes:
+        tokenizer: The model's tokenizer.
+        context_length: The most tokens in one sequence, if the model has a limit.
+    """
+
+    def __init__(self, renderer: PromptRenderer) -> None:
+        self.renderer = renderer
+        self.tokenizer, self.context_length = renderer.tokenizer, renderer.max_tokens
+
+    @abstractmethod
     def __call__(
         self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
     ) -> Groups:
         """Return a group for each task, in order: an unscored episode for each of its seeds."""
 
+    def episode(self, task: Task, trace: Trace, params: SamplingParams) -> Episode:
+        """Return the episode of one completion. Its calls of a row's tools are parsed, not run."""
+        episode = answered(task, text := completion_text(self.tokenizer, trace, params), trace)
+        tools = self.renderer.tools_for(task.row.columns)
+        if not tools or not (calls := self.renderer.chat.read_calls(text, task.opening, tools)[1]):
+            return episode
+        turn = {**episode.messages[-1], "tool_calls": calls}
+        return replace(episode, messages=(*task.messages, turn))
 
-def episode_seeds(seed: int, num_tasks: int, group_size: int) -> list[list[int]]:
-    """Address each episode's seed by its place, so that it does not matter which rank plays it."""
-    return [[derive_seed(seed, task, i) for i in range(group_size)] for task in range(num_tasks)]
 
-
-class SingleTurnRollout:
-    """A `Rollout` in which the model answers once. Its calls of a row's tools are read, not run."""
-
-    def __init__(self, renderer: PromptRenderer) -> None:
-        self._renderer = renderer
+class SingleTurnRollout(Rollout):
+    """Samples one completion for each episode."""
 
     def __call__(
         self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
@@ -46,19 +60,17 @@ class SingleTurnRollout:
             Request(t.prompt_ids, params, seed, images=t.images) for t, own in work for seed in own
         ]
         traces = iter(sampler.sample(requests))
-        return [[self._episode(task, next(traces), params) for _ in own] for task, own in work]
-
-    def _episode(self, task: Task, trace: Trace, params: SamplingParams) -> Episode:
-        renderer = self._renderer
-        episode = answered(task, text := answer_text(renderer.tokenizer, trace, params), trace)
-        tools = renderer.tools_for(task.row.columns)
-        if not tools or not (calls := renderer.chat.read_calls(text, task.opening, tools)[1]):
-            return episode
-        turn = {**episode.messages[-1], "tool_calls": calls}
-        return replace(episode, messages=(*task.messages, turn))
+        return [[self.episode(task, next(traces), params) for _ in own] for task, own in work]
 
 
-def answer_text(tokenizer: PreTrainedTokenizerBase, trace: Trace, params: SamplingParams) -> str:
+def episode_seeds(seed: int, num_tasks: int, group_size: int) -> list[list[int]]:
+    """Derive each episode's seed from its place, so that it does not matter which rank runs it."""
+    return [[derive_seed(seed, task, i) for i in range(group_size)] for task in range(num_tasks)]
+
+
+def completion_text(
+    tokenizer: PreTrainedTokenizerBase, trace: Trace, params: SamplingParams
+) -> str:
     """Return the text that a sampler wrote, without the stop token that ended it."""
     # Tokens that were inserted among the sampler's own are part of the text.
     token_ids = trace.token_ids[trace.loss_mask.index(True) :]

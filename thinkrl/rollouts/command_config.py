@@ -1,4 +1,4 @@
-"""Reading a training config for another job, and loading its model to sample from."""
+"""Reading a training config for another command."""
 
 from collections.abc import Mapping
 from datetime import date
@@ -9,16 +9,8 @@ from thinkrl.config.runs import check_saved_model, model_folder, run_of_model
 from thinkrl.config.settings import Settings
 from thinkrl.config.train import TrainConfig
 from thinkrl.data.config import DataConfig
-from thinkrl.models.compatibility import Asked, check_pairing, open_paired
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading.source import ModelSource
-from thinkrl.models.policies.transformer import TransformerPolicy
-from thinkrl.peft.adapters import load_for_inference
-from thinkrl.rollouts.config import RolloutConfig, asked_by_rollout
-from thinkrl.sampling.sampler import Sampler
-from thinkrl.utils.errors import InputError
-from thinkrl.utils.imports import import_object
-from thinkrl.utils.logging import logger
+from thinkrl.rollouts.config import RolloutConfig
 
 TRAINING_SECTIONS = frozenset(
     {
@@ -62,47 +54,6 @@ def trained_model(model: ModelConfig) -> ModelConfig:
     if run is not None:
         check_saved_model(path)
     return model
-
-
-def open_to_sample(settings: ModelConfig, config: CommandConfig) -> ModelSource:
-    """Open a model for `load_sampler`."""
-    return open_to_answer(settings, _asked_by(config))
-
-
-def open_to_answer(settings: ModelConfig, asked: Asked) -> ModelSource:
-    """Open a model for a job that samples from it, and refuse one that writes no text."""
-    model = open_paired(settings, asked)
-    if model.head_kind != "language":
-        raise InputError(
-            f"{settings.name} is a classifier or a reward model, which cannot answer. To measure "
-            "it, run thinkrl eval on its run without rewards or rollout settings."
-        )
-    return model
-
-
-def load_sampler(model: ModelSource, config: CommandConfig) -> Sampler:
-    """Load a model for inference, with any adapter, and return a sampler of it."""
-    check_pairing(model, _asked_by(config))
-    sampler: Sampler = import_object(model.family.sampler)(
-        load_policy_to_sample(model),
-        model.tokenizer,
-        max_concurrent=config.rollout.max_concurrent,
-        max_tokens=config.train.max_tokens_per_microbatch,
-    )
-    return sampler
-
-
-def load_policy_to_sample(model: ModelSource) -> TransformerPolicy:
-    """Load a model for inference, with any adapter, as the policy of its family."""
-    settings = model.settings
-    logger.info(f"Loading {settings.name} on {model.device}.")
-    return model.family.make_policy(
-        load_for_inference(model), model, fast_path=settings.fast_path, compile=settings.compile
-    )
-
-
-def _asked_by(config: CommandConfig) -> Asked:
-    return {**asked_by_rollout(config.rollout), "vllm": None}
 
 
 def recorded_settings(config: CommandConfig) -> dict[str, Any]:

@@ -2,51 +2,69 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from thinkrl.config.components import ComponentConfig
 from thinkrl.environments.base import EnvironmentConfig
 from thinkrl.integration.vllm_client import VLLMConfig
 from thinkrl.models.compatibility import Asked, asked_if
+from thinkrl.rollouts.base import Rollout
 from thinkrl.sampling.sampler import SamplingParams
+
+# The built-in rollouts that take their settings from a key of their own.
+_CHOSEN_BY = {
+    "multi_turn": "environment",
+    "tree": "tree_width",
+    "thinking_budget": "thinking_budget",
+}
+
+
+class RolloutMethodConfig(ComponentConfig):
+    """Names a rollout. Other keys go to its constructor, and a bare name needs no braces."""
+
+    name: str | type[Rollout]
+    """A registered name, `FILE.py:CLASS`, or from Python the class itself."""
 
 
 class RolloutConfig(SamplingParams):
-    """How many answers a step samples, and how."""
+    """How many completions a step samples, and how."""
 
     prompts_per_step: PositiveInt = 4
     """Prompts in one step."""
     samples_per_prompt: PositiveInt = 8
-    """Answers to each prompt: the size of a group."""
+    """Completions of each prompt: the size of a group."""
     max_refills: NonNegativeInt = 10
     """Under dynamic sampling, the most further rounds of prompts that one step may sample."""
+    # Unset, it is not stored, so that the fingerprints in older checkpoints still match.
+    method: RolloutMethodConfig | None = Field(default=None, exclude_if=lambda own: own is None)
+    """A rollout of your own, which turns tasks into episodes in place of the built-in one."""
     environment: EnvironmentConfig | None = None
-    """What the model takes turns with. Without one, it answers once."""
+    """What the model takes turns with. Without one, it writes one completion."""
     max_turns: PositiveInt = 8
     """With an environment, the most turns of the model. They share `max_new_tokens`."""
     thinking_budget: PositiveInt | None = None
-    """After this many tokens, a thought is closed and the answer is asked for."""
+    """After this many tokens, reasoning is closed and the final answer is asked for."""
     step_separator: Annotated[str, Field(min_length=1)] = "\n\n"
     """What ends a step of reasoning."""
     tree_width: Annotated[int, Field(ge=2)] | None = None
-    """Sample a prompt's answers as a tree, with this many next steps at each fork."""
+    """Sample a prompt's completions as a tree, with this many next steps at each fork."""
     sampler: Literal["local", "vllm"] = "local"
-    """Where answers are generated: in the trainer's processes, or on a vLLM server."""
+    """Where completions are generated: in the trainer's processes, or on a vLLM server."""
     vllm: VLLMConfig = VLLMConfig()
     """That server, and the bridge that carries weights to it."""
     max_staleness: NonNegativeInt = 0
     """With a server, sample up to this many steps ahead while training. 0 is synchronous."""
     max_concurrent: PositiveInt | None = None
-    """The most answers that are written at a time. By default 64 on a CPU and 256 on a GPU."""
+    """The most completions generated at a time. By default 64 on a CPU and 256 on a GPU."""
 
     @model_validator(mode="after")
-    def _reject_idle_keys(self) -> Self:
+    def _reject_unused_keys(self) -> Self:
         if self.sampler == "local":
             self.reject_unused("unless sampler is vllm", "vllm", "max_staleness")
+        if self.method is not None:
+            if key := _CHOSEN_BY.get(self.method.import_path):
+                raise ValueError(f"to get '{self.method.name}', set {key} and remove method.")
+            self.reject_unused("with a method", "environment", "tree_width")
         if self.environment is None:
             self.reject_unused("without an environment", "max_turns")
         else:
@@ -54,6 +72,11 @@ class RolloutConfig(SamplingParams):
         if self.tree_width is not None:
             self.reject_unused("with tree_width", "thinking_budget")
         return self
+
+    @property
+    def server(self) -> VLLMConfig | None:
+        """The vLLM server, if the completions are generated there."""
+        return self.vllm if self.sampler == "vllm" else None
 
     def params(self, **changes: Any) -> SamplingParams:
         """Return the settings that a sampler takes."""

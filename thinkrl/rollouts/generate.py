@@ -1,7 +1,6 @@
 """`thinkrl.generate`: answers outside training, with the model and settings of a config."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +9,12 @@ from thinkrl.data.readers.sources import read_rows
 from thinkrl.data.records import Episode, Row, Task, row_id
 from thinkrl.data.splits import usable_rows
 from thinkrl.models.config import ModelConfig
-from thinkrl.peft.adapters import usable_length
 from thinkrl.rollouts.base import Groups, Seeds, episode_seeds
-from thinkrl.rollouts.building import make_rollout
-from thinkrl.rollouts.command_config import (
-    CommandConfig,
-    load_sampler,
-    open_to_sample,
-    recorded_settings,
-    trained_model,
-)
+from thinkrl.rollouts.command_config import CommandConfig, recorded_settings, trained_model
+from thinkrl.rollouts.inference import open_runner
+from thinkrl.rollouts.runner import RolloutRequest
 from thinkrl.rollouts.stored_episodes import restore_groups, store_groups
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.memory import explaining_memory
 from thinkrl.utils.output import PartialRows, fingerprint_of, writing_rows
 from thinkrl.utils.seeding import derive_seed
 
@@ -63,15 +55,11 @@ def sample_answers(
         data = data.for_bare_prompts()
     elif data.eval is not None:
         rows = list(read_rows(data.eval, "eval"))
-    model, rollout = open_to_sample(config.model, config), config.rollout
-    length = usable_length(model)
-    render, play = make_rollout(model.tokenizer, data, rollout, length, model.processor)
-    tasks = [task for _, task in usable_rows(rows, render)]
-    sampler = cache(lambda: load_sampler(model, config))
+    rollout, runner = open_runner(config.model, config)
+    tasks = [task for _, task in usable_rows(rows, rollout.renderer)]
 
     def answer(part: Sequence[Task], seeds: Seeds) -> Groups:
-        with explaining_memory("sampling or scoring"):
-            return play(part, sampler(), rollout.params(), seeds)
+        return runner.run(RolloutRequest(rollout, part, config.rollout.params(), seeds))
 
     parts = _parts(tasks, config.train.seed, samples_per_prompt)
     if out is None:

@@ -38,7 +38,7 @@ def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
         **_by_tool(episodes),
         # The mean surprisal of sampled tokens estimates the entropy, at no cost.
         "rollout/entropy": _mean(surprisals),
-        "rollout/answer_entropy": _mean(map(_answer_entropy, groups)),
+        "rollout/answer_entropy": _mean(map(_completion_entropy, groups)),
     }
 
 
@@ -55,7 +55,7 @@ def summarise_evaluation(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def length_accuracy(pairs: Sequence[Example]) -> float:
-    """Return how often the answer with more tokens is the chosen one. A tie counts half."""
+    """Return how often the completion with more tokens is the chosen one. A tie counts half."""
     lengths = ([len(trace.completion_ids) for trace in pair.traces] for pair in pairs)
     return _mean((chosen > rejected) + (chosen == rejected) / 2 for chosen, rejected in lengths)
 
@@ -91,8 +91,8 @@ def _lengths(episodes: Sequence[Episode], name: str) -> dict[str, float]:
     return {name: lengths.mean, f"{name}_p50": lengths.p50, f"{name}_p95": lengths.p95}
 
 
-def _answer_entropy(group: Sequence[Episode]) -> float:
-    """Return 0 if the group's answers are all the same, and the log of its size if all differ."""
+def _completion_entropy(group: Sequence[Episode]) -> float:
+    """Return 0 if a group's completions are the same, and the log of its size if all differ."""
     return entropy(list(Counter(episode.completion for episode in group).values()))
 
 

@@ -1,26 +1,26 @@
-"""Where rollouts are played: on every rank with the trained weights, or on a server."""
+"""Where rollouts run: in this process, or in background threads against a server."""
 
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from thinkrl.data.records import Task
-from thinkrl.engine.ranks import Ranks
+from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.integration.vllm_client import WeightsLostError
 from thinkrl.rollouts.base import Groups, Rollout, Seeds
 from thinkrl.sampling.sampler import Sampler, SamplingParams
 from thinkrl.utils.logging import logger
+from thinkrl.utils.memory import explaining_memory
+from thinkrl.utils.stopping import unless_stopped
 from thinkrl.utils.workers import fulfil
 
 _MAX_RESTARTS_IN_A_ROW = 3
 
 
-@dataclass(frozen=True)
-class Order:
+class RolloutRequest(NamedTuple):
     """One call of a `Rollout`, which lacks only its sampler."""
 
     rollout: Rollout
@@ -29,139 +29,123 @@ class Order:
     seeds: Seeds
 
 
-@dataclass(frozen=True)
-class Pending:
-    """The episodes of an order that has been started. Call it to wait for them.
-
-    Attributes:
-        wait: Takes the current weights' version.
-        peek: Gives them to the main rank if they are there already. It talks to no other.
-    """
-
-    wait: Callable[[int], Groups]
-    peek: Callable[[], Groups | None] = lambda: None
-
-    def __call__(self, version: int) -> Groups:
-        """Return the episodes. Every rank must call it."""
-        return self.wait(version)
-
-
-class Runner(Protocol):
-    """Plays orders out. Every rank makes the same calls, and gets all the episodes."""
-
-    def sync(self, version: int) -> dict[str, float]:
-        """Give the sampler the current weights unless it has them, and return their metrics."""
-
-    def start(self, order: Order) -> Pending:
-        """Begin an order, in the background if that is possible."""
-
-    def settle(self) -> None:
-        """Wait until nothing is being sampled."""
-
-
-class LocalRunner:
-    """A `Runner` in which each rank plays a share of the tasks, once they are waited for.
+class Runner:
+    """Runs rollouts. Every rank makes the same calls, samples a share, and gets all the episodes.
 
     Args:
-        sampler: Writes the answers.
-        with_weights: Gives the sampler's policy its whole weights for a block.
+        make_sampler: Called at the first use, so that a command can check its input before that.
         ranks: The processes.
+        with_weights: Gives the sampler's policy its unsharded weights for a block.
+
+    Attributes:
+        sync_metrics: Those of the last weight sync.
     """
 
     def __init__(
         self,
-        sampler: Sampler,
-        with_weights: Callable[[], AbstractContextManager[Any]],
-        ranks: Ranks,
+        make_sampler: Callable[[], Sampler],
+        ranks: Ranks = ALONE,
+        with_weights: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
-        self._sampler = sampler
-        self._with_weights = with_weights
-        self._ranks = ranks
+        self._make_sampler, self._ranks, self._with_weights = make_sampler, ranks, with_weights
+        self._version: int | None = None
+        self.sync_metrics: dict[str, float] = {}
 
-    def sync(self, version: int) -> dict[str, float]:
-        return self._sampler.sync_weights(version)
+    @cached_property
+    def sampler(self) -> Sampler:
+        """The sampler. A search, whose results are trees and not episodes, calls it directly."""
+        return self._make_sampler()
 
-    def start(self, order: Order) -> Pending:
+    def run(
+        self, request: RolloutRequest, version: int = 0, started: Future[Groups] | None = None
+    ) -> Groups:
+        """Return the episodes of a request.
 
-        def play(indices: Sequence[int]) -> Groups:
-            tasks, seeds = [order.tasks[i] for i in indices], [order.seeds[i] for i in indices]
-            return order.rollout(tasks, self._sampler, order.params, seeds)
+        Args:
+            request: What to sample.
+            version: That of the policy's current weights, which the sampler has afterwards.
+            started: What `start` returned for the request, if it was called.
+        """
+        (rollout, tasks, params, seeds), ranks = request, self._ranks
+        own = slice(*(len(tasks) * i // ranks.count for i in (ranks.index, ranks.index + 1)))
+        outcome: Future[Groups] = Future()
+        with explaining_memory("sampling or scoring"), self._with_weights():
+            self._sync(version)
+            work = partial(rollout, tasks[own], self.sampler, params, seeds[own])
+            # Not as a callback of `ranks`, which would bury the sampler in tracebacks and profiles.
+            try:
+                outcome.set_result(unless_stopped(work) if tasks[own] else [])
+            except (Exception, SystemExit) as error:
+                outcome.set_exception(error)
+            return [group for share in ranks.on_each(outcome.result, "sampling") for group in share]
 
-        def play_all(version: int) -> Groups:
-            with self._with_weights():
-                return self._ranks.spread(play, range(len(order.tasks)), "sampling")
-
-        return Pending(play_all)
+    def start(self, request: RolloutRequest) -> Future[Groups] | None:
+        """Begin a request in the background with the sampler's weights, if that is possible."""
+        return None
 
     def settle(self) -> None:
-        """See `Runner.settle`. Nothing is sampled in the background."""
+        """Wait until nothing is being sampled."""
+
+    def _sync(self, version: int) -> None:
+        if version != self._version:
+            self._version = None
+            self.sync_metrics = self.sampler.sync_weights(version)
+            self._version = version
 
 
-class ServerRunner:
-    """A `Runner` in which threads of the main rank play the tasks, while training goes on.
+class ServerRunner(Runner):
+    """A `Runner` in which threads of the main rank run the rollouts, while training goes on.
 
     Args:
         sampler: Has weights of its own, and can be called from several threads.
         ranks: The processes.
-        max_orders: The most orders that are played at a time.
+        max_requests: The most requests that run at a time.
     """
 
-    def __init__(self, sampler: Sampler, ranks: Ranks, max_orders: int) -> None:
-        self._sampler = sampler
-        self._ranks = ranks
-        self._slots = threading.Semaphore(max_orders)
+    def __init__(self, sampler: Sampler, ranks: Ranks, max_requests: int) -> None:
+        super().__init__(lambda: sampler, ranks)
+        self._slots = threading.Semaphore(max_requests)
         self._started: list[Future[Groups]] = []
-        self._version: int | None = None
-        self._metrics: dict[str, float] = {}
 
-    def sync(self, version: int) -> dict[str, float]:
-        """See `Runner.sync`. The first call always sends the weights, also after a resume."""
-        if version != self._version:
-            self._version = None
-            self._metrics = self._sampler.sync_weights(version)
-            self._version = version
-        return self._metrics
+    def run(
+        self, request: RolloutRequest, version: int = 0, started: Future[Groups] | None = None
+    ) -> Groups:
+        """If the server restarts, it gets the weights and the request again."""
+        num_restarts = 0
+        while True:
+            if started is None:
+                self._sync(version)
+                started = self.start(request)
+            try:
+                groups = self._ranks.on_main(started.result, "sampling")
+                break
+            except WeightsLostError as error:
+                if num_restarts == _MAX_RESTARTS_IN_A_ROW:
+                    raise
+                logger.warning(f"{error} Sending the weights again.")
+                self._version, started, num_restarts = None, None, num_restarts + 1
+        # A request that was started ahead finishes before the server gets newer weights.
+        self._sync(version)
+        return groups
 
-    def start(self, order: Order) -> Pending:
-        """See `Runner.start`. If the server restarts, it gets the weights and the order again."""
-        future = self._submit(order)
+    def start(self, request: RolloutRequest) -> Future[Groups]:
+        future: Future[Groups] = Future()
 
-        def finish(version: int) -> Groups:
-            attempt = future
-            for _ in range(_MAX_RESTARTS_IN_A_ROW):
-                try:
-                    return self._ranks.on_main(attempt.result, "sampling")
-                except WeightsLostError as error:
-                    logger.warning(f"{error} Sending the weights again.")
-                self._version = None
-                self.sync(version)
-                attempt = self._submit(order)
-            return self._ranks.on_main(attempt.result, "sampling")
+        def run_in_a_slot() -> None:
+            rollout, tasks, params, seeds = request
+            with self._slots:
+                fulfil(partial(rollout, tasks, self.sampler, params, seeds), future)
 
-        def peek() -> Groups | None:
-            return future.result() if future.done() and future.exception() is None else None
-
-        return Pending(finish, peek)
+        if self._ranks.is_main:
+            # A daemon, so that a rollout which is stuck in a user's code cannot hold up the exit.
+            threading.Thread(target=run_in_a_slot, name="thinkrl-rollout", daemon=True).start()
+            self._started = [other for other in self._started if not other.done()] + [future]
+        return future
 
     def settle(self) -> None:
         self._ranks.on_main(lambda: bool(wait(self._started)), "sampling")
 
     def close(self) -> None:
-        """Drop the orders that have not begun."""
+        """Drop the requests that have not begun."""
         for future in self._started:
             future.cancel()
-
-    def _submit(self, order: Order) -> "Future[Groups]":
-        if not self._ranks.is_main:
-            return Future()
-        future: Future[Groups] = Future()
-        rollout = partial(order.rollout, order.tasks, self._sampler, order.params, order.seeds)
-
-        def play() -> None:
-            with self._slots:
-                fulfil(rollout, future)
-
-        # A daemon, so that a rollout which is stuck in a user's code cannot hold up the exit.
-        threading.Thread(target=play, name="thinkrl-rollout", daemon=True).start()
-        self._started = [other for other in self._started if not other.done()] + [future]
-        return future

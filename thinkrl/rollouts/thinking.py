@@ -1,7 +1,7 @@
-"""Putting a budget on a model's reasoning (arXiv 2501.19393)."""
+"""Budget forcing: a limit on a model's reasoning (arXiv 2501.19393)."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
 
@@ -9,42 +9,31 @@ from thinkrl.data.records import Task, Trace
 from thinkrl.rollouts.base import Groups, Rollout, Seeds
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.reasoning import (
-    MARKS,
-    THINK,
-    end_of_reasoning,
-    opened_by,
-    rules_out_reasoning,
-)
+from thinkrl.utils.reasoning import MARKS, THINK, end_of_reasoning, opened_by, rules_out_reasoning
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.tokenizer import decode
 
 _TIME_IS_UP, _ASK = "\nI must answer now.\n", "\n\nThe answer is"
 
 
+@dataclass(frozen=True)
 class BudgetedSampler:
-    """A `Sampler` that closes a thought which runs too long, and asks for the answer.
+    """A `Sampler` that closes a thought after `budget` tokens, and asks for the final answer.
 
     The inserted tokens are outside the loss mask, and count towards `max_new_tokens`. A model that
     does not mark its reasoning is taken to be thinking until it stops.
-
-    Args:
-        sampler: Writes the tokens.
-        tokenizer: Its tokenizer.
-        budget: The tokens after which to step in.
     """
 
-    def __init__(self, sampler: Sampler, tokenizer: PreTrainedTokenizerBase, budget: int) -> None:
-        self._sampler = sampler
-        self._tokenizer = tokenizer
-        self._budget = budget
+    sampler: Sampler
+    tokenizer: PreTrainedTokenizerBase
+    budget: int
 
     def sync_weights(self, version: int) -> dict[str, float]:
-        return self._sampler.sync_weights(version)
+        return self.sampler.sync_weights(version)
 
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
-        firsts = [_limited(r, min(self._budget, r.params.max_new_tokens)) for r in requests]
-        traces = self._sampler.sample(firsts)
+        firsts = [_limited(r, min(self.budget, r.params.max_new_tokens)) for r in requests]
+        traces = self.sampler.sample(firsts)
         seconds = {}
         for index, (request, trace) in enumerate(zip(requests, traces, strict=True)):
             if trace.finish_reason != "length":
@@ -54,48 +43,39 @@ class BudgetedSampler:
             if room > 0:
                 seed = derive_seed(request.seed, "answer")
                 seconds[index] = _limited(Request(prompt, request.params, seed), room)
-        for index, rest in zip(seconds, self._sampler.sample([*seconds.values()]), strict=True):
+        for index, rest in zip(seconds, self.sampler.sample([*seconds.values()]), strict=True):
             traces[index] = traces[index].continued_by(rest)
         return traces
 
     def _interruption(self, request: Request, trace: Trace) -> tuple[int, ...]:
-        written = decode(self._tokenizer, trace.completion_ids)
-        opening = decode(self._tokenizer, request.prompt_ids[-16:]).rstrip()
+        written = decode(self.tokenizer, trace.completion_ids)
+        opening = decode(self.tokenizer, request.prompt_ids[-16:]).rstrip()
         if end_of_reasoning(written) or rules_out_reasoning(opening):
             return ()
         marks = opened_by(opening) or next((m for m in MARKS if m.opening in written), None)
         text = f"{_TIME_IS_UP}{marks.closing}{_ASK}" if marks else _ASK
-        return tuple(self._tokenizer.encode(text, add_special_tokens=False))
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
 
-class BudgetedRollout:
-    """A `Rollout` that plays another with a `BudgetedSampler`.
+class BudgetedRollout(Rollout):
+    """Runs another rollout with a `BudgetedSampler`."""
 
-    Raises:
-        InputError: `max_new_tokens` leaves no room for an answer.
-    """
-
-    def __init__(
-        self, inner: Rollout, tokenizer: PreTrainedTokenizerBase, budget: int, max_new_tokens: int
-    ) -> None:
-        check_budget(tokenizer, budget, max_new_tokens)
-        self._inner, self._tokenizer, self._budget = inner, tokenizer, budget
+    def __init__(self, inner: Rollout, budget: int, max_new_tokens: int) -> None:
+        super().__init__(inner.renderer)
+        self._inner, self._budget = inner, budget
+        text = f"{_TIME_IS_UP}{THINK.closing}{_ASK}"
+        inserted = len(self.tokenizer.encode(text, add_special_tokens=False))
+        if max_new_tokens <= budget + inserted:
+            raise InputError(
+                f"rollout.thinking_budget is {budget}, and closing a thought takes {inserted} "
+                f"tokens. Raise rollout.max_new_tokens above {budget + inserted}, to leave room."
+            )
 
     def __call__(
         self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
     ) -> Groups:
-        budgeted = BudgetedSampler(sampler, self._tokenizer, self._budget)
+        budgeted = BudgetedSampler(sampler, self.tokenizer, self._budget)
         return self._inner(tasks, budgeted, params, seeds)
-
-
-def check_budget(tokenizer: PreTrainedTokenizerBase, budget: int, max_new_tokens: int) -> None:
-    """Refuse a budget that leaves no room for the interruption and an answer."""
-    inserted = tokenizer.encode(f"{_TIME_IS_UP}{THINK.closing}{_ASK}", add_special_tokens=False)
-    if max_new_tokens <= budget + len(inserted):
-        raise InputError(
-            f"rollout.thinking_budget is {budget}, and closing a thought takes {len(inserted)} "
-            f"tokens. Raise rollout.max_new_tokens above {budget + len(inserted)}, for the answer."
-        )
 
 
 def _limited(request: Request, max_new_tokens: int) -> Request:

@@ -17,7 +17,7 @@ class Node:
         token_ids: The step's own tokens, as sampled, with its separator or stop token.
         text: Their text, with the separator.
         parent: The step before.
-        status: Only an `open` step can be continued, and only a `finished` one has an answer.
+        status: Only an `open` step can be continued, and only a `finished` one has a final answer.
         logprobs: The sampler's log-probs of the tokens, if it gave any.
         score: What the step scorer gave it. None if it was not asked, or failed.
         visits: The paths of MCTS that have passed through it.

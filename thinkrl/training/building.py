@@ -11,7 +11,6 @@ import torch
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.column_use import describe_columns
 from thinkrl.data.examples import RENDERERS
-from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Example, Task
 from thinkrl.data.rendering import Renderer
 from thinkrl.data.splits import Splits, open_splits
@@ -20,27 +19,28 @@ from thinkrl.engine.ranks import Ranks
 from thinkrl.models.compatibility import check_pairing
 from thinkrl.models.loading.quantization import quantization_method
 from thinkrl.models.loading.source import ModelSource
-from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.models.policies.transformer import TransformerPolicy
 from thinkrl.peft.adapters import check_trainable, load_for_training, usable_length
+from thinkrl.registry import ROLLOUT_REGISTRY
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.rollouts.base import Rollout
-from thinkrl.rollouts.building import Rollouts, make_rollout
-from thinkrl.rollouts.runner import LocalRunner, Runner, ServerRunner
-from thinkrl.sampling.vllm import VLLMSampler, check_server
+from thinkrl.rollouts.building import build_rollout
+from thinkrl.rollouts.hinted import HintedRollout
+from thinkrl.rollouts.runner import Runner, ServerRunner
+from thinkrl.rollouts.step_rewards import StepScoredRollout
+from thinkrl.sampling.building import build_sampler
+from thinkrl.sampling.vllm import check_server
 from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.job import Job
 from thinkrl.training.schema import Config, find_algorithm
 from thinkrl.training.sources.base import BatchSource
 from thinkrl.training.sources.offline import ExampleSource
-from thinkrl.training.sources.online import RolloutSource
+from thinkrl.training.sources.online import Rollouts, RolloutSource
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.imports import import_object
 from thinkrl.utils.logging import logger
 from thinkrl.utils.memory import explaining_memory
 from thinkrl.utils.seeding import derive_seed
 
-_Load = Callable[[], Algorithm[Any]]
 _Open = Callable[..., Splits[Any]]
 
 
@@ -56,7 +56,12 @@ def build(
     load = partial(_load_algorithm, config, model, job, *job.plan(config, model))
     if config.is_online:
         return _build_online(config, model, job.ranks, load, cleanup, open_data)
-    return _build_offline(config, model, load, cleanup, open_data)
+    renderer = example_renderer(config, model)
+    examples = open_data(config.data, renderer, config.train.seed)
+    cleanup.callback(examples.train.close)
+    logger.info(describe_columns(config.data, renderer))
+    algorithm = load()
+    return algorithm, ExampleSource(examples, algorithm, config.train.batch_size)
 
 
 def load_policy(config: Config, model: ModelSource) -> TransformerPolicy:
@@ -78,16 +83,32 @@ def load_policy(config: Config, model: ModelSource) -> TransformerPolicy:
     )
 
 
-def prompt_renderer(config: Config, model: ModelSource) -> tuple[PromptRenderer, Rollout]:
-    """Return what renders the rows of an online run, and its plain rollout."""
+def plain_rollout(config: Config, model: ModelSource) -> Rollout:
+    """Return the rollout that an online run evaluates with. Its `renderer` renders the rows."""
     context = usable_length(model, config.peft)
-    return make_rollout(model.tokenizer, config.data, config.rollout, context, model.processor)
+    return build_rollout(model.tokenizer, config.data, config.rollout, context, model.processor)
 
 
-def run_rollouts(config: Config, renderer: PromptRenderer, plain: Rollout) -> Rollouts:
-    """Return the rollouts of an online run, given what `prompt_renderer` returned."""
-    hint = config.algorithm.second_try_hint
-    return Rollouts.of_run(config.rollout, renderer, plain, hint, config.step_scorer)
+def run_rollouts(
+    config: Config, model: ModelSource, cleanup: ExitStack
+) -> tuple[Rollouts, Callable[[Task], None]]:
+    """Return the rollouts of an online run, and what refuses a task that they could not run."""
+    train = plain = plain_rollout(config, model)
+    separator, hint = config.rollout.step_separator, config.algorithm.second_try_hint
+    hinted, scorer = None if hint is None else HintedRollout(plain, hint), None
+    if config.rollout.tree_width is not None:
+        train = ROLLOUT_REGISTRY["tree"](plain.renderer, separator, config.rollout.tree_width)
+    if config.step_scorer is not None:
+        scorer = cleanup.enter_context(closing(config.step_scorer.build()))
+        train = StepScoredRollout(train, scorer, separator)
+
+    def check(task: Task) -> None:
+        if hinted is not None:
+            hinted.hinted(task)
+        if scorer is not None:
+            scorer.check(task)
+
+    return Rollouts(train, plain, hinted), check
 
 
 def example_renderer(config: Config, model: ModelSource) -> Renderer[Example]:
@@ -107,26 +128,25 @@ def _build_online(
     config: Config,
     model: ModelSource,
     ranks: Ranks,
-    load: _Load,
+    load: Callable[[], Algorithm[Any]],
     cleanup: ExitStack,
     open_data: _Open,
 ) -> tuple[Algorithm[Any], BatchSource]:
     rollout, seed = config.rollout, config.train.seed
     if rollout.reshapes_distribution:
         logger.warning(
-            "With rollout.top_p, top_k or repetition_penalty, answers are not drawn from the "
-            "distribution that is trained, which biases the gradient."
+            "With rollout.top_p, top_k or repetition_penalty, completions are not drawn from "
+            "the distribution that is trained, which biases the gradient."
         )
     limit = config.train.max_reward_failure_rate
     rewards = WeightedRewards(config.rewards, limit, ranks, num_steps=config.train.steps)
     cleanup.callback(rewards.close)
-    renderer, plain = prompt_renderer(config, model)
-    rollouts = cleanup.enter_context(closing(run_rollouts(config, renderer, plain)))
-    lengths = {0}
+    rollouts, check_for_rollouts = run_rollouts(config, model, cleanup)
+    renderer, lengths = rollouts.evaluate.renderer, {0}
 
     def check(task: Task) -> None:
         rewards.check(task)
-        rollouts.check(task)
+        check_for_rollouts(task)
         lengths.add(len(task.prompt_ids))
 
     tasks = open_data(config.data, renderer, seed, check)
@@ -141,55 +161,39 @@ def _build_online(
         ranks.on_main(partial(check_server, rollout.vllm, longest, stored), "connecting to vLLM")
 
     algorithm = load()
-    runner = _build_runner(config, model, algorithm, cleanup)
     return algorithm, RolloutSource(
-        tasks, rollouts, runner, rewards, algorithm, rollout, config.train
+        tasks,
+        rollouts,
+        _build_runner(config, model, algorithm, cleanup),
+        rewards,
+        rollout,
+        config.train,
+        ranks=ranks,
+        keeps=algorithm.keeps,
+        wants_second_try=algorithm.wants_second_try,
     )
 
 
 def _build_runner(
-    config: Config,
-    model: ModelSource,
-    algorithm: Algorithm[Any],
-    cleanup: ExitStack,
+    config: Config, model: ModelSource, algorithm: Algorithm[Any], cleanup: ExitStack
 ) -> Runner:
     policy, engine, rollout = algorithm.policy, algorithm.engine, config.rollout
     if algorithm.policy_class.head_kind != "language":
-        raise InputError(f"{config.algorithm.name} takes prompts, but its policy cannot answer.")
-    if rollout.sampler == "vllm":
-        if not isinstance(policy, CausalPolicy):
-            raise InputError("vLLM serves only causal models. Set rollout.sampler=local.")
-        server = VLLMSampler(
-            policy,
-            model.tokenizer,
-            rollout.vllm,
-            ranks=engine.ranks,
-            whole=engine.whole,
-            logprobs=algorithm.logprobs,
-            max_concurrent=rollout.max_concurrent,
-        )
-        cleanup.callback(server.close)
-        runner = ServerRunner(server, engine.ranks, rollout.max_staleness + 1)
-        return cleanup.enter_context(closing(runner))
-    with engine.unsharded(policy) as whole_policy:
-        sampler = import_object(model.family.sampler)(
-            whole_policy,
-            model.tokenizer,
-            max_concurrent=rollout.max_concurrent,
-            max_tokens=config.train.max_tokens_per_microbatch,
-        )
-    return LocalRunner(sampler, partial(engine.unsharded, policy), engine.ranks)
-
-
-def _build_offline(
-    config: Config, model: ModelSource, load: _Load, cleanup: ExitStack, open_data: _Open
-) -> tuple[Algorithm[Any], BatchSource]:
-    renderer = example_renderer(config, model)
-    examples = open_data(config.data, renderer, config.train.seed)
-    cleanup.callback(examples.train.close)
-    logger.info(describe_columns(config.data, renderer))
-    algorithm = load()
-    return algorithm, ExampleSource(examples, algorithm, config.train.batch_size)
+        raise InputError(f"{config.algorithm.name} takes prompts, but its policy cannot generate.")
+    sampler = build_sampler(
+        policy,
+        model,
+        rollout.server,
+        cleanup,
+        max_concurrent=rollout.max_concurrent,
+        max_tokens=config.train.max_tokens_per_microbatch,
+        engine=engine,
+        logprobs=algorithm.logprobs,
+    )
+    if rollout.server is None:
+        return Runner(lambda: sampler, engine.ranks, partial(engine.unsharded, policy))
+    runner = ServerRunner(sampler, engine.ranks, rollout.max_staleness + 1)
+    return cleanup.enter_context(closing(runner))
 
 
 def _load_algorithm(

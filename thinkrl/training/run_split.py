@@ -14,7 +14,7 @@ from thinkrl.data.split_record import SplitRecord, read_split
 from thinkrl.data.splits import Splits, open_splits
 from thinkrl.models.compatibility import open_paired
 from thinkrl.models.loading.source import ModelSource
-from thinkrl.training.building import example_renderer, prompt_renderer
+from thinkrl.training.building import example_renderer, plain_rollout
 from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.saving.checkpoint_files import STATE_FILE
 from thinkrl.training.saving.run_folder import RunFolder
@@ -92,7 +92,7 @@ def split_of(run: Path) -> SplitRecord:
 def _split_again(config: Config, model: ModelSource) -> Splits[Any]:
     renderer: Renderer[Any]
     if config.is_online:
-        renderer, _ = prompt_renderer(config, model)
+        renderer = plain_rollout(config, model).renderer
     else:
         renderer = example_renderer(config, model)
     data = config.data

@@ -36,7 +36,7 @@ def result_of(returned: Any) -> Any:
     async def finish() -> Any:
         return await returned
 
-    waiter = _Waiter(_event_loop()) if isinstance(threading.current_thread(), Worker) else None
+    waiter = _Waiter() if isinstance(threading.current_thread(), Worker) else None
     with in_background(finish(), waiter) as outcome:
         if waiter is not None:
             waiter.serve_until(outcome)
@@ -46,7 +46,7 @@ def result_of(returned: Any) -> Any:
 @contextmanager
 def in_background(
     coroutine: Coroutine[Any, Any, Any], waiter: "_Waiter | None" = None
-) -> Iterator["Future[Any]"]:
+) -> Iterator[Future[Any]]:
     """Start a coroutine on the shared loop, and cancel it if it outlasts the block."""
     context = copy_context()
     context.run(_waiter.set, waiter)
@@ -60,10 +60,8 @@ def in_background(
 class _Waiter:
     """A thread that runs its coroutine's callbacks, while the loop's own thread stands still."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop = loop
-        self._callbacks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]
-        self._callbacks = queue.SimpleQueue()
+    def __init__(self) -> None:
+        self._callbacks = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]]()
         self._is_serving = True
 
     def run(self, callback: Callable[[], Any]) -> None:
@@ -77,14 +75,14 @@ class _Waiter:
         else:
             handed.result()
 
-    def serve_until(self, outcome: "Future[Any]") -> None:
+    def serve_until(self, outcome: Future[Any]) -> None:
         def serve(callback: Callable[[], Any]) -> None:
             try:
                 callback()
             finally:
                 self._is_serving = not outcome.done()
 
-        asyncio._set_running_loop(self._loop)
+        asyncio._set_running_loop(_event_loop())
         try:
             while not outcome.done():
                 # A thread can be interrupted only between two waits.

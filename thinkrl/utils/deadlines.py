@@ -5,10 +5,10 @@ import math
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from thinkrl.utils.errors import StoppedError, ThinkRLError
@@ -59,7 +59,10 @@ def deadline_for_each(seconds: float) -> Iterator[Caller]:
     # None is a handler that was not set from Python, and so could not be put back.
     can_signal = hasattr(signal, "SIGURG") and signal.getsignal(signal.SIGURG) is not None
     num_late = 0
-    with _watched(seconds) if is_main and can_signal else _on_a_worker(seconds) as make:
+    with ExitStack() as cleanup:
+        make: Caller = partial(_call_on_a_new_worker, seconds)
+        if is_main and can_signal:
+            make = _Watchdog(seconds, cleanup).make
 
         def within(call: Callable[[], Any]) -> Any:
             nonlocal num_late
@@ -77,84 +80,64 @@ def deadline_for_each(seconds: float) -> Iterator[Caller]:
 
 def call_on_workers(
     calls: Sequence[tuple[Worker, Callable[[], Any]]], seconds: float, max_concurrent: int
-) -> list["Future[Any]"]:
+) -> list[Future[Any]]:
     """Make each call on its worker, and return a finished future for each.
 
     A call's time runs from its start. One that is late is interrupted, and not waited for.
     """
-    outcomes: dict[int, Future[Any]] = {}
-    running: dict[Future[Any], tuple[int, float]] = {}
-    waiting, num_late = deque(range(len(calls))), 0
+    outcomes: list[Future[Any]] = []
+    running: dict[int, float] = {}
+    num_late = 0
     try:
-        while running or (waiting and num_late < 2 * max_concurrent):
-            while waiting and len(running) < max_concurrent and num_late < 2 * max_concurrent:
-                worker, call = calls[index := waiting.popleft()]
-                running[worker.submit(call)] = index, time.monotonic() + seconds
-            wait(running, min(seconds, _POLL_SECONDS), FIRST_COMPLETED)
-            for future, (index, expiry) in list(running.items()):
-                if future.done():
-                    outcomes[index], num_late = future, 0
+        while True:
+            room = max_concurrent - len(running) if num_late < 2 * max_concurrent else 0
+            for worker, call in calls[len(outcomes) : len(outcomes) + room]:
+                running[len(outcomes)] = time.monotonic() + seconds
+                outcomes.append(worker.submit(call))
+            if not running:
+                break
+            wait([outcomes[i] for i in running], min(seconds, _POLL_SECONDS), FIRST_COMPLETED)
+            for index, expiry in list(running.items()):
+                if outcomes[index].done():
+                    del running[index]
+                    num_late = 0
                 elif time.monotonic() >= expiry:
+                    del running[index]
                     calls[index][0].interrupt()
                     outcomes[index], num_late = _failed(DeadlineError.after(seconds)), num_late + 1
-                else:
-                    continue
-                del running[future]
     finally:
-        for future, (index, _) in running.items():
-            if future.running():
-                calls[index][0].interrupt()
-    outcomes |= {index: _failed(DeadlineError.skipped(num_late)) for index in waiting}
-    return [outcomes[index] for index in range(len(calls))]
+        for (worker, _), outcome in zip(calls, outcomes, strict=False):
+            if outcome.running():
+                worker.interrupt()
+    return outcomes + [_failed(DeadlineError.skipped(num_late)) for _ in calls[len(outcomes) :]]
 
 
-def _failed(error: Exception) -> "Future[Any]":
+def _failed(error: Exception) -> Future[Any]:
     future: Future[Any] = Future()
     future.set_exception(error)
     return future
 
 
-@contextmanager
-def _on_a_worker(seconds: float) -> Iterator[Caller]:
-    worker = Worker("thinkrl-call")
-
-    def make(call: Callable[[], Any]) -> Any:
-        nonlocal worker
-        (outcome,) = call_on_workers([(worker, call)], seconds, 1)
-        if isinstance(outcome.exception(), DeadlineError):
-            worker.finish()
-            worker = Worker("thinkrl-call")
-        return outcome.result()
-
-    try:
-        yield make
-    finally:
-        worker.finish()
-
-
-@contextmanager
-def _watched(seconds: float) -> Iterator[Caller]:
-    """SIGURG is ignored by default, so a late one is harmless, and it leaves SIGALRM to users."""
-    watchdog, is_over = _Watchdog(seconds), threading.Event()
-    thread = threading.Thread(
-        target=watchdog.watch, args=(is_over,), name="thinkrl-watchdog", daemon=True
-    )
-    with ExitStack() as cleanup:
-        earlier = signal.signal(signal.SIGURG, watchdog.interrupt)
-        cleanup.callback(signal.signal, signal.SIGURG, earlier)
-        cleanup.callback(is_over.set)
-        thread.start()
-        yield watchdog.make
+def _call_on_a_new_worker(seconds: float, call: Callable[[], Any]) -> Any:
+    with closing(Worker("thinkrl-call")) as worker:
+        return call_on_workers([(worker, call)], seconds, 1)[0].result()
 
 
 class _Watchdog:
-    """Interrupts the main thread's call again and again, as a bare `except:` catches one go."""
+    """Interrupts the main thread's call again and again, as a bare `except:` swallows one signal.
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds, self._expiry = seconds, math.inf
-        self._was_interrupted = False
-        self._is_stopped = watch_for_a_stop()
+    SIGURG is ignored by default, so a late one is harmless, and it leaves SIGALRM to users.
+    """
+
+    def __init__(self, seconds: float, cleanup: ExitStack) -> None:
+        self._seconds, self._expiry, self._was_interrupted = seconds, math.inf, False
+        self._is_stopped, self._is_over = watch_for_a_stop(), threading.Event()
         self._thread_id = threading.get_ident()
+        cleanup.callback(
+            signal.signal, signal.SIGURG, signal.signal(signal.SIGURG, self._interrupt)
+        )
+        cleanup.callback(self._is_over.set)
+        threading.Thread(target=self._watch, name="thinkrl-watchdog", daemon=True).start()
 
     def make(self, call: Callable[[], Any]) -> Any:
         self._was_interrupted = False
@@ -177,12 +160,12 @@ class _Watchdog:
             raise DeadlineError.after(self._seconds)
         return result
 
-    def watch(self, is_over: threading.Event) -> None:
-        while not is_over.wait(min(self._seconds, _POLL_SECONDS)):
+    def _watch(self) -> None:
+        while not self._is_over.wait(min(self._seconds, _POLL_SECONDS)):
             if self._is_due():
                 signal.pthread_kill(self._thread_id, signal.SIGURG)
 
-    def interrupt(self, *_: Any) -> None:
+    def _interrupt(self, *_: Any) -> None:
         if self._is_due():
             self._was_interrupted = True
             raise Interrupted

@@ -6,7 +6,7 @@ import inspect
 import json
 import shlex
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 from types import ModuleType
@@ -46,7 +46,9 @@ def import_object(path: str) -> Any:
     return getattr(module, name)
 
 
-def construct(component: type, options: Mapping[str, Any], other_keys: Iterable[str] = ()) -> Any:
+def construct(
+    component: Callable[..., Any], options: Mapping[str, Any], other_keys: Iterable[str] = ()
+) -> Any:
     """Build a class from the options in a config, or raise an `InputError` that names the fault."""
     refuse_hidden(options)
     parameters = inspect.signature(component).parameters

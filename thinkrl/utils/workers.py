@@ -21,11 +21,10 @@ class Worker(threading.Thread):
 
     def __init__(self, name: str) -> None:
         super().__init__(name=name, daemon=True)
-        self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
-        self._calls = queue.SimpleQueue()
+        self._calls = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]()
         self.start()
 
-    def submit(self, call: Callable[[], Result]) -> "Future[Result]":
+    def submit(self, call: Callable[[], Result]) -> Future[Result]:
         """Queue a call. Its future holds whatever it raises, `SystemExit` included."""
         future: Future[Result] = Future()
         self._calls.put((call, future))
@@ -39,19 +38,18 @@ class Worker(threading.Thread):
                 ctypes.c_ulong(self.ident or 0), ctypes.py_object(Interrupted)
             )
 
-    def finish(self) -> None:
+    def close(self) -> None:
         """Let the thread end after the calls that are queued."""
         self._calls.put(None)
 
     def run(self) -> None:
-        """Make the calls."""
         # An interruption may come just after its call has returned.
         with suppress(Interrupted):
             while (queued := self._calls.get()) is not None:
                 fulfil(*queued)
 
 
-def fulfil(call: Callable[[], Result], future: "Future[Result]") -> None:
+def fulfil(call: Callable[[], Result], future: Future[Result]) -> None:
     """Give a future the outcome of a call, unless it has been cancelled."""
     if future.set_running_or_notify_cancel():
         try:

@@ -4,7 +4,7 @@ import torch
 from tests import tiny
 from tests.test_models.test_diffusion.helpers import KINDS, MASK, logits_of, make_model, make_policy
 from thinkrl.data import Image
-from thinkrl.rollouts.base import answer_text
+from thinkrl.rollouts.base import completion_text
 from thinkrl.sampling import Request, SamplingParams
 from thinkrl.sampling.denoising import DenoisingSampler
 from thinkrl.utils.errors import InputError, ThinkRLError
@@ -111,7 +111,7 @@ def test_an_answer_ends_at_its_first_stop_and_no_more_steps_are_made(model):
     (trace,) = sample(model, stop_tokens=[answer[3]], **options)
     assert (trace.completion_ids, trace.finish_reason) == (answer[:4], "stop_token")
     assert (trace.token_ids[6:], trace.commit_steps[6:]) == ((tiny.EOS,) * 4, (5,) * 4)
-    assert answer_text(TOKENIZER, trace, SamplingParams()) == TOKENIZER.decode(answer[:3])
+    assert completion_text(TOKENIZER, trace, SamplingParams()) == TOKENIZER.decode(answer[:3])
     (trace,) = sample(model, stop=TOKENIZER.decode(answer[2:4]), **options)
     assert (trace.completion_ids, trace.finish_reason) == (answer[:4], "stop_string")
 

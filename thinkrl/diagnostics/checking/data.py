@@ -17,7 +17,7 @@ from thinkrl.models.loading.source import ModelSource
 from thinkrl.rewards.base import Failure
 from thinkrl.rewards.reference_answers import ReferenceReward
 from thinkrl.rewards.weighted import WeightedRewards
-from thinkrl.training.building import example_renderer, prompt_renderer, run_rollouts
+from thinkrl.training.building import example_renderer, run_rollouts
 from thinkrl.training.schema import Config
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
@@ -126,13 +126,12 @@ class DataAudit:
             cleanup.enter_context(closing(WeightedRewards([entry], num_steps=config.train.steps)))
             for entry in config.rewards
         ]
-        renderer, plain = prompt_renderer(config, model)
-        rollouts = cleanup.enter_context(closing(run_rollouts(config, renderer, plain)))
+        rollouts, check_for_rollouts = run_rollouts(config, model, cleanup)
 
         def check(task: Task) -> None:
             for reward in rewards:
                 reward.check(task)
-            rollouts.check(task)
+            check_for_rollouts(task)
             if not any(entry.applies_to(task) for entry in config.rewards):
                 named = {k: task.row.columns.get(k) for entry in config.rewards for k in entry.only}
                 self._note("no reward", f"{task.row.place}: it has {named}.")
@@ -140,7 +139,7 @@ class DataAudit:
                 self._note("no gold", f"{task.row.place}: {failure.reason}.")
                 self.without_gold.add(task.row.place)
 
-        self._read(renderer, check)
+        self._read(rollouts.evaluate.renderer, check)
 
     def _read(self, renderer: Renderer[Any], check: Callable[[Any], None]) -> None:
         data = self._config.data

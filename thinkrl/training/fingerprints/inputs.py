@@ -15,6 +15,7 @@ from thinkrl.registry import (
     ALGORITHM_REGISTRY,
     ENVIRONMENT_REGISTRY,
     REWARD_REGISTRY,
+    ROLLOUT_REGISTRY,
     STEP_SCORER_REGISTRY,
     TASK_REGISTRY,
 )
@@ -33,7 +34,7 @@ WEIGHTS = "weights"
 
 _MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json")
 _MOST_PARTS_NAMED = 8
-_DECIDES_EVALUATION = ("data.eval", "rewards", "rollout.environment")
+_DECIDES_EVALUATION = ("data.eval", "rewards", "rollout.environment", "rollout.method")
 
 
 def model_fingerprints(model: ModelSource) -> Fingerprints:
@@ -63,6 +64,8 @@ def evaluation_fingerprint(settings: Mapping[str, Any], inputs: Fingerprints) ->
     """Hash what the held-out figure depends on, besides the model."""
     rollout = settings.get("rollout", {})
     limits = [rollout.get(key) for key in ("environment", "max_new_tokens", "max_turns")]
+    if "method" in rollout:
+        limits.append(rollout["method"])
     read = {key: v for key, v in inputs.items() if any(n in key for n in _DECIDES_EVALUATION)}
     return digest_of([settings.get("rewards"), limits, read])
 
@@ -124,6 +127,8 @@ def _components(config: Config) -> Iterator[tuple[str, Mapping[str, Any], Any, M
         yield f"rewards.{index}", REWARD_REGISTRY, reward.name, reward.model_extra or {}
     if world := config.rollout.environment:
         yield "rollout.environment", ENVIRONMENT_REGISTRY, world.name, world.model_extra or {}
+    if method := config.rollout.method:
+        yield "rollout.method", ROLLOUT_REGISTRY, method.name, method.model_extra or {}
     if scorer := config.step_scorer:
         yield "step_scorer", STEP_SCORER_REGISTRY, scorer.name, scorer.model_extra or {}
 

@@ -1,1 +1,1 @@
-"""Where the trainer's batches come from: sampled answers, or rows that hold their own."""
+"""Where the trainer's batches come from: sampled completions, or rows that hold their own."""

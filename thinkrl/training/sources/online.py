@@ -1,59 +1,73 @@
-"""Batches of answers that the policy samples and the rewards score."""
+"""Batches of completions that the policy samples and the rewards score."""
 
 import json
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from thinkrl.algorithms.base import Algorithm
 from thinkrl.config.train import TrainConfig
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode, Task
 from thinkrl.data.splits import Splits
+from thinkrl.engine.ranks import Ranks
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.rollouts.base import Groups, Rollout, episode_seeds
-from thinkrl.rollouts.building import Rollouts
 from thinkrl.rollouts.config import RolloutConfig
 from thinkrl.rollouts.metrics import summarise_evaluation, summarise_rollouts
-from thinkrl.rollouts.runner import Order, Pending, Runner
+from thinkrl.rollouts.runner import RolloutRequest, Runner
 from thinkrl.rollouts.stored_episodes import restore_groups, store_groups
-from thinkrl.training.sources.base import StepLog, take_on_all_ranks
+from thinkrl.training.sources.base import BatchSource, StepLog
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.timing import Stopwatch
 
+GroupFilter = Callable[[Sequence[Episode]], bool]
+
+
+class Rollouts(NamedTuple):
+    """The rollouts of a run: to train on, to evaluate, and for any second tries."""
+
+    train: Rollout
+    evaluate: Rollout
+    hinted: Rollout | None = None
+
 
 class _Round(NamedTuple):
-    """A step's prompts, on their way to being answered."""
+    """A step's prompts, with their episodes if those were started ahead or restored."""
 
     loader_state: dict[str, int]
-    tasks: Sequence[Task]
+    request: RolloutRequest
     fingerprint: int
-    finish: Pending
+    started: Future[Groups] | None
 
     def state_dict(self) -> dict[str, Any]:
         def groups() -> list[Any] | None:
-            finished = self.finish.peek()
-            return None if finished is None else store_groups(finished, self.tasks)
+            future = self.started
+            if future is None or not future.done() or future.exception() is not None:
+                return None
+            return store_groups(future.result(), self.request.tasks)
 
         return {"loader": self.loader_state, "fingerprint": self.fingerprint, "groups": groups}
 
 
-class RolloutSource:
-    """A `BatchSource` that samples answers from the policy and scores them.
+class RolloutSource(BatchSource):
+    """Samples completions from the policy and scores them.
 
     The weights after N steps are version N. Under `max_staleness`, the rollouts of that many later
     steps are started before a step's update, and so are sampled while it runs.
 
     Args:
         tasks: The prompts.
-        rollouts: The ways to play them.
-        runner: Where they are played.
+        rollouts: How their episodes are sampled.
+        runner: Where the rollouts run.
         rewards: Scores the episodes.
-        algorithm: Says which scored groups to replace: with new prompts, or with a second try.
         config: The `rollout` section.
         train: The `train` section.
+        ranks: The processes.
+        keeps: Whether a scored group is trained on. New prompts replace the others.
+        wants_second_try: Whether it is sampled anew with `rollouts.hinted`, if there is one.
     """
 
     def __init__(
@@ -62,46 +76,49 @@ class RolloutSource:
         rollouts: Rollouts,
         runner: Runner,
         rewards: WeightedRewards,
-        algorithm: Algorithm[Any],
         config: RolloutConfig,
         train: TrainConfig,
+        *,
+        ranks: Ranks,
+        keeps: GroupFilter,
+        wants_second_try: GroupFilter,
     ) -> None:
-        self._tasks = tasks
-        self._runner = runner
-        self._rewards = rewards
-        self._rollouts = rollouts
-        self._algorithm = algorithm
-        self._config = config
-        self._train = train
+        super().__init__(tasks, ranks)
+        self._rollouts, self._runner, self._rewards = rollouts, runner, rewards
+        self._config, self._train = config, train
+        self._keeps, self._wants_second_try = keeps, wants_second_try
         self._ahead: deque[_Round] = deque()
         self._restored: list[Mapping[str, Any]] = []
         self._warn = WarnOnce()
 
     def next_batch(self, step: int) -> tuple[Batch, StepLog]:
-        """See `BatchSource.next_batch`. The metrics cover every group, kept or not."""
+        """The metrics cover every group, kept or not."""
         config, wanted, clock = self._config, self._config.prompts_per_step, Stopwatch()
         groups: Groups = []
         kept: Groups = []
         for refill in range(config.max_refills + 1):
             with clock("time/sample"):
-                new = self._start(step, refill).finish(step - 1) if refill else self._next(step)
+                is_ahead = self._ahead and not refill
+                current = self._ahead.popleft() if is_ahead else self._new_round(step, refill)
+                new = self._runner.run(current.request, step - 1, current.started)
+                self._start_later_steps(step)
             with clock("time/reward"):
                 new = self._rewards.score(new)
             groups += new
-            kept += filter(self._algorithm.keeps, new)
+            kept += filter(self._keeps, new)
             if len(kept) >= wanted:
                 break
         else:
             self._give_up(len(kept), len(groups))
         kept, metrics = kept[:wanted], summarise_rollouts(groups)
-        if self._rollouts.second_try is not None:
+        if self._rollouts.hinted is not None:
             with clock("time/sample"):
-                again = self._try_again(self._rollouts.second_try, kept, step)
+                again = self._try_again(self._rollouts.hinted, kept, step)
             kept = [again.get(index, group) for index, group in enumerate(kept)]
             groups += again.values()
             metrics["rollout/second_tries"] = len(again) / len(kept)
-        metrics |= clock.seconds | self._runner.sync(step - 1)
-        metrics |= {"rollout/groups": len(groups), "data/dropped": self._tasks.train.num_dropped}
+        metrics |= clock.seconds | self._runner.sync_metrics
+        metrics |= {"rollout/groups": len(groups), "data/dropped": self.splits.train.num_dropped}
         if config.max_staleness:
             versions = (t.policy_version or 0 for group in groups for e in group for t in e.traces)
             metrics["rollout/staleness"] = step - 1 - min(versions)
@@ -111,23 +128,16 @@ class RolloutSource:
         return batch, StepLog(metrics, groups)
 
     def evaluate(self, step: int) -> StepLog:
-        """Answer each held-out task once, greedily."""
-        tasks = self._tasks.eval
-        if not tasks:
+        """Run each held-out task once, greedily."""
+        if not (tasks := self.splits.eval):
             return StepLog({})
         # Otherwise timing would decide which weights write the rest of a rollout under way.
         self._runner.settle()
-        self._runner.sync(step)
         params = self._config.params(temperature=0, top_p=1, top_k=0)
-        finish = self._runner.start(
-            Order(self._rollouts.evaluate, tasks, params, episode_seeds(0, len(tasks), 1))
-        )
-        groups = self._rewards.score(finish(step))
+        seeds = episode_seeds(0, len(tasks), 1)
+        request = RolloutRequest(self._rollouts.evaluate, tasks, params, seeds)
+        groups = self._rewards.score(self._runner.run(request, step))
         return StepLog(summarise_evaluation([group[0] for group in groups]), groups)
-
-    @property
-    def splits(self) -> Splits[Task]:
-        return self._tasks
 
     def settle(self) -> None:
         self._runner.settle()
@@ -135,58 +145,57 @@ class RolloutSource:
     def state_dict(self) -> dict[str, Any]:
         """Return the position, the rewards' state, and the steps that are sampled ahead."""
         ahead = [*(started.state_dict() for started in self._ahead), *self._restored]
-        return {
-            "loader": self._tasks.train.state_dict(),
+        return super().state_dict() | {
             "rewards": self._rewards.state_dict(),
             "ahead": {str(index): state for index, state in enumerate(ahead)},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._tasks.train.load_state_dict(state["loader"])
+        super().load_state_dict(state)
         self._rewards.load_state_dict(state["rewards"])
         self._restored = list(state["ahead"].values())
 
-    def _next(self, step: int) -> Groups:
-        """Return the episodes of `step`, and start those of the steps that may run ahead."""
-        if not self._ahead:
-            self._runner.sync(step - 1)
-            self._ahead.append(self._start(step))
-        groups = self._ahead.popleft().finish(step - 1)
-        self._runner.sync(step - 1)
+    def _start_later_steps(self, step: int) -> None:
         while len(self._ahead) < min(self._config.max_staleness, self._train.steps - step):
-            self._ahead.append(self._start(step + 1 + len(self._ahead)))
-        return groups
+            later = self._new_round(step + 1 + len(self._ahead))
+            started = later.started or self._runner.start(later.request)
+            self._ahead.append(later._replace(started=started))
 
-    def _start(self, step: int, refill: int = 0) -> _Round:
-        config, loader = self._config, self._tasks.train
+    def _new_round(self, step: int, refill: int = 0) -> _Round:
+        config, loader = self._config, self.splits.train
         position = latest = loader.state_dict()
         saved = self._restored.pop(0) if self._restored and not refill else {}
         if saved:
             position = saved["loader"]
             loader.load_state_dict(position)
-        tasks = take_on_all_ranks(loader, config.prompts_per_step, self._algorithm.engine.ranks)
+        tasks = self._take(config.prompts_per_step)
         if saved:
             loader.load_state_dict(latest)
         seed = derive_seed(self._train.seed, "rollout", step, refill)
-        seeds = episode_seeds(seed, len(tasks), config.samples_per_prompt)
-        # Stored answers are not used if the prompts, or the way to sample them, have changed since.
+        # Stored episodes are not used if the prompts, or the way to sample them, have changed.
         way = config.model_dump(mode="json", exclude={"vllm", "max_concurrent"}, fallback=_kind)
         fingerprint = derive_seed(seed, json.dumps([way, [task.prompt_ids for task in tasks]]))
+        stored: Future[Groups] | None = None
         if saved.get("fingerprint") == fingerprint and isinstance(saved["groups"], list):
-            groups = restore_groups(saved["groups"], tasks)
-            return _Round(position, tasks, fingerprint, Pending(lambda _: groups, lambda: groups))
-        order = Order(self._rollouts.train, tasks, config.params(), seeds)
-        return _Round(position, tasks, fingerprint, self._runner.start(order))
+            stored = Future()
+            stored.set_result(restore_groups(saved["groups"], tasks))
+        return _Round(
+            position, self._request(self._rollouts.train, tasks, seed), fingerprint, stored
+        )
 
     def _try_again(self, rollout: Rollout, groups: Groups, step: int) -> dict[int, list[Episode]]:
-        chosen = [i for i, group in enumerate(groups) if self._algorithm.wants_second_try(group)]
+        chosen = {
+            i: group[0].task for i, group in enumerate(groups) if self._wants_second_try(group)
+        }
         if not chosen:
             return {}
         seed = derive_seed(self._train.seed, "second try", step)
-        seeds = episode_seeds(seed, len(chosen), self._config.samples_per_prompt)
-        order = Order(rollout, [groups[i][0].task for i in chosen], self._config.params(), seeds)
-        again = self._rewards.score(self._runner.start(order)(step - 1))
-        return dict(zip(chosen, again, strict=True))
+        again = self._runner.run(self._request(rollout, [*chosen.values()], seed), step - 1)
+        return dict(zip(chosen, self._rewards.score(again), strict=True))
+
+    def _request(self, rollout: Rollout, tasks: Sequence[Task], seed: int) -> RolloutRequest:
+        seeds = episode_seeds(seed, len(tasks), self._config.samples_per_prompt)
+        return RolloutRequest(rollout, tasks, self._config.params(), seeds)
 
     def _give_up(self, num_kept: int, num_sampled: int) -> None:
         message = (

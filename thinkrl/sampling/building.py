@@ -1,0 +1,53 @@
+"""Building the sampler of a policy."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing, nullcontext
+from typing import Any
+
+from torch import Tensor
+
+from thinkrl.data.batch import Batch
+from thinkrl.engine.base import Engine
+from thinkrl.integration.vllm_client import VLLMConfig
+from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.sampling.sampler import Sampler
+from thinkrl.sampling.vllm import VLLMSampler
+from thinkrl.utils.errors import InputError
+from thinkrl.utils.imports import import_object
+
+
+def build_sampler(
+    policy: Any,
+    model: ModelSource,
+    server: VLLMConfig | None,
+    cleanup: ExitStack,
+    *,
+    max_concurrent: int | None,
+    max_tokens: int | None,
+    engine: Engine | None = None,
+    logprobs: Callable[[Batch], Tensor] | None = None,
+) -> Sampler:
+    """Return a sampler on the vLLM server, or without one, that of the model's family.
+
+    `cleanup` gets what must be closed. Only training passes `engine`, which may have sharded the
+    policy, and its own `logprobs`. `LocalSampler` and `VLLMSampler` describe the rest.
+    """
+    if server is None:
+        with engine.unsharded(policy) if engine else nullcontext(policy) as unsharded:
+            sampler: Sampler = import_object(model.family.sampler)(
+                unsharded, model.tokenizer, max_concurrent=max_concurrent, max_tokens=max_tokens
+            )
+        return sampler
+    if not isinstance(policy, CausalPolicy):
+        raise InputError("vLLM serves only causal models. Set rollout.sampler=local.")
+    sharding: dict[str, Any] = {"ranks": engine.ranks, "whole": engine.whole} if engine else {}
+    remote = VLLMSampler(
+        policy,
+        model.tokenizer,
+        server,
+        logprobs=logprobs,
+        max_concurrent=max_concurrent,
+        **sharding,
+    )
+    return cleanup.enter_context(closing(remote))
