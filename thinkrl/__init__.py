@@ -1,5 +1,8 @@
 """ThinkRL: RLHF and reasoning RL for language models."""
 
+# The functions are named only in `__all__`, and type checkers find them by the star import.
+# ruff: noqa: F403, F405
+
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -7,21 +10,9 @@ from thinkrl.utils.errors import InputError, StoppedError, ThinkRLError
 from thinkrl.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from thinkrl.api import (
-        check,
-        evaluate,
-        export,
-        generate,
-        label_steps,
-        load_config,
-        reason,
-        score,
-        train,
-    )
+    from thinkrl.api import *
     from thinkrl.diagnostics.checking.result import CheckResult
-    from thinkrl.diagnostics.report.api import report
     from thinkrl.peft.export import ExportCheck
-    from thinkrl.rewards.judging.label_rows import pairs, rubrics
     from thinkrl.training.result import TrainResult
     from thinkrl.training.schema import Config
 
@@ -47,30 +38,18 @@ __all__ = [
     "train",
 ]
 
-# Imported on first use, so that the command line answers --help without loading torch.
-_LAZY = {
+_OUTSIDE_API = {
     "CheckResult": "thinkrl.diagnostics.checking.result",
     "Config": "thinkrl.training.schema",
     "ExportCheck": "thinkrl.peft.export",
     "TrainResult": "thinkrl.training.result",
-    "check": "thinkrl.api",
-    "evaluate": "thinkrl.api",
-    "export": "thinkrl.api",
-    "generate": "thinkrl.api",
-    "label_steps": "thinkrl.api",
-    "load_config": "thinkrl.api",
-    "pairs": "thinkrl.rewards.judging.label_rows",
-    "reason": "thinkrl.api",
-    "report": "thinkrl.diagnostics.report.api",
-    "rubrics": "thinkrl.rewards.judging.label_rows",
-    "score": "thinkrl.api",
-    "train": "thinkrl.api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(import_module(_LAZY[name]), name)
+    # Imported on first use, so that the command line shows --help without loading torch.
+    if name in __all__:
+        return getattr(import_module(_OUTSIDE_API.get(name, "thinkrl.api")), name)
     raise AttributeError(f"module 'thinkrl' has no attribute {name!r}")
 
 

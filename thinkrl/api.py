@@ -1,14 +1,12 @@
-"""The commands' jobs as functions. Each reads its input before it waits for torch to load."""
+"""One function per command. Each reads its input before it waits for torch to load."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from thinkrl.config.command_inputs import read_inputs
 from thinkrl.config.files import ConfigSource, Overrides, read_config
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.files import make_folders_above
 from thinkrl.utils.stopping import exit_as_error
 
 if TYPE_CHECKING:
@@ -30,7 +28,6 @@ def load_config(config: ConfigSource, overrides: Overrides = ()) -> "Config":
         InputError: Names each faulty key and its fix.
     """
     values = read_config(config, overrides)
-    # Imported late, so that a missing file is reported without waiting for torch.
     from thinkrl.training.schema import Config
 
     return Config.from_mapping(values)
@@ -51,7 +48,7 @@ def train(
     Args:
         config: A YAML file, a dict or a config object. Its rewards may be functions.
         overrides: `["train.steps=5"]`, with values read as YAML, or `{"train.steps": 5}`.
-        resume: Go on from the newest checkpoint in `train.output_dir`.
+        resume: Continue from the newest checkpoint in `train.output_dir`.
         progress: Show a progress bar on standard error.
 
     Raises:
@@ -98,10 +95,10 @@ def evaluate(
     baseline: str | Path | None = None,
     depths: str | Sequence[int] | None = None,
 ) -> dict[str, Any]:
-    """Answer and score the held-out rows, write the folder `out`, and return its summary.
+    """Sample and score completions of the held-out rows, write `out`, and return its summary.
 
     Under an offline algorithm, its own loss is measured instead, unless the config or the
-    overrides have `rewards`, `rollout` or `server`. An interrupted call goes on where it was.
+    overrides have `rewards`, `rollout` or `server`. An interrupted call resumes where it was.
 
     Args:
         config: As for `train`, or a run folder, which stands for the model that it trained.
@@ -147,23 +144,23 @@ def generate(
     samples: int = 1,
     out: str | Path | None = None,
 ) -> "list[Episode]":
-    """Return unscored answers to each prompt, in order. An answer's text is its `completion`.
+    """Return unscored episodes for each prompt, in order. The text of each is its `completion`.
 
     Args:
         config: As for `evaluate`. Its `rollout` section says how to sample.
         overrides: As for `train`.
         model: As for `evaluate`. With it, there need be no config.
-        prompts: The texts to answer.
+        prompts: The texts to complete.
         images: Files that a vision-language model sees with each of `prompts`.
-        data: A data set to answer, in place of `prompts`.
-        samples: Answers to each prompt.
-        out: A new JSON Lines file for the rows with their answers. It appears once all are done,
-            and an interrupted call goes on where it was.
+        data: A data set of prompts, in place of `prompts`.
+        samples: Completions per prompt.
+        out: A new JSON Lines file for the rows with their completions. It appears once all are
+            done, and an interrupted call resumes where it was.
     """
-    return list(stream_answers(config, overrides, model, prompts, images, data, samples, out))
+    return list(stream_completions(config, overrides, model, prompts, images, data, samples, out))
 
 
-def stream_answers(
+def stream_completions(
     config: "ConfigSource | None",
     overrides: Overrides,
     model: str | Path | None,
@@ -173,7 +170,7 @@ def stream_answers(
     samples: int,
     out: str | Path | None,
 ) -> "Iterator[Episode]":
-    """Yield the answers of `generate` as they come, and hold on to none."""
+    """Return the episodes of `generate` as they come, so that the command need hold none."""
     values, _ = read_inputs(config, overrides, model=model, data=data)
     if "model" not in values:
         raise InputError("Name a model with --model, or a config with --config.")
@@ -182,9 +179,9 @@ def stream_answers(
     if samples < 1:
         raise InputError(f"samples is {samples}. Ask for 1 or more.")
     path = None if out is None else _new_file(out)
-    from thinkrl.rollouts.generate import sample_answers
+    from thinkrl.rollouts.generate import sample_completions
 
-    yield from sample_answers(values, _texts(prompts), samples, _texts(images), path)
+    return sample_completions(values, _texts(prompts), samples, _texts(images), path)
 
 
 def score(
@@ -203,7 +200,7 @@ def score(
         reward: A reward's name, `FILE.py:FUNCTION`, or the function itself.
         overrides: Such as `["rewards.0.timeout=30", "data.columns.completion=output"]`.
         out: A new JSON Lines file for the rows with their scores. It appears once all are done,
-            and an interrupted call goes on where it was.
+            and an interrupted call resumes where it was.
     """
     path = _new_file(out)
     values = read_config({"data": {"eval": str(data)}, "rewards": [reward]}, overrides)
@@ -220,23 +217,23 @@ def reason(
     prompts: Sequence[str] = (),
     data: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Search for answers, write them and `tree.html` to the folder `out`, and return its summary.
+    """Search for solutions, write them and `tree.html` to `out`, and return its summary.
 
     Args:
         config: As for `evaluate`, with a `search` section.
         overrides: As for `train`.
         out: A new or empty folder.
-        prompts: The questions, whose answers are also returned, under `lines`. If there are none,
-            the held-out rows are answered.
+        prompts: The questions, whose solutions are also returned, under `lines`. If there are
+            none, the held-out rows are taken.
         data: The rows, in place of `data.eval`.
     """
     if prompts and data:
         raise InputError("Give either questions with --prompt, or a data set with --data.")
     values, _ = read_inputs(config, overrides, data=data)
-    from thinkrl.reasoning.reason import search_answers
+    from thinkrl.reasoning.reason import run_search
     from thinkrl.training.run_split import split_of
 
-    return search_answers(values, _path(out), _texts(prompts), split_of)
+    return run_search(values, _path(out), _texts(prompts), split_of)
 
 
 def label_steps(
@@ -246,7 +243,7 @@ def label_steps(
     out: str | Path,
     data: str | Path | None = None,
 ) -> dict[str, int]:
-    """Label the steps of solutions to the training rows. An interrupted call goes on where it was.
+    """Label the steps of solutions to the training rows. An interrupted call resumes where it was.
 
     Args:
         config: As for `evaluate`, with a `labelling` section.
@@ -262,8 +259,77 @@ def label_steps(
     from thinkrl.reasoning.label_steps import write_labels
     from thinkrl.training.run_split import split_of
 
-    tally = write_labels(values, path, split_of)
-    return {name: n for name, n in asdict(tally).items() if name != "size"}
+    return write_labels(values, path, split_of)
+
+
+def rubrics(
+    data: str | Path | Mapping[str, Any],
+    judge: Mapping[str, Any],
+    *,
+    out: str | Path,
+    method: str = "both",
+    prompt_column: str | None = None,
+    completion_column: str = "completion",
+) -> dict[str, int]:
+    """Add rubrics and rubric rewards to a data set. An interrupted call resumes where it was.
+
+    Args:
+        data: The rows, as `data.train` would name them.
+        judge: The judge's keys, such as `model` and `url`, and any `rubric`, `rubric_column` or
+            `reference_column`.
+        out: A new .parquet, .json or .jsonl file.
+        method: The rewards to add: `explicit`, `implicit`, `both`, or `none` for rubrics only.
+        prompt_column: The prompt, if its name is unusual.
+        completion_column: The completion that is judged.
+
+    Returns:
+        The numbers of `rows`, and of those that `failed`.
+    """
+    from thinkrl.rewards.judging import label_rows
+
+    return label_rows.rubrics(
+        data,
+        judge,
+        out=out,
+        method=method,
+        prompt_column=prompt_column,
+        completion_column=completion_column,
+    )
+
+
+def pairs(
+    data: str | Path | Mapping[str, Any],
+    judge: Mapping[str, Any],
+    *,
+    out: str | Path,
+    criteria: str | None = None,
+    prompt_column: str | None = None,
+    completion_column: str = "completion",
+) -> dict[str, int]:
+    """Turn several samples per prompt into preference pairs for DPO, judged in both orders.
+
+    Args:
+        data: The rows, as `data.train` would name them.
+        judge: The judge's keys, such as `model` and `url`.
+        out: A new .parquet, .json or .jsonl file.
+        criteria: What to judge a completion by.
+        prompt_column: The prompt, if its name is unusual.
+        completion_column: The completion that is judged.
+
+    Returns:
+        The numbers of `pairs`, and of those that were `kept`, were `tied` or changed with the
+        order, and `failed`.
+    """
+    from thinkrl.rewards.judging import label_rows
+
+    return label_rows.pairs(
+        data,
+        judge,
+        out=out,
+        criteria=criteria,
+        prompt_column=prompt_column,
+        completion_column=completion_column,
+    )
 
 
 def export(run: str | Path, out: str | Path, *, trust_remote_code: bool = False) -> "ExportCheck":
@@ -280,6 +346,19 @@ def export(run: str | Path, out: str | Path, *, trust_remote_code: bool = False)
     return export_run(_path(run), _path(out), trust_remote_code=trust_remote_code)
 
 
+def report(*runs: str | Path, out: str | Path | None = None) -> Path:
+    """Write one offline page that shows runs, finished or live, and return its path.
+
+    Args:
+        *runs: Run folders. The others are compared with the first.
+        out: By default `report.html` in the run folder, or `comparison.html` for several runs.
+            It replaces no file but an earlier report.
+    """
+    from thinkrl.diagnostics.report import api
+
+    return api.report(*runs, out=out)
+
+
 def _path(name: str | Path) -> Path:
     return Path(name).expanduser()
 
@@ -288,7 +367,6 @@ def _new_file(out: str | Path) -> Path:
     path = _path(out)
     if path.exists():
         raise InputError(f"--out: {path} must be a new file. Choose another name.")
-    make_folders_above(path)
     return path
 
 

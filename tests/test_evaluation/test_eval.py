@@ -129,7 +129,7 @@ def test_no_score_at_all_is_an_error_that_keeps_the_answers(cli, served):
         "eval", "--config", served[0], "--out", "out", "rewards={name: length, limit: 5}"
     )
     assert status == 1
-    assert "No answer got a score" in errors
+    assert "No completion got a score" in errors
     assert len(read_jsonl(Path("out/rows.jsonl"))) == 4
 
 
@@ -177,7 +177,7 @@ def test_another_model_does_not_inherit_the_revision(config):
     config["model"]["revision"] = "v1"
 
     def revision(*overrides, **flags):
-        return read_inputs(config, overrides, **flags).values["model"]["revision"]
+        return read_inputs(config, overrides, **flags)[0]["model"]["revision"]
 
     assert revision() == revision(model=config["model"]["name"]) == "v1"
     assert revision(model="other/model") is None

@@ -115,7 +115,7 @@ def test_named_rows_are_all_evaluated_and_the_trained_ones_counted(unseen, caplo
     [
         (["config.yaml"], "lacks its config.yaml"),
         (["model/tokenizer.json"], "lacks its tokenizer.json"),
-        (["model/model.safetensors"], "lacks its safetensors weights"),
+        (["model/model.safetensors"], "lacks its model.safetensors"),
         (["model/config.json"], "lacks its config.json"),
         (["model"], "thinkrl export"),
         (["model", "checkpoints", "metrics.jsonl"], "neither model/ nor a checkpoint"),

@@ -8,6 +8,7 @@ from tests.test_integration.stand_in import StandIn
 from tests.test_reasoning.scripted import END, TOKENIZER, ScriptedSampler
 from thinkrl.config.files import shipped_configs
 from thinkrl.reasoning import label_steps as labelling
+from thinkrl.utils import output as output_files
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +40,7 @@ def command(name, config, model, *arguments):
         "--config",
         shipped_configs()[f"reasoning/{config}"],
         f"model.name={model}",
+        "data.train.limit=200",  # Every row is checked, and the task has thousands.
         *arguments,
     )
 
@@ -150,13 +152,13 @@ def test_labelling_goes_on_after_an_interruption_and_trains_a_prm(
     num_tokens, adder.num_tokens = adder.num_tokens, 0
     assert f"and {num_tokens} tokens" in output
 
-    def stop_after_the_second_part(path, text, write=labelling.write_atomically):
-        if path.exists():
+    def stop_before_the_second_part_is_counted(path, text, write=output_files.write_output):
+        if json.loads(text)["tally"]["problems"] == 4:
             raise KeyboardInterrupt
         write(path, text)
 
     with monkeypatch.context() as patch:
-        patch.setattr(labelling, "write_atomically", stop_after_the_second_part)
+        patch.setattr(output_files, "write_output", stop_before_the_second_part_is_counted)
         cli(*label, "broken.jsonl")
     assert not (tmp_path / "broken.jsonl").exists()
     assert "other settings" in cli(*label, "broken.jsonl", "train.seed=1")[2]

@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import thinkrl
 from tests import tiny
 from tests.test_release.stored_run import STORED
 
@@ -89,3 +90,33 @@ def test_it_is_exported(cli, source):
     exported, trained = map(AutoModelForCausalLM.from_pretrained, ("out", STORED / "run/model"))
     assert torch.equal(tiny.flat_weights(exported), tiny.flat_weights(trained))
     assert AutoTokenizer.from_pretrained("out").encode("1+2") == [tiny.BOS, 5, 14, 6]
+
+
+def test_its_unfinished_step_labels_are_resumed(tmp_path, monkeypatch):
+    """The two files are those of release 0.1.0, stopped after two of four problems."""
+    monkeypatch.chdir(tmp_path)
+    tiny.write_jsonl(
+        Path("sums.jsonl"), [{"prompt": f"{n}+1=", "answer": str(n + 1)} for n in range(4)]
+    )
+    config = {
+        "model": {"name": "start", "device": "cpu"},
+        "data": {"train": "sums.jsonl", "eval": None},
+        "rollout": {"max_new_tokens": 4},
+        "labelling": {"solutions": 1, "rollouts": 2},
+    }
+    row = {"prompt": "0+1=", "steps": ["7l-"], "labels": [0.0]}
+    row |= {"labelled_by": "model:start", "method": "monte_carlo"}
+    tally = {"problems": 2, "rows": 1, "labels": 1, "rollouts": 2, "tokens": 5, "size": 109}
+    progress = {"format_version": 1, "fingerprint": 3459314142001371638, "tally": tally}
+    Path("labels.jsonl.progress").write_text(json.dumps(progress))
+    partial = Path("labels.jsonl.partial")
+
+    partial.write_text(json.dumps(row)[:50])
+    with pytest.raises(thinkrl.InputError, match="has lost some rows"):
+        thinkrl.label_steps(config, out="labels.jsonl")
+    # The second row was written, but not yet counted.
+    tiny.write_jsonl(partial, [row, row])
+    counts = thinkrl.label_steps(config, out="labels.jsonl")
+
+    assert counts == {"problems": 4, "rows": 1, "labels": 1, "rollouts": 4, "tokens": 10}
+    assert tiny.read_jsonl(Path("labels.jsonl")) == [row]

@@ -117,7 +117,7 @@ def test_offline_training_reports_accuracy_beside_length_and_exports(cli, model_
     status, output, _ = cli("train", "--config", "dpo.yaml", *overrides)
     assert status == 0
     assert "Held-out accuracy: 0.500 before" in output
-    assert "Choosing the longer answer would score 0." in output
+    assert "Choosing the longer completion would score 0." in output
 
     status, output, _ = cli("export", "runs/dpo", "--out", "merged")
     assert (status, Path("merged/model.safetensors").is_file()) == (0, True)

@@ -24,7 +24,7 @@ def test_the_folders_above_an_output_are_made(tmp_path):
     rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"completion": "4", "answer": "4"}])
     thinkrl.score(rows, "math", out=tmp_path / "new/folder/scored.jsonl")
     assert tiny.read_jsonl(tmp_path / "new/folder/scored.jsonl")[0]["reward"] == 1
-    with pytest.raises(thinkrl.InputError, match=r"cannot make .*rows\.jsonl"):
+    with pytest.raises(thinkrl.InputError, match=r"cannot write to .*rows\.jsonl"):
         thinkrl.score(rows, "math", out=rows / "scored.jsonl")
 
 

@@ -1,6 +1,6 @@
 """The lines that a run ends with count and round as its report does."""
 
-from thinkrl.scripts.summary import summarise_run
+from thinkrl.scripts.train import summarise_run
 from thinkrl.training.result import TrainResult
 
 
@@ -18,7 +18,7 @@ def samples(*rewards):
     ]
 
 
-def test_shares_are_percentages_and_an_answer_without_a_score_is_not_compared(tmp_path):
+def test_shares_are_percentages_and_a_completion_without_a_score_is_not_compared(tmp_path):
     before, after = samples(None, 0, 1, 1), samples(1, 1, None, 1 + 1e-7)
     evaluations = evaluation(0.0625, 0.8125), evaluation(0.5, 0)
 
@@ -28,8 +28,8 @@ def test_shares_are_percentages_and_an_answer_without_a_score_is_not_compared(tm
         "Held-out reward: 1.063 before, 1.500 after",
         "  Reward 'math': 0.063 before, 0.500 after",
         "  Reward 'format': 1.000 before, 1.000 after",
-        "Answers cut off: 81.3% before, 0% after",
+        "Completions cut off: 81.3% before, 0% after",
         "Out of turns: 25% before, 25% after",
-        "Of 2 answers, 1 got better and 0 got worse. One that got better:",
+        "Of 2 completions, 1 got better and 0 got worse. One that got better:",
         "  Prompt: q1",
     ]

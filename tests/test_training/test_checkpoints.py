@@ -10,8 +10,8 @@ import torch
 
 from thinkrl import InputError, ThinkRLError
 from thinkrl.training.saving import checkpoint_files
+from thinkrl.training.saving.checkpoint_files import has_room_for
 from thinkrl.training.saving.checkpoints import Best, Checkpoints
-from thinkrl.training.saving.host_memory import has_room_for
 
 
 def names(folder):

@@ -21,6 +21,7 @@ import yaml
 import thinkrl
 from tests import tiny
 from thinkrl.data.loader import RowLoader
+from thinkrl.diagnostics.report import page as report_page
 from thinkrl.engine.base import Engine
 from thinkrl.sampling.token_sampler import Draft
 from thinkrl.training.saving import checkpoint_files
@@ -235,7 +236,7 @@ def test_a_second_signal_stops_at_once(config, run, after_step, monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(checkpoint_files, "_checksum"), (ending, "save_output"), (ending, "write_report")],
+    [(checkpoint_files, "_checksum"), (ending, "save_output"), (report_page, "describe_runs")],
 )
 @pytest.mark.usefixtures("own_handlers")
 def test_a_signal_during_the_final_save_lets_it_finish_and_stops_the_caller(
@@ -335,7 +336,7 @@ def test_the_model_outlives_a_failure_of_the_last_checkpoint_and_of_the_report(
 
     config["train"]["save_every"] = 4
     after_step(4, checkpoint_files, "save_file", fill_the_disk)
-    monkeypatch.setattr(ending, "write_report", lambda *_: 1 / 0)
+    monkeypatch.setattr(report_page, "describe_runs", lambda *_: 1 / 0)
     (run.parent / "grpo.yaml").write_text(yaml.safe_dump(config))
 
     status, _, errors = cli("train", "--config", "grpo.yaml")

@@ -24,7 +24,14 @@ def weights_of(result):
     return tiny.flat_weights(AutoModelForCausalLM.from_pretrained(result.model_dir))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3", "bloom"])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "qwen3",
+        "bloom",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("llama", "gpt2")),
+    ],
+)
 def test_a_tiny_model_learns_and_loads_in_plain_transformers(config, tmp_path, architecture):
     folder = tiny.save_model(tmp_path / "start", architecture, initializer_range=0.05)
 
@@ -114,7 +121,8 @@ def failing_after(num_calls, error):
     ("num_calls", "error", "raised"),
     [
         (2, KeyboardInterrupt(), KeyboardInterrupt),  # before the first checkpoint
-        (4, KeyboardInterrupt(), KeyboardInterrupt),  # a step after one
+        # a step after one
+        pytest.param(4, KeyboardInterrupt(), KeyboardInterrupt, marks=pytest.mark.exhaustive),
         (4, RuntimeError("judge is down"), InputError),  # saves where it is
         (7, RuntimeError("judge is down"), InputError),  # in the last evaluation
     ],
@@ -166,7 +174,7 @@ def test_an_earlier_run_is_never_overwritten(config, tmp_path):
         train(config, resume=True, train__seed=1)
     with pytest.raises(InputError, match="at step 4 already"):
         train(config, resume=True, train__steps=3)
-    with FileLock(folder / ".lock"), pytest.raises(InputError, match="Another run"):
+    with FileLock(folder / ".lock"), pytest.raises(InputError, match="Another process"):
         train(config, resume=True)
 
     assert {path: path.read_bytes() for path in before} == before

@@ -2,19 +2,12 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from thinkrl.config.files import ConfigSource, Overrides, read_config
+from thinkrl.config.files import ConfigSource, Overrides, read_config, with_overrides
 from thinkrl.config.run_layout import CONFIG
 from thinkrl.config.runs import is_run, run_of_model, stored_config
 from thinkrl.utils.errors import InputError
-
-
-class Inputs(NamedTuple):
-    """A command's config, and the `model` section that it had before any flag or override."""
-
-    values: dict[str, Any]
-    start: Any
 
 
 def read_inputs(
@@ -24,7 +17,7 @@ def read_inputs(
     model: str | Path | None = None,
     data: str | Path | None = None,
     train_data: str | Path | None = None,
-) -> Inputs:
+) -> tuple[dict[str, Any], Any]:
     """Read a config or a run folder, which stands for the model that it trained and for its split.
 
     Args:
@@ -33,6 +26,9 @@ def read_inputs(
         model: In place of the config's model.
         data: In place of `data.eval`.
         train_data: In place of `data.train`.
+
+    Returns:
+        The config, and the `model` section that it had before any flag or override.
     """
     values, run = _read_config_or_run(config)
     start = values.get("model")
@@ -42,14 +38,14 @@ def read_inputs(
     if name := model or run:
         values = _with_model(values, str(name))
     flags = {"data.eval": data, "data.train": train_data}
-    flagged = read_config(values, {key: str(value) for key, value in flags.items() if value})
-    result = read_config(flagged, overrides)
+    flagged = with_overrides(values, {key: str(value) for key, value in flags.items() if value})
+    result = with_overrides(flagged, overrides)
     if data or _eval_path(result) not in ("auto", _eval_path(values)):
         # The config's limit was meant for its own rows.
         if isinstance(section := flagged.get("data"), Mapping):
             flagged["data"] = {k: v for k, v in section.items() if k != "eval_rows"}
-        result = read_config(flagged, overrides)
-    return Inputs(result, start)
+        result = with_overrides(flagged, overrides)
+    return result, start
 
 
 def _read_config_or_run(config: "ConfigSource | None") -> tuple[dict[str, Any], Path | None]:
@@ -66,10 +62,10 @@ def _read_config_or_run(config: "ConfigSource | None") -> tuple[dict[str, Any], 
     return values, file.parent if "library_versions" in values and is_run(file.parent) else None
 
 
-def _with_model(values: Mapping[str, Any], name: str) -> dict[str, Any]:
+def _with_model(values: dict[str, Any], name: str) -> dict[str, Any]:
     section = values.get("model")
     is_same = isinstance(section, Mapping) and str(section.get("name")) == name
-    changed = read_config(values, {"model.name": name})
+    changed = with_overrides(values, {"model.name": name})
     changed["model"].pop("from_scratch", None)  # It describes where training started.
     if not is_same:
         # A revision is of one model. That of a run is the one that its adapter needs as a base.

@@ -40,6 +40,11 @@ def read_config(source: Any, overrides: Overrides = ()) -> dict[str, Any]:
     if values.get("library_versions") and isinstance(values.get("data"), dict):
         # A run that began before the key existed chose its held-out rows without those columns.
         values["data"] = {"context": [], **values["data"]}
+    return with_overrides(values, overrides)
+
+
+def with_overrides(values: dict[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """Return a config that has been read, with changes. The one given is left as it is."""
     pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
     for key, value in pairs:
         if key.count(".") >= limits.MAX_NESTING:

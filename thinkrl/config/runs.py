@@ -1,13 +1,30 @@
-"""Telling a run folder from a config or a model, also when some of its files are missing."""
+"""What a run folder and a saved model must hold. It needs no torch, as the report uses it too."""
 
+import json
+from contextlib import suppress
+from functools import reduce
+from itertools import islice
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
 from thinkrl.config.files import read_config
-from thinkrl.config.run_layout import CHECKPOINTS, CONFIG, LOGS, MODEL, SPLIT
+from thinkrl.config.run_layout import (
+    CHECKPOINTS,
+    CONFIG,
+    EVAL_SAMPLES,
+    LOGS,
+    METRICS,
+    MODEL,
+    SAMPLES,
+    SPLIT,
+)
 from thinkrl.utils.errors import InputError
 
 _MODEL_FILES = ("config.json", "adapter_config.json")
+_VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "*.py")
+# A run that has logged such a metric has logged its samples before.
+_LOGGED_WITH = {SAMPLES: b'"rollout/groups"', EVAL_SAMPLES: b'"eval/reward"'}
 
 
 def is_run(folder: Path) -> bool:
@@ -53,18 +70,48 @@ def model_folder(run: Path) -> Path:
     )
 
 
-def check_saved_model(folder: Path) -> None:
-    """Raise an `InputError` if a run's saved model lacks a part that every such model has."""
+def checkpoint_value(run: Path, file: str, *keys: str) -> Any:
+    """Return a nested value from a JSON file of the newest checkpoint that has it, or None."""
+    for path in sorted((run / CHECKPOINTS).glob(f"step-*/{file}"), reverse=True):
+        # A damaged checkpoint is reported when it is loaded.
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return reduce(getitem, keys, json.loads(path.read_bytes()))
+    return None
+
+
+def missing_files(run: Path) -> list[str]:
+    """Return the names of the files that the rest of a run folder shows it to have had."""
+    expected = [CONFIG]
+    if any((run / name).exists() for name in (CHECKPOINTS, MODEL)):
+        expected.append(METRICS)
+    with suppress(OSError), (run / METRICS).open("rb") as lines:
+        start = b"".join(islice(lines, 2))
+        expected += [log for log, metric in _LOGGED_WITH.items() if metric in start]
+    expected += checkpoint_value(run, "state.json", "state", "records") or ()
+    missing = [name for name in expected if not (run / name).is_file()]
+    return missing + [f"{MODEL}/{name}" for name in missing_from_model(run / MODEL)]
+
+
+def missing_from_model(folder: Path) -> list[str]:
+    """Return what a saved model or adapter lacks in order to load. Nothing, if there is none."""
+    if not folder.is_dir():
+        return []
+    prefix = "adapter_" if any(folder.glob("adapter_*")) else ""
+    weights = {f"{prefix}model.safetensors"}
+    with suppress(OSError, ValueError, KeyError):
+        index = json.loads((folder / "model.safetensors.index.json").read_bytes())
+        weights = set(index["weight_map"].values())
+    expected = [f"{prefix}config.json", *sorted(weights), "tokenizer_config.json"]
     # Without its files, a tokenizer may load all the same, with other tokens or none.
-    parts = {
-        _MODEL_FILES[0]: _MODEL_FILES,
-        "safetensors weights": ("*.safetensors",),
-        "tokenizer_config.json": ("tokenizer_config.json",),
-        "tokenizer.json": ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "*.py"),
-    }
-    for part, patterns in parts.items():
-        if not any(any(folder.glob(pattern)) for pattern in patterns):
-            raise InputError(
-                f"{folder} lacks its {part}. Restore that, or write the model again with: "
-                f"thinkrl export {folder.parent / CHECKPOINTS / 'step-N'} --out DIR"
-            )
+    if not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+        expected.append(_VOCABULARY_FILES[0])
+    return [name for name in expected if not (folder / name).is_file()]
+
+
+def check_saved_model(folder: Path) -> None:
+    """Raise an `InputError` if a run's saved model lacks a file that it needs."""
+    if missing := missing_from_model(folder):
+        raise InputError(
+            f"{folder} lacks its {', '.join(missing)}. Restore that, or write the model again "
+            f"with: thinkrl export {folder.parent / CHECKPOINTS / 'step-N'} --out DIR"
+        )

@@ -24,14 +24,14 @@ class EvalConfig(CommandConfig):
 
     @classmethod
     def from_mapping(cls, values: Mapping[str, Any]) -> Self:
-        """See `CommandConfig`. Beside a server, the model is passed over too."""
+        """Validate a plain dict. Beside a server, the model is ignored."""
         has_server = values.get("server") is not None
         config = super().from_mapping({**values, "model": None} if has_server else values)
         changes: dict[str, Any] = {}
         if config.model is not None:
             changes["model"] = trained_model(config.model)
         if config.rollout.temperature == 0 and config.rollout.samples_per_prompt > 1:
-            logger.info("At rollout.temperature=0 answers do not differ, so each row gets one.")
+            logger.info("At rollout.temperature=0 completions are all alike, so each row gets one.")
             changes["rollout"] = config.rollout.model_copy(update={"samples_per_prompt": 1})
         return config.model_copy(update=changes)
 

@@ -35,7 +35,7 @@ def pass_at_k(num_samples: int, num_correct: int, k: int) -> float:
     This is the unbiased estimator of Chen et al. (arXiv 2107.03374), for one problem.
 
     Args:
-        num_samples: n, the answers that were sampled.
+        num_samples: n, the completions that were sampled.
         num_correct: c, the correct ones among them.
         k: From 1 to n.
 

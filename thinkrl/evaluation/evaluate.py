@@ -1,4 +1,4 @@
-"""`thinkrl.evaluate`: from a config to a folder of answers and figures."""
+"""`thinkrl.evaluate`: from a config to a folder of completions and figures."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from thinkrl.data.records import Task, row_id
+from thinkrl.evaluation import folder
 from thinkrl.evaluation.completions import Complete, open_completions
 from thinkrl.evaluation.config import EvalConfig
-from thinkrl.evaluation.folder import Baseline, EvalFolder, about, read_baseline
 from thinkrl.evaluation.metrics import Sample, compare_rows, measure, summarise
-from thinkrl.evaluation.provenance import provenance
 from thinkrl.evaluation.rows import SplitFinder, evaluation_items
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.rollouts.base import episode_seeds
 from thinkrl.rollouts.command_config import recorded_settings
+from thinkrl.utils.digests import digest_of_job
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
-from thinkrl.utils.output import fingerprint_of
 from thinkrl.utils.seeding import derive_seed
 
 _SAMPLES_AT_A_TIME = 256
@@ -39,10 +38,10 @@ _PROMPT_KEYS = ("system_prompt", "examples", "chat", "chat_template_options")
 def evaluate_rows(
     values: Mapping[str, Any], out: Path, baseline: Path | None, split_of: SplitFinder
 ) -> dict[str, Any]:
-    """Answer and score the rows of `data.eval`, write the folder `out`, and return its summary."""
+    """Sample and score completions of `data.eval`, write `out`, and return its summary."""
     config = EvalConfig.from_mapping(values)
     with ExitStack() as cleanup:
-        folder = cleanup.enter_context(EvalFolder.claim(out))
+        kept = cleanup.enter_context(folder.claim_folder(out))
         rewards = WeightedRewards(config.rewards, max_failure_rate=1, num_steps=config.train.steps)
         cleanup.callback(rewards.close)
         renderer, complete = open_completions(config, cleanup)
@@ -51,22 +50,23 @@ def evaluate_rows(
         )
         rewards.finish_checks()
         settings = settings_of(config)
-        earlier = None if baseline is None else read_baseline(baseline, [t.row for t in tasks])
+        earlier = folder.read_baseline(baseline, [t.row for t in tasks]) if baseline else None
         if earlier is not None:
-            _warn_of_differences(earlier, settings)
+            folder.warn_of_differences(_differences(earlier, settings))
         own = settings | {"rewards": [reward.model_dump() for reward in config.rewards]}
         asked = ((row_id(task.row), task.prompt_ids) for task in tasks)
-        rows = folder.rows.resume(fingerprint_of(own, asked))
+        rows = kept.resume(digest_of_job(own, asked))
         for part in _answers(tasks, len(rows), complete, rewards, config):
-            new = [about(t.row) | measure(samples, rewards.applying_to(t)) for t, samples in part]
-            folder.rows.add(new)
+            new = [folder.row_header(t.row) | measure(s, rewards.applying_to(t)) for t, s in part]
+            kept.add(new)
             rows += new
             logger.info(f"Evaluated {len(rows)} of {len(tasks)} rows.")
         summary = {**_totals(rows), "trained_rows": num_trained, **summarise(rows)}
         if earlier is not None:
             summary["comparison"] = _comparison(rows, summary, earlier)
-        summary |= provenance(settings)
-        folder.finish(summary)
+        summary |= folder.provenance(settings)
+        folder.write_summary(out, summary)
+        kept.finish()
     return summary
 
 
@@ -111,7 +111,7 @@ def _totals(rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return totals | {"rows_without_reward": sum(not row["rewards"] for row in rows)}
 
 
-def _warn_of_differences(baseline: Baseline, settings: Mapping[str, Any]) -> None:
+def _differences(baseline: folder.Baseline, settings: Mapping[str, Any]) -> list[str]:
     earlier = baseline.summary["settings"]
     with suppress(InputError):
         # An earlier release lacks the newer keys, which then have their defaults.
@@ -123,12 +123,11 @@ def _warn_of_differences(baseline: Baseline, settings: Mapping[str, Any]) -> Non
     ):
         theirs = earlier.get(section, {})
         changed += [f"{section}.{k}" for k in keys if theirs.get(k) != settings[section].get(k)]
-    if changed:
-        logger.warning(f"The baseline differs in {' and '.join(changed)}, not only in its model.")
+    return changed
 
 
 def _comparison(
-    rows: Sequence[Mapping[str, Any]], summary: Mapping[str, Any], baseline: Baseline
+    rows: Sequence[Mapping[str, Any]], summary: Mapping[str, Any], baseline: folder.Baseline
 ) -> dict[str, Any]:
     # A summary that names no reward took the first.
     has_one_reward = len(baseline.summary["settings"].get("rewards", ())) == 1

@@ -1,85 +1,50 @@
 """The folder that an evaluation writes, and reading it back as a baseline."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from thinkrl.data.records import Row, row_id
+from thinkrl.evaluation.estimates import CONFIDENCE, NUM_RESAMPLES
 from thinkrl.utils.errors import InputError, first_line
-from thinkrl.utils.files import explaining_writes, write_atomically
-from thinkrl.utils.output import PartialRows, writing_rows
+from thinkrl.utils.files import write_output
+from thinkrl.utils.jsonl import Line, read_jsonl
+from thinkrl.utils.logging import logger
+from thinkrl.utils.output import PartialRows
+from thinkrl.utils.version import __version__
 
 ROWS, SUMMARY, PAGE = "rows.jsonl", "summary.json", "tree.html"
 
 
-class EvalFolder:
-    """The files of one evaluation. `claim` is the way to get one.
-
-    Attributes:
-        rows: The rows that are finished so far.
-    """
-
-    def __init__(self, path: Path, rows: PartialRows) -> None:
-        self._path = path
-        self.rows = rows
-
-    @classmethod
-    @contextmanager
-    def claim(cls, path: Path) -> Iterator["EvalFolder"]:
-        """Take a new or empty folder for the block, or that of an unfinished evaluation."""
-        rows = PartialRows(path / ROWS)
-        own = [f".{ROWS}.lock", f".{rows.progress.name}.partial", rows.path.name]
-        if rows.progress.exists():
-            # It may have been stopped while it wrote its last files.
-            own += [rows.progress.name, SUMMARY, PAGE, ".*.partial"]
-        with making_folder(path, own), PartialRows.claim(path / ROWS, path) as rows:
-            yield cls(path, rows)
-
-    def write(self, name: str, text: str) -> None:
-        """Write a file whole, or not at all."""
-        with explaining_writes(self._path / name):
-            write_atomically(self._path / name, text)
-
-    def finish(
-        self, summary: Mapping[str, Any], rows: Iterable[Mapping[str, Any]] | None = None
-    ) -> None:
-        """Write the summary, and then the rows: these, or else those that were added."""
-        self.write(SUMMARY, json.dumps(summary, indent=2) + "\n")
-        if rows is None:
-            self.rows.finish()
-            return
-        with writing_rows(self._path / ROWS) as write:
-            for row in rows:
-                write(row)
-        self.rows.discard()
+def claim_folder(path: Path) -> AbstractContextManager[PartialRows]:
+    """Take a new or empty folder, or that of an unfinished evaluation, and give its rows."""
+    rows = PartialRows(path / ROWS)
+    own = [f".{rows.progress.name}.partial", rows.path.name]
+    if rows.progress.exists():
+        # It may have been stopped while it wrote its last files.
+        own += [rows.progress.name, SUMMARY, PAGE, ".*.partial"]
+    return rows.claim(own)
 
 
-@contextmanager
-def making_folder(path: Path, allowed: Sequence[str]) -> Iterator[None]:
-    """Make an output folder, and remove it again if the block leaves it empty.
-
-    Args:
-        path: The folder.
-        allowed: Patterns of the names that it may hold already.
-    """
-    made = [folder for folder in (path, *path.parents) if not folder.exists()]
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        if any(not any(map(entry.match, allowed)) for entry in path.iterdir()):
-            raise InputError(f"--out: {path} is not empty. Name a new folder.")
-    except OSError as error:
-        raise InputError(f"--out: cannot write to {path} ({first_line(error)}).") from error
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            for folder in made:
-                folder.rmdir()
+def provenance(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the last keys of a summary, from which the command can be repeated."""
+    libraries = {name: version(name) for name in ("torch", "transformers", "math-verify")}
+    return {
+        "interval": {"confidence": CONFIDENCE, "resamples": NUM_RESAMPLES},
+        "settings": settings,
+        "library_versions": {"thinkrl": __version__, **libraries},
+    }
 
 
-def about(row: Row) -> dict[str, Any]:
+def write_summary(path: Path, summary: Mapping[str, Any]) -> None:
+    """Write a folder's summary. Its rows come after, as they mark it as finished."""
+    write_output(path / SUMMARY, json.dumps(summary, indent=2) + "\n")
+
+
+def row_header(row: Row) -> dict[str, Any]:
     """Return the start of a row's line."""
     return {"row": row.place, "id": row_id(row), "columns": row.columns}
 
@@ -98,7 +63,7 @@ def read_baseline(path: Path, rows: Sequence[Row], algorithm: str | None = None)
     Args:
         path: Its folder.
         rows: The rendered rows.
-        algorithm: The offline algorithm whose loss is measured, if no answers are sampled.
+        algorithm: The offline algorithm whose loss is measured, if no completions are sampled.
 
     Raises:
         InputError: It is unfinished or damaged, or its rows or its kind are others.
@@ -106,15 +71,7 @@ def read_baseline(path: Path, rows: Sequence[Row], algorithm: str | None = None)
     try:
         summary = json.loads((path / SUMMARY).read_bytes())
         measured = dict(summary["settings"]).get("algorithm", {}).get("name")
-        with (path / ROWS).open("rb") as lines:
-            earlier = [
-                {
-                    "id": row["id"],
-                    "figures": dict(row["figures"]),
-                    "rewards": row.get("rewards", {}),
-                }
-                for row in map(json.loads, lines)
-            ]
+        earlier = list(map(_figures_of, read_jsonl(path / ROWS)))
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"--baseline: {path} is not a finished evaluation ({first_line(error)}). "
@@ -122,7 +79,7 @@ def read_baseline(path: Path, rows: Sequence[Row], algorithm: str | None = None)
         ) from error
     if measured != algorithm:
         theirs, ours = (
-            f"the loss of {x}" if x else "sampled answers" for x in (measured, algorithm)
+            f"the loss of {x}" if x else "sampled completions" for x in (measured, algorithm)
         )
         raise InputError(
             f"--baseline: {path} measures {theirs}, and this evaluation {ours}. "
@@ -135,3 +92,15 @@ def read_baseline(path: Path, rows: Sequence[Row], algorithm: str | None = None)
         if line["id"] != row_id(row):
             raise InputError(f"--baseline: {path} has another row for {row.place}. {fix}")
     return Baseline(path, summary, earlier)
+
+
+def warn_of_differences(changed: Sequence[str]) -> None:
+    """Name the settings, if any, that keep a comparison from being one of the models alone."""
+    if changed:
+        logger.warning(f"The baseline differs in {' and '.join(changed)}, not only in its model.")
+
+
+def _figures_of(row: Line | None) -> Line:
+    if row is None:
+        raise ValueError(f"a line of {ROWS} is damaged")
+    return {"id": row["id"], "figures": dict(row["figures"]), "rewards": row.get("rewards", {})}

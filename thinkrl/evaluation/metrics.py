@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import partial
 from typing import Any
 
 from thinkrl.data.records import Episode
@@ -20,7 +19,7 @@ Figures = Mapping[str, float | None]
 Estimates = dict[str, dict[str, float | None]]
 """Each figure's `mean`, `low`, `high` and number of `rows`."""
 
-# These check an answer against a gold or tests, where others may only check its form.
+# These check a completion against a reference answer or tests. Others may check only its form.
 _VERIFIERS = (ReferenceReward, CodeReward, ReasoningGymReward)
 _CORRECTNESS = ("accuracy", "pass@", "majority_vote", "unanswered")
 _USUAL_K = (1, 2, 4, 5, 8, 10, 16, 32, 64, 100, 128, 256, 512, 1000, 1024)
@@ -41,7 +40,7 @@ def measure(
     """Return one problem's figures, those of each reward, and its samples, ready for JSON.
 
     Args:
-        samples: The scored answers to the problem.
+        samples: The scored completions of the problem.
         rewards: Each reward that applies to it, with its weight, by label.
     """
     by_reward, majorities, graded = {}, {}, []
@@ -53,9 +52,10 @@ def measure(
         if any(verdict["score"] is not None and verdict["correct"] is None for verdict in own):
             graded.append(label)
     judge = _judge_among(rewards)
+    of_judge = by_reward[judge] if judge else {}
     takes_turns = any(sample.episode.environment_reward is not None for sample in samples)
     figures = {
-        **(_only_correctness(by_reward[judge]) if judge else {}),
+        **{name: value for name, value in of_judge.items() if name.startswith(_CORRECTNESS)},
         "reward": _mean([sample.episode.reward for sample in samples]),
         "tokens": _mean([sample.completion_tokens for sample in samples]),
         "truncated": _mean([sample.episode.out_of_tokens for sample in samples]),
@@ -109,14 +109,17 @@ def compare_rows(
         is_judged_alike: Whether the same rewards are behind the accuracy of both.
     """
 
-    def gains(pick: Callable[[Mapping[str, Any]], Figures], shown: Estimates) -> Estimates:
-        found = compare(list(map(pick, rows)), list(map(pick, baseline)))
-        return {name: gain for name, gain in found.items() if name in shown}
+    def gains(shown: Estimates, reward: str | None = None) -> Estimates:
+        ours, theirs = (
+            [row["figures"] if reward is None else row["rewards"].get(reward, {}) for row in side]
+            for side in (rows, baseline)
+        )
+        return {name: gain for name, gain in compare(ours, theirs).items() if name in shown}
 
-    differences = gains(lambda row: row["figures"], summary["figures"])
+    differences = gains(summary["figures"])
     if not is_judged_alike:
         differences = {k: v for k, v in differences.items() if not k.startswith(_CORRECTNESS)}
-    rewards = {k: gains(partial(_of_reward, k), own) for k, own in summary["rewards"].items()}
+    rewards = {label: gains(own, label) for label, own in summary["rewards"].items()}
     return {"differences": differences, "rewards": {k: v for k, v in rewards.items() if v}}
 
 
@@ -164,7 +167,7 @@ def _judge_among(rewards: Mapping[str, tuple[Reward, float]]) -> str | None:
 def _figures_of(
     verdicts: Sequence[Mapping[str, Any]], reward: Reward
 ) -> tuple[dict[str, float | None], str | None]:
-    """Return one reward's figures for a problem, and the majority's answer."""
+    """Return one reward's figures for a problem, and the majority's final answer."""
     judged, count = [v for v in verdicts if v["correct"] is not None], len(verdicts)
     num_correct = sum(verdict["correct"] for verdict in judged)
     figures = {
@@ -182,17 +185,8 @@ def _figures_of(
     return figures, majority
 
 
-def _only_correctness(figures: Figures) -> Figures:
-    return {name: value for name, value in figures.items() if name.startswith(_CORRECTNESS)}
-
-
 def _without_verdicts(figures: Estimates) -> Estimates:
     return {k: v for k, v in figures.items() if not k.startswith(("accuracy", "pass@"))}
-
-
-def _of_reward(label: str, row: Mapping[str, Any]) -> Figures:
-    figures: Figures = row["rewards"].get(label, {})
-    return figures
 
 
 def _verdict(episode: Episode, label: str, reward: Reward | None) -> dict[str, Any]:

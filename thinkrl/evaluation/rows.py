@@ -53,7 +53,11 @@ def evaluation_items(
     if data.eval is None:
         raise InputError(f"data.eval is null. {_NAME_ROWS}")
     if data.eval.path != "auto":
-        chosen = _limited(data, list(usable_rows(read_rows(data.eval, "eval"), renderer, check)))
+        chosen = list(usable_rows(read_rows(data.eval, "eval"), renderer, check))
+        # Training's default limit would silently cut a benchmark short.
+        if "eval_rows" in data.model_fields_set and len(chosen) > (limit := data.eval_rows):
+            logger.warning(f"data.eval_rows keeps the first {limit} of {len(chosen)} rows.")
+            del chosen[limit:]
     elif recorded := _recorded(config, model, renderer, split_of):
         usable = usable_rows(_held_out_rows(recorded, data), renderer, check)
         chosen = list(islice(usable, data.eval_rows))
@@ -67,7 +71,7 @@ def evaluation_items(
     if num_trained:
         logger.warning(
             f"The model's run had {num_trained} of these {len(chosen)} prompts among its training "
-            "rows, so the figures flatter it."
+            "rows, so the figures overstate it."
         )
     return [item for _, item in chosen], num_trained
 
@@ -78,14 +82,6 @@ def training_rows(
     """Return the rows of `data.train`, without those that the run held out or would hold out."""
     recorded = _recorded(config, model, renderer, split_of)
     return held_in_rows(config.data, renderer, recorded.record if recorded else None)
-
-
-def _limited(data: DataConfig, rows: list[T]) -> list[T]:
-    # Training's default limit would silently cut a benchmark short.
-    if "eval_rows" in data.model_fields_set and len(rows) > data.eval_rows:
-        logger.warning(f"data.eval_rows keeps the first {data.eval_rows} of {len(rows)} rows.")
-        return rows[: data.eval_rows]
-    return rows
 
 
 def _recorded(

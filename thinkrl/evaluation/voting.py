@@ -1,4 +1,4 @@
-"""Majority vote over answers that may be written in different ways."""
+"""Majority vote over final answers that may be written in different ways."""
 
 import operator
 from collections.abc import Callable, Sequence

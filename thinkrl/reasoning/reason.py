@@ -1,4 +1,4 @@
-"""`thinkrl.reason`: from a config to answers, figures and a page of search trees."""
+"""`thinkrl.reason`: from a config to solutions, figures and a page of search trees."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from thinkrl.data.records import Row, Task, row_id
-from thinkrl.evaluation.folder import PAGE, EvalFolder
+from thinkrl.evaluation.folder import PAGE, claim_folder, provenance, write_summary
 from thinkrl.evaluation.metrics import estimates
-from thinkrl.evaluation.provenance import provenance
 from thinkrl.evaluation.rows import SplitFinder, evaluation_items
 from thinkrl.reasoning.batching import run_together
 from thinkrl.reasoning.explorer import Explorer, SearchContext
@@ -21,33 +20,36 @@ from thinkrl.rollouts.command_config import recorded_settings
 from thinkrl.rollouts.runner import Runner
 from thinkrl.rollouts.thinking import BudgetedSampler
 from thinkrl.rollouts.tree import Node
+from thinkrl.utils.digests import digest_of_job
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.files import write_output
 from thinkrl.utils.logging import WarnOnce, logger
 from thinkrl.utils.memory import explaining_memory
-from thinkrl.utils.output import fingerprint_of
 from thinkrl.utils.reasoning import split_thought
 
 _PROBLEMS_AT_A_TIME, _MAX_TREES_ON_PAGE = 64, 1000
 
 
-def search_answers(
+def run_search(
     values: Mapping[str, Any], out: Path, prompts: Sequence[str], split_of: SplitFinder
 ) -> dict[str, Any]:
-    """Answer the prompts, or else the held-out rows, write `out`, and return its summary."""
+    """Search on the prompts, or else the held-out rows, write `out`, and return its summary."""
     config = ReasoningConfig.from_mapping(values)
     if prompts:
         config = config.model_copy(update={"data": config.data.for_bare_prompts()})
     with ExitStack() as cleanup:
-        folder = cleanup.enter_context(EvalFolder.claim(out))
+        kept = cleanup.enter_context(claim_folder(out))
         scorer = _check_search(config, cleanup)
         context, runner = open_search(config, cleanup)
         tasks, num_trained = _tasks(config, context, prompts, split_of)
         if scorer is not None:
             for task in tasks:
                 scorer.check(task)
-        settings, warn = _settings(config), WarnOnce()
+        settings = {k: v for k, v in recorded_settings(config).items() if k != "labelling"}
+        settings["train"] = {"seed": config.train.seed}
+        warn = WarnOnce()
         asked = ((row_id(task.row), task.prompt_ids) for task in tasks)
-        done = folder.rows.resume(fingerprint_of(settings, asked))
+        done = kept.resume(digest_of_job(settings, asked))
         for start in range(len(done), len(tasks), _PROBLEMS_AT_A_TIME):
             part = enumerate(tasks[start : start + _PROBLEMS_AT_A_TIME], start)
             explorers = [context.explorer(task, i, config.search.budget) for i, task in part]
@@ -55,14 +57,17 @@ def search_answers(
                 line, chosen = _line(explorer, solutions, config.search)
                 is_shown = len(done) < _MAX_TREES_ON_PAGE
                 done.append(line | {"tree": _outline(explorer, chosen) if is_shown else None})
-            folder.rows.add(done[start:])
+            kept.add(done[start:])
             logger.info(f"Searched {len(done)} of {len(tasks)} problems.")
         lines = [{k: v for k, v in row.items() if k != "tree"} for row in done]
         summary = _summary(lines, config) | {"trained_rows": num_trained, "prompts": list(prompts)}
         summary |= provenance(settings)
         title, trees = f"{config.search.name} with {config.model.name}", done[:_MAX_TREES_ON_PAGE]
-        folder.write(PAGE, render_page(title, describe_figures(summary), trees))
-        folder.finish(summary, lines)
+        write_output(out / PAGE, render_page(title, describe_figures(summary), trees))
+        write_summary(out, summary)
+        with kept.finishing() as write:
+            for line in lines:
+                write(line)
     return summary | {"lines": lines if prompts else []}
 
 
@@ -142,7 +147,7 @@ def _line(
         vote: choose_solution(explorer, solutions, vote)
         for vote in VOTES[: None if has_scores else 1]
     }
-    # Without a winner the root is graded: wrong, unless the row has no gold answer.
+    # Without a winner the root is graded: wrong, unless the row has no reference answer.
     grades = {vote: explorer.is_correct(node or explorer.root) for vote, node in winners.items()}
     chosen, task = winners[search.vote], explorer.task
     shown = chosen or next(iter(solutions), None)
@@ -192,8 +197,3 @@ def _summary(lines: Sequence[Mapping[str, Any]], config: ReasoningConfig) -> dic
     )
     judges = [config.problem.import_path] if "accuracy" in figures else []
     return {"rows": len(lines), "figures": figures, "accuracy_by": judges}
-
-
-def _settings(config: ReasoningConfig) -> dict[str, Any]:
-    settings = {k: v for k, v in recorded_settings(config).items() if k != "labelling"}
-    return settings | {"train": {"seed": config.train.seed}}

@@ -17,11 +17,12 @@ from thinkrl.data.server_prompts import MessageRenderer
 from thinkrl.data.split_record import row_digest
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards
+from thinkrl.utils.digests import digest_of_job
 from thinkrl.utils.errors import InputError, blaming
-from thinkrl.utils.output import PartialRows, fingerprint_of
+from thinkrl.utils.output import PartialRows
 
 _ROWS_AT_A_TIME = 256
-_ADDED_COLUMNS = ("reward", "reward_outcome", "reward_failure")
+_ADDED = ("reward", "reward_outcome", "reward_failure")
 
 
 class ScoreConfig(Settings):
@@ -43,10 +44,10 @@ def score_file(values: Mapping[str, Any], out: Path) -> list[dict[str, Any]]:
     if config.data.eval is None:
         raise InputError("There are no rows to score. Name them with --data.")
     rows = list(read_rows(config.data.eval, "eval", as_saved=True))
-    # There are real answers to try it on, and each failure is written down with its row.
+    # There are real completions to try it on, and each failure is written down with its row.
     reward = config.rewards[0].model_copy(update={"rehearse": False})
     with (
-        PartialRows.claim(out) as written,
+        PartialRows(out).claim() as written,
         closing(WeightedRewards([reward], max_failure_rate=1)) as rewards,
     ):
         renderer = _CompletionRenderer(config.data)
@@ -55,12 +56,13 @@ def score_file(values: Mapping[str, Any], out: Path) -> list[dict[str, Any]]:
             raise InputError(str(episodes[0]))
         rewards.finish_checks()
         settings = {"data": config.data.model_dump(mode="json"), "reward": reward.model_dump()}
-        done = written.resume(fingerprint_of(settings, map(row_digest, rows)))
-        results = [{k: line[k] for k in _ADDED_COLUMNS if k in line} for line in done]
+        done = written.resume(digest_of_job(settings, map(row_digest, rows)))
+        results = [{k: line[k] for k in _ADDED if k in line} for line in done]
         for start in range(len(done), len(rows), _ROWS_AT_A_TIME):
             part = slice(start, start + _ROWS_AT_A_TIME)
             added = list(_results(episodes[part], rewards))
-            written.add(map(_scored_row, rows[part], added))
+            own = ({k: v for k, v in r.columns.items() if k not in _ADDED} for r in rows[part])
+            written.add(columns | scores for columns, scores in zip(own, added, strict=True))
             results += added
         written.finish()
     return results
@@ -79,7 +81,7 @@ def _episode(row: Row, renderer: MessageRenderer, rewards: WeightedRewards) -> E
     """Return the row as an episode, or the reason why it cannot be scored."""
     try:
         task = renderer(standardised(row))
-        answer = _answer(task.row)
+        completion = _completion(task.row)
         rewards.check(task)
     except InputError as error:
         return str(error)
@@ -87,10 +89,10 @@ def _episode(row: Row, renderer: MessageRenderer, rewards: WeightedRewards) -> E
     ids = tuple(given) if isinstance(given := columns.get("completion_ids"), list) else ()
     is_cut_off = columns.get("status") == "truncated"
     trace = Trace(ids, (True,) * len(ids), finish_reason="length" if is_cut_off else "stop_token")
-    return Episode(task, (*task.messages, *answer), (trace,))
+    return Episode(task, (*task.messages, *completion), (trace,))
 
 
-def _answer(row: Row) -> list[Message]:
+def _completion(row: Row) -> list[Message]:
     if "completion" not in row.columns:
         raise InputError(
             f"{row.place}: no 'completion' among: {', '.join(row.columns)}. "
@@ -102,10 +104,6 @@ def _answer(row: Row) -> list[Message]:
     with blaming(row.place):
         check_text_or_messages(completion, "completion")
         return normal_messages(as_turns(completion))
-
-
-def _scored_row(row: Row, added: Mapping[str, Any]) -> dict[str, Any]:
-    return {**{k: v for k, v in row.columns.items() if k not in _ADDED_COLUMNS}, **added}
 
 
 def _results(

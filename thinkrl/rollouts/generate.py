@@ -1,4 +1,4 @@
-"""`thinkrl.generate`: answers outside training, with the model and settings of a config."""
+"""`thinkrl.generate`: completions outside training, with the model and settings of a config."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,8 +14,9 @@ from thinkrl.rollouts.command_config import CommandConfig, recorded_settings, tr
 from thinkrl.rollouts.inference import open_runner
 from thinkrl.rollouts.runner import RolloutRequest
 from thinkrl.rollouts.stored_episodes import restore_groups, store_groups
+from thinkrl.utils.digests import digest_of_job
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.output import PartialRows, fingerprint_of, writing_rows
+from thinkrl.utils.output import PartialRows
 from thinkrl.utils.seeding import derive_seed
 
 _TASKS_AT_A_TIME = 256
@@ -28,22 +29,14 @@ class GenerationConfig(CommandConfig):
     model: ModelConfig
 
 
-def sample_answers(
+def sample_completions(
     values: Mapping[str, Any],
     prompts: Sequence[str],
     samples_per_prompt: int,
     images: Sequence[str],
     out: Path | None,
 ) -> Iterator[Episode]:
-    """Yield unscored answers to each prompt, in order. All are checked before the model loads.
-
-    Args:
-        values: A config as a plain dict. The sections that only training reads are passed over.
-        prompts: The texts to answer. If there are none, the rows of `data.eval` are answered.
-        samples_per_prompt: Answers to each.
-        images: Files that a vision-language model sees with each of `prompts`.
-        out: A new file for the rows with their answers. An interrupted call goes on with it.
-    """
+    """Do the work of `thinkrl.generate`. All prompts are checked before the model loads."""
     config = GenerationConfig.from_mapping(values)
     config = config.model_copy(update={"model": trained_model(config.model)})
     data = config.data
@@ -66,14 +59,13 @@ def sample_answers(
         yield from (episode for part in parts for group in answer(*part) for episode in group)
         return
     settings = recorded_settings(config) | {"train": [config.train.seed, samples_per_prompt]}
-    fingerprint = fingerprint_of(settings, ((row_id(t.row), t.prompt_ids) for t in tasks))
-    with PartialRows.claim(out) as kept:
+    fingerprint = digest_of_job(settings, ((row_id(t.row), t.prompt_ids) for t in tasks))
+    with PartialRows(out).claim() as kept:
         done = {line["task"]: line["episodes"] for line in kept.resume(fingerprint)}
-        with writing_rows(out) as write:
-            for episode in _answer_the_rest(parts, answer, done, kept):
-                write(answered_row(episode))
+        with kept.finishing() as write:
+            for episode in _complete_the_rest(parts, answer, done, kept):
+                write(completed_row(episode))
                 yield episode
-        kept.discard()
 
 
 def _parts(tasks: Sequence[Task], seed: int, samples_per_prompt: int) -> Iterator[_Part]:
@@ -83,9 +75,9 @@ def _parts(tasks: Sequence[Task], seed: int, samples_per_prompt: int) -> Iterato
         yield part, episode_seeds(own, len(part), samples_per_prompt)
 
 
-def _answer_the_rest(
+def _complete_the_rest(
     parts: Iterator[_Part],
-    answer: Callable[[Sequence[Task], Seeds], Groups],
+    complete: Callable[[Sequence[Task], Seeds], Groups],
     done: dict[int, Any],
     kept: PartialRows,
 ) -> Iterator[Episode]:
@@ -95,7 +87,7 @@ def _answer_the_rest(
         stored = [done.pop(start + i, None) for i in range(len(tasks))]
         groups = {i: restore_groups(s, [tasks[i]])[0] for i, s in enumerate(stored) if s}
         if rest := [i for i in range(len(tasks)) if i not in groups]:
-            new = answer([tasks[i] for i in rest], [seeds[i] for i in rest])
+            new = complete([tasks[i] for i in rest], [seeds[i] for i in rest])
             groups |= zip(rest, new, strict=True)
             kept.add(
                 {"task": start + i, "episodes": store_groups([groups[i]], [tasks[i]])} for i in rest
@@ -103,8 +95,8 @@ def _answer_the_rest(
         yield from (episode for i in range(len(tasks)) for episode in groups[i])
 
 
-def answered_row(episode: Episode) -> dict[str, Any]:
-    """Return an episode's row with its answer. As for TRL, that of several turns is messages."""
+def completed_row(episode: Episode) -> dict[str, Any]:
+    """Return an episode's row with its completion. As in TRL, one of several turns is messages."""
     return {
         **without_aliases(episode.task.row.columns),
         "completion": episode.turns if len(episode.turns) > 1 else episode.completion,

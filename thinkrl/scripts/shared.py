@@ -10,6 +10,8 @@ import typer
 from thinkrl.utils.logging import printable
 
 ConfigFile = Annotated[Path, typer.Option("--config", "-c", help="A YAML config.")]
+ConfigOrRun = Annotated[Path, typer.Option("--config", "-c", help="A YAML config or a run folder.")]
+NewRows = Annotated[Path, typer.Option(help="Write JSON Lines to this new file.")]
 
 
 def overrides_like(example: str) -> Any:

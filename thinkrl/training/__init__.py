@@ -1,3 +1,1 @@
 """From a config to a finished run. What users call is exported by `thinkrl` itself."""
-
-__all__: list[str] = []

@@ -12,9 +12,8 @@ from thinkrl.data.batch import Batch
 from thinkrl.data.records import Example
 from thinkrl.engine.base import Engine
 from thinkrl.engine.ranks import ALONE
-from thinkrl.evaluation.folder import Baseline, EvalFolder, about, read_baseline
+from thinkrl.evaluation import folder
 from thinkrl.evaluation.metrics import compare, estimates
-from thinkrl.evaluation.provenance import provenance
 from thinkrl.evaluation.rows import evaluation_items
 from thinkrl.models.compatibility import check_pairing, open_paired
 from thinkrl.models.config import ModelConfig
@@ -28,10 +27,10 @@ from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.fingerprints.inputs import check_model
 from thinkrl.training.run_split import split_of
 from thinkrl.training.schema import Config, find_algorithm
+from thinkrl.utils.digests import digest_of_job
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.memory import explaining_memory
-from thinkrl.utils.output import fingerprint_of
 
 _ROWS_AT_A_TIME = 64
 _SAMPLING_SECTIONS = ("rewards", "rollout", "server")
@@ -53,7 +52,7 @@ class _MeasuringEngine(Engine):
 
 
 def is_offline(values: Mapping[str, Any]) -> bool:
-    """Return whether a config names an offline algorithm, and does not ask for sampled answers."""
+    """Return whether a config names an offline algorithm, and asks for no sampled completions."""
     section = values.get("algorithm")
     name = (
         section.get("name") if isinstance(section, Mapping) else getattr(section, "name", section)
@@ -70,28 +69,31 @@ def evaluate_offline(values: Mapping[str, Any], out: Path, baseline: Path | None
     settings = trained_model(config.model)
     reference = config.reference or settings if training.algorithm.needs_reference else None
     config = config.model_copy(update={"model": settings, "reference": reference})
-    with EvalFolder.claim(out) as folder:
+    with folder.claim_folder(out) as kept:
         model = _open(training, settings)
         examples, num_trained = evaluation_items(
             config, settings, example_renderer(training, model), split_of
         )
         name, recorded = training.algorithm.name, _settings(config, training)
-        earlier = baseline and read_baseline(baseline, [e.row for e in examples], name)
+        earlier = baseline and folder.read_baseline(baseline, [e.row for e in examples], name)
         asked = ([trace.token_ids for trace in e.traces] + [e.rewards] for e in examples)
-        rows = folder.rows.resume(fingerprint_of(recorded, asked))
+        rows = kept.resume(digest_of_job(recorded, asked))
         with explaining_memory("sampling or scoring"):
             algorithm = _load_algorithm(training, model, config)
             while part := examples[len(rows) : len(rows) + _ROWS_AT_A_TIME]:
-                new = [about(e.row) | {"figures": _measure(algorithm, [e])} for e in part]
-                folder.rows.add(new)
+                new = [
+                    folder.row_header(e.row) | {"figures": _measure(algorithm, [e])} for e in part
+                ]
+                kept.add(new)
                 rows += new
                 logger.info(f"Evaluated {len(rows)} of {len(examples)} rows.")
             figures = _figures(_measure(algorithm, examples), [row["figures"] for row in rows])
         summary = {"rows": len(rows), "trained_rows": num_trained, "figures": figures}
         if earlier:
             summary["comparison"] = _comparison(rows, figures, earlier, recorded)
-        summary |= provenance(recorded)
-        folder.finish(summary)
+        summary |= folder.provenance(recorded)
+        folder.write_summary(out, summary)
+        kept.finish()
     return summary
 
 
@@ -168,12 +170,12 @@ def _figures(whole: Mapping[str, float], rows: Sequence[Mapping[str, float]]) ->
 def _comparison(
     rows: Sequence[Mapping[str, Any]],
     figures: Mapping[str, Any],
-    baseline: Baseline,
+    baseline: folder.Baseline,
     settings: Mapping[str, Any],
 ) -> dict[str, Any]:
     theirs = baseline.summary["settings"]
-    if changed := [key for key in ("algorithm", "reference") if theirs.get(key) != settings[key]]:
-        logger.warning(f"The baseline differs in {' and '.join(changed)}, not only in its model.")
+    changed = [key for key in ("algorithm", "reference") if theirs.get(key) != settings[key]]
+    folder.warn_of_differences(changed)
     paired = compare([r["figures"] for r in rows], [r["figures"] for r in baseline.rows])
     differences = {}
     for name, figure in figures.items():

@@ -7,7 +7,7 @@ import torch
 
 from thinkrl.config.files import read_config
 from thinkrl.config.run_layout import CHECKPOINTS, CONFIG, MODEL, TEMPLATE
-from thinkrl.config.runs import check_saved_model, is_run
+from thinkrl.config.runs import is_run, model_folder
 from thinkrl.data.chat.supplied import note_supplied
 from thinkrl.engine.migration import migrate_state
 from thinkrl.models.compatibility import open_paired
@@ -17,13 +17,13 @@ from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.fingerprints.inputs import check_model
 from thinkrl.training.saving.checkpoint_files import DAMAGE, STATE_FILE, load_checkpoint
 from thinkrl.training.saving.checkpoints import Checkpoints
-from thinkrl.training.saving.resumed_adapter import with_saved_adapter
+from thinkrl.training.saving.resuming import with_saved_adapter
 from thinkrl.training.saving.shutdown import save_output
 from thinkrl.training.schema import Config
 from thinkrl.utils.errors import InputError, first_line
-from thinkrl.utils.files import explaining_writes, make_folders_above
+from thinkrl.utils.files import explaining_writes
 from thinkrl.utils.logging import logger
-from thinkrl.utils.output import locking
+from thinkrl.utils.output import claim_output
 
 
 def export_run(run: Path, out: Path, *, trust_remote_code: bool = False) -> ExportCheck:
@@ -36,10 +36,9 @@ def export_run(run: Path, out: Path, *, trust_remote_code: bool = False) -> Expo
         return export(run, out, trust_remote_code=trust_remote_code)
     check_destination(out)
     target = out.resolve()
-    make_folders_above(target)
     # With a fixed name, the next call clears away what a killed one has left.
     scratch = target.with_name(f".{target.name}.checkpoint")
-    with locking(target):
+    with claim_output(target):
         try:
             _save_policy_of(run, scratch, out, trust_remote_code)
             return export(scratch, out, trust_remote_code=trust_remote_code)
@@ -49,8 +48,7 @@ def export_run(run: Path, out: Path, *, trust_remote_code: bool = False) -> Expo
 
 def _newest_weights(run: Path) -> Path:
     if (run / MODEL).is_dir():
-        check_saved_model(run / MODEL)
-        return run / MODEL
+        return model_folder(run)
     latest = Checkpoints(run / CHECKPOINTS, keep=1).find_latest()
     if latest is None:
         raise InputError(f"{run} has no model yet. Finish it with: thinkrl train --resume")

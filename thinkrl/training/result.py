@@ -18,8 +18,8 @@ class TrainResult:
         metrics: The lines of `metrics.jsonl`.
         eval_before: The `eval/...` metrics before training; empty without held-out data.
         eval_after: The same after training.
-        samples_before: The held-out answers before training, as lines of `eval_samples.jsonl`.
-        samples_after: The answers to the same prompts after training.
+        samples_before: The held-out completions before training, as lines of `eval_samples.jsonl`.
+        samples_after: The completions of the same prompts after training.
     """
 
     output_dir: Path

@@ -10,6 +10,7 @@ from typing import Any
 from thinkrl.config.run_layout import METRICS
 from thinkrl.data.chat.supplied import supplied_template
 from thinkrl.data.chat.template import fixed_date
+from thinkrl.data.splits import open_splits
 from thinkrl.models.compatibility import open_paired
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.training.building import build
@@ -25,16 +26,10 @@ from thinkrl.training.fingerprints.inputs import (
 )
 from thinkrl.training.job import Job
 from thinkrl.training.result import TrainResult
-from thinkrl.training.run_split import RunSplit
-from thinkrl.training.saving.resumed_adapter import with_saved_adapter
-from thinkrl.training.saving.resuming import with_earlier_defaults
+from thinkrl.training.run_split import resumed_split
+from thinkrl.training.saving.resuming import with_earlier_defaults, with_saved_adapter
 from thinkrl.training.saving.run_folder import RunFolder
-from thinkrl.training.saving.shutdown import (
-    WriteReport,
-    heeding_late_signals,
-    save_outputs,
-    winding_up,
-)
+from thinkrl.training.saving.shutdown import WriteReport, save_outputs, shutting_down
 from thinkrl.training.schema import Config
 from thinkrl.training.trackers import TRACKERS, ProgressTracker, Tracker
 from thinkrl.training.trainer import Trainer
@@ -53,51 +48,15 @@ def run_training(
     config: Config, diagnose: Diagnose, write_report: WriteReport, *, resume: bool, progress: bool
 ) -> TrainResult:
     """Do the work of `thinkrl.train`, which passes in the diagnostics."""
-    refuse_hidden(config.model_dump())
-    if resume:
-        config = with_earlier_defaults(config)
-        config = with_saved_adapter(config, config.train.output_dir.expanduser())
-    for name in config.train.trackers:
-        require_extra(name, extra=name)
+    config = _checked(config, resume)
     job = Job.join(config)
     if not job.ranks.is_main:
         logger.setLevel(logging.ERROR)
     with job.leaving_cleanly(), ExitStack() as cleanup:
-        day = config.data.template_date or job.ranks.on_main(date.today, "reading the date")
-        config = config.model_copy(
-            update={"data": config.data.model_copy(update={"template_date": day})}
-        )
-        cleanup.enter_context(fixed_date(day))
+        config = _with_fixed_date(config, job, cleanup)
         run = cleanup.enter_context(RunFolder.claim(config, job.ranks, resume=resume))
-        model = open_paired(config.model, asked_by_run(config, job.strategy))
-        if model.device.type == "cpu":
-            bound_kernel_caches()
-            cleanup.enter_context(keeping_freed_memory())
-        if resume:
-            _check_model(run, model)
-        split = RunSplit(run, model, resume=resume)
-        algorithm, source = build(config, model, job, cleanup, split.open)
-        # A hub model may only now have been downloaded.
-        inputs = _check_model(run, model)
-        others = partial(run_fingerprints, config, model, source.splits)
-        inputs |= job.ranks.on_main(others, "hashing the inputs")
-        trainer = Trainer(
-            algorithm, source, run, config.train, evaluation_fingerprint(run.settings, inputs)
-        )
-        if resume:
-            job.ranks.on_main(partial(name_changes, run.path, inputs), "comparing the inputs")
-            trainer.restore()
-        split.write()
-        run.write_config()
-        run.write_fingerprints(inputs)
-        save = partial(save_outputs, algorithm, run, config, model, inputs[WEIGHTS].get("base"))
-        run.write_template(supplied_template(model.tokenizer))
-        with (
-            catching_signals(),
-            heeding_late_signals(run),
-            winding_up(run, write_report),
-            ExitStack() as open_trackers,
-        ):
+        trainer, save_model = _set_up(config, job, run, cleanup, resume)
+        with catching_signals(), shutting_down(run, write_report), ExitStack() as open_trackers:
             trackers = _open_trackers(run, config, diagnose, trainer.step, progress, open_trackers)
             try:
                 trainer.fit(trackers)
@@ -105,14 +64,58 @@ def run_training(
                 # The model is a third of a checkpoint, so it may still fit.
                 if trainer.step == config.train.steps:
                     with suppress(WriteError):
-                        save()
+                        save_model()
                         logger.warning(f"The model was saved all the same, in {run.model_dir}.")
                 raise
-            save()
+            save_model()
         if (best := run.checkpoints.best) and best.step != trainer.step:
             path = run.checkpoints.path_of(best.step)
             logger.info(f"The best {best.metric}, {best.value:.3f}, was that of {path}.")
         return job.ranks.on_main(partial(TrainResult.read, run), "reading the logs")
+
+
+def _checked(config: Config, resume: bool) -> Config:
+    """Refuse a config that cannot run here, and give a resumed one the run's earlier defaults."""
+    refuse_hidden(config.model_dump())
+    if resume:
+        config = with_earlier_defaults(config)
+        config = with_saved_adapter(config, config.train.output_dir.expanduser())
+    for name in config.train.trackers:
+        require_extra(name, extra=name)
+    return config
+
+
+def _with_fixed_date(config: Config, job: Job, cleanup: ExitStack) -> Config:
+    """Have chat templates see one date on all ranks, for the whole run."""
+    day = config.data.template_date or job.ranks.on_main(date.today, "reading the date")
+    cleanup.enter_context(fixed_date(day))
+    return config.model_copy(update={"data": config.data.model_copy(update={"template_date": day})})
+
+
+def _set_up(
+    config: Config, job: Job, run: RunFolder, cleanup: ExitStack, resume: bool
+) -> tuple[Trainer, Callable[[], None]]:
+    """Return a trainer at the step to start from, and the function that saves its final model."""
+    model = open_paired(config.model, asked_by_run(config, job.strategy))
+    if model.device.type == "cpu":
+        bound_kernel_caches()
+        cleanup.enter_context(keeping_freed_memory())
+    if resume:
+        _check_model(run, model)
+    split = resumed_split(run.path, model) if resume else None
+    algorithm, source = build(config, model, job, cleanup, partial(open_splits, record=split))
+    # A hub model may only now have been downloaded.
+    inputs = _check_model(run, model)
+    others = partial(run_fingerprints, config, model, source.splits)
+    inputs |= job.ranks.on_main(others, "hashing the inputs")
+    evaluation = evaluation_fingerprint(run.settings, inputs)
+    trainer = Trainer(algorithm, source, run, config.train, evaluation)
+    if resume:
+        job.ranks.on_main(partial(name_changes, run.path, inputs), "comparing the inputs")
+        trainer.restore()
+    run.write_records(source.splits.record, inputs, supplied_template(model.tokenizer))
+    base = inputs[WEIGHTS].get("base")
+    return trainer, partial(save_outputs, algorithm, run, config, model, base)
 
 
 def _check_model(run: RunFolder, model: ModelSource) -> Fingerprints:

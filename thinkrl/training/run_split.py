@@ -1,14 +1,11 @@
-"""A run's split: writing it to the run folder, and reading it back for a resume or a command."""
+"""A run's split, for a resume or a command. If none is stored, it is worked out again."""
 
-import json
-from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from thinkrl.config.files import read_config
-from thinkrl.config.run_layout import CHECKPOINTS, CONFIG, MODEL, SPLIT
-from thinkrl.data.config import DataConfig
+from thinkrl.config.run_layout import CONFIG, MODEL, SPLIT
+from thinkrl.config.runs import checkpoint_value
 from thinkrl.data.rendering import Renderer
 from thinkrl.data.split_record import SplitRecord, read_split
 from thinkrl.data.splits import Splits, open_splits
@@ -17,53 +14,22 @@ from thinkrl.models.loading.source import ModelSource
 from thinkrl.training.building import example_renderer, plain_rollout
 from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.saving.checkpoint_files import STATE_FILE
-from thinkrl.training.saving.run_folder import RunFolder
 from thinkrl.training.schema import Config
 from thinkrl.utils.errors import InputError, blaming
-from thinkrl.utils.files import write_atomically
 from thinkrl.utils.logging import logger
 
-T = TypeVar("T")
 
-
-class RunSplit:
-    """Opens a run's rows, and keeps their split the same for as long as the run goes on.
-
-    Args:
-        run: The run folder. Its config must still be the stored one.
-        model: The run's model.
-        resume: Whether the run has begun already.
-    """
-
-    def __init__(self, run: RunFolder, model: ModelSource, *, resume: bool) -> None:
-        self._run = run
-        self._record = read_split(run.path) if resume else None
-        if resume and self._record is None:
-            splits = _split_again(Config.from_mapping(read_config(run.path / CONFIG)), model)
-            self._record = splits.record
-            if self._record.held_out_rows and not _matches_checkpoint(splits, run.path):
-                logger.warning(
-                    f"{run.path} has no {SPLIT}, and data.train has changed since it began, so "
-                    "the rows that are held out now may have been trained on."
-                )
-
-    def open(
-        self,
-        config: DataConfig,
-        renderer: Renderer[T],
-        seed: int,
-        check: Callable[[T], None] = lambda item: None,
-    ) -> Splits[T]:
-        """Call `open_splits`, with the record of a run that has begun."""
-        splits = open_splits(config, renderer, seed, check, self._record)
-        self._record = splits.record
-        return splits
-
-    def write(self) -> None:
-        """Store the split of the rows that were opened."""
-        if (record := self._record) is not None:
-            path = self._run.path / SPLIT
-            self._run.write(lambda: write_atomically(path, record.to_json()), SPLIT)
+def resumed_split(run: Path, model: ModelSource) -> SplitRecord:
+    """Return the split that a resumed run keeps. Its folder must still hold its earlier config."""
+    if (record := read_split(run)) is not None:
+        return record
+    splits = _split_again(Config.from_mapping(read_config(run / CONFIG)), model)
+    if splits.record.held_out_rows and not _matches_checkpoint(splits, run):
+        logger.warning(
+            f"{run} has no {SPLIT}, and data.train has changed since it began, so the rows that "
+            "are held out now may have been trained on."
+        )
+    return splits.record
 
 
 def split_of(run: Path) -> SplitRecord:
@@ -104,8 +70,5 @@ def _split_again(config: Config, model: ModelSource) -> Splits[Any]:
 
 def _matches_checkpoint(splits: Splits[Any], run: Path) -> bool:
     """Return whether the training prompts are those of the newest checkpoint, if there is one."""
-    for path in sorted((run / CHECKPOINTS).glob(f"step-*/{STATE_FILE}"), reverse=True):
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            saved = json.loads(path.read_bytes())["state"]["source"]["loader"]
-            return bool(saved["fingerprint"] == splits.train.state_dict()["fingerprint"])
-    return True
+    saved = checkpoint_value(run, STATE_FILE, "state", "source", "loader", "fingerprint")
+    return saved in (None, splits.train.state_dict()["fingerprint"])

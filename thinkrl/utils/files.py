@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from thinkrl.utils.errors import InputError, ThinkRLError, first_line
 
@@ -18,16 +19,34 @@ class WriteError(ThinkRLError):
     """The file system refused a write, as when the disk is full."""
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """Replace a text file, so that a crash leaves the old content or the new."""
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield a new file, which takes the name `path` once the block has written it."""
     staging = _hidden(path, _PARTIAL)
+    file = staging.open("wb")
     try:
-        staging.write_text(text, encoding="utf-8")
+        yield file
+        file.close()
         flush_to_disk(staging)
         staging.replace(path)
     finally:
+        # On a full disk, closing fails too, which must not hide the block's own error.
+        with suppress(OSError):
+            file.close()
         with suppress(OSError):
             staging.unlink()
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace a text file, so that a crash leaves the old content or the new."""
+    with atomic_file(path) as file:
+        file.write(text.encode())
+
+
+def write_output(path: Path, text: str) -> None:
+    """Call `write_atomically`, and raise a `WriteError` if the file system refuses."""
+    with explaining_writes(path):
+        write_atomically(path, text)
 
 
 @contextmanager

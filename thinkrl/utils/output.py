@@ -1,217 +1,176 @@
-"""Files of rows that get their name once they are whole, and that a second call goes on with."""
+"""Claiming a command's output, and resuming one that an earlier call left unfinished."""
 
-import hashlib
-import inspect
 import json
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from thinkrl.utils.errors import InputError
-from thinkrl.utils.files import explaining_writes, flush_to_disk, write_atomically
+from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.files import atomic_file, explaining_writes, flush_to_disk, write_output
+from thinkrl.utils.jsonl import (
+    Line,
+    append_jsonl,
+    encode_line,
+    parse_line,
+    truncate_jsonl,
+    whole_lines,
+)
 from thinkrl.utils.logging import logger
 
 FORMAT_VERSION = 1
-# These decide where and how fast rows are made, so a second try may change them.
-_FREE_KEYS = frozenset(
-    {
-        "api_key_env",
-        "cache",
-        "device",
-        "device_map",
-        "max_concurrent",
-        "max_tokens_per_microbatch",
-        "retries",
-        "template_date",
-    }
-)
-_LONGEST_PATH = 1024
+LOCK = ".lock"
+
+
+@contextmanager
+def claim_output(out: Path, may_hold: Sequence[str] = (), key: str = "--out") -> Iterator[None]:
+    """Lock an output for the block. Missing folders are made, and removed again if left empty.
+
+    Args:
+        out: A file, or with `may_hold` a folder.
+        may_hold: Patterns of the names that may be in the folder already.
+        key: The flag or the setting that names it.
+    """
+    lock = out / LOCK if may_hold else out.with_name(f".{out.name}{LOCK}")
+    made = [folder for folder in lock.parents if not folder.exists()]
+    try:
+        lock.parent.mkdir(parents=True, exist_ok=True)
+        if may_hold and not all(any(map(e.match, (LOCK, *may_hold))) for e in out.iterdir()):
+            raise InputError(f"{key}: {out} is not empty. Name a new folder.")
+        held = FileLock(lock).acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"Another process is writing {out}. Wait, or change {key}.") from None
+    except OSError as error:
+        raise InputError(f"{key}: cannot write to {lock.parent} ({first_line(error)}).") from error
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            # Deleted while it is held, or it might be the next process's lock that goes.
+            with held:
+                lock.unlink(missing_ok=True)
+            for folder in made:
+                folder.rmdir()
 
 
 class PartialRows:
     """The finished rows of an output, in `OUT.partial`. `OUT.progress` says what they are of.
 
     Args:
-        out: The name of the whole file.
+        out: The name that the file gets once it is whole.
+
+    Attributes:
+        count: The number of rows so far.
+        totals: The sums of what `add` was told to count, over all calls of the command.
     """
 
     def __init__(self, out: Path) -> None:
         self._out = out
-        self.path, self.progress = (
-            out.with_name(f"{out.name}.{e}") for e in ("partial", "progress")
-        )
-        self._fingerprint = ""
+        self.path = out.with_name(f"{out.name}.partial")
+        self.progress = out.with_name(f"{out.name}.progress")
+        self._fingerprint: str | int = ""
         self.count = 0
+        self.totals: dict[str, int] = {}
 
-    @classmethod
     @contextmanager
-    def claim(cls, out: Path, named: Path | None = None) -> Iterator["PartialRows"]:
-        """Lock the output for the block, and say how to go on if the block fails.
+    def claim(self, may_hold: Sequence[str] = ()) -> Iterator["PartialRows"]:
+        """Lock the output for the block, and say how to resume if the block fails.
 
         Args:
-            out: The name of the whole file.
-            named: What `--out` names, if that is a folder.
+            may_hold: If the output is the file's whole folder, as for `claim_output`.
         """
-        with locking(out):
-            rows = cls(out)
+        out = self._out.parent if may_hold else self._out
+        with claim_output(out, may_hold):
             try:
-                yield rows
+                yield self
             finally:
-                if rows.count and rows.path.exists():
+                if self.count and self.path.exists():
                     logger.warning(
-                        f"{rows.count} finished rows are kept in {rows.path}. To go on, run the "
-                        f"same command with --out {named or out}"
+                        f"{self.count} finished rows are kept in {self.path}. To resume, run the "
+                        f"same command with --out {out}"
                     )
 
-    def resume(self, fingerprint: str) -> list[dict[str, Any]]:
+    def resume(self, fingerprint: str | int, totals: Sequence[str] = ()) -> list[Line]:
         """Return the rows that an earlier call has finished. It comes before any `add`.
 
         Args:
             fingerprint: Stands for all that decides the rows.
+            totals: What to count, where the rows alone do not show how far the work has got.
 
         Raises:
-            InputError: The earlier call had another fingerprint.
+            InputError: The earlier call had another fingerprint, or its files are damaged.
         """
-        self._fingerprint = fingerprint
-        if not self.path.is_file() or not self.path.stat().st_size:
+        self._fingerprint, self.totals = fingerprint, dict.fromkeys(totals, 0)
+        if not self.path.is_file():
             return []
-        fix = f"Run it as before, or delete {self.path} to start again."
-        try:
-            state = json.loads(self.progress.read_bytes())
-            is_newer, earlier = state["format_version"] > FORMAT_VERSION, state["fingerprint"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{self.progress} is missing or damaged. Delete {self.path} to start again."
-            ) from error
-        if is_newer:
-            raise InputError(f"{self.progress} was written by a newer release. Upgrade ThinkRL.")
-        if earlier != fingerprint:
-            raise InputError(f"An unfinished call had other settings, rows, code or weights. {fix}")
-        rows = self._read_whole_lines()
+        counted_size = self._read_progress()
+        # A kill or a power cut may have left half a line, or rows that the totals lack.
+        rows, size = [], 0
+        for line in whole_lines(self.path, range(counted_size)):
+            if (row := parse_line(line)) is None:
+                break
+            rows.append(row)
+            size += len(line)
+        if totals and size != counted_size:
+            raise InputError(f"{self.path} has lost some rows. Delete it to start again.")
+        with explaining_writes(self.path):
+            truncate_jsonl(self.path, size)
         self.count = len(rows)
-        logger.info(f"Going on after {self.count} rows.")
+        logger.info(f"Resuming after {self.count} rows.")
         return rows
 
-    def add(self, rows: Iterable[Mapping[str, Any]]) -> None:
-        """Append finished rows."""
-        lines = [_line(row) for row in rows]
+    def add(self, rows: Iterable[Mapping[str, Any]], /, **counts: int) -> None:
+        """Append finished rows, and add to the totals."""
+        rows = list(rows)
+        if not self.path.exists():
+            self._write_progress(size=0)
         with explaining_writes(self.path):
-            if not self.count:
-                state = {"format_version": FORMAT_VERSION, "fingerprint": self._fingerprint}
-                write_atomically(self.progress, json.dumps(state))
-            with self.path.open("ab") as file:
-                file.writelines(lines)
-        self.count += len(lines)
+            append_jsonl(self.path, rows)
+            if self.totals:
+                flush_to_disk(self.path)
+                self.totals = {name: total + counts[name] for name, total in self.totals.items()}
+                self._write_progress(self.path.stat().st_size)
+        self.count += len(rows)
 
     def finish(self) -> None:
         """Give the rows the output's name."""
         with explaining_writes(self._out):
             flush_to_disk(self.path)
             self.path.replace(self._out)
-        self.discard()
+        self.progress.unlink(missing_ok=True)
 
-    def discard(self) -> None:
-        """Delete the rows, once the output has been written from them."""
+    @contextmanager
+    def finishing(self) -> Iterator[Callable[[Mapping[str, Any]], object]]:
+        """Yield a function that writes a row of the output, if that is not the rows as added."""
+        with ExitStack() as cleanup:
+            with explaining_writes(self._out):
+                file = cleanup.enter_context(atomic_file(self._out))
+            yield explaining_writes(self._out)(lambda row: file.write(encode_line(row)))
+            with explaining_writes(self._out):
+                cleanup.close()
         self.path.unlink(missing_ok=True)
         self.progress.unlink(missing_ok=True)
 
-    def _read_whole_lines(self) -> list[dict[str, Any]]:
-        """A kill or a full disk may have left half a line, which is cut off."""
-        rows, size = [], 0
-        with self.path.open("rb") as lines, suppress(ValueError):
-            for line in lines:
-                if line.endswith(b"\n"):
-                    rows.append(json.loads(line))
-                    size += len(line)
-        with explaining_writes(self.path):
-            os.truncate(self.path, size)
-        return rows
+    def _write_progress(self, size: int) -> None:
+        state = {"format_version": FORMAT_VERSION, "fingerprint": self._fingerprint}
+        write_output(self.progress, json.dumps(state | {"tally": {**self.totals, "size": size}}))
 
-
-@contextmanager
-def writing_rows(out: Path) -> Iterator[Callable[[Mapping[str, Any]], None]]:
-    """Yield a function that writes a row. The file appears only if the block succeeds."""
-    staging = out.with_name(f".{out.name}.partial")
-    with explaining_writes(out):
-        file: BinaryIO = staging.open("wb")
-
-    def write(row: Mapping[str, Any]) -> None:
-        with explaining_writes(out):
-            file.write(_line(row))
-
-    try:
-        yield write
-        with explaining_writes(out):
-            file.close()
-            flush_to_disk(staging)
-            staging.replace(out)
-    finally:
-        with suppress(OSError):
-            file.close()
-        staging.unlink(missing_ok=True)
-
-
-@contextmanager
-def locking(out: Path) -> Iterator[None]:
-    """Keep other processes from writing the same output during the block."""
-    path = out.with_name(f".{out.name}.lock")
-    try:
-        lock = FileLock(path).acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"Another process is writing {out}. Wait for it.") from None
-    except OSError as error:
-        raise InputError(f"--out: cannot write to {out.parent} ({error.strerror}).") from error
-    try:
-        with lock:
-            yield
-    finally:
-        path.unlink(missing_ok=True)
-
-
-def fingerprint_of(settings: Mapping[str, Any], rows: Iterable[object]) -> str:
-    """Return a hash of a command's settings, of the code and weights they name, and of its rows.
-
-    Args:
-        settings: The config, which may hold functions and other objects.
-        rows: For each row, a value whose `repr` stands for it.
-    """
-    digest = hashlib.sha256(json.dumps(_described(settings), sort_keys=True).encode())
-    for row in rows:
-        digest.update(ascii(row).encode())
-    return digest.hexdigest()
-
-
-def _line(row: Mapping[str, Any]) -> bytes:
-    return f"{json.dumps(row, default=str)}\n".encode()
-
-
-def _described(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {str(k): _described(v) for k, v in value.items() if k not in _FREE_KEYS}
-    if isinstance(value, list | tuple):
-        return [_described(item) for item in value]
-    if isinstance(value, str | Path):
-        return [str(value), _state_of(str(value))]
-    if isinstance(value, int | float | None):
-        return value
-    # An object's `repr` may hold its address, which the next process does not share.
-    code = getattr(value, "func", value)
-    code = code if inspect.isroutine(code) or inspect.isclass(code) else type(code)
-    with suppress(OSError, TypeError):
-        return inspect.getsource(code)
-    return code.__qualname__
-
-
-def _state_of(name: str) -> list[object]:
-    """Return what shows a change in the Python file or the saved model that a setting may name."""
-    with suppress(OSError, ValueError, RuntimeError):
-        if (file := name.rpartition(":")[0]).endswith(".py"):
-            return [hashlib.sha256(Path(file).expanduser().read_bytes()).hexdigest()]
-        if 0 < len(name) < _LONGEST_PATH:
-            weights = sorted(Path(name).expanduser().glob("*.safetensors"))
-            return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in weights]
-    return []
+    def _read_progress(self) -> int:
+        """Restore the totals, and return the number of bytes of rows that they cover."""
+        fix = f"delete {self.path} to start again."
+        try:
+            state = json.loads(self.progress.read_bytes())
+            is_newer, earlier = state["format_version"] > FORMAT_VERSION, state["fingerprint"]
+            if not is_newer and earlier == self._fingerprint:
+                self.totals = {name: int(state["tally"][name]) for name in self.totals}
+                return int(state["tally"]["size"]) if self.totals else self.path.stat().st_size
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.progress} is missing or damaged, so {fix}") from error
+        if is_newer:
+            raise InputError(f"{self.progress} was written by a newer release. Upgrade ThinkRL.")
+        raise InputError(
+            "An unfinished call had other settings, rows, code or weights. "
+            f"Run it as before, or {fix}"
+        )

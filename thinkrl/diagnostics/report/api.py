@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from thinkrl.config.missing_files import missing_files
 from thinkrl.config.run_layout import REPORT
+from thinkrl.config.runs import missing_files
 from thinkrl.diagnostics.report.page import is_report, write_report
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.files import make_folders_above

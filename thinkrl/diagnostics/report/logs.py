@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from thinkrl.utils.jsonl import parse_line, whole_lines
+
 Line = dict[str, Any]
 
 _DECODER = json.JSONDecoder(parse_constant=lambda _: None)
@@ -30,11 +32,9 @@ class Log:
 
     def lines(self, span: range | None = None) -> Iterator[Line]:
         """Yield the lines that start in a span of bytes, or all of them."""
-        for raw in self._whole_lines(range(self.size) if span is None else span):
-            try:
-                line = _DECODER.decode(raw.decode(errors="replace")) if _STEP.match(raw) else None
-            except (ValueError, RecursionError):
-                line = None
+        for raw in whole_lines(self.path, range(self.size) if span is None else span):
+            text = raw.decode(errors="replace")
+            line = parse_line(text, _DECODER.decode) if _STEP.match(raw) else None
             if line is None:
                 self.num_damaged += not raw.isspace()
             else:
@@ -59,19 +59,5 @@ class Log:
         return bisect_left(range(self.size), step, key=lambda at: next(self._steps_after(at), step))
 
     def _steps_after(self, offset: int) -> Iterator[int]:
-        matches = map(_STEP.match, self._whole_lines(range(offset, self.size)))
+        matches = map(_STEP.match, whole_lines(self.path, range(offset, self.size)))
         return (int(match[1]) for match in matches if match)
-
-    def _whole_lines(self, span: range) -> Iterator[bytes]:
-        if not span:
-            return
-        with self.path.open("rb") as file:
-            if span.start:
-                file.seek(span.start - 1)
-                file.readline()
-            offset = file.tell()
-            for raw in file:
-                if offset >= span.stop or not raw.endswith(b"\n"):
-                    return
-                offset += len(raw)
-                yield raw

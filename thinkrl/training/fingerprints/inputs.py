@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from thinkrl.config.missing_files import missing_files
 from thinkrl.config.run_layout import FINGERPRINTS, TEMPLATE
+from thinkrl.config.runs import missing_files
 from thinkrl.data.config import BUILTIN_PREFIX
 from thinkrl.data.splits import Splits
 from thinkrl.models.loading.fingerprint import local_folder, weights_fingerprint

@@ -5,18 +5,20 @@ checkpoint does not depend on how many ranks there were, or on how they sharded 
 """
 
 import json
+import os
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from thinkrl.engine.ranks import Ranks
-from thinkrl.training.saving.host_memory import has_room_for
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import flush_to_disk
 
@@ -25,6 +27,7 @@ STATE_FILE = "state.json"
 _INDEX_FILE, _CHECKSUMS_FILE = "tensors.safetensors.index.json", "checksums.json"
 _TENSOR_MARK = "$tensor"
 _CHUNK_BYTES = 2**24
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class ChecksumError(Exception):
@@ -98,6 +101,17 @@ class Snapshot:
 
     def _file_of(self, rank: int) -> str:
         return f"tensors-{rank + 1:05d}-of-{self._ranks.count:05d}.safetensors"
+
+
+def has_room_for(num_bytes: int) -> bool:
+    """Return whether that much for each rank of this node is at most half of its free memory."""
+    num_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    free: int = psutil.virtual_memory().available
+    for limit in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):
+            used = num_ranks * psutil.Process().memory_info().rss
+            free = min(free, int(Path(limit).read_text(encoding="ascii")) - used)
+    return num_ranks * num_bytes <= free / 2
 
 
 def verify_checkpoint(folder: Path) -> None:

@@ -1,12 +1,12 @@
-"""Comparing the config of a resumed run with the one that is stored in its folder."""
+"""Fitting the config of a resumed run to what is stored in its folder."""
 
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from thinkrl.config.files import read_config
 from thinkrl.config.run_layout import CHECKPOINTS, CONFIG, LOGS, WANDB_ID
+from thinkrl.config.runs import checkpoint_value, stored_config
 from thinkrl.config.stored import is_folder
 from thinkrl.config.yaml_text import parse_yaml
 from thinkrl.data.config import DataConfig
@@ -39,7 +39,7 @@ def with_earlier_defaults(config: Config) -> Config:
     Otherwise, raising `train.steps` could freeze a policy that is learning already. The rows are
     rendered as they were, too.
     """
-    whole = _stored_config(config.train.output_dir.expanduser())
+    whole = _own_config(config.train.output_dir.expanduser())
     stored, data = whole["algorithm"], whole.get("data", {})
     keys = data.keys() & {"context", "template_date"} - config.data.model_fields_set
     rendering = DataConfig.parse({key: data[key] for key in keys}).model_dump(include=keys)
@@ -55,15 +55,23 @@ def with_earlier_defaults(config: Config) -> Config:
     )
 
 
+def with_saved_adapter(config: Config, run: Path) -> Config:
+    """Fit `peft` to a run's checkpoints: its default targets depend on the run's release."""
+    if config.peft is None or not (tensors := checkpoint_value(run, "*.index.json", "weight_map")):
+        return config
+    own = (name for name in tensors if "/policy." in name)
+    return config.model_copy(update={"peft": config.peft.for_checkpoint(own)})
+
+
 def check_changes(folder: Path, settings: Mapping[str, Any]) -> None:
     """Name the settings that differ from the stored ones.
 
     Raises:
-        InputError: The folder holds no run, or one that these settings cannot go on with.
+        InputError: The folder holds no run, or one that these settings cannot resume.
     """
     changes = {
         key: f"{key} was {before!r} and is now {after!r}"
-        for key, before, after in _differences(hide_secrets(_stored_config(folder)), settings)
+        for key, before, after in _differences(hide_secrets(_own_config(folder)), settings)
         if key != "train.output_dir"
     }
     refused = _FIXED if read_fingerprints(folder).get(WEIGHTS) else (*_FIXED, *_LOCATION)
@@ -76,7 +84,7 @@ def check_changes(folder: Path, settings: Mapping[str, Any]) -> None:
         logger.warning(f"Resuming with a changed config: {'; '.join(changes.values())}.")
 
 
-def part_from_original(folder: Path) -> None:
+def detach_from_original(folder: Path) -> None:
     """See that a copy of a run writes neither to the original's logs nor to its W&B run."""
     for log in (folder / name for name in LOGS):
         if log.is_file() and (log.is_symlink() or log.stat().st_nlink > 1):
@@ -89,8 +97,8 @@ def part_from_original(folder: Path) -> None:
         (folder / WANDB_ID).unlink()
 
 
-def _stored_config(folder: Path) -> dict[str, Any]:
-    stored = read_config(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+def _own_config(folder: Path) -> dict[str, Any]:
+    stored = stored_config(folder)
     if not {"library_versions", "algorithm"} <= stored.keys():
         if any((folder / name).exists() for name in (CHECKPOINTS, *LOGS)):
             raise InputError(

@@ -2,19 +2,15 @@
 
 import json
 import math
-import mmap
-import os
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from thinkrl.config.missing_files import missing_from_model
 from thinkrl.config.run_layout import (
     CHECKPOINTS,
     CONFIG,
@@ -25,20 +21,23 @@ from thinkrl.config.run_layout import (
     SPLIT,
     TEMPLATE,
 )
+from thinkrl.config.runs import missing_from_model
 from thinkrl.config.stored import without_idle_correction
 from thinkrl.config.yaml_text import dump_yaml
 from thinkrl.data.records import Episode
+from thinkrl.data.split_record import SplitRecord
 from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.training.saving.checkpoints import Checkpoints
-from thinkrl.training.saving.resuming import check_changes, part_from_original
+from thinkrl.training.saving.resuming import check_changes, detach_from_original
 from thinkrl.training.schema import Config
-from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import explaining_writes, write_atomically
+from thinkrl.utils.jsonl import Line, append_jsonl, read_jsonl, truncate_jsonl
 from thinkrl.utils.logging import logger
+from thinkrl.utils.output import LOCK, claim_output
 from thinkrl.utils.secrets import hide_secrets, without_keys
 from thinkrl.utils.version import __version__
 
-_LOCK = ".lock"
 _RESULTS = (CHECKPOINTS, MODEL, "critic")
 _RECORDS = (CONFIG, FINGERPRINTS, TEMPLATE, SPLIT, *LOGS)
 
@@ -75,27 +74,32 @@ class RunFolder:
         run, phase = cls(config, ranks), "opening the run folder"
         with ExitStack() as lock:
             ranks.on_main(lambda: lock.enter_context(run._locked(resume)), phase)
-            if not all(ranks.on_each((run.path / _LOCK).exists, phase)):
+            if not all(ranks.on_each((run.path / LOCK).exists, phase)):
                 raise InputError(
                     f"train.output_dir: not every rank sees {run.path}, where each writes a part "
                     "of every checkpoint. Name a folder on a file system that the nodes share."
                 )
             yield run
 
-    def write_config(self) -> None:
-        """Store the resolved config, which can be passed to `--config` as it is."""
-        text = dump_yaml(self.settings)
-        self.write(lambda: write_atomically(self.path / CONFIG, text), CONFIG)
+    def write_records(
+        self, split: SplitRecord, fingerprints: Mapping[str, Any], template: str | None
+    ) -> None:
+        """Store the resolved config, which `--config` takes as it is, and what the run read.
 
-    def write_fingerprints(self, fingerprints: Mapping[str, Mapping[str, str]]) -> None:
-        """Store the hashes of the run's inputs."""
-        text = json.dumps(fingerprints, indent=2) + "\n"
-        self.write(lambda: write_atomically(self.path / FINGERPRINTS, text), FINGERPRINTS)
-
-    def write_template(self, source: str | None) -> None:
-        """Store a chat template that ThinkRL has supplied, for the export of a checkpoint."""
-        if source is not None:
-            self.write(lambda: write_atomically(self.path / TEMPLATE, source), TEMPLATE)
+        Args:
+            split: Which rows are held out.
+            fingerprints: The hashes of the run's inputs.
+            template: A chat template that ThinkRL has supplied, for the export of a checkpoint.
+        """
+        texts = {
+            SPLIT: split.to_json(),
+            CONFIG: dump_yaml(self.settings),
+            FINGERPRINTS: json.dumps(fingerprints, indent=2) + "\n",
+            TEMPLATE: template,
+        }
+        for name, text in texts.items():
+            if text is not None:
+                self.write(partial(write_atomically, self.path / name, text), name)
 
     def write(self, work: Callable[[], object], name: str = "") -> None:
         """Have the main rank write the file `name`. A full disk is a `WriteError` on all ranks."""
@@ -129,13 +133,10 @@ class RunFolder:
         )
         self._append(log, lines)
 
-    def read(self, log: str) -> Iterator[dict[str, Any]]:
-        """Yield the whole lines of a log. Any that an editor or a fault has spoilt are left out."""
+    def read(self, log: str) -> Iterator[Line]:
+        """Yield the lines of a log, without any that are damaged."""
         if (self.path / log).is_file():
-            with (self.path / log).open("rb") as lines:
-                for line in lines:
-                    with suppress(ValueError):
-                        yield json.loads(line)
+            yield from filter(None, read_jsonl(self.path / log))
 
     def has_trained(self) -> bool:
         """Return whether the folder holds a step, in a log or as weights."""
@@ -165,7 +166,7 @@ class RunFolder:
 
         def rewind() -> None:
             for path in self.logs():
-                os.truncate(path, _end_of_last_line(path, sizes.get(path.name, 0)))
+                truncate_jsonl(path, sizes.get(path.name, 0))
             left = self.log_sizes()
             for name in (name for name, size in sizes.items() if left.get(name, 0) != size):
                 fault = (
@@ -235,20 +236,8 @@ class RunFolder:
         if resume:
             check_changes(self.path, self.settings)
         existed = self.path.exists()
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / _LOCK)
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(
-                f"Another run is writing to {self.path}. Wait for it, or set train.output_dir."
-            ) from None
-        except OSError as error:
-            raise InputError(
-                f"train.output_dir: cannot write to {self.path} ({first_line(error)})."
-            ) from error
-        taken = [name for name in (*_RECORDS, *_RESULTS) if (self.path / name).exists()]
-        try:
+        with claim_output(self.path, may_hold=["*"], key="train.output_dir"):
+            taken = [name for name in (*_RECORDS, *_RESULTS) if (self.path / name).exists()]
             if taken and not resume:
                 raise InputError(
                     f"{self.path} has a {taken[0]}, and an earlier run is never overwritten. "
@@ -256,42 +245,19 @@ class RunFolder:
                 )
             if resume:
                 with explaining_writes(self.path):
-                    part_from_original(self.path)
-            yield
-        finally:
-            is_worthless = not taken and not self.has_trained()
-            lock.release()
-            if is_worthless:
-                for name in (*_RECORDS, _LOCK):
-                    (self.path / name).unlink(missing_ok=True)
-                if not existed:
-                    shutil.rmtree(self.path, ignore_errors=True)
+                    detach_from_original(self.path)
+            try:
+                yield
+            finally:
+                if not taken and not self.has_trained():
+                    for name in _RECORDS:
+                        (self.path / name).unlink(missing_ok=True)
+                    if not existed:
+                        shutil.rmtree(self.path, ignore_errors=True)
 
     def _append(self, log: str, lines: Iterable[Mapping[str, Any]]) -> None:
-        path = self.path / log
-
-        def append() -> None:
-            text = "".join(json.dumps(x, ensure_ascii=False, default=str) + "\n" for x in lines)
-            size = path.stat().st_size if path.exists() else 0
-            try:
-                with path.open("ab") as file:
-                    file.write(text.encode(errors="backslashreplace"))
-            except OSError:
-                # A full disk takes as much as fits, which would leave half a line.
-                with suppress(OSError):
-                    os.truncate(path, size)
-                raise
-
-        self.write(append, log)
+        self.write(partial(append_jsonl, self.path / log, lines, ensure_ascii=False), log)
 
 
 def _masked(reasons: Mapping[str, str]) -> dict[str, str]:
     return {label: without_keys(reason) for label, reason in reasons.items()}
-
-
-def _end_of_last_line(path: Path, limit: int) -> int:
-    """Return the length of the whole lines among a file's first `limit` bytes."""
-    if min(limit, path.stat().st_size) == 0:
-        return 0
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.rfind(b"\n", 0, limit) + 1

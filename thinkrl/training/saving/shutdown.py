@@ -55,7 +55,7 @@ def save_output(
 
 
 @contextmanager
-def winding_up(run: RunFolder, write_report: WriteReport) -> Iterator[None]:
+def shutting_down(run: RunFolder, write_report: WriteReport) -> Iterator[None]:
     """After the block, finish any checkpoint and write the report, unless a second signal comes.
 
     An error of ThinkRL's own is also told which step is saved.
@@ -77,12 +77,11 @@ def winding_up(run: RunFolder, write_report: WriteReport) -> Iterator[None]:
     except ForcedStop:
         run.checkpoints.abandon()
         raise
+    _raise_late_signal(run)
 
 
-@contextmanager
-def heeding_late_signals(run: RunFolder) -> Iterator[None]:
+def _raise_late_signal(run: RunFolder) -> None:
     """Raise for a signal that came too late to stop the run, so that its caller stops too."""
-    yield
     try:
         with stoppable():
             run.ranks.look_for_a_signal()

@@ -1,11 +1,13 @@
-"""The lines that `thinkrl train` ends with."""
+"""`thinkrl train`."""
 
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Decimal
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any
 
-if TYPE_CHECKING:
-    from thinkrl.training.result import TrainResult
+import typer
+
+import thinkrl
+from thinkrl.scripts.shared import ConfigFile, is_main_process, overrides_like, show
 
 _SCORES = {
     "eval/reward": "Held-out reward",
@@ -13,15 +15,28 @@ _SCORES = {
     "eval/accuracy": "Held-out accuracy",
 }
 _SHARES = {
-    "eval/truncated": "Answers cut off",
+    "eval/truncated": "Completions cut off",
     "eval/out_of_turns": "Out of turns",
     "eval/unscored": "Without a score",
 }
 
 
-def summarise_run(result: "TrainResult") -> str:
+def command(
+    config: ConfigFile,
+    overrides: Annotated[list[str] | None, overrides_like("train.steps=5")] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Continue from the newest checkpoint.")
+    ] = False,
+) -> None:
+    """Train a model. An earlier run is never overwritten."""
+    result = thinkrl.train(config, overrides or (), resume=resume)
+    if is_main_process():
+        show(summarise_run(result))
+
+
+def summarise_run(result: "thinkrl.TrainResult") -> str:
     """Compare the model before and after training, and say where it and the report are."""
-    lines = ["", *_figures(result.eval_before, result.eval_after), *_changed_answers(result)]
+    lines = ["", *_figures(result.eval_before, result.eval_after), *_changed_completions(result)]
     lines.append(f"The model is in {result.model_dir}")
     if result.report.is_file():
         lines.append(f"The report is in {result.report}")
@@ -41,10 +56,10 @@ def _figures(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
         if key in after and (key == "eval/truncated" or before.get(key) or after[key]):
             yield f"{label}: {_percent(before.get(key))} before, {_percent(after[key])} after"
     if (by_length := after.get("eval/length_accuracy")) is not None:
-        yield f"Choosing the longer answer would score {_figure(by_length)}"
+        yield f"Choosing the longer completion would score {_figure(by_length)}"
 
 
-def _changed_answers(result: "TrainResult") -> Iterator[str]:
+def _changed_completions(result: "thinkrl.TrainResult") -> Iterator[str]:
     from thinkrl.diagnostics.report.gain import by_row, rows_that_moved, scores_by_row
 
     before, after = scores_by_row(result.samples_before), scores_by_row(result.samples_after)
@@ -55,12 +70,12 @@ def _changed_answers(result: "TrainResult") -> Iterator[str]:
     first, last = (dict(by_row(s))[shown] for s in (result.samples_before, result.samples_after))
     prompt = last["prompt"]
     yield (
-        f"Of {len(rows)} answers, {len(better)} got better and {len(worse)} got worse. "
+        f"Of {len(rows)} completions, {len(better)} got better and {len(worse)} got worse. "
         f"{'One that got better' if better else 'The first'}:"
     )
     yield f"  Prompt: {_shorten(prompt if isinstance(prompt, str) else prompt[-1]['content'])}"
-    yield f"  Before: {_answer(first)}"
-    yield f"  After:  {_answer(last)}"
+    yield f"  Before: {_completion(first)}"
+    yield f"  After:  {_completion(last)}"
 
 
 def _figure(value: float | None) -> str:
@@ -82,13 +97,13 @@ def _rounded(value: float, unit: str) -> Decimal:
     return Decimal(value).quantize(Decimal(unit), ROUND_HALF_UP)
 
 
-def _answer(sample: dict[str, Any]) -> str:
+def _completion(sample: dict[str, Any]) -> str:
     limit = ", out of turns" if sample.get("out_of_turns") else ", cut off"
     ending = limit if sample["status"] == "truncated" else ""
     return f"{_shorten(sample['completion'])}  (reward {_figure(sample['reward'])}{ending})"
 
 
 def _shorten(text: Any, width: int = 240) -> str:
-    """Put text on one line, and keep both its ends: an answer's verdict comes last."""
+    """Put text on one line, and keep both its ends: a final answer comes last."""
     line = " ".join(str(text).split())
     return line if len(line) <= width else f"{line[: width // 2]} [...] {line[-width // 2 :]}"

@@ -1,4 +1,4 @@
-"""The `reason` and `label-steps` commands."""
+"""`thinkrl reason`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,12 +6,10 @@ from typing import Annotated
 import typer
 
 import thinkrl
-from thinkrl.scripts.shared import folder_or_dated, overrides_like, show
-
-ConfigOrRun = Annotated[Path, typer.Option("--config", "-c", help="A YAML config or a run folder.")]
+from thinkrl.scripts.shared import ConfigOrRun, folder_or_dated, overrides_like, show
 
 
-def reason(
+def command(
     config: ConfigOrRun,
     overrides: Annotated[list[str] | None, overrides_like("search.budget=500")] = None,
     prompt: Annotated[
@@ -22,7 +20,7 @@ def reason(
         Path | None, typer.Option(help="A new folder. By default, runs/reason-DATE-TIME.")
     ] = None,
 ) -> None:
-    """Search for answers at inference time, and write the search trees as a page."""
+    """Search for solutions at inference time, and write the search trees as a page."""
     out = folder_or_dated(out, "reason")
     summary = thinkrl.reason(config, overrides or (), out=out, prompts=prompt or (), data=data)
     from thinkrl.evaluation.folder import PAGE
@@ -36,21 +34,3 @@ def reason(
     lines.append(f"{name} on {summary['rows']} problems, with 95% intervals")
     lines += [f"  {k:<20}{text}" for k, text in describe_figures(summary).items()]
     show("\n".join([*lines, f"Open {out / PAGE} to explore the search."]))
-
-
-def label_steps(
-    config: ConfigOrRun,
-    out: Annotated[Path, typer.Option(help="Write JSON Lines to this new file.")],
-    overrides: Annotated[list[str] | None, overrides_like("labelling.rollouts=16")] = None,
-    data: Annotated[str | None, typer.Option(help="The problems. It sets data.train.")] = None,
-) -> None:
-    """Label steps by how often the model gets from them to the gold. Run it again to go on."""
-    n = thinkrl.label_steps(config, overrides or (), out=out, data=data)
-    show(f"Wrote {n['rows']} model-labelled solutions of {n['problems']} problems to {out}")
-    if n["labels"]:
-        show(
-            f"{n['labels']} steps have a label, from {n['rollouts']} rollouts and {n['tokens']} "
-            f"tokens: {n['rollouts'] / n['labels']:.1f} rollouts per label."
-        )
-    else:
-        show("No step has a label: the model solved these problems always, or never.")

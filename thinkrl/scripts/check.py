@@ -1,20 +1,20 @@
-"""The `check` command."""
+"""`thinkrl check`."""
 
 import shutil
 import sys
 from typing import Annotated
 
-from thinkrl.api import load_config
+import thinkrl
 from thinkrl.scripts.shared import ConfigFile, is_main_process, overrides_like, show
 from thinkrl.utils.errors import InputError
 
 
-def check(
+def command(
     config: ConfigFile,
     overrides: Annotated[list[str] | None, overrides_like("model.name=PATH")] = None,
 ) -> None:
     """Rehearse a run: read its data, test its model, and estimate its cost. Nothing is written."""
-    settings = load_config(config, overrides or ())
+    settings = thinkrl.load_config(config, overrides or ())
     from thinkrl.diagnostics.checking.api import rehearse
 
     is_main, items = is_main_process(), []

@@ -1,4 +1,4 @@
-"""The `report` command."""
+"""`thinkrl report`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,12 +6,10 @@ from typing import Annotated
 import typer
 
 import thinkrl
-from thinkrl.scripts.shared import (
-    show,
-)
+from thinkrl.scripts.shared import show
 
 
-def report(
+def command(
     runs: Annotated[
         list[Path],
         typer.Argument(metavar="RUN...", help="Run folders. Others are compared with the first."),

@@ -1,7 +1,5 @@
-"""The `eval` and `score` commands."""
+"""`thinkrl eval`."""
 
-import statistics
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,26 +7,22 @@ from typing import Annotated, Any
 import typer
 
 import thinkrl
-from thinkrl.scripts.shared import (
-    folder_or_dated,
-    overrides_like,
-    show,
-)
+from thinkrl.scripts.shared import ConfigOrRun, folder_or_dated, overrides_like, show
 from thinkrl.utils.errors import ThinkRLError
 
 _LABELS = {
     "majority_vote": "majority vote",
     "reward": "mean reward",
     "score": "mean score",
-    "tokens": "tokens per answer",
+    "tokens": "completion tokens",
     "truncated": "cut off",
     "out_of_turns": "out of turns",
 }
 _NUMBER_FORMATS = {"reward": ".3f", "score": ".3f", "tokens": ".1f"}
 
 
-def evaluate(
-    config: Annotated[Path, typer.Option("--config", "-c", help="A YAML config or a run folder.")],
+def command(
+    config: ConfigOrRun,
     overrides: Annotated[list[str] | None, overrides_like("data.eval.limit=50")] = None,
     model: Annotated[
         str | None, typer.Option("--model", "-m", help="A hub id, a folder or a run folder.")
@@ -57,36 +51,9 @@ def evaluate(
         summaries = list(result["depths"].values())
         report, rows = _report_depths(result["depths"]), out / "depth-*" / "rows.jsonl"
     is_sampled = "samples" in summaries[0]
-    show(f"{report}\n\nThe {'answers' if is_sampled else 'rows'} and the summary are in {out}")
+    show(f"{report}\n\nThe {'completions' if is_sampled else 'rows'} and the summary are in {out}")
     if is_sampled and not any("reward" in summary["figures"] for summary in summaries):
-        raise ThinkRLError(f"No answer got a score. The reasons are in {rows}.")
-
-
-def score(
-    data: Annotated[str, typer.Option(help="Rows that hold a completion.")],
-    reward: Annotated[str, typer.Option(help="A reward's name, or FILE.py:FUNCTION.")],
-    out: Annotated[Path, typer.Option(help="Write JSON Lines to this new file.")],
-    overrides: Annotated[
-        list[str] | None, overrides_like("rewards.0.timeout=30 or data.columns.completion=output")
-    ] = None,
-) -> None:
-    """Score rows that already hold a completion. No policy is loaded."""
-    results = thinkrl.score(data, reward, overrides or (), out=out)
-    given = [result["reward"] for result in results if result["reward"] is not None]
-    failures = [result["reward_failure"] for result in results if "reward_failure" in result]
-    outcomes = Counter(r.get("reward_outcome") for r in results if r["reward"] is not None)
-    mean = f", with a mean reward of {statistics.fmean(given):.4f}" if given else ""
-    lines = [f"Scored {len(given)} of {len(results)} rows{mean}, by {reward}."]
-    lines += [
-        f"  {outcome}: {count} ({count / len(given):.1%} of the scored rows)"
-        for outcome, count in outcomes.most_common()
-        if outcome
-    ]
-    if passed_over := len(results) - len(given) - len(failures):
-        lines.append(f"  not scored, as the reward abstained or does not apply: {passed_over}")
-    if failures:
-        lines.append(f"  failed: {len(failures)}, first with: {failures[0]}")
-    show("\n".join([*lines, f"Wrote {out}"]))
+        raise ThinkRLError(f"No completion got a score. The reasons are in {rows}.")
 
 
 def _report(summary: Mapping[str, Any]) -> str:
