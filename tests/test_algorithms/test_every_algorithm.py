@@ -16,10 +16,18 @@ NAMES = list(ALGORITHM_REGISTRY)
 ONLINE = [name for name in NAMES if ALGORITHM_REGISTRY[name].data_kind == "prompts"]
 OFFLINE = [name for name in NAMES if name not in ONLINE]
 LOOPED = ("rltt", "looped_sft")
+# One of each kind of loss. The others differ from one of these in settings or in a formula.
+TYPICAL = ("grpo", "ppo", "rltt", "star", "sft", "dpo", "kto", "reward_model", "prm")
+
+
+def case(name, *values):
+    return pytest.param(name, *values, marks=() if name in TYPICAL else pytest.mark.exhaustive)
+
+
 VARIANTS = [
-    *((name, {}) for name in NAMES),
+    *(case(name, {}) for name in NAMES),
     ("ppo", {"share_trunk": True, "entropy_coef": 0.1}),
-    ("vapo", {"critic_warmup_steps": 0}),
+    case("vapo", {"critic_warmup_steps": 0}),
     ("vapo", {"critic_warmup_steps": 1, "share_trunk": True}),
 ]
 
@@ -108,7 +116,7 @@ def test_no_batch_puts_a_nan_into_the_weights(name, settings):
             assert algorithm.compute_loss(rows_for(name, fault))["loss"].isfinite()
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [case(name) for name in NAMES])
 def test_a_loss_that_is_not_finite_changes_no_weight(name):
     algorithm = make_algorithm(name, learning_rate=1e-3)
     before, loss = trained_weights(algorithm), algorithm.loss
@@ -123,7 +131,7 @@ def give_loops_if_needed(name, config, folder):
         config["model"]["name"] = tiny.save_model(folder / "looped", "ouro", **ouro.SIZES, **sizes)
 
 
-@pytest.mark.parametrize("name", ONLINE)
+@pytest.mark.parametrize("name", [case(name) for name in ONLINE])
 def test_reward_rises(name, config, tmp_path):
     give_loops_if_needed(name, config, tmp_path)
     config["algorithm"] = {"name": name, "learning_rate": 3e-3}
@@ -164,7 +172,7 @@ def offline_config(config, tmp_path):
     return config
 
 
-@pytest.mark.parametrize("name", OFFLINE)
+@pytest.mark.parametrize("name", [case(name) for name in OFFLINE])
 def test_held_out_preference_accuracy_rises(name, offline_config, tmp_path):
     give_loops_if_needed(name, offline_config, tmp_path)
     overrides = {"algorithm.name": name, "train.steps": 15, "train.save_every": None}
@@ -183,11 +191,11 @@ def test_held_out_preference_accuracy_rises(name, offline_config, tmp_path):
         {"name": "ppo", "kl_target": 0.01, "kl_horizon": 50, "critic_warmup_steps": 1},
         {"name": "vapo", "critic_warmup_steps": 1, "share_trunk": True, "minibatches": 2},
         {"name": "reinforce"},
-        {"name": "dapo"},
+        pytest.param({"name": "dapo"}, marks=pytest.mark.exhaustive),
         {"name": "dpo"},
-        {"name": "kto"},
-        {"name": "reward_model"},
-        {"name": "prm"},
+        pytest.param({"name": "kto"}, marks=pytest.mark.exhaustive),
+        pytest.param({"name": "reward_model"}, marks=pytest.mark.exhaustive),
+        pytest.param({"name": "prm"}, marks=pytest.mark.exhaustive),
     ],
     ids=lambda algorithm: algorithm["name"],
 )

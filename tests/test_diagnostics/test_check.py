@@ -16,7 +16,7 @@ from tests.test_integration.stand_in import StandIn
 from tests.test_models.test_vision import models as vision
 from tests.test_rewards.episodes import make_episode
 from thinkrl.data.batch import Batch
-from thinkrl.diagnostics.checking.answers import judge_answers
+from thinkrl.diagnostics.checking.completions import check_completions
 from thinkrl.diagnostics.checking.data import DataAudit
 from thinkrl.diagnostics.checking.model import SelfTests
 from thinkrl.environments import Environment, Step
@@ -370,4 +370,4 @@ def test_rows_without_a_reward_and_a_limit_that_most_reach_are_found_or_ignored(
 def test_most_answers_being_cut_off_is_a_warning(num_cut_off, status, config):
     endings = ["length"] * num_cut_off + ["stop_token"] * (10 - num_cut_off)
     group = [make_episode("a", finish_reason=ending) for ending in endings]
-    assert next(judge_answers([group], thinkrl.load_config(config), ())).status == status
+    assert next(check_completions([group], thinkrl.load_config(config), ())).status == status

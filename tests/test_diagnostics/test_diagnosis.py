@@ -15,7 +15,7 @@ from tests import tiny
 from tests.test_integration.servers import settings
 from tests.test_integration.stand_in import StandIn
 from thinkrl.config.files import shipped_configs
-from thinkrl.diagnostics.diagnosis import Diagnosis, diagnose
+from thinkrl.diagnostics.diagnosis import Diagnosis
 
 WIDE = {"rollout.prompts_per_step": 11, "rollout.samples_per_prompt": 4}
 # With these, a random model's answers end after a few tokens.
@@ -46,7 +46,7 @@ def findings_of(config, overrides):
     )
     stored = yaml.safe_load((result.output_dir / "config.yaml").read_text())
     lines = tiny.read_jsonl(result.output_dir / "metrics.jsonl")
-    return {finding.name: finding for finding in diagnose(lines, stored)}
+    return {finding.name: finding for finding in Diagnosis(stored, lines).findings}
 
 
 PROVOKED = {
@@ -143,7 +143,7 @@ def test_the_quickstart_raises_none(run):
     """The logs are SmolLM2-135M's, for three seeds. They start with flat, cut-off groups."""
     lines = [dict(zip(run, values, strict=True)) for values in zip(*run.values(), strict=True)]
     config = thinkrl.load_config(shipped_configs()["grpo"]).model_dump(mode="json")
-    assert diagnose(lines, config) == []
+    assert Diagnosis(config, lines).findings == []
 
 
 GRPO = {
@@ -187,7 +187,7 @@ def test_noise_and_spikes_raise_no_alarm_and_take_no_memory():
 
 def names(lines, config=GRPO):
     history = [{"step": step, **line} for step, line in enumerate(lines, start=1)]
-    return [finding.name for finding in diagnose(history, config)]
+    return [finding.name for finding in Diagnosis(config, history).findings]
 
 
 @pytest.mark.parametrize(("last_reward", "expected"), [(0.6, []), (0.2, ["runaway_length"])])

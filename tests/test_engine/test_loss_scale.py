@@ -51,7 +51,7 @@ def test_a_gradient_that_overflows_at_every_scale_is_skipped_and_leaves_the_scal
     ("dtype", "scales"), [(torch.float16, [2**14, 2**15]), (torch.bfloat16, [None, None])]
 )
 def test_the_scale_rises_while_nothing_overflows(monkeypatch, dtype, scales):
-    monkeypatch.setattr(loss_scale, "_UPDATES_BETWEEN_RISES", 2)
+    monkeypatch.setattr(loss_scale, "_GROWTH_INTERVAL", 2)
     algorithm = make(dtype)
     assert [
         algorithm.training_step(tiny.grouped_rows()).get("loss_scale") for _ in scales

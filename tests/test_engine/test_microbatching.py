@@ -6,7 +6,7 @@ import torch
 from tests import tiny
 from tests.test_models.test_looped import ouro
 from thinkrl.data.batch import Batch
-from thinkrl.engine.microbatching import share_of
+from thinkrl.engine.microbatching import split_for_rank
 from thinkrl.models import CausalPolicy
 from thinkrl.registry import ALGORITHM_REGISTRY
 
@@ -17,21 +17,21 @@ def test_each_unit_goes_whole_to_one_rank_and_lockstep_evens_the_passes(num_rank
     batch = Batch.from_mapping({**tiny.grouped_rows(), "unit_ids": torch.arange(12) // 2})
 
     def shares(counts=None):
-        talk = {"count": num_ranks, "on_each": lambda *_: counts}
+        talk = {"count": num_ranks, "all_gather": lambda *_: counts}
         engines = [
             SimpleNamespace(ranks=SimpleNamespace(index=index, **talk), in_lockstep=bool(counts))
             for index in range(num_ranks)
         ]
-        return [share_of(batch, policy, 20, engine) for engine in engines]
+        return [split_for_rank(batch, policy, 20, engine) for engine in engines]
 
     free = shares()
-    parts = [part for share in free for part in share.parts]
+    parts = [part for share in free for part in share.own]
     assert sorted(row for part in parts for row in part) == list(range(12))
     assert all(row ^ 1 in part for part in parts for row in part)
-    assert max(sum(map(len, share.parts)) for share in free) <= 12 / num_ranks + 2
-    assert not any(share.idle_parts for share in free)
-    counts = [len(share.parts) for share in free]
-    assert {len(s.parts) + len(s.idle_parts) for s in shares(counts)} == {max(counts)}
+    assert max(sum(map(len, share.own)) for share in free) <= 12 / num_ranks + 2
+    assert not any(share.dummies for share in free)
+    counts = [len(share.own) for share in free]
+    assert {len(s.own) + len(s.dummies) for s in shares(counts)} == {max(counts)}
 
 
 def test_a_rank_without_rows_adds_zeros_of_the_others_shape_and_type():
@@ -39,13 +39,13 @@ def test_a_rank_without_rows_adds_zeros_of_the_others_shape_and_type():
     algorithm = ALGORITHM_REGISTRY["sft"](ouro.make_model())
     policy, batch, shared = algorithm.policy, Batch.from_mapping(rows), []
 
-    def on_each(work, phase):
+    def all_gather(work, phase):
         shared.append(work())
         return shared
 
     for index in (1, 0, 2):
         algorithm.engine.ranks = SimpleNamespace(
-            index=index, count=3, on_each=on_each, add_up=lambda t, _: summed.extend(t)
+            index=index, count=3, all_gather=all_gather, all_reduce=lambda t, _: summed.extend(t)
         )
         algorithm.score(policy, batch, ("loop_logprobs",))
 

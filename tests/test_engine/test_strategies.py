@@ -25,12 +25,16 @@ BESIDES = {
     "ddp": ("kto",),
     "fsdp": ("grpo_kl", "grpo_adalora", "grpo_qlora", "ppo_lora", "reward_model"),
     "zero2": ("grpo_adalora",),
-    "zero3": ("grpo_kl", "grpo_checkpointed", "ppo_lora", "looped_sft", "ppo_delta_net"),
+    "zero3": ("grpo_adalora", "grpo_checkpointed", "ppo_lora", "looped_sft", "ppo_delta_net"),
 }
 RESUMED = ("vapo_warmup", "dpo_one_pair")
 
 
-@pytest.mark.parametrize("strategy", jobs.STRATEGIES)
+# The job of three ranks in test_launching.py runs DDP and ZeRO-2 too.
+@pytest.mark.parametrize(
+    "strategy",
+    ["fsdp", "zero3", *(pytest.param(s, marks=pytest.mark.exhaustive) for s in ("ddp", "zero2"))],
+)
 def test_two_processes_make_the_run_of_one(strategy, inputs, alone, tmp_path, cli, subtests):
     settings = jobs.STRATEGIES[strategy]
     wanted = CASES if os.environ.get("THINKRL_TEST_ALL") else EVERYWHERE + BESIDES[strategy]

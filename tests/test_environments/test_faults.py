@@ -14,7 +14,7 @@ import pytest
 
 import thinkrl
 from tests.test_rollouts.scripted import make_tokenizer, run_group
-from thinkrl.diagnostics.checking.tools import judge_tools
+from thinkrl.diagnostics.checking.completions import check_tools
 from thinkrl.environments import Environment, Step, ToolEnvironment
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.weighted import WeightedRewards
@@ -158,7 +158,7 @@ def test_a_tool_that_keeps_raising_is_counted_apart_from_the_models_mistakes():
         "tools/search/calls": 2,
         "tools/search/error_rate": 1,
     }
-    (item,) = judge_tools(group)
+    (item,) = check_tools(group)
     assert item.status == "warning"
     assert "'search' raised in 2 of 2 calls, first with KeyError: 'URL'" in item.text
 

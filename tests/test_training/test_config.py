@@ -6,8 +6,8 @@ from thinkrl.config.train import TrainConfig
 from thinkrl.evaluation.config import EvalConfig
 from thinkrl.reasoning.runtime import ReasoningConfig
 from thinkrl.rollouts.command_config import TRAINING_SECTIONS
-from thinkrl.training.schedule import learning_rate_factor
 from thinkrl.training.schema import Config
+from thinkrl.training.trainer import learning_rate_factor
 
 BASE = {"model": "some/model", "algorithm": "grpo"}
 

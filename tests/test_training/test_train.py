@@ -236,7 +236,7 @@ def test_faults_are_found_before_the_model_loads_and_leave_nothing(
 def test_a_run_without_any_score_logs_null_and_changes_nothing(config, model_dir, caplog):
     result = train(config, rewards=[lambda completion: None])
     assert (result.metrics[1]["reward/mean"], result.eval_after["eval/reward"]) == (None, None)
-    assert caplog.text.count("No answer is getting a score") == 1
+    assert caplog.text.count("No completion is getting a score") == 1
     start = AutoModelForCausalLM.from_pretrained(model_dir)
     assert torch.equal(weights_of(result), tiny.flat_weights(start))
 

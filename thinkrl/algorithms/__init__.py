@@ -5,12 +5,14 @@ from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.episodes import Episodes
+from thinkrl.algorithms.estimators.base import AdvantageEstimator
 from thinkrl.algorithms.offline import PairAlgorithm, split_pairs, sum_over_answers
 from thinkrl.algorithms.policy_gradient import PolicyGradient
 from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
 from thinkrl.engine.base import Trainable
 
 __all__ = [
+    "AdvantageEstimator",
     "Algorithm",
     "AlgorithmConfig",
     "Episodes",

@@ -47,7 +47,7 @@ def group_advantages(
     return advantages.to(torch.promote_types(rewards.dtype, torch.float32))
 
 
-def spreads(rewards: Tensor, group_ids: Tensor) -> Tensor:
+def group_stds(rewards: Tensor, group_ids: Tensor) -> Tensor:
     """Return `[B]`: the standard deviation of the rewards in each row's group, or 0 of just one."""
     result = torch.zeros_like(rewards)
     for group_id in group_ids.unique():
@@ -100,28 +100,3 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float 
 def rewards_to_go(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:
     """Return the discounted sum of each trained token's reward and all later ones, `[B, T]`."""
     return gae(rewards, torch.zeros_like(rewards), mask, gamma, 1.0)
-
-
-def overlong_penalty(lengths: Tensor, max_length: Tensor, buffer: Tensor) -> Tensor:
-    """DAPO's soft penalty (arXiv 2503.14476): from 0 to -1 over the last `buffer` tokens."""
-    return -((lengths - (max_length - buffer)) / buffer).clamp(0, 1)
-
-
-class RunningMean:
-    """An exponential mean of past rewards: a baseline that does not depend on the current ones."""
-
-    def __init__(self) -> None:
-        self.total = 0.0
-        self.weight = 0.0
-
-    @property
-    def value(self) -> float:
-        """The mean so far; 0 at first."""
-        return self.total / self.weight if self.weight else 0.0
-
-    def update(self, rewards: Tensor, decay: float) -> None:
-        """Discount the past by `decay`, and add the scored entries of `rewards` `[B]`."""
-        scored = rewards[rewards.isfinite()].double()
-        if len(scored):
-            self.total = decay * self.total + float(scored.sum())
-            self.weight = decay * self.weight + len(scored)

@@ -9,10 +9,7 @@ Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum", "constant"]
 
 
 def loss_weights(
-    loss_mask: Tensor,
-    aggregation: Aggregation,
-    *,
-    constant_length: float | Tensor = 1.0,
+    loss_mask: Tensor, aggregation: Aggregation, *, constant_length: float | Tensor = 1.0
 ) -> Tensor:
     """Return w such that the loss of an update is the sum of w times the per-token losses.
 

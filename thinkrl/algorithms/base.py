@@ -17,8 +17,14 @@ from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.routing import Routing, TrainedMixture
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
-from thinkrl.engine.base import Engine, EngineFactory, Trainable
-from thinkrl.engine.microbatching import Passes, add_up_scores, make_passes, share_of
+from thinkrl.engine.base import EngineFactory, Trainable
+from thinkrl.engine.ddp import DDPEngine
+from thinkrl.engine.microbatching import (
+    MicroBatches,
+    all_reduce_scores,
+    make_passes,
+    split_for_rank,
+)
 from thinkrl.models.family import find_family
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.base import Policy, Quantity, Scores
@@ -66,7 +72,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         config_class: Its settings, a subclass of `AlgorithmConfig`.
         config: Their values.
         policy: The `Policy` that is trained.
-        data_kind: What it learns from: `prompts` to sample from, or rows that hold answers.
+        data_kind: What it learns from: `prompts` to sample from, or rows that hold completions.
         policy_class: What a plain transformers model is wrapped in. `CausalPolicy` stands for the
             policy of the model's own family.
     """
@@ -83,7 +89,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         *,
         max_tokens_per_microbatch: int | None = None,
         seed: int = 0,
-        make_engine: EngineFactory = Engine,
+        make_engine: EngineFactory = DDPEngine,
         **settings: Any,
     ) -> None:
         self.config = self.config_class.parse(settings)  # type: ignore[assignment]
@@ -98,12 +104,13 @@ class Algorithm(ABC, Generic[ConfigT]):
             given = ref_model is not None
             self._reference = self._as_policy(ref_model) if given else self.policy.frozen_copy()
         self.setup()
-        policies = dict.fromkeys(item for item in vars(self).values() if isinstance(item, Policy))
-        budget = max_tokens_per_microbatch or default_token_budget(list(policies))
-        self.max_tokens_per_microbatch = budget
         trainables = self.trainables()
+        trained = [item.module for item in trainables.values() if isinstance(item.module, Policy)]
+        policies = list(dict.fromkeys([*self.policies(), *trained]))
+        budget = max_tokens_per_microbatch or default_token_budget(policies)
+        self.max_tokens_per_microbatch = budget
         self._mixtures = TrainedMixture.among(trainables)
-        self.engine = make_engine(trainables, self.config, list(policies))
+        self.engine = make_engine(trainables, self.config, policies)
         for policy in policies:
             policy.set_token_budget(budget, in_lockstep=self.engine.in_lockstep)
 
@@ -128,6 +135,13 @@ class Algorithm(ABC, Generic[ConfigT]):
     def trainables(self) -> dict[str, Trainable]:
         """Return what the optimiser updates. It is called once, after `setup`."""
         return {"policy": Trainable(self.policy, self.config.learning_rate)}
+
+    def policies(self) -> list[Policy]:
+        """Return the policies to place and shard, besides any among the `trainables`.
+
+        An override adds those that it scores and does not train, such as a teacher.
+        """
+        return [policy for policy in (self.policy, self._reference) if policy is not None]
 
     def frozen_trainables(self) -> Collection[str]:
         """Return the trainables that the next update leaves alone."""
@@ -170,12 +184,12 @@ class Algorithm(ABC, Generic[ConfigT]):
         self, policy: Policy, batch: Batch, want: Sequence[Quantity] = ("logprobs",)
     ) -> Scores:
         """Score a batch of any size without gradients, with the passes divided among the ranks."""
-        share = share_of(batch, policy, self.max_tokens_per_microbatch, self.engine)
-        passes = partial(policy.score_parts, batch.to(policy.device), share.parts, want)
+        share = split_for_rank(batch, policy, self.max_tokens_per_microbatch, self.engine)
+        passes = partial(policy.score_parts, batch.to(policy.device), share.own, want)
         scores = make_passes(self.engine, passes, "scoring a batch")
-        for rows in share.idle_parts:
+        for rows in share.dummies:
             policy.score(batch.select(rows), want)
-        return add_up_scores(scores, share, self.engine.ranks)
+        return all_reduce_scores(scores, share, self.engine.ranks)
 
     def logprobs(self, batch: Batch) -> Tensor:
         """Return the policy's log-probs `[B, T]` for a batch of any size, without gradients."""
@@ -249,20 +263,19 @@ class Algorithm(ABC, Generic[ConfigT]):
         """Add up the terms of the loss part by part, and its gradient unless gradients are off."""
         routing = self._routing(batch)
         batch = routing.without_repeats(self.weigh(routing.batch))
-        share = share_of(batch, self.policy, self.max_tokens_per_microbatch, self.engine)
-        routing.count_ahead(len(share.parts))
+        share = split_for_rank(batch, self.policy, self.max_tokens_per_microbatch, self.engine)
+        routing.count_ahead(len(share.own))
         passes = partial(self._make_passes, batch, share, routing)
         sums = make_passes(self.engine, passes, "updating the weights")
         totals = {"loss": 0.0}
-        for of_rank in self.engine.ranks.on_each(lambda: sums, "updating the weights"):
+        for of_rank in self.engine.ranks.all_gather(lambda: sums, "updating the weights"):
             totals |= {name: totals.get(name, 0.0) + value for name, value in of_rank.items()}
         return routing.finish(totals)
 
-    def _make_passes(self, batch: Batch, share: Passes, routing: Routing) -> dict[str, float]:
+    def _make_passes(self, batch: Batch, share: MicroBatches, routing: Routing) -> dict[str, float]:
         own: dict[str, Tensor] = {}
-        for number, rows in enumerate(share.parts + share.idle_parts):
-            counts = number < len(share.parts)
-            terms = self._make_pass(batch.select(rows), counts, routing)
+        for part, counts in share.of(batch):
+            terms = self._make_pass(part, counts, routing)
             if counts:
                 own |= {name: term + own.get(name, 0) for name, term in terms.items()}
         return {name: float(total) for name, total in own.items()}

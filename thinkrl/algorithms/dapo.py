@@ -22,8 +22,8 @@ class DAPO(PolicyGradient[DAPOConfig]):
 
     1. Clip-higher lets unlikely tokens grow, against entropy collapse.
     2. Dynamic sampling replaces groups that are all right or all wrong.
-    3. The loss is a mean over tokens, so a long answer's tokens count fully.
-    4. A penalty grows as an answer nears the token limit.
+    3. The loss is a mean over tokens, so a long completion's tokens count fully.
+    4. A penalty grows as a completion nears the token limit.
     """
 
     config_class = DAPOConfig

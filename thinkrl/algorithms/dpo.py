@@ -35,7 +35,7 @@ class DPOConfig(AlgorithmConfig):
 class DPO(PairAlgorithm[DPOConfig]):
     """Fits the policy to preferences directly, with no reward model and no sampling.
 
-    With the implicit reward r = beta (log p(answer) - log p_ref(answer)),
+    With the implicit reward r = beta (log p(completion) - log p_ref(completion)),
 
         loss = -log sigmoid(r_chosen - r_rejected).
     """

@@ -15,9 +15,9 @@ class GRPOConfig(PolicyGradientConfig):
 
 
 class GRPO(PolicyGradient[GRPOConfig]):
-    """Compares each answer with the others to the same prompt, so it needs no critic.
+    """Compares each completion with the others for the same prompt, so it needs no critic.
 
-    A_i = (R_i - mean(R)) / std(R) over the group, on every token of answer i, and
+    A_i = (R_i - mean(R)) / std(R) over the group, on every token of completion i, and
 
         loss = mean_i mean_t [-min(r A_i, clip(r, 1 - e, 1 + e) A_i) + beta k3(policy, reference)].
     """

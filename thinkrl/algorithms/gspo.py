@@ -18,7 +18,7 @@ class GSPOConfig(PolicyGradientConfig):
 
 
 class GSPO(PolicyGradient[GSPOConfig]):
-    """GRPO that clips whole answers, by the geometric mean of their tokens' ratios.
+    """GRPO that clips whole completions, by the geometric mean of their tokens' ratios.
 
     s_i = exp(mean_t log r_it), and loss = mean_i -min(s_i A_i, clip(s_i) A_i).
     """

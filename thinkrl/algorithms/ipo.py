@@ -14,7 +14,7 @@ class IPOConfig(AlgorithmConfig):
     beta: PositiveFloat = 0.1
     """The paper's tau. The margin that is aimed at is 1 / (2 beta)."""
     average_logprobs: bool = True
-    """Divide each answer's log-ratio by its length, as TRL does. OpenRLHF sums."""
+    """Divide each completion's log-ratio by its length, as TRL does. OpenRLHF sums."""
 
     @property
     def needs_reference(self) -> bool:
@@ -24,7 +24,7 @@ class IPOConfig(AlgorithmConfig):
 class IPO(PairAlgorithm[IPOConfig]):
     """DPO with a squared loss, which aims at a fixed margin instead of an ever larger one.
 
-    With h the log-ratio of an answer to the reference,
+    With h the log-ratio of a completion to the reference,
 
         loss = (h_chosen - h_rejected - 1 / (2 beta))^2.
     """

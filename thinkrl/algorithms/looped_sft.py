@@ -25,7 +25,7 @@ class LoopedSFTConfig(SFTConfig):
 
 
 class LoopedSFT(SFT):
-    """Imitates written answers at every depth, where `sft` trains only the model's output.
+    """Imitates given completions at every depth, where `sft` trains only the model's output.
 
     With p the exit distribution, loss = mean over tokens of [sum_t p_t (-log P_t(y)) - beta H(p)].
     """
@@ -38,7 +38,7 @@ class LoopedSFT(SFT):
         super().setup()
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
-        """See `Algorithm.loss`. The metrics are each loop's own loss and mean exit chance."""
+        """Also report each loop's own loss and mean exit probability."""
         scores = self.policy.score(part, ("loop_logprobs", "exit_probs"))
         losses, probs = -scores.loop_logprobs, scores.exit_probs
         entropy = -(probs * probs.clamp(min=_SMALLEST_PROB).log()).sum(-1)

@@ -1,4 +1,4 @@
-"""What the algorithms that learn from written answers share."""
+"""What the algorithms that learn from given completions share."""
 
 import json
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ class OfflineAlgorithm(Algorithm[ConfigT]):
         self._reference_sums: dict[int, float] = {}
 
     def reference_sums(self, batch: Batch) -> Tensor:
-        """Return the reference's log-prob of each answer, `[B]`."""
+        """Return the reference's log-prob of each completion, `[B]`."""
         if "ref_logprobs" in batch:
             return sum_over_answers(batch["ref_logprobs"], batch)
         if "noise_seeds" in batch:
@@ -57,20 +57,20 @@ class OfflineAlgorithm(Algorithm[ConfigT]):
 
 
 class PairAlgorithm(OfflineAlgorithm[ConfigT]):
-    """Learns from pairs of a chosen and a rejected answer to one prompt.
+    """Learns from pairs of a chosen and a rejected completion of one prompt.
 
     In a batch with `rewards` and `group_ids`, each group's best and worst rows form a pair, unless
     they tie. Otherwise the first half of the rows are chosen, and the second half rejected.
 
     After `annotate`, rows alternate between chosen and rejected, and a split keeps each pair
     together, so its prompt is computed once. With a reference, `ref_sums` `[B]` is added: its
-    log-prob of each answer. A subclass writes `loss`, and ends it with `pair_terms`.
+    log-prob of each completion. A subclass writes `loss`, and ends it with `pair_terms`.
     """
 
     data_kind = "pairs"
 
     def annotate(self, batch: Batch) -> Batch:
-        """Arrange the rows in pairs. A pair with an empty answer is left out."""
+        """Arrange the rows in pairs. A pair with an empty completion is left out."""
         is_usable = batch["loss_mask"].any(1)
         pairs = []
         if "rewards" in batch and "group_ids" in batch:
@@ -103,7 +103,7 @@ class PairAlgorithm(OfflineAlgorithm[ConfigT]):
         Args:
             part: The rows.
             losses: `[B / 2]`, one per pair.
-            scores: `[B]`, what the algorithm ranks answers by.
+            scores: `[B]`, what the algorithm ranks completions by.
         """
         chosen, rejected = split_pairs(scores)
         per_pair = {

@@ -9,7 +9,7 @@ from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.offline import PairAlgorithm, split_pairs, sum_over_answers
 from thinkrl.data.batch import Batch
 
-# The odds of a certain answer are infinite.
+# The odds of a certain completion are infinite.
 _MAX_MEAN_LOGPROB = -1e-6
 
 
@@ -22,9 +22,9 @@ class ORPOConfig(AlgorithmConfig):
 
 
 class ORPO(PairAlgorithm[ORPOConfig]):
-    """Imitates the chosen answer and disfavours the rejected one, in one stage with no reference.
+    """Imitates the chosen completion and penalises the rejected one, with no reference.
 
-    With p = exp(mean log-prob of an answer) and odds = p / (1 - p),
+    With p = exp(mean log-prob of a completion) and odds = p / (1 - p),
 
         loss = NLL(chosen) - lambda log sigmoid(log odds_chosen - log odds_rejected).
     """
@@ -32,7 +32,7 @@ class ORPO(PairAlgorithm[ORPOConfig]):
     config_class = ORPOConfig
 
     def weigh(self, batch: Batch) -> Batch:
-        """Also fix the weights of a mean over the tokens of the chosen answers."""
+        """Also fix the weights of a mean over the tokens of the chosen completions."""
         chosen = batch["loss_mask"].clone()
         chosen[1::2] = False
         weights = loss_weights(chosen, "token_mean")

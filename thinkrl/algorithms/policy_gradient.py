@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from thinkrl.algorithms import advantages, objectives, step_credit
+from thinkrl.algorithms import advantages, objectives
 from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.episodes import Episodes
+from thinkrl.algorithms.estimators.base import find_estimator
 from thinkrl.algorithms.kl import adapt_kl_coef, kl_estimate
 from thinkrl.algorithms.objectives import log_ratio, to_ratio
 from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
+from thinkrl.algorithms.step_credit import process_advantages
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
 from thinkrl.models.kernels.head import at_least_float32
@@ -31,8 +33,9 @@ ConfigT = TypeVar("ConfigT", bound=PolicyGradientConfig)
 class PolicyGradient(Algorithm[ConfigT]):
     """Raises the log-probs of tokens in proportion to their advantages.
 
-    Most variants need only a `config_class` with other defaults. For a new baseline, override
-    `add_advantages`, and for a new surrogate, `objective`. The arguments are those of `Algorithm`.
+    Most variants need only a `config_class` with other defaults. For a new baseline, write an
+    `AdvantageEstimator`, and for a new surrogate, override `objective`. The arguments are those of
+    `Algorithm`.
 
     Attributes:
         kl_coef: The current weight of the KL, which `kl_target` makes adaptive.
@@ -42,7 +45,7 @@ class PolicyGradient(Algorithm[ConfigT]):
 
     def setup(self) -> None:
         self.kl_coef = self.config.kl_coef
-        self._baseline = advantages.RunningMean()
+        self._estimator = find_estimator(self.config.advantage)(self.config)
 
     def keeps(self, group: Sequence[Episode]) -> bool:
         """Under dynamic sampling, keep a group only if its rewards differ before any shaping."""
@@ -58,7 +61,7 @@ class PolicyGradient(Algorithm[ConfigT]):
     def annotate(self, batch: Batch) -> Batch:
         """Add the reference and old log-probs that the settings need, and `advantages`."""
         config = self.config
-        batch.require("rewards", *["group_ids"] * config.compares_groups)
+        batch.require("rewards", *["group_ids"] * self._estimator.compares_groups)
         trained = batch["rewards"].isfinite()
         if config.mask_truncated:
             batch.require("truncated")
@@ -84,12 +87,14 @@ class PolicyGradient(Algorithm[ConfigT]):
         return batch
 
     def _shaped_rewards(self, episodes: Batch) -> Tensor:
+        """Add DAPO's soft penalty (arXiv 2503.14476), which grows over the overlong buffer."""
         config, rewards = self.config, at_least_float32(episodes["rewards"])
         if not config.overlong_buffer or "max_new_tokens" not in episodes:
             return rewards
         lengths, limit = episodes["loss_mask"].sum(1), episodes["max_new_tokens"].to(rewards.dtype)
-        penalty = advantages.overlong_penalty(lengths, limit, config.overlong_buffer * limit)
-        return rewards + config.overlong_penalty * penalty
+        buffer = config.overlong_buffer * limit
+        overshoot = ((lengths - (limit - buffer)) / buffer).clamp(0, 1)
+        return rewards - config.overlong_penalty * overshoot
 
     @property
     def _needs_whole_episodes(self) -> bool:
@@ -115,44 +120,33 @@ class PolicyGradient(Algorithm[ConfigT]):
     def add_advantages(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Batch:
         """Add `advantages` `[B, T]`, before any whitening.
 
-        Args:
-            batch: One row for each episode, with its final loss mask.
-            rewards: `[B]`, after the length penalty; NaN where there is none.
-            penalties: `[B, T]`, the KL to take off each token's reward.
+        The arguments are those of `AdvantageEstimator.estimate`.
         """
-        config, mask = self.config, batch["loss_mask"]
-        if config.advantage == "reward_to_go":
-            per_token = advantages.token_rewards(rewards, mask, penalties)
-            result = advantages.rewards_to_go(per_token, mask, config.gamma)
-        elif config.advantage == "running_mean":
-            result = (rewards - penalties.sum(1) - self._baseline.value)[:, None]
-        elif config.advantage == "siblings":
-            result, mask = self._sibling_advantages(batch, rewards - penalties.sum(1))
-        else:
-            result = advantages.group_advantages(
-                rewards - penalties.sum(1),
-                batch["group_ids"],
-                baseline="leave_one_out" if config.advantage == "leave_one_out" else "group_mean",
-                scale="none" if config.advantage_scale == "whiten" else config.advantage_scale,
-                eps=config.advantage_eps,
-            )[:, None]
-        if "step_rewards" in batch:
-            batch.require("step_ends", "group_ids")
-            steps = batch["step_rewards"], batch["step_ends"].bool(), batch["group_ids"]
-            per_step = step_credit.process_advantages(*steps, mask, config.step_credit)
-            result = result + config.step_reward_coef * per_step
-        return batch.with_columns(advantages=torch.where(mask, result, 0), loss_mask=mask)
+        batch = self._with_estimates(batch, rewards, penalties)
+        if "step_rewards" not in batch:
+            return batch
+        batch.require("step_ends", "group_ids")
+        steps = batch["step_rewards"], batch["step_ends"].bool(), batch["group_ids"]
+        per_step = process_advantages(*steps, batch["loss_mask"], self.config.step_credit)
+        total = batch["advantages"] + self.config.step_reward_coef * per_step
+        return batch.with_columns(advantages=total)
 
-    def _sibling_advantages(self, batch: Batch, rewards: Tensor) -> tuple[Tensor, Tensor]:
-        batch.require("step_ids")
-        config, group_ids = self.config, batch["group_ids"]
-        result, mask = step_credit.sibling_advantages(
-            rewards, batch["step_ids"], group_ids, batch["loss_mask"]
-        )
+    def _with_estimates(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Batch:
+        """Add the estimator's `advantages`, divided by any standard deviation that is asked for."""
+        config, totals = self.config, rewards - penalties.sum(1)
+        batch = batch.with_columns(loss_mask=(mask := self._estimator.loss_mask(batch)))
+        estimates = self._estimator.estimate(batch, rewards, penalties)
+        if estimates.shape not in (mask.shape, rewards.shape):
+            raise InputError(
+                f"The advantage {config.advantage} must return the shape {list(rewards.shape)} or "
+                f"{list(mask.shape)}, but returned {list(estimates.shape)}."
+            )
+        estimates = estimates[:, None] if estimates.ndim == 1 else estimates
         if config.advantage_scale.endswith("_std"):
-            peers = group_ids * (config.advantage_scale == "group_std")
-            result = result / (advantages.spreads(rewards, peers)[:, None] + config.advantage_eps)
-        return result, mask
+            peers = batch["group_ids"] * (config.advantage_scale == "group_std")
+            stds = advantages.group_stds(totals.to(at_least_float32(estimates).dtype), peers)
+            estimates = estimates / (stds[:, None] + config.advantage_eps)
+        return batch.with_columns(advantages=torch.where(mask, estimates.to(totals.dtype), 0))
 
     def minibatches(self, batch: Batch) -> Iterator[Batch]:
         """Shuffle the groups for each epoch. Their rows stay neighbours, to share their prompt."""
@@ -250,13 +244,12 @@ class PolicyGradient(Algorithm[ConfigT]):
         return objectives.clipped_objective(ratio, advantages, *bounds, config.dual_clip)
 
     def after_update(self, batch: Batch) -> dict[str, float]:
-        """Move the running baseline and the adaptive KL coefficient, for the next rollout."""
+        """Update the estimator and the adaptive KL coefficient, for the next rollout."""
         config, mask = self.config, batch["loss_mask"]
         episodes = Episodes(batch)
         metrics = _describe_advantages(batch["advantages"][mask])
-        if config.advantage == "running_mean":
-            decay = config.baseline_decay ** (1 / config.updates_per_step)
-            self._baseline.update(episodes.join(batch["rewards"]), decay)
+        if "rewards" in batch:
+            self._estimator.after_update(episodes.join(batch["rewards"]))
         if self._has_kl("reward") and mask.any():
             kl = float(log_ratio(batch["old_logprobs"], batch["ref_logprobs"], mask).sum())
             num_rows = int(episodes.join(mask).any(1).sum())
@@ -269,13 +262,13 @@ class PolicyGradient(Algorithm[ConfigT]):
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        baseline = [self._baseline.total, self._baseline.weight]
+        baseline = list(self._estimator.state)
         return {**super().state_dict(), "kl_coef": self.kl_coef, "baseline": baseline}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """See `Algorithm.load_state_dict`. A fixed KL coefficient follows the config."""
+        """Restore the state. A fixed KL coefficient follows the config."""
         super().load_state_dict(state)
-        self._baseline.total, self._baseline.weight = state["baseline"]
+        self._estimator.state = list(state["baseline"]) or self._estimator.state
         if self.config.kl_target is not None:
             self.kl_coef = state["kl_coef"] or self.kl_coef
 
@@ -284,7 +277,7 @@ class PolicyGradient(Algorithm[ConfigT]):
 
 
 def _describe_advantages(values: Tensor) -> dict[str, float]:
-    """Heavy tails here mean that a few tokens decide the update. Undefined figures are left out."""
-    statistics = describe(values)
-    figures = {f"advantage/{name}": getattr(statistics, name) for name in ("std", "kurtosis")}
-    return {name: value for name, value in figures.items() if math.isfinite(value)}
+    """Heavy tails here mean that a few tokens decide the update. Undefined metrics are left out."""
+    moments = describe(values)
+    metrics = {f"advantage/{name}": getattr(moments, name) for name in ("std", "kurtosis")}
+    return {name: value for name, value in metrics.items() if math.isfinite(value)}

@@ -1,39 +1,28 @@
 """The independent parts of a policy gradient. An online algorithm is a choice of defaults."""
 
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from thinkrl.algorithms.aggregation import Aggregation
-from thinkrl.algorithms.config import AlgorithmConfig
+from thinkrl.algorithms.estimators.base import AdvantageConfig, find_estimator
 from thinkrl.algorithms.kl import KLEstimator
 from thinkrl.algorithms.objectives import Correction
 from thinkrl.algorithms.step_credit import StepCredit
 from thinkrl.config.settings import Share
+from thinkrl.utils.errors import InputError
 
-Advantage = Literal[
-    "group_mean", "leave_one_out", "running_mean", "reward_to_go", "gae", "siblings"
-]
-AdvantageScale = Literal["group_std", "batch_std", "whiten", "none"]
 Objective = Literal["plain", "clip", "sequence_clip", "sequence_product_clip", "clipped_weight"]
 KLPlace = Literal["loss", "reward"]
 
 
-class PolicyGradientConfig(AlgorithmConfig):
+class PolicyGradientConfig(AdvantageConfig):
     """The settings of `PolicyGradient`."""
 
-    has_critic: ClassVar[bool] = False
+    # A server's log-probs are not quite the trainer's.
+    vllm_defaults: ClassVar = {"mismatch_correction": "token_truncate"}
 
-    advantage: Advantage = "group_mean"
-    """What a reward is compared with."""
-    advantage_scale: AdvantageScale = "group_std"
-    """Divide by the group's or the batch's standard deviation, or whiten over all tokens."""
-    advantage_eps: PositiveFloat = 1e-6
-    """Added to that standard deviation."""
-    gamma: Share = 1.0
-    """The discount per token, for `reward_to_go` and `gae`."""
-    baseline_decay: Share = 0.9
-    """How much of `running_mean`'s past each step keeps."""
     step_reward_coef: NonNegativeFloat = 1.0
     """The weight of a `step_scorer`'s rewards against the outcome's."""
     step_credit: StepCredit = "token"
@@ -57,9 +46,9 @@ class PolicyGradientConfig(AlgorithmConfig):
     kl_estimator: KLEstimator = "k3"
     """How the KL in the loss is estimated."""
     kl_target: PositiveFloat | None = None
-    """Adapt the coefficient of the KL in the reward, to reach this KL per answer."""
+    """Adapt the coefficient of the KL in the reward, to reach this KL per completion."""
     kl_horizon: PositiveInt = 10_000
-    """The answers over which that coefficient changes by at most about a fifth."""
+    """The completions over which that coefficient changes by at most about a fifth."""
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
     mismatch_correction: Correction | None = None
@@ -69,7 +58,7 @@ class PolicyGradientConfig(AlgorithmConfig):
     mismatch_max: PositiveFloat = 2.0
     """Their upper bound."""
     mask_truncated: bool = False
-    """Leave answers that were cut off out of the loss. They still shape the baseline."""
+    """Leave completions that were cut off out of the loss. They still shape the baseline."""
     overlong_buffer: Share = 0.0
     """Over this last share of `rollout.max_new_tokens`, a penalty grows from 0 to its full size."""
     overlong_penalty: PositiveFloat = 1.0
@@ -86,15 +75,21 @@ class PolicyGradientConfig(AlgorithmConfig):
     @model_validator(mode="before")
     @classmethod
     def _weigh_a_tree_by_tokens(cls, values: Any) -> Any:
-        is_tree = isinstance(values, dict) and values.get("advantage") == "siblings"
-        return {"aggregation": "token_mean", **values} if is_tree else values
+        name = values.get("advantage") if isinstance(values, dict) else None
+        with suppress(InputError):  # The field's own validator reports a wrong name.
+            if isinstance(name, str) and find_estimator(name).needs_tree:
+                return {"aggregation": "token_mean", **values}
+        return values
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        if (self.advantage == "gae") != self.has_critic:
-            raise ValueError("the advantage gae goes with a critic, which only ppo and vapo have.")
-        if self.advantage_scale.endswith("_std") and not self.compares_groups:
-            raise ValueError(f"with {self.advantage}, set advantage_scale to whiten or none.")
+        name, estimator = self.advantage, find_estimator(self.advantage)
+        if estimator.needs_critic and not self.has_critic:
+            raise ValueError(f"the advantage {name} needs a critic, which only ppo and vapo have.")
+        if self.has_critic and not estimator.needs_critic:
+            raise ValueError(f"the advantage {name} would leave the critic unused. Use gae.")
+        if self.advantage_scale.endswith("_std") and not estimator.compares_groups:
+            raise ValueError(f"with {name}, set advantage_scale to whiten or none.")
         if self.objective == "plain" and self.updates_per_step > 1:
             raise ValueError(
                 "the plain objective is right only for the first update from a rollout. "
@@ -102,17 +97,17 @@ class PolicyGradientConfig(AlgorithmConfig):
             )
         if self.objective == "sequence_product_clip" and self.aggregation != "sequence_mean":
             raise ValueError("sequence_product_clip has one loss per row: use sequence_mean.")
-        if self.advantage == "siblings" and self.objective.startswith("sequence"):
-            raise ValueError("siblings gives each step its own advantage: use a token objective.")
-        if self.advantage == "siblings" and self.aggregation == "sequence_mean":
-            raise ValueError("a tree's answers share steps, so siblings cannot use sequence_mean.")
+        if estimator.needs_tree and self.objective.startswith("sequence"):
+            raise ValueError(f"{name} gives each step its own advantage: use a token objective.")
+        if estimator.needs_tree and self.aggregation == "sequence_mean":
+            raise ValueError(f"a tree's rows share steps, so {name} cannot use sequence_mean.")
         if self.mismatch_min >= self.mismatch_max:
             raise ValueError("mismatch_min must be below mismatch_max.")
-        has_clip = self.objective != "plain"
+        has_clip, is_corrected = self.objective != "plain", self.mismatch_correction
         for is_used, reason, *keys in (
             (self.advantage_scale.endswith("_std"), "without a std", "advantage_eps"),
-            (self.advantage in ("reward_to_go", "gae"), f"with {self.advantage}", "gamma"),
-            (self.advantage == "running_mean", f"with {self.advantage}", "baseline_decay"),
+            ("gamma" in estimator.reads, f"with {name}", "gamma"),
+            ("baseline_decay" in estimator.reads, f"with {name}", "baseline_decay"),
             (has_clip, "with the plain objective", "clip_low", "clip_high", "dual_clip"),
             (self.objective != "clipped_weight", "with clipped_weight", "dual_clip"),
             (self.aggregation == "constant", f"with {self.aggregation}", "constant_length"),
@@ -120,12 +115,7 @@ class PolicyGradientConfig(AlgorithmConfig):
             (self.kl_in == "loss", "when kl_in is reward", "kl_estimator"),
             (self.kl_in == "reward", "when kl_in is loss", "kl_target"),
             (self.kl_target, "without kl_target", "kl_horizon"),
-            (
-                self.mismatch_correction,
-                "without mismatch_correction",
-                "mismatch_min",
-                "mismatch_max",
-            ),
+            (is_corrected, "without mismatch_correction", "mismatch_min", "mismatch_max"),
             (self.overlong_buffer, "when overlong_buffer is 0", "overlong_penalty"),
             (self.dynamic_sampling, "without dynamic_sampling", "dynamic_sampling_reward"),
         ):
@@ -135,12 +125,24 @@ class PolicyGradientConfig(AlgorithmConfig):
 
     @property
     def compares_groups(self) -> bool:
-        """Whether the baseline comes from the other answers to the same prompt."""
-        return self.advantage in ("group_mean", "leave_one_out", "siblings")
+        """Whether the baseline comes from the other completions of the same prompt."""
+        return find_estimator(self.advantage).compares_groups
 
     @property
     def needs_reference(self) -> bool:
         return self.kl_coef > 0
+
+    @property
+    def needs_sampler_logprobs(self) -> bool:
+        return self.mismatch_correction is not None
+
+    @property
+    def needs_tree(self) -> bool:
+        return find_estimator(self.advantage).needs_tree
+
+    @property
+    def masks_truncated(self) -> bool:
+        return self.mask_truncated
 
     @property
     def min_group_size(self) -> int:
@@ -149,3 +151,7 @@ class PolicyGradientConfig(AlgorithmConfig):
     @property
     def updates_per_step(self) -> int:
         return self.epochs * self.minibatches
+
+    def check_step_rewards(self, are_given: bool) -> None:
+        if not are_given:
+            self.reject_unused("without a step_scorer", "step_reward_coef", "step_credit")

@@ -12,14 +12,10 @@ from thinkrl.algorithms.advantages import gae, token_rewards
 from thinkrl.algorithms.aggregation import weighted_sum
 from thinkrl.algorithms.base import Saveable
 from thinkrl.algorithms.critic import check_critic_model, make_critic
+from thinkrl.algorithms.estimators.base import AdvantageEstimator, AdvantageScale
 from thinkrl.algorithms.objectives import value_objective
 from thinkrl.algorithms.policy_gradient import PolicyGradient
-from thinkrl.algorithms.policy_gradient_config import (
-    Advantage,
-    AdvantageScale,
-    KLPlace,
-    PolicyGradientConfig,
-)
+from thinkrl.algorithms.policy_gradient_config import KLPlace, PolicyGradientConfig
 from thinkrl.algorithms.step_credit import step_gae
 from thinkrl.config.settings import ModelName, Share
 from thinkrl.data.batch import Batch
@@ -34,7 +30,7 @@ class PPOConfig(PolicyGradientConfig):
 
     has_critic = True
 
-    advantage: Advantage = "gae"
+    advantage: str = "gae"
     advantage_scale: AdvantageScale = "whiten"
     kl_coef: NonNegativeFloat = 0.02
     kl_in: KLPlace = "reward"
@@ -73,6 +69,38 @@ class PPOConfig(PolicyGradientConfig):
     def check_model(self, model: ModelSource) -> None:
         check_critic_model(self.critic_model, model, self.critic_trust_remote_code)
 
+    def lambdas(self, lengths: Tensor) -> tuple[float | Tensor, float | Tensor]:
+        """Return GAE's lambda for the advantages and for the critic's targets."""
+        return self.gae_lambda, self.gae_lambda
+
+
+class GAE(AdvantageEstimator):
+    """Generalised advantage estimation from the critic's values, by token or by step."""
+
+    needs_critic = True
+    reads = ("gamma",)
+    config: PPOConfig
+
+    def estimate(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Tensor:
+        return _gae(self.config, batch, rewards, penalties, for_critic=False)[0]
+
+
+def _gae(
+    config: PPOConfig, batch: Batch, rewards: Tensor, penalties: Tensor, *, for_critic: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the advantages and the returns, under the policy's lambda or the critic's."""
+    mask, values = batch["loss_mask"], batch["old_values"]
+    per_token = token_rewards(rewards, mask, penalties)
+    if "step_rewards" in batch:
+        batch.require("step_ends")
+        ends, coef = batch["step_ends"].bool(), config.step_reward_coef
+        per_token = per_token + coef * torch.where(ends, batch["step_rewards"], 0)
+        if config.step_credit == "step":
+            lam = config.lambdas((ends & mask).sum(1))[for_critic]
+            return step_gae(per_token, values, ends, mask, config.gamma, lam)
+    advantages = gae(per_token, values, mask, config.gamma, config.lambdas(mask.sum(1))[for_critic])
+    return advantages, advantages + values
+
 
 ConfigT = TypeVar("ConfigT", bound=PPOConfig)
 
@@ -83,11 +111,8 @@ class PPO(PolicyGradient[ConfigT]):
     A token's reward is minus beta times its log-ratio to the reference, plus R on the last token.
     A = whiten(GAE) goes into the clipped objective, and the critic is fitted to GAE + V.
 
-    Args:
-        model: As for `Algorithm`.
-        ref_model: As for `Algorithm`.
-        critic: A sequence classifier with one label, in place of what the settings would make.
-        **options: As for `Algorithm`.
+    It takes the arguments of `Algorithm`, and a `critic`: a sequence classifier with one label, in
+    place of what the settings would make.
 
     Attributes:
         critic: A `ScalarPolicy`, or the `ValueHead` on the policy's trunk.
@@ -107,7 +132,6 @@ class PPO(PolicyGradient[ConfigT]):
         super().__init__(model, ref_model, **options)
 
     def setup(self) -> None:
-        """Make the critic."""
         super().setup()
         start = self.config.critic_model if self._given_critic is None else self._given_critic
         self.critic = make_critic(
@@ -137,29 +161,10 @@ class PPO(PolicyGradient[ConfigT]):
         scores = self.score(self.policy, batch, want).quantities
         return batch.with_columns(**{f"old_{name}": column for name, column in scores.items()})
 
-    def lambdas(self, lengths: Tensor) -> tuple[float | Tensor, float | Tensor]:
-        """Return GAE's lambda for the advantages and for the critic's targets."""
-        return self.config.gae_lambda, self.config.gae_lambda
-
     def add_advantages(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Batch:
         """Add `advantages`, and the critic's `returns`, which are taken before whitening."""
-        mask, values = batch["loss_mask"], batch["old_values"]
-        per_token = token_rewards(rewards, mask, penalties)
-        if "step_rewards" in batch:
-            batch.require("step_ends")
-            ends, coef = batch["step_ends"].bool(), self.config.step_reward_coef
-            per_token = per_token + coef * torch.where(ends, batch["step_rewards"], 0)
-            if self.config.step_credit == "step":
-                (advantages, _), (_, returns) = (
-                    step_gae(per_token, values, ends, mask, self.config.gamma, lam)
-                    for lam in self.lambdas((ends & mask).sum(1))
-                )
-                return batch.with_columns(advantages=advantages, returns=returns)
-        for_policy, for_critic = (
-            gae(per_token, values, mask, self.config.gamma, lam)
-            for lam in self.lambdas(mask.sum(1))
-        )
-        return batch.with_columns(advantages=for_policy, returns=for_critic + values)
+        _, returns = _gae(self.config, batch, rewards, penalties, for_critic=True)
+        return self._with_estimates(batch, rewards, penalties).with_columns(returns=returns)
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
         """Return the policy's loss plus the critic's."""

@@ -54,9 +54,8 @@ class PRM(Algorithm[PRMConfig]):
     def weigh(self, batch: Batch) -> Batch:
         """End each row at its last label, and add the `loss_weights` of a mean over steps."""
         is_needed = batch["loss_mask"].flip(1).cumsum(1).flip(1) > 0
-        batch = batch.with_columns(attention_mask=is_needed).select(
-            is_needed.any(1).nonzero()[:, 0]
-        )
+        batch = batch.with_columns(attention_mask=is_needed)
+        batch = batch.select(is_needed.any(1).nonzero()[:, 0])
         return batch.with_columns(loss_weights=loss_weights(batch["loss_mask"], "token_mean"))
 
     def loss(self, part: Batch) -> dict[str, Tensor]:

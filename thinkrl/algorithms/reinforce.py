@@ -1,20 +1,15 @@
 """REINFORCE (Williams, 1992)."""
 
 from thinkrl.algorithms.aggregation import Aggregation
+from thinkrl.algorithms.estimators.base import AdvantageScale
 from thinkrl.algorithms.policy_gradient import PolicyGradient
-from thinkrl.algorithms.policy_gradient_config import (
-    Advantage,
-    AdvantageScale,
-    KLPlace,
-    Objective,
-    PolicyGradientConfig,
-)
+from thinkrl.algorithms.policy_gradient_config import KLPlace, Objective, PolicyGradientConfig
 
 
 class ReinforceConfig(PolicyGradientConfig):
     """The plain policy gradient, with a moving baseline."""
 
-    advantage: Advantage = "running_mean"
+    advantage: str = "running_mean"
     advantage_scale: AdvantageScale = "none"
     objective: Objective = "plain"
     aggregation: Aggregation = "sequence_sum"

@@ -2,20 +2,16 @@
 
 from pydantic import NonNegativeFloat
 
+from thinkrl.algorithms.estimators.base import AdvantageScale
 from thinkrl.algorithms.kl import KLEstimator
 from thinkrl.algorithms.policy_gradient import PolicyGradient
-from thinkrl.algorithms.policy_gradient_config import (
-    Advantage,
-    AdvantageScale,
-    KLPlace,
-    PolicyGradientConfig,
-)
+from thinkrl.algorithms.policy_gradient_config import KLPlace, PolicyGradientConfig
 
 
 class ReinforcePPConfig(PolicyGradientConfig):
     """The defaults of the authors' library."""
 
-    advantage: Advantage = "reward_to_go"
+    advantage: str = "reward_to_go"
     advantage_scale: AdvantageScale = "whiten"
     kl_coef: NonNegativeFloat = 0.01
     kl_in: KLPlace = "reward"

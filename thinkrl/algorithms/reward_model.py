@@ -15,7 +15,7 @@ class RewardModelConfig(AlgorithmConfig):
 
     learning_rate: NonNegativeFloat = 9e-6
     margin: NonNegativeFloat = 0.0
-    """By how much a chosen answer should win. A batch's `margins` `[B]` are added to it."""
+    """By how much a chosen completion should win. A batch's `margins` `[B]` are added to it."""
     center_coef: NonNegativeFloat = 0.0
     """Pulls scores towards a mean of 0, which the loss alone leaves free (arXiv 2312.09244)."""
 
@@ -23,7 +23,7 @@ class RewardModelConfig(AlgorithmConfig):
 class RewardModel(PairAlgorithm[RewardModelConfig]):
     """Trains a scorer from preferences, for use as a reward or as a critic's start.
 
-    With r the model's one output at an answer's last token,
+    With r the model's one output at a completion's last token,
 
         loss = -log sigmoid(r_chosen - r_rejected - margin) + c (r_chosen + r_rejected)^2.
     """

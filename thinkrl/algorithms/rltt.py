@@ -96,7 +96,7 @@ class LoopWeights(nn.Module):
 
 
 class RLTT(PolicyGradient[RLTTConfig]):
-    """Gives every loop of a looped model credit for an answer, and not only the last.
+    """Gives every loop of a looped model credit for a completion, and not only the last.
 
     With A_i as in GRPO, and P_t the distribution that the head gives after loop t,
 

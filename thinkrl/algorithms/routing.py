@@ -6,7 +6,7 @@ adds its share in the pass that the algorithm makes of it, or else in a pass of 
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from thinkrl.algorithms.aggregation import weighted_sum
 from thinkrl.data.batch import Batch
 from thinkrl.engine.base import Engine, Trainable
-from thinkrl.engine.microbatching import share_of
+from thinkrl.engine.microbatching import split_for_rank
 from thinkrl.models.experts.balancing import BalancingLoss
 from thinkrl.models.experts.tally import ROW_NUMBERS, Tally
 from thinkrl.models.policies.base import Quantity
@@ -154,12 +154,9 @@ class Routing:
         policy = mixture.policy
         if torch.is_grad_enabled():
             self._all_counts(mixture)
-        share = share_of(batch, policy, self._max_tokens, self._engine)
-        for number, rows in enumerate(share.parts + share.idle_parts):
-            with ExitStack() as stack:
-                if number < len(share.parts):
-                    stack.enter_context(policy.mixture.tallying(tally))
-                zero = _zero_through(policy, batch.select(rows))
+        for part, counts in split_for_rank(batch, policy, self._max_tokens, self._engine).of(batch):
+            with policy.mixture.tallying(tally) if counts else nullcontext():
+                zero = _zero_through(policy, part)
             if torch.is_grad_enabled():
                 self._engine.backward(self.plus_latest(zero))
 
@@ -167,8 +164,8 @@ class Routing:
         return self.batch.select([row for row in range(self.batch.num_rows) if row not in rows])
 
     def _over_ranks(self, tally: Tally) -> Tally:
-        own = tally.on_the_host()
-        return Tally.total(self._engine.ranks.on_each(lambda: own, "counting the experts' tokens"))
+        own, ranks = tally.on_the_host(), self._engine.ranks
+        return Tally.total(ranks.all_gather(lambda: own, "counting the experts' tokens"))
 
 
 def _zero_through(policy: TransformerPolicy, rows: Batch) -> Tensor:

@@ -24,6 +24,10 @@ class SFTConfig(AlgorithmConfig):
     masking: MaskingConfig | None = None
     """For a diffusion model, which tokens are hidden and how they are weighed."""
 
+    @property
+    def needs_rank_head(self) -> bool:
+        return bool(self.masking and self.masking.rank_head)
+
     def check_model(self, model: ModelSource) -> None:
         if self.masking is not None and (reason := model.family.why_not("masking", model)):
             raise InputError(
@@ -45,7 +49,7 @@ class SFTConfig(AlgorithmConfig):
 
 
 class SFT(Algorithm[SFTConfig]):
-    """Imitates written answers. Rows are packed without padding, and never see each other.
+    """Imitates given completions. Rows are packed without padding, and never see each other.
 
     loss = the mean of -logprob over all the assistant's tokens in the update. A diffusion model
     gets the masked form of it: see `mask_answers`.

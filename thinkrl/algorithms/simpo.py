@@ -19,9 +19,9 @@ class SimPOConfig(AlgorithmConfig):
 
 
 class SimPO(PairAlgorithm[SimPOConfig]):
-    """Ranks answers by their mean log-prob, so it needs no reference.
+    """Ranks completions by their mean log-prob, so it needs no reference.
 
-    With r = beta log p(answer) / length,
+    With r = beta log p(completion) / length,
 
         loss = -log sigmoid(r_chosen - r_rejected - margin).
     """

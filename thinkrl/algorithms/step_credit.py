@@ -1,6 +1,5 @@
-"""Advantages for steps of reasoning: from their rewards, or from their place in a tree."""
+"""Advantages from the rewards of reasoning steps."""
 
-import statistics
 from typing import Literal
 
 import torch
@@ -55,43 +54,6 @@ def step_gae(
     step_rewards = _sum_by_step(torch.where(mask, rewards, 0), steps)
     advantages = gae(step_rewards, step_values, sizes > 0, gamma, lam)
     return advantages.gather(1, steps) * mask, (advantages + step_values).gather(1, steps) * mask
-
-
-def sibling_advantages(
-    rewards: Tensor, step_ids: Tensor, group_ids: Tensor, mask: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Give each step of a tree the value of its subtree, less the mean of its and its siblings'.
-
-    A leaf's value is its reward, and any other step's is the mean of its children's.
-
-    Args:
-        rewards: `[B]`, one for each leaf; NaN where there is none.
-        step_ids: `[B, T]`. The rows of a group give a step that they share the same number.
-        group_ids: `[B]`.
-        mask: `[B, T]`, the trained tokens.
-
-    Returns:
-        The advantages, and the mask with each shared step left in one row only; both `[B, T]`.
-    """
-    rows = rewards.isfinite().nonzero()[:, 0].tolist()
-    paths = {
-        row: (int(group_ids[row]), *step_ids[row][step_ids[row] > 0].unique_consecutive().tolist())
-        for row in rows
-    }
-    values = {paths[row]: float(rewards[row]) for row in rows}
-    for depth in range(max(map(len, values), default=0), 1, -1):
-        siblings: dict[tuple[int, ...], list[float]] = {}
-        for node in (node for node in values if len(node) == depth):
-            siblings.setdefault(node[:-1], []).append(values[node])
-        values |= {parent: statistics.mean(children) for parent, children in siblings.items()}
-    advantages, once = torch.zeros_like(mask, dtype=rewards.dtype), torch.zeros_like(mask)
-    counted: set[tuple[int, ...]] = set()
-    for row in (row for row in rows if mask[row].any()):
-        for node in {paths[row][: depth + 1] for depth in range(1, len(paths[row]))} - counted:
-            counted.add(node)
-            tokens = mask[row] & (step_ids[row] == node[-1])
-            advantages[row, tokens], once[row, tokens] = values[node] - values[node[:-1]], True
-    return advantages, once
 
 
 def _step_of_token(step_ends: Tensor) -> Tensor:

@@ -24,9 +24,13 @@ class VAPOConfig(PPOConfig):
     critic_lambda: Share = 1.0
     """The lambda of the critic's targets. At 1 they are the plain returns."""
     nll_coef: NonNegativeFloat = 0.1
-    """The weight of the language-model loss on correct answers."""
+    """The weight of the language-model loss on correct completions."""
     correct_above: float = 0.5
-    """An answer is correct if its reward is above this."""
+    """A completion is correct if its reward is above this."""
+
+    def lambdas(self, lengths: Tensor) -> tuple[Tensor, float]:
+        adaptive = 1 - 1 / (self.gae_alpha * lengths.double())
+        return adaptive.clamp(min=self.gae_lambda), self.critic_lambda
 
 
 class VAPO(PPO[VAPOConfig]):
@@ -34,21 +38,17 @@ class VAPO(PPO[VAPOConfig]):
 
     1. Value pretraining: the critic first learns alone (`critic_warmup_steps`).
     2. Decoupled GAE: its targets use lambda = 1, so that a final reward reaches early tokens.
-    3. Length-adaptive GAE: the policy's lambda is 1 - 1 / (alpha L), for an answer of L tokens.
+    3. Length-adaptive GAE: the policy's lambda is 1 - 1 / (alpha L), for a completion of L tokens.
     4. Clip-higher, as in DAPO.
     5. A loss that is a mean over tokens, as in DAPO.
-    6. A language-model loss on correct answers, which are rare and worth imitating.
-    7. Group sampling: fewer prompts with several answers each (`rollout.samples_per_prompt`).
+    6. A language-model loss on correct completions, which are rare and worth imitating.
+    7. Group sampling: fewer prompts with several completions each (`rollout.samples_per_prompt`).
     """
 
     config_class = VAPOConfig
 
-    def lambdas(self, lengths: Tensor) -> tuple[Tensor, float]:
-        adaptive = 1 - 1 / (self.config.gae_alpha * lengths.double())
-        return adaptive.clamp(min=self.config.gae_lambda), self.config.critic_lambda
-
     def weigh(self, batch: Batch) -> Batch:
-        """Also fix the weights of a mean over the tokens of correct answers."""
+        """Also fix the weights of a mean over the tokens of correct completions."""
         correct = batch["loss_mask"] & (batch["rewards"] > self.config.correct_above)[:, None]
         weights = loss_weights(correct, "token_mean")
         return super().weigh(batch.with_columns(nll_weights=weights))

@@ -221,11 +221,16 @@ def _split(
     return rows, replace(record, held_out_keys=record.held_out_keys.union(now))
 
 
+def num_to_hold_out(config: DataConfig, num_rows: int) -> int:
+    """Return how many of the rows of `data.train` to evaluate on, if they are split."""
+    return min(config.eval_rows, num_rows // _HOLD_OUT_ONE_IN)
+
+
 def _choose_held_out(keys: NDArray[np.int64], config: DataConfig) -> NDArray[np.bool_]:
     """Choose whole prompts, so that no held-out row shares its prompt with a training row."""
     if config.eval is None or eval_source_of(config) is not None:
         return np.zeros(len(keys), dtype=bool)
-    wanted = min(config.eval_rows, len(keys) // _HOLD_OUT_ONE_IN)
+    wanted = num_to_hold_out(config, len(keys))
     ranked = np.sort(keys)
     is_held_out: NDArray[np.bool_] = np.isin(keys, ranked[:wanted]) & (keys < ranked[-1])
     if num_rows := int(is_held_out.sum()):

@@ -24,25 +24,15 @@ class Finding:
     message: str
 
 
-def diagnose(history: Iterable[Mapping[str, float]], config: Mapping[str, Any]) -> list[Finding]:
-    """Return each symptom of a run once, in the order in which they appeared.
-
-    Args:
-        history: The lines of `metrics.jsonl`.
-        config: The content of `config.yaml`.
-    """
-    return Diagnosis(config, history).findings
-
-
 class Diagnosis:
     """A `Tracker` that warns of each symptom when it appears. Its memory does not grow.
 
     Args:
         config: The run's config, as a plain dict.
-        history: The lines that the run logged before it was resumed. Their symptoms are known.
+        history: The lines of `metrics.jsonl` so far. Their symptoms are found without a warning.
 
     Attributes:
-        findings: The symptoms so far.
+        findings: Each symptom once, in the order in which they appeared.
     """
 
     def __init__(

@@ -10,7 +10,7 @@ from thinkrl.config.train import DIAGNOSES
 from thinkrl.diagnostics.trends import Evaluation, Trends
 
 # A model that solves 3% of its problems goes this long without a success once in 2,400 tries.
-FLAT_ANSWERS = 256
+FLAT_COMPLETIONS = 256
 _FLAT_GROUPS = 64
 MOST = 0.5
 # Rounding in bfloat16 stays below the first, and the second is what stops a run on vLLM.
@@ -19,14 +19,14 @@ _LARGE_GAP = 0.15
 
 
 def cut_off(run: Trends) -> str | None:
-    """Most answers reach the token limit."""
-    # A healthy run often starts with most answers cut off, and learns to end them in a few steps.
-    num_answers = run.step * run.prompts_per_step * run.group_size
-    is_early = run.step < 10 and (run.step != run.setting("train.steps") or num_answers < 40)
+    """Most completions reach the token limit."""
+    # A healthy run often starts with most completions cut off, and soon learns to end them.
+    num_completions = run.step * run.prompts_per_step * run.group_size
+    is_early = run.step < 10 and (run.step != run.setting("train.steps") or num_completions < 40)
     if not (share := _share_above(0.95 if is_early else MOST, run, "rollout/truncated")):
         return None
     return (
-        f"Most answers are cut off ({share:.0%}), so the reward sees few finished ones. Raise "
+        f"Most completions are cut off ({share:.0%}), so the reward sees few finished ones. Raise "
         "rollout.max_new_tokens, or set rollout.stop if the model never ends its turn."
     )
 
@@ -52,22 +52,22 @@ def _share_above(limit: float, run: Trends, name: str) -> float | None:
 def flat_rewards(run: Trends) -> str | None:
     """No reward differs from its baseline, for long or for the whole of a short run."""
     num_groups = run.num_flat_groups
-    is_long = num_groups >= _FLAT_GROUPS and num_groups * run.group_size >= FLAT_ANSWERS
+    is_long = num_groups >= _FLAT_GROUPS and num_groups * run.group_size >= FLAT_COMPLETIONS
     is_whole_run = run.num_flat_steps == run.step == run.setting("train.steps")
     if run.num_flat_steps < 3 or not (is_long or is_whole_run) or run.setting("step_scorer"):
         return None
-    answers = "all the answers to a prompt" if run.compares_groups else "all answers"
+    which = "all the completions of a prompt" if run.compares_groups else "all completions"
     return (
-        f"For {run.num_flat_steps} steps, {answers} have got the same reward (the mean is "
+        f"For {run.num_flat_steps} steps, {which} have got the same reward (the mean is "
         f"{run.line['reward/mean']:.3g}), so there is nothing to learn from. Read samples.jsonl. "
-        "If the reward misreads the answers, fix rewards. If the task is too hard or too easy, "
+        "If the reward misreads the completions, fix rewards. If the task is too hard or too easy, "
         "change data.train, or raise rollout.samples_per_prompt."
     )
 
 
 def entropy_collapse(run: Trends) -> str | None:
     """The policy has become all but deterministic."""
-    # A sampler without log-probs, such as a diffusion model's, leaves only the answers to go by.
+    # A sampler without log-probs, such as a diffusion model's, leaves only the text to go by.
     has_logprobs = "rollout/entropy" in run.line
     entropy = run["rollout/entropy" if has_logprobs else "rollout/answer_entropy"]
     if not entropy.now < min(0.1, entropy.start / 10):
@@ -77,8 +77,7 @@ def entropy_collapse(run: Trends) -> str | None:
     )
     return (
         f"The entropy has collapsed, from {entropy.start:.2g} to {entropy.now:.2g}: the model has "
-        f"stopped trying other answers. Unless the task is solved, lower algorithm.learning_rate"
-        f"{bonus}."
+        f"stopped exploring. Unless the task is solved, lower algorithm.learning_rate{bonus}."
     )
 
 
@@ -109,7 +108,7 @@ def sampler_drift(run: Trends) -> str | None:
         fix = "Set model.dtype=float32 or model.fast_path=false; `thinkrl check` compares them."
     return (
         f"The sampler has drifted from the trainer: their log-probs differ by {gap.lasting:.2g} "
-        f"per token, so the answers are not those of the model that is trained. {fix}"
+        f"per token, so the completions are not those of the model that is trained. {fix}"
     )
 
 
@@ -174,7 +173,7 @@ def _noise(run: Trends) -> float:
 
 
 def runaway_length(run: Trends) -> str | None:
-    """Answers grow into the limit, or grow for no gain. Growth that pays and fits is healthy."""
+    """Completions grow into the limit, or for no gain. Growth that pays and fits is healthy."""
     length, cut, reward = run["rollout/length"], run["rollout/truncated"], run["reward/mean"]
     if length.now > 1.5 * length.start and cut.now > cut.start + 0.25:
         harm = f"{cut.now:.0%} are now cut off"
@@ -185,9 +184,9 @@ def runaway_length(run: Trends) -> str | None:
     has_buffer = run.setting("algorithm.overlong_buffer") is not None
     fix = "set algorithm.overlong_buffer" if has_buffer else "add a length penalty to rewards"
     return (
-        f"The length is running away: answers have grown from {length.start:.0f} to "
+        f"The length is running away: completions have grown from {length.start:.0f} to "
         f"{length.now:.0f} tokens, and {harm}. If the reward pays for padding, fix it or {fix}. "
-        "If the longer answers are better, raise rollout.max_new_tokens."
+        "If the longer completions are better, raise rollout.max_new_tokens."
     )
 
 
@@ -198,7 +197,7 @@ def failing_rewards(run: Trends) -> str | None:
             label = name.removeprefix("reward/").removesuffix("/failures")
             return (
                 f"Reward '{label}' keeps failing, on at least {run[name].lasting:.0%} of the "
-                "answers that it applies to. They are not trained on, so the model is never "
+                "completions that it applies to. They are not trained on, so the model is never "
                 "corrected for them. The reasons are under 'failures' in samples.jsonl: fix that "
                 "entry of rewards, or lower train.max_reward_failure_rate to stop at such a step."
             )
@@ -219,13 +218,13 @@ def failing_tools(run: Trends) -> str | None:
 
 
 def unscored_rows(run: Trends) -> str | None:
-    """Every reward abstains on a part of the answers. If it is on all, that is `no_scores`."""
+    """Every reward abstains on a part of the completions. If it is on all, that is `no_scores`."""
     share = _share_above(0.1, run, "reward/abstained")
     if not share or run["reward/unscored"].lasting == 1:
         return None
     return (
-        f"No reward scores {share:.0%} of the answers, so they are sampled and never trained on. "
-        "Check 'only' in rewards, and when your functions return None."
+        f"No reward scores {share:.0%} of the completions, so they are sampled and never trained "
+        "on. Check 'only' in rewards, and when your functions return None."
     )
 
 
@@ -234,8 +233,8 @@ def no_scores(run: Trends) -> str | None:
     if run["reward/unscored"].lasting != 1:
         return None
     return (
-        "No answer is getting a score, so nothing is trained. Check that the function in rewards "
-        "returns a number, and not None."
+        "No completion is getting a score, so nothing is trained. Check that the function in "
+        "rewards returns a number, and not None."
     )
 
 

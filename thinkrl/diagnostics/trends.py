@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 _MIN_STEPS = 3
-# Prompts differ more than the answers to one, so a window is sized by its prompts.
+# Prompts differ more than the completions of one, so a window is sized by its prompts.
 _PROMPTS_IN_A_WINDOW = 32
 _FOLLOWED = {
     *("kl", "mismatch_gap", "reward/mean", "reward/std", "reward/unscored"),
@@ -102,7 +102,8 @@ class Trends:
 
     @property
     def compares_groups(self) -> bool:
-        """Whether the baseline comes from the other answers to the same prompt."""
+        """Whether the baseline is known to come from the other completions of the same prompt."""
+        # A report imports no estimator. For any other, flat means that all rewards are equal.
         return self.setting("algorithm.advantage") in ("group_mean", "leave_one_out", "siblings")
 
     def add(self, step: int, metrics: Mapping[str, float | None]) -> None:
@@ -114,7 +115,7 @@ class Trends:
             if name in _FOLLOWED or name.startswith("tools/"):
                 self[name].add(value)
             elif name.endswith("/failures"):
-                # Older logs do not say how many answers a reward applied to.
+                # Older logs do not say how many completions a reward applied to.
                 applied = name.removesuffix("failures") + "applied"
                 if num_applied := self.line.get(applied, num_groups * self.group_size):
                     self[name].add(value / num_applied)

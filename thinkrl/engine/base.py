@@ -1,8 +1,9 @@
-"""How gradients are applied."""
+"""The interface of an engine, and what all engines share: AdamW, clipping and their state."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -46,10 +47,8 @@ class Trainable:
     learning_rate: float
 
 
-class Engine:
-    """Accumulates gradients and applies them, with all the weights on every rank.
-
-    That is one device, or DDP. The engines that shard the weights are subclasses.
+class Engine(ABC):
+    """Accumulates gradients and applies them. A subclass says how the ranks divide that work.
 
     Args:
         trainables: What to train, by name. The first one's metrics have no prefix. A weight that
@@ -59,7 +58,7 @@ class Engine:
         ranks: The processes that share the work.
 
     Attributes:
-        in_lockstep: Whether the ranks talk during a pass, so that each must make as many.
+        in_lockstep: Whether a pass has collectives in it, so that all ranks must make as many.
     """
 
     in_lockstep: ClassVar[bool] = False
@@ -93,7 +92,7 @@ class Engine:
         self._losses: list[Tensor] = []
 
     def backward(self, loss: Tensor) -> None:
-        """Add the gradient of one part's weighted loss."""
+        """Add the gradient of one micro-batch's weighted loss."""
         self._drop_foreign_gradients()
         self._losses.append(loss.detach())
         self._backward(loss * self._scale.value)
@@ -108,7 +107,7 @@ class Engine:
         """
         self._drop_foreign_gradients()
         own_is_finite = all(loss.isfinite() for loss in self._losses)
-        is_finite = all(self.ranks.on_each(lambda: own_is_finite, "updating the weights"))
+        is_finite = all(self.ranks.all_gather(lambda: own_is_finite, "updating the weights"))
         norms = self._update(frozen, is_allowed=is_finite)
         self._losses.clear()
         was_applied = is_finite and all(map(math.isfinite, norms.values()))
@@ -137,13 +136,15 @@ class Engine:
         for name, group in self._groups.items():
             group["lr"] = self._trainables[name].learning_rate * factor
 
+    @abstractmethod
     def whole(self, weight: Tensor) -> Tensor:
-        """Return all of a weight that may be sharded. Every rank must call it."""
-        return weight.detach()
+        """Return a weight detached and in full, all-gathered if sharded. All ranks must call it."""
 
-    @contextmanager
-    def unsharded(self, module: ModuleT, *, to_save: bool = False) -> Iterator[ModuleT]:
-        """Yield a trainable with its whole weights, for a rank to run without the others.
+    @abstractmethod
+    def unsharded(
+        self, module: ModuleT, *, to_save: bool = False
+    ) -> AbstractContextManager[ModuleT]:
+        """Yield a trainable with its full weights, for a rank to run without the others.
 
         Every rank must call it. For one module, the same object is yielded each time.
 
@@ -151,7 +152,6 @@ class Engine:
             module: The module of a trainable.
             to_save: Only the main rank needs the weights, and they may be on the CPU.
         """
-        yield module
 
     def state_dict(self) -> dict[str, Any]:
         """Return the trained weights and the optimiser's state, by the name of each weight."""
@@ -181,9 +181,27 @@ class Engine:
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
 
+    @abstractmethod
     def _update(self, frozen: Collection[str], *, is_allowed: bool) -> dict[str, float]:
         """Apply and clear the gradient, and return each trainable's norm before clipping."""
-        gradients = {name: self._summed_gradients(name, name in frozen) for name in self._groups}
+
+    def _gradients(self, frozen: Collection[str]) -> list[Tensor]:
+        """Drop the gradients of the `frozen` trainables, and return the others."""
+        for name, weights in self._weights.items():
+            for weight in weights.values():
+                if name in frozen:
+                    weight.grad = None
+                elif weight.grad is None:
+                    # No row reached it, so its gradient is zero, as in a padded batch. AdamW
+                    # would skip it, and the update would depend on which rows were left out.
+                    weight.grad = torch.zeros_like(weight)
+        return _gradients_of(self._named_weights())
+
+    def _clip_and_step(self, frozen: Collection[str], *, is_allowed: bool) -> dict[str, float]:
+        """Finish `_update`, once the gradients are summed over the ranks."""
+        gradients = {name: _gradients_of(weights) for name, weights in self._weights.items()}
+        for tensors in gradients.values():
+            self._scale.unscale(tensors)
         hooks = () if next(iter(self._groups)) in frozen else self._hooks
         for hook in hooks:
             hook.before_update()
@@ -194,25 +212,6 @@ class Engine:
                 hook.after_update()
         self.optimizer.zero_grad()
         return norms
-
-    def _summed_gradients(self, name: str, is_frozen: bool) -> list[Tensor]:
-        gradients = []
-        for weight in self._weights[name].values():
-            # A weight that no row reached has a zero gradient, as it would in a padded batch.
-            # AdamW would skip it, and the update would depend on which rows were left out.
-            if is_frozen:
-                weight.grad = None
-                continue
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-            gradients.append(weight.grad)
-        self._add_up(gradients)
-        self._scale.unscale(gradients)
-        return gradients
-
-    def _add_up(self, gradients: list[Tensor]) -> None:
-        # Once per update, so ranks may make different numbers of passes and need no idle ones.
-        self.ranks.add_up(gradients, "adding up gradients")
 
     def _clip(self, gradients: list[Tensor]) -> float:
         norm = self._norm(gradients)
@@ -265,6 +264,10 @@ def norm_of(tensors: Sequence[Tensor]) -> Tensor:
         for piece in (t.flatten().split(2**20) if type(t) is Tensor and t.is_cpu else [t])
     ]
     return nn.utils.get_total_norm(pieces)
+
+
+def _gradients_of(weights: Mapping[str, nn.Parameter]) -> list[Tensor]:
+    return [weight.grad for weight in weights.values() if weight.grad is not None]
 
 
 def _weights_by_owner(trainables: Mapping[str, Trainable]) -> dict[str, dict[str, nn.Parameter]]:

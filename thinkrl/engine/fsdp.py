@@ -1,6 +1,6 @@
 """FSDP2 (arXiv 2304.11277): each layer's weights are gathered only while it runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from thinkrl.engine.base import OptimizerConfig, Trainable
 from thinkrl.engine.ranks import Ranks
-from thinkrl.engine.sharded import ShardedEngine, call, score_through
+from thinkrl.engine.sharded import ShardedEngine, ShardingRoot
 from thinkrl.models.patching import checkpointable_layers
 from thinkrl.models.policies.base import Policy
 from thinkrl.utils.errors import ThinkRLError
@@ -19,15 +19,8 @@ from thinkrl.utils.errors import ThinkRLError
 class FSDPEngine(ShardedEngine):
     """Shards the weights, gradients and moments of every policy.
 
-    An adapter is small, so it stays whole on each rank over its sharded base. peft's own code
+    An adapter is small, so it is replicated on each rank over its sharded base. peft's own code
     then works on it unchanged.
-
-    Args:
-        trainables: As for `Engine`. They may still be on the CPU.
-        config: As for `Engine`.
-        policies: As for `Engine`.
-        ranks: As for `Engine`.
-        device: This rank's device.
     """
 
     def __init__(
@@ -41,13 +34,12 @@ class FSDPEngine(ShardedEngine):
     ) -> None:
         self._device = device
         modules = [trainable.module for trainable in trainables.values()]
-        self._make_twins(modules)
+        self._make_replicas(modules)
         mesh = init_device_mesh(device.type, (ranks.count,))
         for policy in policies[1:]:
             _give_own_parameters(policy, policies[0])
-        for policy in policies:
-            _shard(policy, mesh)
-        for module in (*modules, *policies):
+        roots = [_shard(policy, mesh) for policy in policies]
+        for module in (*modules, *roots):
             module.to(device)
         super().__init__(trainables, config, policies, ranks=ranks)
 
@@ -55,11 +47,14 @@ class FSDPEngine(ShardedEngine):
         weight = weight.detach()
         return weight.full_tensor() if isinstance(weight, DTensor) else weight
 
-    def _add_up(self, gradients: list[Tensor]) -> None:
-        super()._add_up([gradient for gradient in gradients if not isinstance(gradient, DTensor)])
+    def _update(self, frozen: Collection[str], *, is_allowed: bool) -> dict[str, float]:
+        gradients = self._gradients(frozen)
+        replicated = [gradient for gradient in gradients if not isinstance(gradient, DTensor)]
+        self.ranks.all_reduce(replicated, "all-reducing gradients")
         # FSDP has averaged the others. Gloo lacks the reduction that would make it sum them.
         if sharded := [gradient for gradient in gradients if isinstance(gradient, DTensor)]:
             torch._foreach_mul_([gradient.to_local() for gradient in sharded], self.ranks.count)
+        return self._clip_and_step(frozen, is_allowed=is_allowed)
 
     def _placed_like(self, weight: Tensor, value: Tensor) -> Tensor:
         if not isinstance(weight, DTensor):
@@ -77,12 +72,13 @@ def _give_own_parameters(policy: Policy, other: Policy) -> None:
             layer.register_parameter(name, own.get(weight, weight))
 
 
-def _shard(policy: Policy, mesh: DeviceMesh) -> None:
+def _shard(policy: Policy, mesh: DeviceMesh) -> ShardingRoot:
     is_adapted = getattr(policy, "is_adapted", False)
     whole = {weight for weight in policy.parameters() if is_adapted and weight.requires_grad}
-    vars(policy)["forward"] = call
-    for unit in (*reversed(checkpointable_layers(policy)), policy):
+    root = ShardingRoot([policy])
+    for unit in (*reversed(checkpointable_layers(policy)), root):
         fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
-    score_through(policy, policy)
+    policy.set_score_hook(root.__call__)
     if not any(isinstance(weight, DTensor) for weight in policy.parameters()):
         raise ThinkRLError(f"FSDP was asked for, but sharded none of {type(policy).__name__}.")
+    return root

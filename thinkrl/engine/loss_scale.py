@@ -5,13 +5,13 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-_START, _UPDATES_BETWEEN_RISES = 2.0**14, 200
+_START, _GROWTH_INTERVAL = 2.0**14, 200
 
 
 class LossScale:
     """The factor that a loss is multiplied by before its backward pass.
 
-    torch's `GradScaler` drops an update that overflows. Rollouts are too dear for that, so here
+    torch's `GradScaler` drops an update that overflows. Rollouts cost too much for that, so here
     the scale is lowered and the gradient is taken again.
 
     Attributes:
@@ -41,7 +41,7 @@ class LossScale:
             self.value = self._settled
         elif self._is_enabled:
             self._num_calm_updates += 1
-            if self._num_calm_updates % _UPDATES_BETWEEN_RISES == 0:
+            if self._num_calm_updates % _GROWTH_INTERVAL == 0:
                 self.value *= 2
             self._settled = self.value
 

@@ -1,10 +1,12 @@
-"""The processes of one job, and the few ways in which they talk."""
+"""The processes of one job, and their collectives."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -15,6 +17,8 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _SHARED_MARK = "is_on_all_ranks"
+# The default of torch's own DDP.
+_BUCKET_BYTES = 25 * 2**20
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Ranks:
         """The same ranks, for a thread whose calls must not pair up with the main thread's."""
         return Ranks(self.index, self.count, self.background_messages)
 
-    def on_each(self, work: Callable[[], Result], phase: str) -> list[Result]:
+    def all_gather(self, work: Callable[[], Result], phase: str) -> list[Result]:
         """Run `work` on every rank, and give every rank all the results, in rank order.
 
         Args:
@@ -89,28 +93,36 @@ class Ranks:
 
     def on_main(self, work: Callable[[], Result], phase: str) -> Result:
         """Run `work` on the main rank alone, and give every rank its result."""
-        results: list[Any] = self.on_each(work if self.is_main else lambda: None, phase)
+        results: list[Any] = self.all_gather(work if self.is_main else lambda: None, phase)
         main: Result = results[0]
         return main
 
-    def look_for_a_signal(self) -> None:
+    def check_signals(self) -> None:
         """In a `stoppable` block, stop all the ranks if any has been signalled."""
-        self.on_each(lambda: None, "looking for a signal")
+        self.all_gather(lambda: None, "checking for signals")
 
     def spread(
         self, work: Callable[[Sequence[Item]], Sequence[Result]], items: Sequence[Item], phase: str
     ) -> list[Result]:
-        """Return `work(items)`, with each rank working on a stretch of the items."""
+        """Return `work(items)`, with each rank working on a contiguous slice of the items."""
         start, stop = (len(items) * i // self.count for i in (self.index, self.index + 1))
-        shares = self.on_each(lambda: work(items[start:stop]) if start < stop else [], phase)
+        shares = self.all_gather(lambda: work(items[start:stop]) if start < stop else [], phase)
         return [result for share in shares for result in share]
 
-    def add_up(self, tensors: Sequence[Tensor], phase: str) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor], phase: str) -> None:
         """Replace each tensor, in place, with its sum over the ranks."""
-        if self.count > 1:
-            with _waiting(phase):
-                for transfer in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
-                    transfer.wait()
+        if self.count == 1:
+            return
+        with _waiting(phase):
+            for bucket in _buckets(tensors):
+                if len(bucket) == 1:
+                    dist.all_reduce(bucket[0])
+                    continue
+                flat = torch.cat([tensor.flatten() for tensor in bucket])
+                dist.all_reduce(flat)
+                sums = flat.split([tensor.numel() for tensor in bucket])
+                for tensor, total in zip(bucket, sums, strict=True):
+                    tensor.copy_(total.view_as(tensor))
 
 
 ALONE = Ranks()
@@ -118,6 +130,20 @@ ALONE = Ranks()
 
 class RankError(ThinkRLError):
     """Another process of the job has failed, died or fallen silent."""
+
+
+def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Group neighbours of one dtype and device, as each collective has a fixed latency."""
+    for _, alike in groupby(tensors, lambda tensor: (tensor.dtype, tensor.device)):
+        bucket: list[Tensor] = []
+        size = 0
+        for tensor in alike:
+            if bucket and size + tensor.nbytes > _BUCKET_BYTES:
+                yield bucket
+                bucket, size = [], 0
+            bucket.append(tensor)
+            size += tensor.nbytes
+        yield bucket
 
 
 @contextmanager

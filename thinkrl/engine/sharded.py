@@ -1,4 +1,4 @@
-"""What FSDP and DeepSpeed share: plain stand-ins for the modules whose weights they shard."""
+"""What FSDP and DeepSpeed share: a root to hook into, and unsharded replicas of the modules."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -9,48 +9,49 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from thinkrl.data.batch import Batch
 from thinkrl.engine.base import Engine, ModuleT
-from thinkrl.models.policies.base import Policy, Quantity, Scores
 
 
 class ShardedEngine(Engine):
-    """An engine whose ranks each hold a slice of the weights, or of the optimiser's state."""
+    """An engine whose ranks each hold a slice of the weights, or of the optimiser's state.
+
+    It takes the arguments of `Engine`, whose modules may still be on the CPU, and its `device`.
+    """
 
     in_lockstep = True
-    _twins: dict[int, Any]
+    _replicas: dict[int, Any]
     _device: torch.device
 
-    def _make_twins(self, modules: Sequence[nn.Module]) -> None:
+    def _make_replicas(self, modules: Sequence[nn.Module]) -> None:
         """Copy the modules without their weights. It must come before any hooks are added."""
-        stand_ins: dict[int, Any] = {}
+        placeholders: dict[int, Any] = {}
         for layer in nn.ModuleList(modules).modules():
             for weight in layer.parameters(recurse=False):
-                stand_ins[id(weight)] = nn.Parameter(weight.new_empty(0), weight.requires_grad)
+                placeholders[id(weight)] = nn.Parameter(weight.new_empty(0), weight.requires_grad)
             # AdaLoRA notes there what it has pruned, which saving must know.
             if (adapters := vars(layer).get("peft_config")) is not None:
-                stand_ins[id(adapters)] = adapters
-        twins = copy.deepcopy(list(modules), stand_ins)
-        self._twins = {id(m): t.to(self._device) for m, t in zip(modules, twins, strict=True)}
+                placeholders[id(adapters)] = adapters
+        replicas = copy.deepcopy(list(modules), placeholders)
+        self._replicas = {id(m): t.to(self._device) for m, t in zip(modules, replicas, strict=True)}
 
     @contextmanager
     def unsharded(self, module: ModuleT, *, to_save: bool = False) -> Iterator[ModuleT]:
-        """Fill the module's twin for the block. It has no hooks, so no rank waits for another."""
-        twin = self._twins.get(id(module))
-        if twin is None or not isinstance(module, nn.Module):
+        """Fill the module's replica, which has no hooks, so that no rank waits for another."""
+        replica = self._replicas.get(id(module))
+        if replica is None or not isinstance(module, nn.Module):
             yield module
             return
-        narrow = {} if to_save else _autocast_dtypes(twin)
-        for name, placeholder in twin.named_parameters():
+        narrow = {} if to_save else _autocast_dtypes(replica)
+        for name, placeholder in replica.named_parameters():
             whole = self.whole(module.get_parameter(name))
             if not to_save:
                 placeholder.data = whole.to(narrow.get(placeholder, whole.dtype))
             elif self.ranks.is_main:
                 placeholder.data = whole.cpu()
         try:
-            yield twin
+            yield replica
         finally:
-            for placeholder in twin.parameters():
+            for placeholder in replica.parameters():
                 placeholder.data = placeholder.new_empty(0, device=self._device)
 
     def _for_saving(self, tensor: Tensor) -> Callable[[], Tensor]:
@@ -70,16 +71,9 @@ def _autocast_dtypes(module: nn.Module) -> dict[Tensor, torch.dtype]:
     return {weight: dtype for weight, is_linear in linear.items() if is_linear}
 
 
-def call(work: Callable[[], Any]) -> Any:
-    """The `forward` of a module that exists to fire its hooks around any work."""
-    return work()
+class ShardingRoot(nn.ModuleList):
+    """The module that FSDP or DeepSpeed wraps. Calling it fires their hooks around any work."""
 
-
-def score_through(policy: Policy, root: nn.Module) -> None:
-    """Make `policy.score` run inside a call of `root`, whose hooks gather the weights."""
-    score = policy.score
-
-    def routed(batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
-        return Scores(root(lambda: score(batch, want).quantities))
-
-    vars(policy)["score"] = routed
+    def forward(self, work: Callable[[], Any]) -> Any:
+        """Return `work()`."""
+        return work()

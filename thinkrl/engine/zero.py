@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from thinkrl.engine.base import OptimizerConfig, Trainable, norm_of
 from thinkrl.engine.ranks import Ranks
-from thinkrl.engine.sharded import ShardedEngine, call, score_through
-from thinkrl.models.attention.fast_path_check import exact_length
+from thinkrl.engine.sharded import ShardedEngine, ShardingRoot
 from thinkrl.models.policies.base import Policy
 from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.models.policies.transformer import TransformerPolicy
@@ -25,16 +24,9 @@ _MAX_BUCKET = 2**27
 class DeepSpeedEngine(ShardedEngine):
     """Runs every policy and trainable under one DeepSpeed engine.
 
-    DeepSpeed steps the optimiser once for each trainable, on this rank's flat slice of it. That
-    step is replaced, so that clipping, freezing and loss scaling are those of every other engine.
-
-    Args:
-        trainables: As for `Engine`. They may still be on the CPU.
-        config: As for `Engine`.
-        policies: As for `Engine`.
-        ranks: As for `Engine`.
-        device: This rank's device.
-        settings: A DeepSpeed config, from `deepspeed_settings`.
+    DeepSpeed steps the optimiser once for each trainable, on this rank's flat slice of it. Hooks
+    on that step make clipping, freezing and loss scaling those of every other engine. `settings`
+    is a DeepSpeed config, from `deepspeed_settings`.
     """
 
     def __init__(
@@ -51,16 +43,17 @@ class DeepSpeedEngine(ShardedEngine):
         self._deepspeed = _import_deepspeed(device)
         self._shards_weights = settings["zero_optimization"]["stage"] == 3
         modules = [trainable.module for trainable in trainables.values()]
-        self._make_twins(modules if self._shards_weights else [])
+        self._make_replicas(modules if self._shards_weights else [])
         super().__init__(trainables, config, policies, ranks=ranks)
-        self._adam_step = self.optimizer.step
-        vars(self.optimizer)["step"] = self._step_slices
+        self.optimizer.register_step_pre_hook(self._before_step)
+        self.optimizer.register_step_post_hook(self._after_step)
         self._held: Collection[str] = ()
+        self._hidden_gradients: dict[Tensor, Tensor] = {}
         self._norms: dict[str, float] = {}
         self._slice_states: dict[str, dict[str, Tensor]] = {}
         self._root = self._initialize(modules, policies, settings)
         for policy in policies:
-            score_through(policy, self._root)
+            policy.set_score_hook(self._root.__call__)
         self._refresh()
 
     def whole(self, weight: Tensor) -> Tensor:
@@ -76,12 +69,11 @@ class DeepSpeedEngine(ShardedEngine):
     def _initialize(
         self, modules: Sequence[nn.Module], policies: Sequence[Policy], settings: Mapping[str, Any]
     ) -> Any:
-        everything = nn.ModuleList(dict.fromkeys([*policies, *modules]))
-        vars(everything)["forward"] = call
+        everything = ShardingRoot(dict.fromkeys([*policies, *modules]))
         for policy in policies if self._shards_weights else ():
-            if isinstance(policy, TransformerPolicy) and exact_length(policy.model.config):
+            if isinstance(policy, TransformerPolicy):
                 # Ranks on different paths would ask for different weights, and wait for ever.
-                policy.obstacle = "ZeRO-3 needs one path for all lengths"
+                policy.require_one_path("ZeRO-3 needs one path for all lengths")
         owned = list(_run_unevenly(policies, everything)) if self._shards_weights else []
         # DeepSpeed's default is 2 GB, which it allocates in every pass however little is trained.
         bucket = min(sum(w.numel() for w in self._named_weights().values()), _MAX_BUCKET)
@@ -94,9 +86,7 @@ class DeepSpeedEngine(ShardedEngine):
                 for weight in part.parameters():
                     self._deepspeed.zero.register_external_parameter(owner, weight)
             root, *_ = self._deepspeed.initialize(
-                model=everything,
-                optimizer=self.optimizer,
-                config=config,
+                model=everything, optimizer=self.optimizer, config=config
             )
         except (AssertionError, ValueError) as error:
             reason = " ".join(str(error).split()[:40]) or first_line(error)
@@ -148,8 +138,8 @@ class DeepSpeedEngine(ShardedEngine):
         self._root.step()
         return {name: 0.0 if name in frozen else norm for name, norm in self._norms.items()}
 
-    def _step_slices(self) -> None:
-        """Stand in for `AdamW.step`, which DeepSpeed calls with one trainable's slice."""
+    def _before_step(self, *_: object) -> None:
+        """Unscale and clip the gradient of the one slice that DeepSpeed has left in the groups."""
         for name, group in self._groups.items():
             # DeepSpeed maps moments to weights once, so they must exist before any real step.
             if group["params"] and name not in self._slice_states:
@@ -159,15 +149,22 @@ class DeepSpeedEngine(ShardedEngine):
                 self._slice_states[name] = self.optimizer.state[flat] = state
         (current,) = (group for group in self.optimizer.param_groups if group["params"])
         name = next(name for name, group in self._groups.items() if group is current)
-        gradients = [current["params"][0].grad]
-        self._scale.unscale(gradients)
-        self._norms[name] = self._clip(gradients)
-        if name not in self._held:
-            self._adam_step()
+        (flat,) = current["params"]
+        self._scale.unscale([flat.grad])
+        self._norms[name] = self._clip([flat.grad])
+        if name in self._held:
+            # AdamW skips a weight that has no gradient.
+            self._hidden_gradients[flat], flat.grad = flat.grad, None
+
+    def _after_step(self, *_: object) -> None:
+        """Give back a hidden gradient, whose buffer DeepSpeed reuses when it offloads."""
+        if self._hidden_gradients:
+            flat, gradient = self._hidden_gradients.popitem()
+            flat.grad = gradient
 
     def _norm(self, gradients: list[Tensor]) -> float:
         squared = norm_of(gradients).double().square().to(self._device)
-        self.ranks.add_up([squared], "clipping the gradient")
+        self.ranks.all_reduce([squared], "clipping the gradient")
         return math.sqrt(squared)
 
     def _shape(self, weight: Tensor) -> torch.Size:

@@ -11,7 +11,7 @@ from thinkrl.engine.base import OptimizerConfig
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.logging import logger
 
-# The keys that would make the same config give another run, and where each matter is set.
+# The keys that would make the same config give another run, and where each is set instead.
 _SET_ELSEWHERE = {
     "optimizer": "algorithm.learning_rate",
     "scheduler": "train.lr_schedule",
@@ -43,7 +43,7 @@ def deepspeed_settings(
         own: The user's JSON, or its file. A value of "auto" there takes the default.
         stage: The stage that was asked for besides, if any. By default it is 2.
         optimizer: The `algorithm` section.
-        compute_dtype: The precision of matrix products.
+        compute_dtype: The precision of matmuls.
 
     Raises:
         InputError: The JSON contradicts the config, or asks for what cannot be done.

@@ -1,6 +1,6 @@
 """Name-to-class tables. Looking a name up is what imports its code."""
 
-from thinkrl.registry.algorithms import ALGORITHM_REGISTRY
+from thinkrl.registry.algorithms import ADVANTAGE_REGISTRY, ALGORITHM_REGISTRY
 from thinkrl.registry.base import Registry
 from thinkrl.registry.environments import ENVIRONMENT_REGISTRY
 from thinkrl.registry.families import FAMILY_REGISTRY
@@ -11,6 +11,7 @@ from thinkrl.registry.step_scorers import STEP_SCORER_REGISTRY
 from thinkrl.registry.tasks import TASK_REGISTRY
 
 __all__ = [
+    "ADVANTAGE_REGISTRY",
     "ALGORITHM_REGISTRY",
     "ENVIRONMENT_REGISTRY",
     "FAMILY_REGISTRY",

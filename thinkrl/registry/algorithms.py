@@ -1,4 +1,4 @@
-"""The algorithms that `algorithm.name` can choose."""
+"""What `algorithm.name` and `algorithm.advantage` can choose."""
 
 from thinkrl.registry.base import Registry
 
@@ -27,5 +27,16 @@ ALGORITHM_REGISTRY = Registry(
         "simpo": "thinkrl.algorithms.simpo:SimPO",
         "star": "thinkrl.algorithms.star:STaR",
         "vapo": "thinkrl.algorithms.vapo:VAPO",
+    },
+)
+ADVANTAGE_REGISTRY = Registry(
+    "advantage",
+    {
+        "gae": "thinkrl.algorithms.ppo:GAE",
+        "group_mean": "thinkrl.algorithms.estimators.baselines:GroupMean",
+        "leave_one_out": "thinkrl.algorithms.estimators.baselines:LeaveOneOut",
+        "reward_to_go": "thinkrl.algorithms.estimators.baselines:RewardToGo",
+        "running_mean": "thinkrl.algorithms.estimators.baselines:RunningMean",
+        "siblings": "thinkrl.algorithms.estimators.siblings:Siblings",
     },
 )

@@ -162,7 +162,7 @@ class WeightedRewards:
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of each reward's state on each rank. Every rank must call it."""
-        return {"ranks": self._ranks.on_each(self._own_states, "saving the rewards")}
+        return {"ranks": self._ranks.all_gather(self._own_states, "saving the rewards")}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned. If there are more ranks now, they share states."""

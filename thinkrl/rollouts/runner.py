@@ -77,7 +77,9 @@ class Runner:
                 outcome.set_result(unless_stopped(work) if tasks[own] else [])
             except (Exception, SystemExit) as error:
                 outcome.set_exception(error)
-            return [group for share in ranks.on_each(outcome.result, "sampling") for group in share]
+            return [
+                group for share in ranks.all_gather(outcome.result, "sampling") for group in share
+            ]
 
     def start(self, request: RolloutRequest) -> Future[Groups] | None:
         """Begin a request in the background with the sampler's weights, if that is possible."""

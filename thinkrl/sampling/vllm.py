@@ -174,7 +174,7 @@ class VLLMSampler:
     def _sample(
         self, requests: Sequence[Request], stop_tokens: Collection[int], *, urgent: bool
     ) -> list[Trace]:
-        prompts = [_prompt(request, stop_tokens) for request in requests]
+        prompts = [as_prompt(request, stop_tokens) for request in requests]
         completions = self._client.generate(prompts, urgent=urgent)
         return [
             _trace(Draft(request, stop_tokens, self._decode), completion)
@@ -182,7 +182,8 @@ class VLLMSampler:
         ]
 
 
-def _prompt(request: Request, stop_tokens: Collection[int]) -> Prompt:
+def as_prompt(request: Request, stop_tokens: Collection[int]) -> Prompt:
+    """Return a request as the vLLM client takes it."""
     params = request.params
     return Prompt(
         request.prompt_ids,

@@ -12,13 +12,13 @@ _SHARDED = ("fsdp", "deepspeed")
 def asked_by_run(config: Config, strategy: Strategy) -> Asked:
     """Return what a run needs of a model, under the strategy that its processes have joined."""
     algorithm, peft = config.algorithm, config.peft
-    # One process may rehearse a sharded run, and a launcher may shard what the config leaves open.
+    # One process may check a sharded run, and a launcher may shard what the config leaves open.
     sharded = [name for name in (config.train.distributed, strategy) if name in _SHARDED]
     named = f"algorithm.name={algorithm.name}"
     is_scalar = find_algorithm(algorithm.name).policy_class.head_kind != "language"
-    is_corrected = getattr(algorithm, "mismatch_correction", None)
+    is_corrected = algorithm.needs_sampler_logprobs
     asked: dict[Feature, str | None] = {
-        "critic": asked_if(getattr(algorithm, "has_critic", False), named),
+        "critic": asked_if(algorithm.has_critic, named),
         "scalar_head": asked_if(is_scalar, named),
         **asked_by_rollout(config.rollout),
         "mismatch_correction": asked_if(is_corrected, "algorithm.mismatch_correction"),
@@ -29,7 +29,7 @@ def asked_by_run(config: Config, strategy: Strategy) -> Asked:
         "sharding": f"train.distributed={sharded[0]}" if sharded else None,
         "written_answers": asked_if(not config.is_online, named),
     }
-    if peft and getattr(getattr(algorithm, "masking", None), "rank_head", None):
+    if peft and algorithm.needs_rank_head:
         # An adapter cannot hold a new head, so the model must have one already.
         asked["rank_head"] = "algorithm.masking.rank_head with peft"
     return asked

@@ -10,7 +10,7 @@ from thinkrl.config.files import read_config
 from thinkrl.config.run_layout import CONFIG
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Example
-from thinkrl.engine.base import Engine
+from thinkrl.engine.ddp import DDPEngine
 from thinkrl.engine.ranks import ALONE
 from thinkrl.evaluation import folder
 from thinkrl.evaluation.metrics import compare, estimates
@@ -44,7 +44,7 @@ class OfflineEvalConfig(CommandConfig):
     """The model that training began with, for a loss such as DPO's. By default, the config's."""
 
 
-class _MeasuringEngine(Engine):
+class _MeasuringEngine(DDPEngine):
     """Has no optimiser, as a model that is loaded for inference may have no weight to train."""
 
     def __init__(self, *_: object) -> None:

@@ -1,6 +1,7 @@
 """Joining the processes that a launcher started, and checking that they do what was asked."""
 
 import atexit
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,12 +9,13 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 import torch.distributed as dist
 
-from thinkrl.engine.base import Engine, EngineFactory
+from thinkrl.engine.base import EngineFactory
+from thinkrl.engine.ddp import DDPEngine
 from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.engine.zero_config import deepspeed_settings
 from thinkrl.models.loading.devices import choose_device
@@ -22,6 +24,7 @@ from thinkrl.peft.adapters import adapter_method
 from thinkrl.training.schema import Config
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.imports import require_extra
+from thinkrl.utils.logging import logger
 
 Strategy = Literal["single", "ddp", "fsdp", "deepspeed"]
 
@@ -43,7 +46,7 @@ class Job:
 
     @classmethod
     def join(cls, config: Config) -> "Job":
-        """Connect to the other processes, if there are any.
+        """Connect to the other processes, if there are any. Only the main one goes on logging.
 
         Raises:
             InputError: The config and the launcher ask for different things.
@@ -66,6 +69,8 @@ class Job:
         ranks = _connect(on_cpu, config.train.rank_timeout)
         if ranks.count != num_processes:
             raise ThinkRLError(f"{num_processes} processes started, but {ranks.count} joined.")
+        if not ranks.is_main:
+            logger.setLevel(logging.ERROR)
         return cls(ranks, strategy)
 
     @contextmanager
@@ -85,7 +90,7 @@ class Job:
         options: dict[str, Any] = {"ranks": self.ranks, "device": model.device}
         method, cpu = adapter_method(model, config.peft), torch.device("cpu")
         if self.strategy in ("single", "ddp"):
-            return partial(Engine, ranks=self.ranks), model.device
+            return partial(DDPEngine, ranks=self.ranks), model.device
         if self.strategy == "fsdp":
             from thinkrl.engine.fsdp import FSDPEngine
 
@@ -117,7 +122,7 @@ def _choose_strategy(wanted: str, num_processes: int) -> Strategy:
             f"train.distributed is {wanted}, but accelerate launch asks for {launched[0]}. "
             "Make them agree, or set train.distributed=auto."
         )
-    strategy: Any = launched[0] if launched else wanted
+    strategy = launched[0] if launched else wanted
     if strategy == "auto":
         return "ddp" if num_processes > 1 else "single"
     # DeepSpeed's offloading is of use to a single process too, but it needs a launcher.
@@ -126,8 +131,7 @@ def _choose_strategy(wanted: str, num_processes: int) -> Strategy:
             f"{strategy} was asked for, but there is only one process. Start several with "
             f"`{_LAUNCH}` (accelerate launch --cpu starts only one), or set train.distributed=auto."
         )
-    chosen: Strategy = strategy
-    return chosen
+    return cast(Strategy, strategy)
 
 
 def _disconnect() -> None:

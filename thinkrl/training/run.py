@@ -1,6 +1,5 @@
 """`thinkrl.train`: from a config to a finished run."""
 
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from datetime import date
@@ -50,8 +49,6 @@ def run_training(
     """Do the work of `thinkrl.train`, which passes in the diagnostics."""
     config = _checked(config, resume)
     job = Job.join(config)
-    if not job.ranks.is_main:
-        logger.setLevel(logging.ERROR)
     with job.leaving_cleanly(), ExitStack() as cleanup:
         config = _with_fixed_date(config, job, cleanup)
         run = cleanup.enter_context(RunFolder.claim(config, job.ranks, resume=resume))

@@ -5,18 +5,11 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from pydantic import (
-    Field,
-    PositiveInt,
-    SerializeAsAny,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, PositiveInt, SerializeAsAny, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.config import AlgorithmConfig
-from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
 from thinkrl.config.settings import Settings
 from thinkrl.config.train import TrainConfig
 from thinkrl.data.config import DataConfig
@@ -41,7 +34,7 @@ class Config(Settings):
     """The objective and its optimiser."""
     data: DataConfig = DataConfig()
     rewards: Rewards = (RewardConfig(name="math"),)
-    """What scores an answer. Its reward is their weighted sum."""
+    """What scores a completion. Its reward is their weighted sum."""
     rollout: RolloutConfig = RolloutConfig()
     step_scorer: StepScorerConfig | None = None
     peft: PeftConfig | None = None
@@ -61,15 +54,13 @@ class Config(Settings):
                 f"This config has format version {version}, and this release of ThinkRL reads "
                 f"up to {FORMAT_VERSION}. Upgrade ThinkRL."
             )
-        # A null section is one that is left out, even if it is another command's.
-        values = {key: value for key, value in values.items() if value is not None}
-        config = cls.parse(_with_mismatch_correction(values), find_key=_find_key)
+        config = cls.parse(_with_vllm_defaults(values), find_key=_find_key)
         algorithm = config.algorithm.for_run_of(config.train.steps)
         return config.model_copy(update={"algorithm": algorithm})
 
     @property
     def is_online(self) -> bool:
-        """Whether the algorithm samples its own answers, and so reads `rollout` and `rewards`.
+        """Whether the algorithm samples its own completions, and so reads `rollout` and `rewards`.
 
         :meta private:
         """
@@ -78,7 +69,7 @@ class Config(Settings):
     @model_validator(mode="before")
     @classmethod
     def _drop_null_sections(cls, values: Any) -> Any:
-        """A section that is null or left empty has its defaults. That removes an inherited one."""
+        """A null section is left out, even another command's. That removes an inherited one."""
         if not isinstance(values, Mapping):
             return values
         return {key: value for key, value in values.items() if value is not None}
@@ -104,71 +95,70 @@ class Config(Settings):
 
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
-        name = self.algorithm.name
         if self.data.eval is None:
             self.train.reject_unused("when data.eval is null", "keep_best")
         if self.peft is not None and self.peft.prefix_length:
-            if find_algorithm(name).policy_class.head_kind != "language":
-                raise ValueError(f"{name} cannot be trained with {self.peft.method}. Use lora.")
-            if self.train.activation_checkpointing and self.peft.method == "prefix_tuning":
-                raise ValueError("prefix_tuning does not work with train.activation_checkpointing.")
-            if self.rollout.sampler == "vllm":
-                raise ValueError(f"vLLM cannot run {self.peft.method}'s virtual tokens. Use lora.")
-        if not self.is_online:
-            for section in sorted({"rewards", "rollout", "step_scorer"} & self.model_fields_set):
-                raise ValueError(
-                    f"{name} learns from the answers in the data, so '{section}' has no effect. "
-                    f"Remove it, or set {section}=null."
-                )
-            self.train.reject_unused(
-                f"under {name}, which has no rewards", "max_reward_failure_rate"
+            self._check_virtual_tokens(self.peft.method)
+        if self.is_online:
+            self._check_online()
+        else:
+            self._check_offline()
+        self._check_reasoning()
+        return self
+
+    def _check_virtual_tokens(self, method: str) -> None:
+        name = self.algorithm.name
+        if find_algorithm(name).policy_class.head_kind != "language":
+            raise ValueError(f"{name} cannot be trained with {method}. Use lora.")
+        if self.train.activation_checkpointing and method == "prefix_tuning":
+            raise ValueError("prefix_tuning does not work with train.activation_checkpointing.")
+        if self.rollout.sampler == "vllm":
+            raise ValueError(f"vLLM cannot run {method}'s virtual tokens. Use lora.")
+
+    def _check_offline(self) -> None:
+        name = self.algorithm.name
+        for section in sorted({"rewards", "rollout", "step_scorer"} & self.model_fields_set):
+            raise ValueError(
+                f"{name} learns from the completions in the data, so '{section}' has no effect. "
+                f"Remove it, or set {section}=null."
             )
-            self.data.reject_unused(f"under {name}, which answers no prompts", "examples")
-            return self
-        self.train.reject_unused(
-            f"under {name}, whose sizes are in rollout", "batch_size", "max_length"
-        )
+        self.train.reject_unused(f"under {name}, which has no rewards", "max_reward_failure_rate")
+        self.data.reject_unused(f"under {name}, which samples no completions", "examples")
+
+    def _check_online(self) -> None:
+        algorithm, rollout = self.algorithm, self.rollout
+        reason = f"under {algorithm.name}, whose sizes are in rollout"
+        self.train.reject_unused(reason, "batch_size", "max_length")
         if self.data.overlong == "truncate":
             raise ValueError("data.overlong: a prompt that is cut is another question. Use drop.")
-        if self.rollout.temperature == 0:
+        if rollout.temperature == 0:
             raise ValueError(
-                "rollout.temperature is 0, but greedy answers give no policy gradient. "
+                "rollout.temperature is 0, but greedy completions give no policy gradient. "
                 "Use a value above 0, such as 1. Evaluation is always greedy."
             )
-        if self.rollout.environment is None and any(r.name == "environment" for r in self.rewards):
+        if rollout.environment is None and any(r.name == "environment" for r in self.rewards):
             raise ValueError("the reward 'environment' needs one. Set rollout.environment.")
-        is_corrected = getattr(self.algorithm, "mismatch_correction", None)
-        lacks_logprobs = self.rollout.sampler == "vllm" and self.rollout.reshapes_distribution
-        if lacks_logprobs and (is_corrected or self.rollout.max_staleness):
+        lacks_logprobs = rollout.sampler == "vllm" and rollout.reshapes_distribution
+        if lacks_logprobs and (algorithm.needs_sampler_logprobs or rollout.max_staleness):
             raise ValueError(
                 "Under rollout.top_p, top_k or repetition_penalty, vLLM does not report the "
                 "log-probs that mismatch_correction and max_staleness need. Remove the former."
             )
-        if self.rollout.samples_per_prompt < self.algorithm.min_group_size:
+        if rollout.samples_per_prompt < algorithm.min_group_size:
             raise ValueError(
-                f"rollout.samples_per_prompt is {self.rollout.samples_per_prompt}, but "
-                f"{self.algorithm.name} compares answers to the same prompt. "
-                f"Use {self.algorithm.min_group_size} or more."
+                f"rollout.samples_per_prompt is {rollout.samples_per_prompt}, but {algorithm.name} "
+                f"compares completions of the same prompt. Use {algorithm.min_group_size} or more."
             )
-        return self
 
-    @model_validator(mode="after")
-    def _check_reasoning(self) -> Self:
-        algorithm, rollout = self.algorithm, self.rollout
-        if (getattr(algorithm, "advantage", None) == "siblings") != bool(rollout.tree_width):
+    def _check_reasoning(self) -> None:
+        if self.algorithm.needs_tree != bool(self.rollout.tree_width):
             raise ValueError(
                 "rollout.tree_width and algorithm.advantage=siblings go together: any other "
-                "advantage would count a shared step once for each answer. Set both, or neither."
+                "advantage would count a shared step once per completion. Set both, or neither."
             )
-        takes_steps = isinstance(algorithm, PolicyGradientConfig)
-        if self.step_scorer is None:
-            if takes_steps:
-                algorithm.reject_unused("without a step_scorer", "step_reward_coef", "step_credit")
-        elif not takes_steps:
-            raise ValueError(f"{algorithm.name} has no use for step rewards. Remove step_scorer.")
-        elif rollout.environment or rollout.tree_width:
+        self.algorithm.check_step_rewards(self.step_scorer is not None)
+        if self.step_scorer and (self.rollout.environment or self.rollout.tree_width):
             raise ValueError("step_scorer works with neither rollout.environment nor tree_width.")
-        return self
 
 
 def find_algorithm(name: str) -> type[Algorithm[Any]]:
@@ -179,8 +169,8 @@ def find_algorithm(name: str) -> type[Algorithm[Any]]:
     return found
 
 
-def _with_mismatch_correction(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A server's log-probs are not quite the trainer's, so by default the loss corrects for it."""
+def _with_vllm_defaults(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Fill in the algorithm's `vllm_defaults`, if vLLM samples and reports its log-probs."""
     rollout, algorithm = values.get("rollout"), values.get("algorithm")
     if not (isinstance(rollout, Mapping) and rollout.get("sampler") == "vllm"):
         return values
@@ -189,9 +179,8 @@ def _with_mismatch_correction(values: Mapping[str, Any]) -> Mapping[str, Any]:
     algorithm = {"name": algorithm} if isinstance(algorithm, str) else algorithm
     if not (isinstance(algorithm, Mapping) and isinstance(algorithm.get("name"), str)):
         return values
-    if "mismatch_correction" not in find_algorithm(algorithm["name"]).config_class.model_fields:
-        return values
-    return {**values, "algorithm": {"mismatch_correction": "token_truncate", **algorithm}}
+    defaults = find_algorithm(algorithm["name"]).config_class.vllm_defaults
+    return {**values, "algorithm": {**defaults, **algorithm}}
 
 
 def _algorithms_with_key(key: str) -> list[str]:

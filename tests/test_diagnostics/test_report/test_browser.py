@@ -74,7 +74,7 @@ def test_a_finished_run(page, show, tmp_path):
     assert texts(reward, "text.end") == ["0.01", "0.1", "1"]
 
     page.click("#previous")
-    assert texts(page, ".answer .text") == ["answer at 3"] * 4
+    assert texts(page, ".completion .text") == ["answer at 3"] * 4
     assert texts(page, ".group:first-child .reward") == ["\u25bc 0", "\u25b2 1"]
     page.select_option("#sample-log", "eval_samples")
     page.click("#more-groups")
@@ -99,13 +99,13 @@ def test_text_stays_text_wherever_it_is(page, show, tmp_path):
     assert "No finite value at 2 steps." in chart(page, "Loss").inner_text()
     assert texts(page, ".group header .prose") == [f"[image]\n{shown}", shown]
     assert texts(page, ".failure") == [f"{shown} failed: {shown}"]
-    assert texts(page, ".answer .role") == ["assistant", shown, "assistant"]
+    assert texts(page, ".completion .role") == ["assistant", shown, "assistant"]
     assert texts(page, ".call") == [f'{shown}({{"code":"1+1"}})']
     tags = ["failed", f"{shown} none", "__proto__ 2", f"{shown} {shown}"]
-    assert texts(page.locator(".answer").first, ".tag") == tags
+    assert texts(page.locator(".completion").first, ".tag") == tags
     assert fits_the_window(page)
     page.select_option("#sample-filter", "Cut off")
-    assert texts(page, ".answer .text") == ["empty"]
+    assert texts(page, ".completion .text") == ["empty"]
 
     show(folder, evaluated_run(tmp_path / "plain", [0.0, 0.0], [1.0, 0.0]), width=360)
     chart(page, "Loss").locator(".plot").press("Home")
@@ -142,7 +142,7 @@ def test_a_long_live_run_says_what_is_thinned_and_leads_to_its_diagnosis(page, s
     assert chart(page, "Loss").locator(".band, .finding").count() == 2
     assert texts(page, "#findings b") == ["Skipped updates, at step 777"]
     page.click("text=Read its samples")
-    assert texts(page, ".answer .text") == ["answer at 777"]
+    assert texts(page, ".completion .text") == ["answer at 777"]
 
 
 def test_an_offline_run_and_one_that_has_only_begun(page, show, tmp_path):
@@ -179,7 +179,7 @@ def test_each_reward_and_each_limit_has_its_own_figure(show, page, tmp_path):
     show(write_run(tmp_path / "run", [evaluation(0, 0.0625), evaluation(4, 0.5)]))
 
     assert texts(page, ".facts div")[1:] == [
-        "Answers cut off81.3% \u2192 81.3%",
+        "Completions cut off81.3% \u2192 81.3%",
         "Out of turns25% \u2192 25%",
         "Reward 'math'0.063 \u2192 0.500",
         "Reward 'rare'none \u2192 none",

@@ -37,7 +37,7 @@ def test_a_run_leaves_a_report_of_its_own_logs_and_names_it(cli, config, tmp_pat
     assert change["mean"] == pytest.approx(steps[-1]["eval/reward"] - first["eval/reward"])
     assert change["rows"] == 6
     groups = [group for step in run["samples"]["steps"] for group in step["groups"]]
-    shown = [answer["completion"] for group in groups for answer in group["answers"]]
+    shown = [answer["completion"] for group in groups for answer in group["completions"]]
     assert shown == [line["completion"] for line in tiny.read_jsonl(folder / "samples.jsonl")]
     assert ["algorithm.learning_rate", "0.003"] in run["settings"]
     assert run["notes"] == []

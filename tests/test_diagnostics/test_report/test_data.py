@@ -105,7 +105,9 @@ def test_any_text_survives_and_a_number_that_is_not_finite_is_a_gap(tmp_path):
     assert (folder / "report.html").read_text().isascii()
     assert curve(run, HOSTILE)["values"] == [1, 2, 3]
     assert (curve(run, "loss")["values"], curve(run, "loss")["missing"]) == ([1, None, None], 2)
-    assert run["samples"]["steps"][0]["groups"][0]["answers"][0]["failures"] == {HOSTILE: HOSTILE}
+    assert run["samples"]["steps"][0]["groups"][0]["completions"][0]["failures"] == {
+        HOSTILE: HOSTILE
+    }
 
 
 def test_a_key_in_the_config_is_not_passed_on(tmp_path):
@@ -153,16 +155,20 @@ def test_thinned_samples_keep_both_ends_a_diagnosed_step_and_whole_groups(tmp_pa
     for each in chosen["steps"]:
         assert not each["is_whole"]
         assert [group["number"] for group in each["groups"]][:2] == [0, 1]
-        answers = {answer["completion"] for group in each["groups"] for answer in group["answers"]}
+        answers = {
+            answer["completion"] for group in each["groups"] for answer in group["completions"]
+        }
         assert answers == {f"answer at {each['step']}"}
-        assert {len(group["answers"]) for group in each["groups"]} == {4}
+        assert {len(group["completions"]) for group in each["groups"]} == {4}
 
 
 def test_a_short_run_keeps_every_sample(tmp_path):
     (run,) = report_on(evaluated_run(tmp_path / "run", [0.0], [1.0]))
     assert run["samples"]["has_every_step"]
     assert run["eval_samples"]["has_every_step"]
-    sizes = [len(group["answers"]) for step in run["samples"]["steps"] for group in step["groups"]]
+    sizes = [
+        len(group["completions"]) for step in run["samples"]["steps"] for group in step["groups"]
+    ]
     assert sizes == [2] * 8
 
 
@@ -176,7 +182,7 @@ def test_text_that_grows_when_it_is_escaped_cannot_pass_the_size_limit(tmp_path)
     assert (runs[0] / "report.html").stat().st_size < 10_000_000
     (group,) = first["samples"]["steps"][0]["groups"]
     assert group["is_cut"]
-    assert "characters left out" in group["answers"][0]["completion"]
+    assert "characters left out" in group["completions"][0]["completion"]
     assert "Some metrics are left out" in first["notes"][-1]
 
 

@@ -1,12 +1,11 @@
 """`thinkrl.check`: from a config to the faults that its run would have."""
 
-import logging
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 
 from thinkrl.diagnostics.checking.data import DataAudit
-from thinkrl.diagnostics.checking.rehearsal import Rehearsal
+from thinkrl.diagnostics.checking.dry_run import DryRun
 from thinkrl.diagnostics.checking.result import Item, without_warnings
 from thinkrl.engine.ranks import ALONE
 from thinkrl.models.compatibility import check_pairing, open_paired
@@ -15,7 +14,6 @@ from thinkrl.training.job import Job
 from thinkrl.training.schema import Config
 from thinkrl.utils.errors import ThinkRLError
 from thinkrl.utils.imports import require_extra
-from thinkrl.utils.logging import logger
 from thinkrl.utils.text_files import warn_once
 
 _DIAGNOSES = {
@@ -44,12 +42,8 @@ def _items(config: Config) -> Iterator[Item]:
         is_launched = "WORLD_SIZE" in os.environ
         job = Job.join(config) if is_launched else Job(ALONE, "single")
         if not is_launched and config.train.distributed != "auto":
-            text = (
-                "One process is rehearsed. To rehearse them all, launch check as you would train."
-            )
+            text = "One process is checked. To check them all, launch check as you would train."
             yield Item("processes", "skipped", text)
-        if not job.ranks.is_main:
-            logger.setLevel(logging.ERROR)
         with job.leaving_cleanly(), ExitStack() as cleanup:
             asked = asked_by_run(config, job.strategy)
             model = open_paired(config.model, asked)
@@ -61,6 +55,6 @@ def _items(config: Config) -> Iterator[Item]:
             if audit.stops_the_run:
                 yield Item("model", "skipped", "It is not loaded until the data can be used.")
                 return
-            yield from Rehearsal(config, model, job, audit, cleanup).items()
+            yield from DryRun(config, model, job, audit, cleanup).items()
     except ThinkRLError as error:
         yield Item("run", "fault", str(error))

@@ -6,14 +6,13 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.config.run_layout import CONFIG, METRICS, MODEL
-from thinkrl.diagnostics.checking.result import Item
+from thinkrl.diagnostics.checking.result import Item, verdict
 from thinkrl.training.schema import Config
 from thinkrl.training.trackers import format_duration
 
@@ -55,10 +54,8 @@ class PeakMemory:
         else:
             total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         text = f"The peak was {_size(self._peak())} of {_size(total)} on {self._device}."
-        if self._peak() <= _TIGHT * total:
-            return Item("memory", "ok", text)
         advice = "Longer rows may not fit. Lower train.max_tokens_per_microbatch."
-        return Item("memory", "warning", f"{text}\n{advice}")
+        return verdict("memory", text, self._peak() <= _TIGHT * total, "warning", advice)
 
     def _peak(self) -> int:
         if self._device.type == "cuda":
@@ -79,13 +76,11 @@ def check_output(config: Config, algorithm: Algorithm[Any]) -> Item:
         return Item("output", "fault", f"Cannot write in {existing}. Change train.output_dir.")
     needed, free = _disk_bytes(config, algorithm), shutil.disk_usage(existing).free
     text = f"{folder} will take up to {_size(needed)}, logs aside, and {_size(free)} is free."
-    if _holds_a_run(folder):
+    if any((folder / name).exists() for name in (CONFIG, METRICS, MODEL)):
         advice = "It holds a run already: train with --resume, or change train.output_dir."
         return Item("output", "warning", f"{text}\n{advice}")
-    if needed > free:
-        advice = "Free some space, lower train.keep_checkpoints, or change train.output_dir."
-        return Item("output", "fault", f"{text}\n{advice}")
-    return Item("output", "ok", text)
+    advice = "Free some space, lower train.keep_checkpoints, or change train.output_dir."
+    return verdict("output", text, needed <= free, "fault", advice)
 
 
 def _disk_bytes(config: Config, algorithm: Algorithm[Any]) -> int:
@@ -97,10 +92,6 @@ def _disk_bytes(config: Config, algorithm: Algorithm[Any]) -> int:
     # An old checkpoint goes only once the new one is whole.
     num_kept = train.keep_checkpoints + (train.keep_best and config.data.eval is not None) + 1
     return count * (4 + _CHECKPOINT_BYTES * min(num_saved, num_kept))
-
-
-def _holds_a_run(folder: Path) -> bool:
-    return any((folder / name).exists() for name in (CONFIG, METRICS, MODEL))
 
 
 def _size(num_bytes: float) -> str:

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
@@ -11,10 +11,10 @@ from thinkrl.data.column_use import describe_columns
 from thinkrl.data.readers.sources import Role, read_rows
 from thinkrl.data.records import Example, Row, Task, Trace, answered
 from thinkrl.data.rendering import DroppedRowError, Renderer
-from thinkrl.data.splits import eval_source_of
+from thinkrl.data.splits import eval_source_of, num_to_hold_out
 from thinkrl.diagnostics.checking.result import Item, Status
 from thinkrl.models.loading.source import ModelSource
-from thinkrl.rewards.base import Failure
+from thinkrl.rewards.base import Failure, Reward
 from thinkrl.rewards.reference_answers import ReferenceReward
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.training.building import example_renderer, run_rollouts
@@ -27,11 +27,11 @@ _MEANINGS = {
     "bad rows": "cannot be used",
     "overlong": "too long",
     "dropped": "left out",
-    "no gold": "without a readable gold answer, so their answers get no score",
+    "no gold": "without a readable reference answer, so their completions get no score",
     "no reward": "that no reward applies to, so they are sampled and never trained on",
     "unknown token": "with text that the tokenizer lacks, which the model never sees",
     "duplicates": "the same as an earlier row, and so trained on more often",
-    "shared": "held out but also trained on, which flatters the held-out figures",
+    "shared": "held out but also trained on, which inflates the held-out metrics",
 }
 
 
@@ -41,13 +41,13 @@ class DataAudit:
     Attributes:
         num_rows: The usable rows of `train`, and those of any separate `eval`.
         longest: The most tokens in a prompt, or in a sequence of an offline row.
-        without_gold: The places of the rows whose gold answer cannot be read.
+        without_reference: The places of the rows whose reference answer cannot be read.
     """
 
     def __init__(self, config: Config, model: ModelSource) -> None:
         self.num_rows: Counter[Role] = Counter()
         self.longest = 0
-        self.without_gold: set[str] = set()
+        self.without_reference: set[str] = set()
         self._config = config
         self._counts: Counter[str] = Counter()
         self._first: dict[str, list[str]] = defaultdict(list)
@@ -67,7 +67,7 @@ class DataAudit:
     def num_held_out(self) -> int:
         """The rows of one evaluation."""
         if self._is_split:
-            return min(self._config.data.eval_rows, self.num_rows["train"] // 10)
+            return num_to_hold_out(self._config.data, self.num_rows["train"])
         return self.num_rows["eval"]
 
     @property
@@ -121,23 +121,20 @@ class DataAudit:
 
     def _read_prompts(self, model: ModelSource, cleanup: ExitStack) -> None:
         config = self._config
-        # One by one, so that each can be asked about its gold answer.
-        rewards = [
-            cleanup.enter_context(closing(WeightedRewards([entry], num_steps=config.train.steps)))
-            for entry in config.rewards
-        ]
+        rewards = WeightedRewards(config.rewards, num_steps=config.train.steps)
+        cleanup.callback(rewards.close)
         rollouts, check_for_rollouts = run_rollouts(config, model, cleanup)
 
         def check(task: Task) -> None:
-            for reward in rewards:
-                reward.check(task)
+            rewards.check(task)
             check_for_rollouts(task)
-            if not any(entry.applies_to(task) for entry in config.rewards):
+            applying = [reward for reward, _ in rewards.applying_to(task).values()]
+            if not applying:
                 named = {k: task.row.columns.get(k) for entry in config.rewards for k in entry.only}
                 self._note("no reward", f"{task.row.place}: it has {named}.")
-            if failure := _gold_failure(rewards, task):
+            if failure := _reference_failure(applying, task):
                 self._note("no gold", f"{task.row.place}: {failure.reason}.")
-                self.without_gold.add(task.row.place)
+                self.without_reference.add(task.row.place)
 
         self._read(rollouts.evaluate.renderer, check)
 
@@ -189,9 +186,8 @@ class DataAudit:
                     item = _attempt(renderer, row)
             problem = item if isinstance(item, InputError) else _attempt(check, item)
             if problem is not None:
-                self._note(
-                    "dropped" if isinstance(problem, DroppedRowError) else "bad rows", problem
-                )
+                kind = "dropped" if isinstance(problem, DroppedRowError) else "bad rows"
+                self._note(kind, problem)
                 continue
             sequences = _sequences(item)
             self.longest = max(self.longest, *map(len, sequences))
@@ -219,10 +215,9 @@ def _sequences(item: Task | Example) -> list[tuple[int, ...]]:
     return [item.prompt_ids] if isinstance(item, Task) else [t.token_ids for t in item.traces]
 
 
-def _gold_failure(rewards: Iterable[WeightedRewards], task: Task) -> Failure | None:
-    """An empty answer costs nothing to grade, and fails only if the gold one is unreadable."""
-    applying = (reward.first_for(task)[1] for reward in rewards)
-    from_gold = [reward for reward in applying if isinstance(reward, ReferenceReward)]
+def _reference_failure(rewards: Iterable[Reward], task: Task) -> Failure | None:
+    """An empty completion is free to grade, and fails only for an unreadable reference answer."""
+    graders = [reward for reward in rewards if isinstance(reward, ReferenceReward)]
     empty = answered(task, "", Trace((), (), finish_reason="stop_token"))
-    scores = (score for reward in from_gold for score in reward.score([empty]))
+    scores = (score for reward in graders for score in reward.score([empty]))
     return next((score for score in scores if isinstance(score, Failure)), None)

@@ -1,5 +1,6 @@
 """Testing, on the user's own model and rows, the equalities that training rests on."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.batch import Batch
-from thinkrl.diagnostics.checking.result import Item
+from thinkrl.diagnostics.checking.result import Item, verdict
 from thinkrl.engine.base import norm_of
 from thinkrl.models.policies.base import Quantity
 from thinkrl.models.policies.transformer import TransformerPolicy
@@ -22,10 +23,12 @@ _GRADIENT_LIMITS = {torch.float32: 0.01, torch.bfloat16: 0.5}
 _GRADIENT_ROWS = 2
 # About the size of the logits whose rounding the limits on log-probs allow for.
 _LOGIT_SIZE = 10
+# A ratio of e on every token, where PPO's clip allows 1.2.
+_MAX_MOVEMENT = 1.0
 
 
 class SelfTests:
-    """Compares ways of scoring the same rows, which must agree before the first update.
+    """Compares ways of scoring the same rows, which must agree, and then tries an update.
 
     Args:
         algorithm: With its starting weights.
@@ -57,8 +60,8 @@ class SelfTests:
             "sampler",
             "The sampler's and the trainer's log-probs",
             self._rows["sampler_logprobs"],
-            "So the answers are not those of the model that is trained. Try model.fast_path=false, "
-            "then model.dtype=float32.",
+            "So the completions are not those of the model that is trained. Try "
+            "model.fast_path=false, then model.dtype=float32.",
         )
 
     def fast_path(self) -> Item:
@@ -81,27 +84,38 @@ class SelfTests:
                 gap = self._gradient_gap(policy)
         except OutOfMemoryError:
             return Item("fast path", "skipped", "The plain path does not fit in memory.")
-        text = (
-            f"{item.text}\nTheir gradients differ by {gap:.1e} of their size; up to {limit:g} is "
-        )
-        if gap <= limit:
-            return Item("fast path", "ok", f"{text}rounding.")
-        return Item("fast path", "fault", f"{text}rounding.\n{fix}")
+        text = f"Their gradients differ by {gap:.1e} of their size; up to {limit:g} is rounding."
+        return verdict("fast path", f"{item.text}\n{text}", gap <= limit, "fault", fix)
 
     def kl(self) -> Item:
         """Compare the policy with its reference, or without one, with its own second pass."""
         fix = "Something in the model is random, or changes as it runs. Turn it off in its config."
-        if not self._algorithm.config.needs_reference:
+        if not (algorithm := self._algorithm).config.needs_reference:
             subject = "No reference is kept. Two passes of the policy"
             return self._compare("KL at start", subject, self._score(), fix)
-        reference = self._algorithm.reference_logprobs(self._rows)
-        return self._compare(
-            "KL at start", "The policy's and the reference's log-probs", reference, fix
-        )
+        subject = "The policy's and the reference's log-probs"
+        return self._compare("KL at start", subject, algorithm.reference_logprobs(self._rows), fix)
 
-    def movement(self) -> float:
-        """Return how far the scores have moved since the start, per trained token."""
-        return self._gap(self._score())
+    def update(self, batch: Batch, *, is_online: bool) -> tuple[Item, float]:
+        """Update at the peak learning rate: from a few rows, and then from all of them.
+
+        Returns:
+            The verdict, and the seconds that all the rows took.
+        """
+        algorithm, settings = self._algorithm, self._algorithm.config
+        if is_online:
+            # Flat groups are skipped, so a weak model's first step is cheaper than its later ones.
+            rewards, none = batch["episode_ids"] % 2 + 1.0, torch.zeros_like(batch["truncated"])
+            batch = batch.with_columns(rewards=rewards, truncated=none)
+        algorithm.num_updates = settings.num_frozen_steps * settings.updates_per_step
+        with explaining_memory("updating the weights"):
+            # This makes the optimiser's state, which every later update has in memory beside it.
+            first = algorithm.training_step(batch.select((batch["group_ids"] < 2).nonzero()[:, 0]))
+            movement, started = self._gap(self._score()), time.perf_counter()
+            metrics = algorithm.learn(batch)
+            seconds = time.perf_counter() - started
+        is_unstable = metrics["skipped_updates"] or (is_online and not movement <= _MAX_MOVEMENT)
+        return _update_verdict(first, movement, bool(is_unstable), settings.learning_rate), seconds
 
     def _score(self) -> Tensor:
         scores = self._algorithm.score(self._algorithm.policy, self._rows, (self._quantity,))
@@ -116,9 +130,7 @@ class SelfTests:
             return Item(name, "fault", f"The model's scores are not finite. {advice}")
         gap = self._gap(other)
         text = f"{subject} differ by {gap:.1e} per token; up to {self._limit:.2g} is rounding."
-        if gap <= self._limit:
-            return Item(name, "ok", text)
-        return Item(name, "fault", f"{text}\n{fix}")
+        return verdict(name, text, gap <= self._limit, "fault", fix)
 
     def _gradient_gap(self, policy: TransformerPolicy) -> float:
         rows = self._rows.select(range(min(_GRADIENT_ROWS, self._rows.num_rows)))
@@ -140,10 +152,26 @@ class SelfTests:
     def _plain_path(self, policy: TransformerPolicy) -> Iterator[None]:
         """It shares nothing, so each row gets a pass to itself."""
         algorithm, budget = self._algorithm, self._algorithm.max_tokens_per_microbatch
-        policy.fast_path, policy.obstacle = False, "it is being compared with the fast one"
         algorithm.max_tokens_per_microbatch = 1
         try:
-            yield
+            with policy.plain_path():
+                yield
         finally:
-            policy.fast_path, policy.obstacle = True, None
             algorithm.max_tokens_per_microbatch = budget
+
+
+def _update_verdict(first: dict[str, float], movement: float, is_unstable: bool, lr: float) -> Item:
+    if first["skipped_updates"]:
+        text = "The loss or the gradient is not finite, so updates would be skipped."
+        return Item("update", "fault", f"{text} Try model.dtype=float32.")
+    text = (
+        f"The gradient's norm is {first['grad_norm']:.3g}, and one update moves the scores by "
+        f"{movement:.2g} per token."
+    )
+    rate = f"algorithm.learning_rate, which is {lr:g}."
+    if is_unstable:
+        return Item("update", "warning", f"{text}\nThat is likely to diverge. Lower {rate}")
+    if not first["grad_norm"]:
+        text += "\nThese rows give no gradient, so nothing shows that the model can learn."
+        return Item("update", "warning", text)
+    return verdict("update", text, bool(movement), "fault", f"Raise {rate}")

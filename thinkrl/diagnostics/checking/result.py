@@ -64,6 +64,11 @@ class CheckResult:
         return "\n".join(map(str, self.items))
 
 
+def verdict(name: str, text: str, is_ok: bool, status: Status, advice: str) -> Item:
+    """Return an item that is ok, or else one that has `status` and ends with the advice."""
+    return Item(name, "ok", text) if is_ok else Item(name, status, f"{text}\n{advice}")
+
+
 @contextmanager
 def without_warnings() -> Iterator[None]:
     """Hold back the warnings of a block whose items cover their subjects in full."""

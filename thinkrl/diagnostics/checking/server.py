@@ -2,31 +2,25 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Task, Trace
-from thinkrl.diagnostics.checking.result import Item
-from thinkrl.integration.vllm_client import Prompt, VLLMClient
+from thinkrl.diagnostics.checking.result import Item, verdict
+from thinkrl.integration.vllm_client import VLLMClient
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.rollouts.config import RolloutConfig
 from thinkrl.sampling.probe import explained_gap
-from thinkrl.sampling.vllm import check_server
+from thinkrl.sampling.sampler import Request, SamplingParams
+from thinkrl.sampling.vllm import as_prompt, check_server
 from thinkrl.utils.errors import ThinkRLError
 from thinkrl.utils.tokenizer import find_stop_tokens
 
-_PATIENCE = 15.0
+_STARTUP_TIMEOUT = 15.0
 _NUM_COMPARED = 8
-
-
-class Served(NamedTuple):
-    """The verdict on a server, and its seconds per answer if it gave any."""
-
-    item: Item
-    seconds_per_answer: float | None = None
 
 
 def try_server(
@@ -35,33 +29,36 @@ def try_server(
     algorithm: Algorithm[Any],
     tasks: Sequence[Task],
     longest: int,
-) -> Served:
-    """Check how the server was started, time an answer to each task, and score some of them."""
-    patience = min(rollout.vllm.startup_timeout, _PATIENCE)
-    settings = rollout.vllm.model_copy(update={"startup_timeout": patience})
-    stop_tokens = sorted(find_stop_tokens(model.tokenizer, [model.architecture.get_text_config()]))
+) -> tuple[Item, float | None]:
+    """Check how the server was started, sample a completion of each task, and score some of them.
+
+    Returns:
+        The verdict, and the seconds per completion if it wrote any.
+    """
+    timeout = min(rollout.vllm.startup_timeout, _STARTUP_TIMEOUT)
+    settings = rollout.vllm.model_copy(update={"startup_timeout": timeout})
+    text_config = model.architecture.get_text_config()
+    stop_tokens = find_stop_tokens(model.tokenizer, [text_config])
     # Without top-p and the like, under which vLLM's log-probs are not comparable.
-    options: dict[str, Any] = {
-        "max_new_tokens": rollout.max_new_tokens,
-        "temperature": rollout.temperature,
-        "stop_tokens": stop_tokens,
-        "stop": rollout.stop[:4],
-    }
-    prompts = [Prompt(task.prompt_ids, seed=seed, **options) for seed, task in enumerate(tasks)]
+    params = SamplingParams(
+        max_new_tokens=rollout.max_new_tokens, temperature=rollout.temperature, stop=rollout.stop
+    )
+    requests = [Request(task.prompt_ids, params, seed) for seed, task in enumerate(tasks)]
+    prompts = [as_prompt(request, stop_tokens) for request in requests]
 
     def ask() -> tuple[list[Trace], float, float]:
         check_server(settings, longest + rollout.max_new_tokens)
         with VLLMClient(settings, max_concurrent=rollout.max_concurrent or 256) as client:
             info, started = client.info(), time.perf_counter()
-            answers = client.generate(prompts)
+            completions = client.generate(prompts)
             seconds = (time.perf_counter() - started) / len(prompts)
         traces = [
             Trace(
-                task.prompt_ids + answer.token_ids,
-                (False,) * len(task.prompt_ids) + (True,) * len(answer.token_ids),
-                (0.0,) * len(task.prompt_ids) + answer.logprobs,
+                task.prompt_ids + completion.token_ids,
+                (False,) * len(task.prompt_ids) + (True,) * len(completion.token_ids),
+                (0.0,) * len(task.prompt_ids) + completion.logprobs,
             )
-            for task, answer in zip(tasks[:_NUM_COMPARED], answers, strict=False)
+            for task, completion in zip(tasks[:_NUM_COMPARED], completions, strict=False)
         ]
         limit = explained_gap([info.dtype, model.compute_dtype], info.is_quantized)
         return traces, seconds, settings.max_gap or limit
@@ -69,22 +66,17 @@ def try_server(
     try:
         traces, seconds, limit = algorithm.engine.ranks.on_main(ask, "trying vLLM")
     except ThinkRLError as error:
-        return Served(Item("vLLM", "fault", str(error)))
-    if max(max(trace.token_ids) for trace in traces) >= _vocab_size(model):
+        return Item("vLLM", "fault", str(error)), None
+    vocab_size = max(len(model.tokenizer), text_config.vocab_size)
+    if max(max(trace.token_ids) for trace in traces) >= vocab_size:
         text = "The server writes tokens that model.name lacks. Serve that model."
-        return Served(Item("vLLM", "fault", text))
+        return Item("vLLM", "fault", text), None
     rows = Batch.from_traces(traces, temperature=torch.full((len(traces),), rollout.temperature))
     gaps = algorithm.logprobs(rows).cpu() - rows["sampler_logprobs"]
     gap = float(gaps[rows["loss_mask"]].abs().mean())
     text = f"Its log-probs and the trainer's differ by {gap:.1e} per token; the limit is {limit:g}."
-    if gap <= limit:
-        return Served(Item("vLLM", "ok", text), seconds)
-    text += (
-        "\nThat is harmless if it holds other weights of the same model, such as an earlier run's: "
+    advice = (
+        "That is harmless if it holds other weights of the same model, such as an earlier run's: "
         "a run sends its own, and stops if a gap remains. Otherwise, serve model.name."
     )
-    return Served(Item("vLLM", "warning", text), seconds)
-
-
-def _vocab_size(model: ModelSource) -> int:
-    return max(len(model.tokenizer), int(model.architecture.get_text_config().vocab_size))
+    return verdict("vLLM", text, gap <= limit, "warning", advice), seconds

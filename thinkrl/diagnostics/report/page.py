@@ -24,10 +24,8 @@ def write_report(runs: Sequence[Path], out: Path) -> None:
         InputError: A folder holds no run.
     """
     data = {"written": datetime.now(UTC).isoformat(), "runs": describe_runs(runs)}
-    page = fill_page(
-        files("thinkrl.diagnostics.report") / "assets", _SCRIPTS, data=encode_finite(data)
-    )
-    write_atomically(out, page)
+    assets = files("thinkrl.diagnostics.report") / "assets"
+    write_atomically(out, fill_page(assets, _SCRIPTS, data=encode_finite(data)))
 
 
 def is_report(path: Path) -> bool:

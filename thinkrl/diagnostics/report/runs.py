@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from thinkrl.config.files import read_config
 from thinkrl.config.run_layout import CONFIG, LOGS, METRICS
-from thinkrl.diagnostics import diagnosis
+from thinkrl.diagnostics.diagnosis import Diagnosis
 from thinkrl.diagnostics.report.gain import Scores, held_out_gain, paired_change
 from thinkrl.diagnostics.report.history import History
 from thinkrl.diagnostics.report.logs import Log
@@ -58,14 +57,10 @@ def _describe(folder: Path, num_runs: int) -> tuple[dict[str, Any], Any, Scores]
     logs = [Log(folder / name) for name in LOGS]
     metrics, samples, eval_samples = logs
     history = History(metrics)
-    lines = history.read()
-    findings = diagnosis.diagnose(lines, config)
-    deque(lines, maxlen=0)
+    findings = Diagnosis(config, history.read()).findings
     curves, stride = history.curves(_CURVES // num_runs)
     gain, scores = held_out_gain(history.evaluations, Log(eval_samples.path))
-    settings = fit(
-        [[key, value] for key, value in _flatten(hide_secrets(config))], _SETTINGS // num_runs
-    )
+    settings = fit([list(pair) for pair in _flatten(hide_secrets(config))], _SETTINGS // num_runs)
     run: dict[str, Any] = {
         "last_step": history.last_step,
         "gain": gain,

@@ -1,4 +1,4 @@
-"""Choosing the answers that the page shows."""
+"""Choosing the completions that the page shows."""
 
 from collections.abc import Iterable
 from itertools import groupby
@@ -11,8 +11,8 @@ from thinkrl.utils.pages import encode
 _MAX_STEPS = 100
 _MIN_STEPS = 8
 _MIN_BYTES_PER_STEP = 8000
-_SHORT_ANSWER = 1000
-_ANSWER_FIELDS = ("reward", "status", "out_of_turns", "rewards", "outcomes", "failures", "notes")
+_SHORT_COMPLETION = 1000
+_FIELDS = ("reward", "status", "out_of_turns", "rewards", "outcomes", "failures", "notes")
 
 
 def choose_samples(log: Log, num_bytes: int, notable: Iterable[int] = ()) -> dict[str, Any]:
@@ -51,18 +51,18 @@ def _groups(log: Log, span: range, room: int) -> tuple[list[dict[str, Any]], boo
     groups: list[dict[str, Any]] = []
     limit = room // 4
     for number, lines in groupby(log.lines(span), lambda line: line.get("group")):
-        group: dict[str, Any] = {"number": fit(number, 32), "answers": []}
+        group: dict[str, Any] = {"number": fit(number, 32), "completions": []}
         for line in lines:
-            if not group["answers"]:
+            if not group["completions"]:
                 group["prompt"] = fit(line.get("prompt"), limit)
                 room -= len(encode(group)) + 1
-            fields = (*_ANSWER_FIELDS, "turns" if "turns" in line else "completion")
-            answer = {name: line[name] for name in fields if name in line}
-            if (size := len(encode(answer))) > min(limit, _SHORT_ANSWER):
-                size = len(encode(answer := fit(answer, limit)))
+            fields = (*_FIELDS, "turns" if "turns" in line else "completion")
+            completion = {name: line[name] for name in fields if name in line}
+            if (size := len(encode(completion))) > min(limit, _SHORT_COMPLETION):
+                size = len(encode(completion := fit(completion, limit)))
             room -= size + 1
             if room < 0:
                 return groups or [group | {"is_cut": True}], False
-            group["answers"].append(answer)
+            group["completions"].append(completion)
         groups.append(group)
     return groups, True

@@ -20,7 +20,7 @@ def fit(value: Any, num_bytes: int) -> Any:
 
 
 def _shorten(value: Any, length: int, depth: int) -> Any:
-    """Keep both ends, as an answer's verdict comes last."""
+    """Keep both ends, as a final answer comes last."""
     if isinstance(value, str) and len(value) > length + _MIN_LENGTH:
         gap = f" [... {len(value) - length:,} characters left out ...] "
         return value[: length // 2] + gap + value[-length // 2 :]

@@ -1,10 +1,11 @@
 """What an algorithm needs from a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -68,11 +69,45 @@ class Scores:
         return self.quantities["ranks"]
 
 
+ScoreHook = Callable[[Callable[[], dict[Quantity, Tensor]]], dict[Quantity, Tensor]]
+"""Takes a function that scores a batch, calls it once, and returns its tensors."""
+
+
+def _with_score_hook(score: Callable[..., Scores]) -> Callable[..., Scores]:
+    @wraps(score)
+    def hooked(policy: "Policy", *args: Any, **kwargs: Any) -> Scores:
+        if (hook := policy._score_hook) is None:
+            return score(policy, *args, **kwargs)
+        # An override may call `super().score`, which is inside the hook already.
+        policy._score_hook = None
+        try:
+            return Scores(hook(lambda: score(policy, *args, **kwargs).quantities))
+        finally:
+            policy._score_hook = hook
+
+    vars(hooked)["is_hooked"] = True
+    return hooked
+
+
 class Policy(nn.Module, ABC):
     """A model that scores token sequences. Logits and packing never leave it."""
 
     _token_budget: int | None = None
     _in_lockstep = False
+    _score_hook: ScoreHook | None = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Make a subclass's `score` honour `set_score_hook`, as `forward` does a module's hooks."""
+        super().__init_subclass__(**options)
+        if cls.score is not Policy.score and not hasattr(cls.score, "is_hooked"):
+            cls.score = _with_score_hook(cls.score)  # type: ignore[method-assign]
+
+    def set_score_hook(self, hook: ScoreHook) -> None:
+        """Run every call of `score` inside `hook`. A sharding engine gathers the weights there.
+
+        :meta private:
+        """
+        self._score_hook = hook
 
     @property
     def device(self) -> torch.device:

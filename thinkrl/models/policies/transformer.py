@@ -170,6 +170,27 @@ class TransformerPolicy(Policy):
             return False
         return self.obstacle is None
 
+    def require_one_path(self, reason: str) -> None:
+        """Take the plain path always, if some lengths would otherwise take it and others not.
+
+        :meta private:
+        """
+        if self._exact_length:
+            self.obstacle = reason
+
+    @contextmanager
+    def plain_path(self) -> Iterator[None]:
+        """Turn the fast path off for the block.
+
+        :meta private:
+        """
+        before = self.fast_path, self.obstacle
+        self.fast_path, self.obstacle = False, "it was turned off"
+        try:
+            yield
+        finally:
+            self.fast_path, self.obstacle = before
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Set the model up for forward passes: dropout, precision, compiling and checkpointing.

@@ -106,7 +106,7 @@ class Checkpoints:
 
     def check(self) -> None:
         """Raise, on every rank, the error of a write that has failed."""
-        self._ranks.on_each(self._raise_failure, _PHASE)
+        self._ranks.all_gather(self._raise_failure, _PHASE)
 
     def wait(self) -> None:
         """Wait until nothing is being written. It may be called by one rank alone."""
@@ -188,7 +188,7 @@ class Checkpoints:
         try:
             with staging:
                 folder = ranks.on_main(begin, _PHASE)
-                checksums = ranks.on_each(write_own, _PHASE)
+                checksums = ranks.all_gather(write_own, _PHASE)
                 ranks.on_main(publish, _PHASE)
             self.newest_step = step
             ranks.on_main(explaining_writes(self._folder)(lambda: self._prune(best)), _PHASE)

@@ -74,7 +74,7 @@ class RunFolder:
         run, phase = cls(config, ranks), "opening the run folder"
         with ExitStack() as lock:
             ranks.on_main(lambda: lock.enter_context(run._locked(resume)), phase)
-            if not all(ranks.on_each((run.path / LOCK).exists, phase)):
+            if not all(ranks.all_gather((run.path / LOCK).exists, phase)):
                 raise InputError(
                     f"train.output_dir: not every rank sees {run.path}, where each writes a part "
                     "of every checkpoint. Name a folder on a file system that the nodes share."

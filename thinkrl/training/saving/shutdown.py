@@ -84,7 +84,7 @@ def _raise_late_signal(run: RunFolder) -> None:
     """Raise for a signal that came too late to stop the run, so that its caller stops too."""
     try:
         with stoppable():
-            run.ranks.look_for_a_signal()
+            run.ranks.check_signals()
     except StoppedError as error:
         raise StoppedError(
             f"{error} The run has finished all the same, and its model is in {run.model_dir}."

@@ -51,5 +51,7 @@ class BatchSource(ABC):
     def _take(self, count: int) -> list[Any]:
         """Return the next rows. A stream may break on one rank alone, and all must then stop."""
         items: list[Any] = []
-        self._ranks.on_each(lambda: items.extend(self.splits.train.take(count)), "reading the data")
+        self._ranks.all_gather(
+            lambda: items.extend(self.splits.train.take(count)), "reading the data"
+        )
         return items

@@ -2,7 +2,7 @@
 
 const MAIN_CHARTS = new Map([
   ["reward/mean", "Reward"],
-  ["rollout/length", "Tokens per answer"],
+  ["rollout/length", "Tokens per completion"],
   ["rollout/truncated", "Share cut off"],
   ["rollout/entropy", "Entropy"],
   ["reward/flat_groups", "Share of flat groups"],

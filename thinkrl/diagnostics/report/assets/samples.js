@@ -1,13 +1,13 @@
-// The answers of one step, by group. A line of a log may have any shape, so nothing here assumes one.
+// The completions of one step, by group. A line of a log may have any shape, so nothing here assumes one.
 
 const GROUPS_AT_A_TIME = 6;
 const FILTERS = {
-  "All answers": () => true,
-  "Cut off": (answer) => answer.status === "truncated" && !answer.out_of_turns,
-  "Out of turns": (answer) => answer.out_of_turns === true,
-  "Failed or unscored": (answer) => answer.status === "failed" || answer.reward == null,
-  "Better than at first": (answer, first) => difference(answer, first) > 0,
-  "Worse than at first": (answer, first) => difference(answer, first) < 0,
+  "All completions": () => true,
+  "Cut off": (completion) => completion.status === "truncated" && !completion.out_of_turns,
+  "Out of turns": (completion) => completion.out_of_turns === true,
+  "Failed or unscored": (completion) => completion.status === "failed" || completion.reward == null,
+  "Better than at first": (completion, first) => difference(completion, first) > 0,
+  "Worse than at first": (completion, first) => difference(completion, first) < 0,
 };
 let numGroupsShown = GROUPS_AT_A_TIME;
 
@@ -16,10 +16,10 @@ const chosenLog = () => runs[byId("sample-run").value][byId("sample-log").value]
 const entries = (value) => (value && typeof value === "object" ? Object.entries(value) : []);
 
 // As in the headline, scores that differ by rounding alone count as equal.
-function difference(answer, other) {
-  if (!Number.isFinite(answer.reward) || !Number.isFinite(other?.reward)) return 0;
-  const change = answer.reward - other.reward;
-  return Math.abs(change) > 1e-5 * Math.abs(answer.reward) ? change : 0;
+function difference(completion, other) {
+  if (!Number.isFinite(completion.reward) || !Number.isFinite(other?.reward)) return 0;
+  const change = completion.reward - other.reward;
+  return Math.abs(change) > 1e-5 * Math.abs(completion.reward) ? change : 0;
 }
 
 function prose(value) {
@@ -55,32 +55,32 @@ function promptView(prompt) {
 }
 
 // `lead` is how far the reward lies above what it is compared with.
-function answerView(answer, lead, caption) {
-  if (typeof answer === "string") return make("div", "answer", make("span", ""), prose(answer));
-  const status = { truncated: ["warn", answer.out_of_turns ? "out of turns" : "cut off"], failed: ["bad", "failed"] };
-  const rewards = entries(answer.rewards);
+function completionView(completion, lead, caption) {
+  if (typeof completion === "string") return make("div", "completion", make("span", ""), prose(completion));
+  const status = { truncated: ["warn", completion.out_of_turns ? "out of turns" : "cut off"], failed: ["bad", "failed"] };
+  const rewards = entries(completion.rewards);
   const named = (className, [name, value]) => make("span", className, make("bdi", "", name), " ", make("bdi", "value", value));
   const tags = [
     caption && make("span", "tag", caption),
-    Object.hasOwn(status, asText(answer.status)) && make("span", `tag ${status[answer.status][0]}`, status[answer.status][1]),
-    (rewards.length > 1 || rewards.some(([, value]) => value !== answer.reward)) && rewards.map(([name, value]) => named("tag", [name, figure(value)])),
-    entries(answer.outcomes).map(([name, value]) => named("tag", [name, asText(value)])),
+    Object.hasOwn(status, asText(completion.status)) && make("span", `tag ${status[completion.status][0]}`, status[completion.status][1]),
+    (rewards.length > 1 || rewards.some(([, value]) => value !== completion.reward)) && rewards.map(([name, value]) => named("tag", [name, figure(value)])),
+    entries(completion.outcomes).map(([name, value]) => named("tag", [name, asText(value)])),
   ];
-  const notes = entries(answer.notes);
-  return make("div", "answer",
-    make("span", `reward ${lead > 0 ? "good" : lead < 0 ? "bad" : ""}`, lead > 0 ? "\u25b2 " : lead < 0 ? "\u25bc " : "", figure(answer.reward)),
+  const notes = entries(completion.notes);
+  return make("div", "completion",
+    make("span", `reward ${lead > 0 ? "good" : lead < 0 ? "bad" : ""}`, lead > 0 ? "\u25b2 " : lead < 0 ? "\u25bc " : "", figure(completion.reward)),
     make("div", "",
-      make("div", "text", Array.isArray(answer.turns) ? answer.turns.map(turn) : prose(answer.completion)),
-      entries(answer.failures).map(([name, reason]) => make("p", "prose failure", make("b", "", `${name} failed: `), asText(reason))),
+      make("div", "text", Array.isArray(completion.turns) ? completion.turns.map(turn) : prose(completion.completion)),
+      entries(completion.failures).map(([name, reason]) => make("p", "prose failure", make("b", "", `${name} failed: `), asText(reason))),
       notes.length > 0 && make("details", "", make("summary", "note", "Notes"), notes.map(([name, value]) => prose(`${name}: ${asText(value)}`))),
     ),
     make("div", "tags", tags),
   );
 }
 
-function groupView({ group, answers, first }, firstStep, step) {
-  const rewards = group.answers.map((answer) => answer.reward).filter(Number.isFinite);
-  const mean = sum(rewards) / rewards.length, isGroup = group.answers.length > 1;
+function groupView({ group, completions, first }, firstStep, step) {
+  const rewards = group.completions.map((completion) => completion.reward).filter(Number.isFinite);
+  const mean = sum(rewards) / rewards.length, isGroup = group.completions.length > 1;
   const isFlat = isGroup && !group.is_cut && new Set(rewards).size < 2;
   return make("article", "card group",
     make("header", "",
@@ -88,10 +88,10 @@ function groupView({ group, answers, first }, firstStep, step) {
       make("div", "text", promptView(group.prompt)),
       make("div", "tags",
         isFlat && make("span", "tag warn", "flat"),
-        group.is_cut ? make("span", "tag", "first answers only") : isGroup && rewards.length > 0 && make("span", "tag", `mean ${figure(mean)}`)),
+        group.is_cut ? make("span", "tag", "first completions only") : isGroup && rewards.length > 0 && make("span", "tag", `mean ${figure(mean)}`)),
     ),
-    first && answerView(first, 0, firstStep ? stepName(firstStep) : "before training"),
-    answers.map((answer) => answerView(answer, group.is_cut ? 0 : difference(answer, first ?? { reward: mean }), first && stepName(step))),
+    first && completionView(first, 0, firstStep ? stepName(firstStep) : "before training"),
+    completions.map((completion) => completionView(completion, group.is_cut ? 0 : difference(completion, first ?? { reward: mean }), first && stepName(step))),
   );
 }
 
@@ -103,13 +103,13 @@ function showSamples() {
     return fill(byId("sample-note"), "This run has logged no such samples.");
   }
   const hasFirst = isHeldOutShown() && index > 0;
-  const firsts = new Map(hasFirst ? log.steps[0].groups.map((group) => [asText([group.number, group.prompt]), group.answers[0]]) : []);
+  const firsts = new Map(hasFirst ? log.steps[0].groups.map((group) => [asText([group.number, group.prompt]), group.completions[0]]) : []);
   const keeps = FILTERS[byId("sample-filter").value], query = byId("sample-search").value;
   const mentions = (value) => (typeof value === "string" ? contains(value, query) : entries(value).some(([, item]) => mentions(item)));
   const matches = step.groups.map((group) => {
     const first = firsts.get(asText([group.number, group.prompt]));
-    return { group, first, answers: group.answers.filter((answer) => keeps(answer, first) && (!query || mentions([group.prompt, answer]))) };
-  }).filter(({ answers }) => answers.length);
+    return { group, first, completions: group.completions.filter((completion) => keeps(completion, first) && (!query || mentions([group.prompt, completion]))) };
+  }).filter(({ completions }) => completions.length);
 
   fill(byId("sample-step"), capital(stepName(step.step)));
   byId("sample-position").ariaValueText = stepName(step.step);

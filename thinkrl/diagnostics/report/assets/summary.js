@@ -57,7 +57,7 @@ function explainGain({ gain }) {
   return [
     change.rows < FEW_ROWS ? "So few rows give only a rough interval." : reading,
     change.is_paired
-      ? `Paired over ${count(change.rows, "row")}, each answered before and after.`
+      ? `Paired over ${count(change.rows, "row")}, each evaluated before and after.`
       : "Not paired, as the two evaluations have different rows.",
     change.rows_left_out ? `Left out for lack of a score at one end: ${count(change.rows_left_out, "row")}.` : "",
   ].join(" ").trim();
@@ -81,11 +81,11 @@ function headline(run) {
   const facts = make("dl", "facts",
     change && fact("Before and after", `${score(gain.before)} \u2192 ${score(gain.after)}`),
     change?.is_paired && fact("Rows better, worse", `${figure(change.better)} \u2191\u2002${figure(change.worse)} \u2193`),
-    change && gain.truncated[1] != null && fact("Answers cut off", gain.truncated.map(percent).join(" \u2192 ")),
+    change && gain.truncated[1] != null && fact("Completions cut off", gain.truncated.map(percent).join(" \u2192 ")),
     change && gain.out_of_turns.some(Boolean) && fact("Out of turns", gain.out_of_turns.map(percent).join(" \u2192 ")),
     change && gain.unscored.some(Boolean) && fact("Without a score", gain.unscored.map(percent).join(" \u2192 ")),
     change && gain.rewards.map(([label, ...means]) => fact(`Reward '${label}'`, means.map(score).join(" \u2192 "))),
-    gain?.length_accuracy != null && fact("Choosing the longer answer", score(gain.length_accuracy)),
+    gain?.length_accuracy != null && fact("Choosing the longer completion", score(gain.length_accuracy)),
     run.seconds.length > 0 && fact("Time", duration(totalSeconds(run))),
   );
   return make("div", "card hero", main, facts);

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from thinkrl.data.batch import Batch
-from thinkrl.diagnostics.checking import answers, costs
+from thinkrl.diagnostics.checking import completions, costs
 from thinkrl.diagnostics.checking.data import DataAudit
 from thinkrl.diagnostics.checking.model import SelfTests
 from thinkrl.diagnostics.checking.result import Item, without_warnings
 from thinkrl.diagnostics.checking.server import try_server
 from thinkrl.diagnostics.checking.tokens import show_tokens
-from thinkrl.diagnostics.checking.update import try_update
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.sampling.in_process import default_max_concurrent
 from thinkrl.training.building import build
@@ -23,7 +22,7 @@ _TESTED_ROWS = 8
 _OFFLINE_ROWS = 16
 
 
-class Rehearsal:
+class DryRun:
     """Builds the run as `train` does, at a smaller size. `cleanup` gets what must be closed."""
 
     def __init__(
@@ -44,30 +43,29 @@ class Rehearsal:
     def _online(self) -> Iterator[Item]:
         config, rollout = self._config, self._config.rollout
         with without_warnings():
-            batch, metrics, groups = answers.sample(self._source, self._small)
-        rows = _first_rows(
-            Batch.from_groups(groups[:_TESTED_ROWS], temperature=rollout.temperature)
-        )
-        # A finished answer shows its stop token.
-        yield show_tokens(
-            rows.select([int(rows["truncated"].int().argmin())]), self._model.tokenizer
-        )
-        yield from answers.judge_answers(groups, config, self._audit.without_gold)
+            batch, metrics, groups = completions.sample(self._source, self._small)
+        sampled = Batch.from_groups(groups[:_TESTED_ROWS], temperature=rollout.temperature)
+        rows = _first_rows(sampled)
+        # A finished completion shows its stop token.
+        finished = rows.select([int(rows["truncated"].int().argmin())])
+        yield show_tokens(finished, self._model.tokenizer)
+        yield from completions.check_completions(groups, config, self._audit.without_reference)
         tests = SelfTests(self._algorithm, rows, self._model.compute_dtype)
         yield from self._run(tests)
-        num_answers = metrics["rollout/groups"] * rollout.samples_per_prompt
+        num_sampled = metrics["rollout/groups"] * rollout.samples_per_prompt
         sampling, num_prompts = metrics["time/sample"], self._small.rollout.prompts_per_step
         if rollout.sampler == "vllm":
             tasks = [episode.task for group in groups[:num_prompts] for episode in group]
-            served = try_server(rollout, self._model, self._algorithm, tasks, self._audit.longest)
-            yield served.item
-            if served.seconds_per_answer is not None and rollout.environment is None:
-                sampling = served.seconds_per_answer * num_answers
-        updated = try_update(self._algorithm, batch, config, tests)
-        yield updated.item
+            longest = self._audit.longest
+            item, seconds_each = try_server(rollout, self._model, self._algorithm, tasks, longest)
+            yield item
+            if seconds_each is not None and rollout.environment is None:
+                sampling = seconds_each * num_sampled
+        item, updating = tests.update(batch, is_online=True)
+        yield item
         gathering = sampling + metrics["time/reward"]
-        step = (gathering + updated.seconds) * rollout.prompts_per_step / num_prompts
-        yield costs.estimate_time(config, step, gathering / num_answers * self._audit.num_held_out)
+        step = (gathering + updating) * rollout.prompts_per_step / num_prompts
+        yield costs.estimate_time(config, step, gathering / num_sampled * self._audit.num_held_out)
 
     def _offline(self) -> Iterator[Item]:
         config, size = self._config, self._small.train.batch_size
@@ -76,14 +74,12 @@ class Rehearsal:
         yield show_tokens(example, self._model.tokenizer)
         tests = SelfTests(self._algorithm, _first_rows(batch), self._model.compute_dtype)
         yield from self._run(tests)
-        updated = try_update(self._algorithm, batch, config, tests)
-        yield updated.item
+        item, updating = tests.update(batch, is_online=False)
+        yield item
         started = time.perf_counter()
         self._algorithm.evaluate(batch)
         evaluation = (time.perf_counter() - started) / size * self._audit.num_held_out
-        yield costs.estimate_time(
-            config, updated.seconds * config.train.batch_size / size, evaluation
-        )
+        yield costs.estimate_time(config, updating * config.train.batch_size / size, evaluation)
 
     def _run(self, tests: SelfTests) -> Iterator[Item]:
         yield tests.sampler()

@@ -1,63 +1,58 @@
-"""Sampling answers to real prompts, and judging whether a run could learn from them."""
+"""Sampling completions of real prompts, and checking whether a run could learn from them."""
 
 import statistics
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
-from typing import NamedTuple
 
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
-from thinkrl.diagnostics.checking.result import Item, Status
-from thinkrl.diagnostics.checking.tools import judge_tools
-from thinkrl.diagnostics.symptoms import FLAT_ANSWERS, MOST
-from thinkrl.rollouts.metrics import is_flat
+from thinkrl.diagnostics.checking.result import Item, Status, verdict
+from thinkrl.diagnostics.symptoms import FLAT_COMPLETIONS, MOST
+from thinkrl.rollouts.metrics import errors_by_tool, is_flat
 from thinkrl.training.schema import Config
 from thinkrl.training.sources.base import BatchSource
 
 Groups = Sequence[Sequence[Episode]]
 
 _MIN_GROUPS = 8
-_CUT_OFF_ANSWERS = 64
+_CUT_OFF_COMPLETIONS = 64
 
 
-class Sampled(NamedTuple):
-    """The last step's batch and metrics, and the groups of all the steps."""
+def sample(source: BatchSource, config: Config) -> tuple[Batch, dict[str, float], Groups]:
+    """Take a few groups from the starting model, and more while bad luck could explain them.
 
-    batch: Batch
-    metrics: dict[str, float]
-    groups: Groups
-
-
-def sample(source: BatchSource, config: Config) -> Sampled:
-    """Take a few groups from the starting model, and more while bad luck could explain them."""
+    Returns:
+        The last step's batch and metrics, and the groups of all the steps.
+    """
     groups: list[Sequence[Episode]] = []
     step = 0
     while True:
         step += 1
         batch, seen = source.next_batch(step)
         # Second tries, which had a hint, come after the groups that the model wrote unaided.
-        num_retried = round(
-            seen.metrics.get("rollout/second_tries", 0) * config.rollout.prompts_per_step
-        )
-        groups += seen.groups[: len(seen.groups) - num_retried]
+        retried = seen.metrics.get("rollout/second_tries", 0) * config.rollout.prompts_per_step
+        groups += seen.groups[: len(seen.groups) - round(retried)]
         episodes = [episode for group in groups for episode in group]
         is_scored = any(episode.reward is not None for episode in episodes)
         if is_scored and not _num_varied(groups, config):
-            needed = FLAT_ANSWERS
+            needed = FLAT_COMPLETIONS
         else:
-            needed = _CUT_OFF_ANSWERS * all(episode.out_of_tokens for episode in episodes)
+            needed = _CUT_OFF_COMPLETIONS * all(episode.out_of_tokens for episode in episodes)
         if len(groups) >= _MIN_GROUPS and len(episodes) >= needed:
-            return Sampled(batch, seen.metrics, groups)
+            return batch, seen.metrics, groups
 
 
-def judge_answers(groups: Groups, config: Config, without_gold: Container[str]) -> Iterator[Item]:
-    """Yield the shares at a limit, the failures of tools and rewards, and the flat groups."""
+def check_completions(groups: Groups, config: Config, ungradable: Container[str]) -> Iterator[Item]:
+    """Yield the shares at a limit, the failures of tools and rewards, and the flat groups.
+
+    `ungradable` has the places of the rows whose reference answer cannot be read.
+    """
     episodes = [episode for group in groups for episode in group]
     yield _cut_off(episodes, config, is_varied=bool(_num_varied(groups, config)))
     if config.rollout.environment is not None:
         yield _out_of_turns(episodes, config)
-        yield from judge_tools(episodes)
-    yield _failures(episodes, config, without_gold)
+        yield from check_tools(episodes)
+    yield _failures(episodes, config, ungradable)
     if any(episode.reward is not None for episode in episodes):
         yield _variance(groups, config)
 
@@ -66,17 +61,13 @@ def _cut_off(episodes: Sequence[Episode], config: Config, *, is_varied: bool) ->
     share = statistics.fmean(episode.out_of_tokens for episode in episodes)
     length = statistics.fmean(len(episode.completion_ids) for episode in episodes)
     text = (
-        f"{share:.0%} of {len(episodes)} answers are cut off. They have {length:.0f} tokens on "
+        f"{share:.0%} of {len(episodes)} completions are cut off. They have {length:.0f} tokens on "
         f"average, and rollout.max_new_tokens is {config.rollout.max_new_tokens}."
     )
-    if share <= MOST:
-        return Item("cut off", "ok", text)
     advice = "Raise it, or set rollout.stop if the model never ends its turn."
-    # Some tasks want no more than a token or two, and learn although no answer ever ends.
-    is_hopeless = share == 1 and (
-        not is_varied or getattr(config.algorithm, "mask_truncated", False)
-    )
-    return Item("cut off", "fault" if is_hopeless else "warning", f"{text}\n{advice}")
+    # Some tasks want no more than a token or two, and learn although no completion ever ends.
+    is_hopeless = share == 1 and (not is_varied or config.algorithm.masks_truncated)
+    return verdict("cut off", text, share <= MOST, "fault" if is_hopeless else "warning", advice)
 
 
 def _out_of_turns(episodes: Sequence[Episode], config: Config) -> Item:
@@ -87,16 +78,31 @@ def _out_of_turns(episodes: Sequence[Episode], config: Config) -> Item:
     )
     if share <= MOST:
         return Item("out of turns", "ok", text)
-    if getattr(config.algorithm, "mask_truncated", False) and all(e.truncated for e in episodes):
+    if config.algorithm.masks_truncated and all(e.truncated for e in episodes):
         return Item("out of turns", "fault", f"{text}\nRaise it: mask_truncated leaves all out.")
     advice = "Raise it, unless the environment is meant to go on until then."
     return Item("out of turns", "warning", f"{text}\n{advice}")
 
 
-def _failures(episodes: Sequence[Episode], config: Config, without_gold: Container[str]) -> Item:
+def check_tools(episodes: Sequence[Episode]) -> Iterator[Item]:
+    """Yield how often each tool raised, if the environment has tools."""
+    lines, is_failing = [], False
+    for name, calls in errors_by_tool(episodes).items():
+        errors = [error for error in calls if error is not None]
+        first = f", first with {errors[0]}" if errors else ""
+        counted = f"raised in {len(errors)} of {len(calls)} calls{first}"
+        lines.append(f"'{name}' {counted if calls else 'was not called'}.")
+        is_failing |= len(errors) > MOST * len(calls)
+    if is_failing:
+        lines.append("The model reads the error in place of a result. Fix the tool.")
+    if lines:
+        yield Item("tools", "warning" if is_failing else "ok", "\n".join(lines))
+
+
+def _failures(episodes: Sequence[Episode], config: Config, ungradable: Container[str]) -> Item:
     counts = Counter(label for episode in episodes for label in episode.failures)
     num_scored = sum(episode.reward is not None for episode in episodes)
-    lines = [f"{num_scored} of {len(episodes)} answers have a score."]
+    lines = [f"{num_scored} of {len(episodes)} completions have a score."]
     for label, count in counts.items():
         first = next(episode for episode in episodes if label in episode.failures)
         reason = first.failures[label]
@@ -105,11 +111,11 @@ def _failures(episodes: Sequence[Episode], config: Config, without_gold: Contain
     if abstained:
         lines.append(
             f"Every reward abstained on {len(abstained)}, first on {abstained[0].task.row.place}. "
-            "Such answers are never trained on."
+            "Such completions are never trained on."
         )
-    # As in a run: a share of the answers that a reward was asked about, and a row that is known
-    # to lack its gold answer is not the reward's failure.
-    gradable = [episode for episode in episodes if episode.task.row.place not in without_gold]
+    # As in a run: a share of the completions that a reward was asked about, and a row that is known
+    # to lack its reference answer is not the reward's failure.
+    gradable = [episode for episode in episodes if episode.task.row.place not in ungradable]
     blamed = Counter(label for episode in gradable for label in episode.failures)
     num_asked = {
         label: sum(entry.applies_to(episode.task) for episode in episodes)
@@ -134,28 +140,22 @@ def _variance(groups: Groups, config: Config) -> Item:
     text = f"The rewards run from {min(rewards):.3g} to {max(rewards):.3g}, with a mean of "
     text += f"{statistics.fmean(rewards):.3g}."
     num_varied = _num_varied(groups, config)
-    if _compares_groups(config):
+    if config.algorithm.min_group_size > 1:
         text = f"{len(groups) - num_varied} of {len(groups)} groups are flat. {text}"
-    if num_varied:
-        return Item("flat groups", "ok", text)
     first = next(e for group in groups for e in group if e.reward is not None)
     advice = (
-        "No answer is better than another, so there is nothing to learn from. If the reward "
-        "misreads the answers, fix rewards. If the task is too hard or too easy, change data.train."
+        "No completion is better than another, so there is nothing to learn from. If the reward "
+        "misreads them, fix rewards. If the task is too hard or too easy, change data.train."
     )
     shown = f"For {first.task.row.place}, {first.completion[-200:]!r} got {first.reward:.3g}."
     # Step rewards and second tries give such a run something to learn from all the same.
     has_other_signal = config.step_scorer or config.algorithm.second_try_hint
     status: Status = "warning" if has_other_signal else "fault"
-    return Item("flat groups", status, f"{text}\n{advice}\n{shown}")
-
-
-def _compares_groups(config: Config) -> bool:
-    return config.algorithm.min_group_size > 1
+    return verdict("flat groups", text, num_varied > 0, status, f"{advice}\n{shown}")
 
 
 def _num_varied(groups: Groups, config: Config) -> int:
-    """Count the groups whose rewards differ. Without a group baseline, all answers are one."""
-    if not _compares_groups(config):
+    """Count the groups whose rewards differ. Without a group baseline, all completions are one."""
+    if config.algorithm.min_group_size == 1:
         groups = [[episode for group in groups for episode in group]]
     return sum(not is_flat(group) for group in groups)

@@ -1,0 +1,1 @@
+"""The advantage estimators that `algorithm.advantage` can name."""
