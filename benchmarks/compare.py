@@ -24,7 +24,7 @@ from torch.utils.benchmark import Timer
 from workloads import GRPO_WORKLOADS, Job, dpo_job, grpo_job
 
 from thinkrl import InputError
-from thinkrl.models.kernels.onednn_linear import product
+from thinkrl.models.kernels.onednn_linear import linear
 
 _ROW = "{:<11}{:<16}{:>9}{:>14}{:>10}{:>10}{:>8}{:>9}{:>9}"
 _HEADINGS = ("seconds", "min, max", "sampling", "the rest", "tokens", "peak GB", "FLOP use")
@@ -33,8 +33,8 @@ _HEADINGS = ("seconds", "min, max", "sampling", "the rest", "tokens", "peak GB",
 def matmul_rate(device: str) -> float:
     """Return the machine's best FLOP/s on large matmuls, in the jobs' precision."""
     size, dtype = (2048, torch.float32) if device == "cpu" else (8192, torch.bfloat16)
-    names = {"m": torch.randn(size, size, dtype=dtype, device=device), "product": product}
-    timer = Timer("product(m, m)", globals=names, num_threads=torch.get_num_threads())
+    names = {"m": torch.randn(size, size, dtype=dtype, device=device), "linear": linear}
+    timer = Timer("linear(m, m)", globals=names, num_threads=torch.get_num_threads())
     return 2 * size**3 / min(timer.blocked_autorange(min_run_time=5).times)
 
 

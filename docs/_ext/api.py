@@ -15,7 +15,7 @@ import thinkrl
 from docs._ext import tables
 from thinkrl.algorithms import AlgorithmConfig
 from thinkrl.integration import SandboxConfig
-from thinkrl.models import Feature, Quantity
+from thinkrl.models import Quantity
 from thinkrl.reasoning import Labeller, Search
 from thinkrl.registry import Registry
 
@@ -76,8 +76,7 @@ def shorten_signature(
 
     def shorten(text: str | None) -> str | None:
         if text:
-            for alias, choices in (("Feature", Feature), ("Quantity", Quantity)):
-                text = text.replace(f"~{choices}", f"~thinkrl.models.{alias}")
+            text = text.replace(f"~{Quantity}", "~thinkrl.models.Quantity")
             text = re.sub(r"~typing\.Annotated\[(\w+), [^\]]*\]", r"\1", text)
             text = text.replace("<factory>", "...")
         return text
@@ -106,6 +105,8 @@ def _entry(name: str, member: Any, classes: list[type]) -> str:
     if get_origin(member) is Literal:
         choices = ", ".join(f"`{choice}`" for choice in get_args(member))
         return _directive(f"py:type:: {name}", f"One of {choices}.")
+    if member is str:
+        return _directive(f"py:type:: {name}", "Any string.")
     if not inspect.isclass(member):
         meaning = re.sub(r"(\w+\.)+|~", "", str(member))
         return _directive(f"py:type:: {name}", f"`{meaning}`")

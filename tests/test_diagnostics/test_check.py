@@ -26,7 +26,7 @@ from thinkrl.models.policies import causal
 from thinkrl.models.policies.scalar import ScalarPolicy
 from thinkrl.models.policies.transformer import TransformerPolicy
 from thinkrl.registry import ALGORITHM_REGISTRY
-from thinkrl.sampling import token_sampler as drawing
+from thinkrl.sampling.token_sampler import SequenceState
 
 LUCK = itertools.cycle([0, 1])
 
@@ -217,8 +217,8 @@ def test_evaluating_on_the_training_rows_is_found(config):
 
 
 def test_a_sampler_that_reports_other_logprobs_is_found(config, monkeypatch):
-    append = drawing.Draft.append
-    monkeypatch.setattr(drawing.Draft, "append", lambda d, token, p: append(d, token, p - 0.01))
+    append = SequenceState.append
+    monkeypatch.setattr(SequenceState, "append", lambda d, token, p: append(d, token, p - 0.01))
     items = check(config)
     assert named(items, "fault") == {"sampler"}
     assert "differ by 1.0e-02" in items["sampler"].text

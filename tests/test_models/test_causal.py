@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.test_models.cases import TYPICAL, few
 from thinkrl import InputError
 from thinkrl.algorithms.sft import SFT
 from thinkrl.data import Batch
@@ -13,7 +14,7 @@ def random_projection(logprobs, entropy):
     return (logprobs * factors[0] + entropy * factors[1]).sum()
 
 
-@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("fast_path", few([True, False], True))
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_scores_and_gradients_equal_those_of_transformers(architecture, fast_path):
     model, rows = tiny.make_model(architecture).train(), tiny.grouped_rows()
@@ -29,7 +30,7 @@ def test_scores_and_gradients_equal_those_of_transformers(architecture, fast_pat
     tiny.assert_same_direction(gradient, expected)
 
 
-@pytest.mark.parametrize("architecture", tiny.FAST_ARCHITECTURES)
+@pytest.mark.parametrize("architecture", few(tiny.FAST_ARCHITECTURES, *TYPICAL))
 def test_the_fast_path_computes_each_distinct_prefix_once(architecture, caplog):
     model, batch = tiny.make_model(architecture), Batch.from_mapping(tiny.grouped_rows())
     policy, embedded = CausalPolicy(model), []

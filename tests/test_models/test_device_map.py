@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from tests import tiny
+from tests.test_models.cases import few
 from tests.test_rewards.episodes import make_episode
 from thinkrl import InputError, generate, train
 from thinkrl.data import Batch
@@ -58,7 +59,7 @@ def test_a_model_that_fits_on_one_device_keeps_the_fast_path(model_dir, caplog):
 
 
 @pytest.mark.parametrize("places", MAPS, ids=str)
-@pytest.mark.parametrize("num_labels", [1, 3])
+@pytest.mark.parametrize("num_labels", few([1, 3], 1))
 def test_an_offloaded_reward_model_scores_as_a_whole_one(num_labels, places, tmp_path):
     tiny.save_model(tmp_path, auto_class=AutoModelForSequenceClassification, num_labels=num_labels)
     episodes = [make_episode(answer) for answer in ("12", "a longer answer")]

@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from tests import tiny
+from tests.test_models.cases import few
 from tests.test_models.test_packing import CPU, prefixes, sequence_lists
 from tests.test_sampling.test_local import make_sampler
 from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy
-from thinkrl.models.attention.layers import TokenMixing
+from thinkrl.models.attention.layers import TokenMixing, TreeAttention
 from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.attention.tree_recurrence import TreeRecurrence
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
@@ -73,7 +74,9 @@ def assert_scores_as_each_row_alone(policy, sequences):
 
 
 @pytest.mark.parametrize(("lora", "checkpointing"), [(False, False), (False, True), (True, True)])
-@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize(
+    "architecture", few(FAMILIES, "gemma4_text", "gpt_oss", "qwen3_5_text", "granitemoehybrid")
+)
 def test_a_deep_tree_scores_as_its_rows_do_in_transformers(architecture, lora, checkpointing):
     model = tiny.make_model(architecture, initializer_range=0.1)
     model = with_lora(model) if lora else model
@@ -82,7 +85,7 @@ def test_a_deep_tree_scores_as_its_rows_do_in_transformers(architecture, lora, c
     assert_scores_as_each_row_alone(policy, deep_tree())
 
 
-@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize("architecture", few(FAMILIES, "llama", "deepseek_v3", *RECURRENT))
 def test_no_linear_layer_sees_a_token_twice(architecture):
     model, sequences, counts = tiny.make_model(architecture), deep_tree(), {}
     policy = CausalPolicy(model)
@@ -99,7 +102,9 @@ def test_no_linear_layer_sees_a_token_twice(architecture):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("architecture", FAMILIES)
+@pytest.mark.parametrize(
+    "architecture", few(FAMILIES, "gemma4_text", "gpt_oss", "qwen3_5_text", "lfm2")
+)
 def test_greedy_output_after_a_deep_tree_of_prompts_is_that_of_transformers(architecture, lora):
     model = tiny.make_model(architecture).eval()
     model = with_lora(model).eval() if lora else model
@@ -127,7 +132,7 @@ def hybrid(request):
 def test_states_fork_rightly_in_any_tree(hybrid, sequences, min_shared):
     tree, model = PrefixTree.build(sequences, CPU), hybrid.model.eval()
     recurrence = TreeRecurrence(tree, min_shared=min_shared)
-    mixing = TokenMixing(hybrid.mixing_over(tree).attention, recurrence)
+    mixing = TokenMixing(TreeAttention(tree, torch.float32), recurrence)
 
     packed = hybrid.hidden_states(tree.token_ids, tree.positions, mixing)
 

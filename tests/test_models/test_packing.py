@@ -8,10 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests import tiny
 from thinkrl.data.batch import Batch
 from thinkrl.models.attention.interface import AttentionOptions
+from thinkrl.models.attention.layers import TreeAttention
 from thinkrl.models.attention.masked import MaskedAttention
 from thinkrl.models.attention.packing import PrefixTree, split_as_rectangles, split_as_trees
 from thinkrl.models.attention.spans import SpanAttention
-from thinkrl.models.attention.tree import TreeAttention
 from thinkrl.models.kernels.head import LogitTransform, chunked_logprobs
 from thinkrl.models.policies.causal import CausalPolicy
 

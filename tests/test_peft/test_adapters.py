@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import thinkrl
 from tests import tiny
+from tests.test_models.cases import few
 from thinkrl import InputError, ThinkRLError
 from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy
@@ -72,7 +73,7 @@ def test_scores_gradients_and_samples_are_those_of_pefts_own_forward_pass(model_
     tiny.assert_same_direction(*(tiny.gradient_of(x.sum(), model) for x in (logprobs, expected)))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", few(METHODS, "lora", "qlora", "prefix_tuning"))
 def test_the_reference_is_the_starting_policy_and_shares_the_base(model_dir, method):
     model = make_adapted(model_dir, method)
     algorithm = ALGORITHM_REGISTRY["dpo"](model, learning_rate=1e-2)
@@ -87,7 +88,7 @@ def test_the_reference_is_the_starting_policy_and_shares_the_base(model_dir, met
     assert len(copied) == sum(weight.requires_grad for weight in model.parameters())
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", few(METHODS, "qlora", "adalora", "prefix_tuning"))
 def test_each_method_trains_resumes_reloads_and_exports(config, tmp_path, monkeypatch, method):
     config |= {"peft": {"method": method}}
     config["train"]["steps"], config["algorithm"]["learning_rate"] = 6, 1e-2

@@ -12,7 +12,7 @@ from thinkrl.reasoning.explorer import Explorer, SearchContext
 from thinkrl.reasoning.problem import MathSteps
 from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.sampling import SamplingParams
-from thinkrl.sampling.token_sampler import Draft
+from thinkrl.sampling.token_sampler import SequenceState
 
 TOKENIZER = make_tokenizer()
 RENDERER = PromptRenderer(TOKENIZER, DataConfig(), None, 1)
@@ -32,7 +32,7 @@ class ScriptedSampler:
         return [self._continue(request) for request in requests]
 
     def _continue(self, request):
-        draft = Draft(request, TOKENIZER.encode(END), TOKENIZER.decode)
+        draft = SequenceState(request, TOKENIZER.encode(END), TOKENIZER.decode)
         rng = random.Random(request.seed)
         while not draft.finish_reason:
             text = TOKENIZER.decode([*request.prompt_ids, *draft.tokens])

@@ -10,6 +10,7 @@ from transformers import (
 )
 
 from tests import tiny
+from tests.test_models.cases import TYPICAL, few
 from thinkrl import InputError, ThinkRLError
 from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy
@@ -30,7 +31,9 @@ def make_requests(copies=3, **params):
     return [Request(prompt, params, seed) for seed, prompt in enumerate(prompts * copies)]
 
 
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture", few(tiny.ARCHITECTURES, *TYPICAL, "deepseek_v3", "gemma2", "lfm2")
+)
 def test_sampled_logprobs_equal_the_trainers_at_another_temperature(architecture):
     model = tiny.make_model(architecture).train()
     # Few rows at a time, so that rows finish, move and are replaced.
@@ -46,7 +49,7 @@ def test_sampled_logprobs_equal_the_trainers_at_another_temperature(architecture
 
 
 @pytest.mark.parametrize("penalty", [1.0, 1.5])
-@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", few(tiny.ARCHITECTURES, *TYPICAL))
 def test_greedy_output_equals_that_of_transformers(architecture, penalty):
     model = tiny.make_model(architecture).eval()
     requests = make_requests(copies=1, temperature=0, repetition_penalty=penalty)

@@ -7,19 +7,20 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.test_models.cases import few
 from tests.test_sampling.test_local import make_requests, make_sampler
 from thinkrl.data import Batch
-from thinkrl.models.kernels import onednn_linear as products
+from thinkrl.models.kernels import onednn_linear
 from thinkrl.sampling import prepacking
 from thinkrl.utils.allocator import keeping_freed_memory
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 packs")
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "phi"])
+@pytest.mark.parametrize("architecture", few(["llama", "qwen2", "phi"], "phi"))
 def test_logprobs_are_those_of_transformers_also_after_the_weights_change(
     architecture, monkeypatch
 ):
-    monkeypatch.setattr(products, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(onednn_linear, "_LEAST_WEIGHTS", 0)
     model = tiny.make_model(architecture)
     sampler = make_sampler(model)
     for _ in range(2):

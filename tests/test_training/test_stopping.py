@@ -23,7 +23,7 @@ from tests import tiny
 from thinkrl.data.loader import RowLoader
 from thinkrl.diagnostics.report import page as report_page
 from thinkrl.engine.base import Engine
-from thinkrl.sampling.token_sampler import Draft
+from thinkrl.sampling.token_sampler import SequenceState
 from thinkrl.training.saving import checkpoint_files
 from thinkrl.training.saving import shutdown as ending
 from thinkrl.utils import stopping
@@ -125,7 +125,7 @@ def hung_up_and_then_terminated():
 @pytest.mark.parametrize(
     ("logged", "owner", "method", "action", "saved"),
     [
-        (1, Draft, "append", in_a_long_rollout, 1),
+        (1, SequenceState, "append", in_a_long_rollout, 1),
         (1, RowLoader, "take", in_a_long_rollout, 1),
         (2, tiny, "share_of_digits", swallowed_by_a_reward, 2),
         (1, Engine, "step", echoed_by_a_launcher, 2),
@@ -196,7 +196,7 @@ def allocate_too_much():
     ("owner", "method", "action", "message"),
     [
         (Engine, "step", allocate_too_much, "Out of memory while updating"),
-        (Draft, "append", lambda: bytearray(2**60), "Out of memory while sampling"),
+        (SequenceState, "append", lambda: bytearray(2**60), "Out of memory while sampling"),
         (Engine, "backward", lambda: sys.exit(0), r"test_stopping\.py, line \d+, called sys\.exit"),
         (RowLoader, "take", sys.exit, r"called sys\.exit\(\)"),
     ],
@@ -381,7 +381,7 @@ def test_a_finished_run_does_not_go_back_to_the_checkpoint_of_an_early_stop(
     config, run, unbroken, after_step
 ):
     config["train"]["save_every"] = None
-    after_step(1, Draft, "append", in_a_long_rollout)
+    after_step(1, SequenceState, "append", in_a_long_rollout)
     with pytest.raises(thinkrl.StoppedError):
         train(config)
     result = train(config, resume=True)

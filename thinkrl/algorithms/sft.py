@@ -10,7 +10,8 @@ from thinkrl.algorithms.base import Algorithm, DataKind
 from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.data.batch import Batch
 from thinkrl.models.diffusion.config import DiffusionConfig, MaskingConfig
-from thinkrl.models.diffusion.ranking import rank_terms
+from thinkrl.models.diffusion.masking import rank_terms
+from thinkrl.models.diffusion.policy import DiffusionPolicy
 from thinkrl.models.diffusion.syntax import require_parsers
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.base import Policy
@@ -45,6 +46,8 @@ class SFTConfig(AlgorithmConfig):
     def extend_policy(self, policy: Policy) -> None:
         """Add any rank head."""
         if self.masking is not None:
+            if not isinstance(policy, DiffusionPolicy):
+                raise InputError("masking is for diffusion models. Remove it.")
             policy.set_up_masking(self.masking)
 
 
@@ -52,7 +55,7 @@ class SFT(Algorithm[SFTConfig]):
     """Imitates given completions. Rows are packed without padding, and never see each other.
 
     loss = the mean of -logprob over all the assistant's tokens in the update. A diffusion model
-    gets the masked form of it: see `mask_answers`.
+    gets the masked form of it: see `mask_completions`.
     """
 
     config_class = SFTConfig
@@ -62,7 +65,9 @@ class SFT(Algorithm[SFTConfig]):
         """Add the `loss_weights` of a mean over tokens, or those of the policy's masked loss."""
         batch = batch.select(batch["loss_mask"].any(1).nonzero()[:, 0])
         batch = batch.with_columns(loss_weights=loss_weights(batch["loss_mask"], "token_mean"))
-        return self.policy.mask_answers(batch, self.config.masking or MaskingConfig())
+        if not isinstance(self.policy, DiffusionPolicy):
+            return batch
+        return self.policy.mask_completions(batch, self.config.masking or MaskingConfig())
 
     def loss(self, part: Batch) -> dict[str, Tensor]:
         masking = self.config.masking

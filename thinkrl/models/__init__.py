@@ -14,8 +14,7 @@ from thinkrl.models.diffusion.config import DiffusionConfig
 from thinkrl.models.diffusion.policy import DiffusionPolicy
 from thinkrl.models.family import Family, Feature
 from thinkrl.models.loading.source import ModelSource
-from thinkrl.models.looped.architecture import OuroConfig
-from thinkrl.models.looped.ouro import OuroForCausalLM
+from thinkrl.models.looped.ouro import OuroConfig, OuroForCausalLM
 from thinkrl.models.looped.policy import LoopedPolicy
 from thinkrl.models.policies.base import Policy, Quantity, Scores
 from thinkrl.models.policies.causal import CausalPolicy

@@ -3,15 +3,48 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from thinkrl.config.settings import ModelName, Settings
 from thinkrl.models.diffusion.config import DiffusionConfig
-from thinkrl.models.looped.config import LoopedConfig
-from thinkrl.models.vision.config import VisionConfig
 
+ExitRule = Literal["last", "weighted"] | float
 _Places = Annotated[dict[str, NonNegativeInt | str], Field(min_length=1)]
 DeviceMap = Literal["auto", "balanced", "sequential"] | _Places
+
+
+class LoopedConfig(Settings):
+    """How a looped model runs. A key that is left out has the checkpoint's value."""
+
+    depth: PositiveInt | None = None
+    """How many times the layers run."""
+    exit: ExitRule | None = None
+    """What a token is predicted from: the `last` loop, all loops `weighted` by the exit
+    distribution, or the first loop by which that distribution adds up to this number."""
+
+    @field_validator("exit", mode="before")
+    @classmethod
+    def _is_a_rule(cls, rule: Any) -> Any:
+        if rule not in (None, "last", "weighted") and not (type(rule) is float and 0 < rule < 1):
+            raise ValueError(f"it is last, weighted or a threshold between 0 and 1, not {rule!r}.")
+        return rule
+
+
+class VisionConfig(Settings):
+    """How a vision-language model takes its images."""
+
+    tower: Literal["frozen", "trained"] = "frozen"
+    """Whether the vision tower and its projector learn. Under peft, they then get adapters too."""
+    image_options: dict[str, Any] = Field(default_factory=dict)
+    """Settings of the model's image processor, such as `{do_image_splitting: false}`."""
+    cache_mb: NonNegativeInt = 1024
+    """Megabytes of host memory for a frozen tower's features, so that no image is encoded twice."""
+
+    @model_validator(mode="after")
+    def _reject_idle_keys(self) -> Self:
+        if self.tower == "trained":
+            self.reject_unused("with a trained tower", "cache_mb")
+        return self
 
 
 class ModelConfig(Settings):
@@ -25,7 +58,7 @@ class ModelConfig(Settings):
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """The precision of matrix products: bfloat16 on a GPU that has it, float16 on an older one,
+    """The precision of matmuls: bfloat16 on a GPU that has it, float16 on an older one,
     float32 on a CPU. Trained weights are always kept in float32, where small updates do not round
     away."""
     device: str = "auto"

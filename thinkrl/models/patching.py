@@ -1,50 +1,54 @@
-"""Temporary changes to how a model runs. Each is undone when its block ends."""
+"""Temporary changes to how a model runs. `overridden` makes them, and undoes them at the end.
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+A stock model has no switch for the forward pass of a norm, an MLP or a linear layer, and a hook
+cannot skip one. New modules would rename weights or lose the hooks that shard them, and a lasting
+change would reach the user's own calls. So a module's `forward` is shadowed for just one block.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from thinkrl.models.attention.interface import active_attention, use_attention
-from thinkrl.models.kernels.compiling import compiled_blocks, is_compiling
+
+Forwards = dict[nn.Module, Callable[..., Any]]
 
 
 @contextmanager
-def dropout_off(model: nn.Module) -> Iterator[None]:
-    """Put the model in eval mode, which also reaches dropout that is a number and not a module."""
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
+def overridden(changes: Iterable[tuple[object, str, object]]) -> Iterator[None]:
+    """Set an instance attribute for each `(owner, name, value)`, for the length of the block."""
+    entries = [(vars(owner), name, value) for owner, name, value in changes]
+    originals = [(own, name, own[name]) for own, name, _ in entries if name in own]
+    for own, name, value in entries:
+        own[name] = value
     try:
         yield
     finally:
-        for module in training:
-            module.training = True
+        for own, name, _ in entries:
+            own.pop(name, None)
+        for own, name, value in originals:
+            own[name] = value
+
+
+def forwards_replaced(forwards: Forwards) -> AbstractContextManager[None]:
+    """Give modules other forward passes."""
+    return overridden((module, "forward", forward) for module, forward in forwards.items())
+
+
+def dropout_off(model: nn.Module) -> AbstractContextManager[None]:
+    """Put the model in eval mode, which also reaches dropout that is a number and not a module."""
+    return overridden((module, "training", False) for module in model.modules() if module.training)
 
 
 def checkpointable_layers(model: nn.Module) -> list[nn.Module]:
-    """Return the layers that transformers marks as units of activation checkpointing."""
+    """Return the layers that transformers marks as units of gradient checkpointing."""
     return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-
-@contextmanager
-def forwards_replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    """Give modules other forward passes. No module is replaced, so no weight is renamed."""
-    originals = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        for module, original in originals.items():
-            del vars(module)["forward"]
-            if original is not None:
-                vars(module)["forward"] = original
 
 
 def checkpointed_layers(model: PreTrainedModel) -> AbstractContextManager[None]:
@@ -52,35 +56,28 @@ def checkpointed_layers(model: PreTrainedModel) -> AbstractContextManager[None]:
 
     transformers' own switch works only in training mode, which would turn dropout on.
     """
-    return forwards_replaced(
-        {
-            layer: partial(run_checkpointed, layer, model.config, layer.forward)
-            for layer in checkpointable_layers(model)
-        }
-    )
+    layers = checkpointable_layers(model)
+    return forwards_replaced({m: checkpointed(m.forward, m, model.config) for m in layers})
 
 
-def run_checkpointed(
-    layer: nn.Module,
-    config: PreTrainedConfig,
-    forward: Callable[..., Any],
-    /,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """Call `forward` now, and again in the backward pass with the modules in `layer` as now."""
-    attention, was_compiling = active_attention(), is_compiling()
-    inner = (module for module in layer.modules() if module is not layer)
-    replaced = {module: module.forward for module in inner if "forward" in vars(module)}
+def checkpointed(forward: Callable[..., Any], layer: nn.Module, config: Any) -> Callable[..., Any]:
+    """Wrap `forward` to run again in the backward pass, with the modules in `layer` as at first."""
 
-    def run(*inputs: Any) -> Any:
-        # The second call comes in the backward pass, after the caller's blocks have ended.
-        with (
-            dropout_off(layer),
-            use_attention(config, attention),
-            forwards_replaced(replaced),
-            compiled_blocks(layer) if was_compiling else nullcontext(),
-        ):
-            return forward(*inputs, **kwargs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        attention, limit = active_attention.get(), torch._dynamo.config.recompile_limit
+        inner = (module for module in layer.modules() if module is not layer)
+        replaced = {module: module.forward for module in inner if "forward" in vars(module)}
 
-    return checkpoint(run, *args, use_reentrant=False)
+        def run(*inputs: Any) -> Any:
+            # The second call comes in the backward pass, after the caller's blocks have ended.
+            with (
+                dropout_off(layer),
+                use_attention(config, attention),
+                forwards_replaced(replaced),
+                torch._dynamo.config.patch(recompile_limit=limit),
+            ):
+                return forward(*inputs, **kwargs)
+
+        return checkpoint(run, *args, use_reentrant=False)
+
+    return call

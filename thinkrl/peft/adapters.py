@@ -4,25 +4,25 @@ import copy
 from dataclasses import replace
 
 import torch
+from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from thinkrl.models.loading.placement import is_offloaded
-from thinkrl.models.loading.pretrained_config import read_adapter_config
+from thinkrl.models.loading.devices import is_offloaded
+from thinkrl.models.loading.pretrained_config import Head, read_adapter_config
 from thinkrl.models.loading.quantization import (
     BITSANDBYTES,
     DEQUANTIZED_AT_LOAD,
     ask_to_dequantize,
     quantization_method,
 )
-from thinkrl.models.loading.source import Head, ModelSource
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.vision.tower import has_tower, tower_modules
 from thinkrl.peft.base_fingerprint import check_base
 from thinkrl.peft.config import PeftConfig
 from thinkrl.peft.merging import check_layers_merge
 from thinkrl.peft.new_adapter import attach_new_adapter
 from thinkrl.peft.saved_adapter import attach_saved_adapter
-from thinkrl.peft.virtual_tokens import settle_virtual_tokens
-from thinkrl.utils.errors import InputError
+from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
 from thinkrl.utils.tokenizer import has_new_tokens
@@ -68,7 +68,7 @@ def check_trainable(source: ModelSource, head: Head, config: PeftConfig | None =
     if head == "language" and source.head_kind != "language":
         raise InputError(
             f"{source.key}: '{source.settings.name}' is a classifier or a reward model, which "
-            "cannot answer. Name a language model, and use this one under rewards."
+            "cannot generate. Name a language model, and use this one under rewards."
         )
     if head == "scalar" and source.head_kind == "classifier" and source.architecture.num_labels > 1:
         raise InputError(f"{source.key}: '{source.location}' has several classes, not one score.")
@@ -137,7 +137,7 @@ def load_for_training(
     elif config is not None:
         adapted = attach_new_adapter(model, source, head, config, num_updates)
     source.family.freeze(model, source)
-    settle_virtual_tokens(adapted)
+    _settle_virtual_tokens(adapted)
     check_layers_merge(adapted)
     return adapted
 
@@ -161,7 +161,7 @@ def load_for_inference(source: ModelSource, head: Head = "language") -> PreTrain
         )
     check_base(source)
     adapted = attach_saved_adapter(model, source.adapter_dir, trainable=False)
-    settle_virtual_tokens(adapted)
+    _settle_virtual_tokens(adapted)
     return adapted
 
 
@@ -210,3 +210,35 @@ def _check_quantization(source: ModelSource, method: str | None) -> None:
             f"{source.key}: the weights of '{source.location}' are in {stored}, and qlora cannot "
             "quantise them again. Set peft.method=lora, which dequantises them."
         )
+
+
+@torch.no_grad()
+def _settle_virtual_tokens(model: PreTrainedModel) -> None:
+    """Give a prompt-learning adapter the embeddings, or refuse it if the model cannot take it."""
+    if not hasattr(model, "get_base_model") or not model.active_peft_config.is_prompt_learning:
+        return
+    base = model.get_base_model()
+    if has_tower(base.config):
+        # peft takes the first weight as long as the vocabulary in the first part of the model.
+        model.word_embeddings = base.get_input_embeddings()
+        for module in (module for module in base.modules() if "rope_deltas" in vars(module)):
+            module.register_forward_pre_hook(_forget_image_offsets)
+    tokens = torch.ones(1, 2, dtype=torch.long, device=base.device)
+    inputs = {"input_ids": tokens, "attention_mask": tokens}
+    try:
+        model(**inputs)
+        if has_tower(base.config) and base.can_generate():
+            # peft's decoding rewrites the mask and the positions, which such a class may not take.
+            model.generate(**inputs, min_new_tokens=2, max_new_tokens=2, do_sample=False)
+    except torch.OutOfMemoryError:
+        raise
+    except (IndexError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"peft: {type(base).__name__} cannot take an adapter's virtual tokens "
+            f"({first_line(error)}). Use lora."
+        ) from error
+
+
+def _forget_image_offsets(module: nn.Module, _: object) -> None:
+    """Text has none. peft drops the positions, and M-RoPE would derive wrong ones from these."""
+    vars(module)["rope_deltas"] = None

@@ -14,10 +14,8 @@ _FILE = "base_fingerprint.json"
 def record_base(adapter_dir: Path, source: ModelSource, fingerprint: str | None = None) -> None:
     """Write the fingerprint of an adapter's base beside it.
 
-    Args:
-        adapter_dir: The saved adapter.
-        source: The model of its run. A critic's adapter may have another base.
-        fingerprint: That of `source` when it was loaded, as its files may have been replaced since.
+    `fingerprint` is that of the run's model when it was loaded, as its files may have been replaced
+    since. A critic's adapter may have another base than `source`.
     """
     base = read_adapter_config(adapter_dir).get("base_model_name_or_path") or source.location
     is_own = base == source.location

@@ -22,10 +22,7 @@ _FUSED, _HALVES = "gate_up_proj", ("gate_proj", "up_proj")
 class ExpertTargets:
     """The parameters of a model's experts and routers that a `peft` section asks for.
 
-    Args:
-        model: The model, without an adapter.
-        config: The section.
-        frozen: The names of the modules that no adapter may touch.
+    No adapter may touch the modules that `frozen` names.
 
     Attributes:
         linear_routers: The names of the routers that subclass `nn.Linear`. They return more than

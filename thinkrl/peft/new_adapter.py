@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from thinkrl.models.loading.source import Head, ModelSource
+from thinkrl.models.loading.pretrained_config import Head
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.peft.config import PeftConfig
 from thinkrl.peft.expert_targets import ExpertTargets
 from thinkrl.utils.errors import InputError, first_line

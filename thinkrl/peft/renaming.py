@@ -16,13 +16,8 @@ _HEADS = ("lm_head.", "language_model.lm_head.")
 def follow_renaming(config: Any, names: Sequence[str], model: PreTrainedModel) -> dict[str, str]:
     """Point an adapter's config at the layers of `model` that it was trained on.
 
-    Args:
-        config: The adapter's peft config, which is changed in place.
-        names: Its tensors' names.
-        model: Its base, which may be loaded as another class than the one that was trained.
-
-    Returns:
-        The model's own prefix for each prefix of `names` that must be replaced.
+    The model may be loaded as another class than the one that was trained. `config` is changed in
+    place, and the result gives the model's own prefix for each of the tensors' `names` that moves.
     """
     prefixes = {} if config.is_prompt_learning else _moved_prefixes(names, model)
     if not prefixes:

@@ -11,7 +11,7 @@ from thinkrl.data.prompt_format import prompt_format, reads_reasoning
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode
 from thinkrl.models.config import DeviceMap
-from thinkrl.models.loading.placement import input_device
+from thinkrl.models.loading.devices import input_device
 from thinkrl.models.policies.scalar import is_scalar_decoder
 from thinkrl.rewards.base import Failure, Reward, Score, unless_failed
 from thinkrl.rewards.labels import LabelScore

@@ -1,9 +1,8 @@
 """Samplers: tokens in, tokens out."""
 
 from thinkrl.sampling.denoising import DenoisingSampler
-from thinkrl.sampling.denoising_config import DenoisingConfig
 from thinkrl.sampling.local import LocalSampler
-from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
+from thinkrl.sampling.sampler import DenoisingConfig, Request, Sampler, SamplingParams
 from thinkrl.sampling.vision import VisionSampler
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The KV cache of a decoding batch: one copy per prompt, and a slot per completion."""
+"""The KV cache and recurrent states of a decoding batch: once per prompt, and once per slot."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from thinkrl.models.attention.interface import Attention, AttentionOptions
 from thinkrl.models.attention.packing import PrefixTree
+from thinkrl.models.attention.recurrent import Recurrence, RecurrentLayer, States
 from thinkrl.sampling.decode_attention import (
     DecodeAttention,
     KeysAndValues,
@@ -72,11 +73,6 @@ class SharedPrefixCache:
 
     The live completions always fill the first slots, so attention reads one dense block. A layer
     with a window holds no more than that of a prompt, and of a completion.
-
-    Args:
-        max_concurrent: The most completions that are written at a time.
-        max_new_tokens: The most tokens in one completion.
-        device: Where the model runs.
     """
 
     def __init__(self, max_concurrent: int, max_new_tokens: int, device: torch.device) -> None:
@@ -125,33 +121,30 @@ class SharedPrefixCache:
         for states in self._slots():
             states.index_fill_(0, index, 0)
 
-    def seat(
+    def group_by_prompt(
         self, prompts: Sequence[Prompt], num_rows: int, *, in_round_sizes: bool
     ) -> PrefixGroupIndex:
-        """Seat the slots in a grid by their prompts, for `attention`.
+        """Group the live slots by their `prompts`, for `attention`. The further rows are idle.
 
-        Args:
-            prompts: The prompt of each live slot.
-            num_rows: The rows of a pass. Those beyond the live ones are idle.
-            in_round_sizes: Leave seats empty, so that the shapes seldom change.
+        `in_round_sizes` pads the groups, so that the shapes seldom change.
         """
         index = {prompt: number for number, prompt in enumerate(self.prompts)}
         prompt_of_row = [index[prompt] for prompt in prompts]
         taken: Counter[int] = Counter()
-        seat_of_row = []
+        rank_in_group = []
         for number in prompt_of_row:
-            seat_of_row.append(taken[number])
+            rank_in_group.append(taken[number])
             taken[number] += 1
-        num_seats = max(taken.values())
-        grid = np.zeros((len(index), round_up(num_seats, 16 if in_round_sizes else 1)), np.int64)
-        grid[prompt_of_row, seat_of_row] = np.arange(len(prompts))
+        group_size = max(taken.values())
+        grid = np.zeros((len(index), round_up(group_size, 16 if in_round_sizes else 1)), np.int64)
+        grid[prompt_of_row, rank_in_group] = np.arange(len(prompts))
         idle = [0] * (num_rows - len(prompts))
-        parts = (grid, prompt_of_row + idle, seat_of_row + idle, [*map(len, self.prompts)])
+        parts = (grid, prompt_of_row + idle, rank_in_group + idle, [*map(len, self.prompts)])
         return PrefixGroupIndex(*(torch.as_tensor(part, device=self._device) for part in parts))
 
-    def attention(self, newest: Tensor, width: int, seating: PrefixGroupIndex) -> Attention:
+    def attention(self, newest: Tensor, width: int, groups: PrefixGroupIndex) -> Attention:
         """Return the attention for one forward pass. `DecodeAttention` describes the arguments."""
-        return DecodeAttention([self._layers[i] for i in self._sources], newest, width, seating)
+        return DecodeAttention([self._layers[i] for i in self._sources], newest, width, groups)
 
     def _slots(self) -> Iterator[Tensor]:
         return (states for layer in self._layers for states in layer.completions)
@@ -171,3 +164,57 @@ class SharedPrefixCache:
 
 def _lengthened(states: Tensor, length: int) -> Tensor:
     return nn.functional.pad(states, (0, 0, 0, length - states.shape[2]))
+
+
+class RecurrentStates:
+    """Holds the states of each recurrent layer. Its slots are those of `SharedPrefixCache`."""
+
+    def __init__(self, max_concurrent: int) -> None:
+        self._max_concurrent = max_concurrent
+        self._layers: list[States] = []
+        self._after_prompt: dict[Prompt, list[Tensor]] = {}
+
+    def add_prompts(self, prompts: Sequence[Prompt], layers: Sequence[States]) -> None:
+        """Store each layer's states `[P, ...]` after these prompts."""
+        self._layers = self._layers or [
+            {name: s.new_zeros(self._max_concurrent, *s.shape[1:]) for name, s in layer.items()}
+            for layer in layers
+        ]
+        for row, prompt in enumerate(prompts):
+            self._after_prompt[prompt] = [states[row] for states in _tensors(layers)]
+
+    def keep_prompts(self, needed: Collection[Prompt]) -> None:
+        """Forget every other prompt."""
+        self._after_prompt = {p: s for p, s in self._after_prompt.items() if p in needed}
+
+    def start_row(self, slot: int, prompt: Prompt) -> None:
+        """Put a slot into the state after a prompt."""
+        if self._layers:
+            torch._foreach_copy_(self._of_slot(slot), self._after_prompt[prompt])
+
+    def move_row(self, source: int, target: int) -> None:
+        """Move a completion's states to another slot."""
+        if self._layers:
+            torch._foreach_copy_(self._of_slot(target), self._of_slot(source))
+
+    def recurrence(self) -> Recurrence:
+        """Return the recurrence for one forward pass, which moves each row on by a token."""
+        layers = iter(self._layers)
+
+        def step(layer: RecurrentLayer, hidden: Tensor) -> Tensor:
+            slots = {name: states[: hidden.shape[1]] for name, states in next(layers).items()}
+            output, after = layer.run(hidden[0, :, None], slots)
+            # The slots stay where they are, for a CUDA graph to find.
+            for name, states in slots.items():
+                if after[name] is not states:
+                    states.copy_(after[name])
+            return output[None, :, 0]
+
+        return step
+
+    def _of_slot(self, slot: int) -> list[Tensor]:
+        return [states[slot] for states in _tensors(self._layers)]
+
+
+def _tensors(layers: Sequence[States]) -> Iterator[Tensor]:
+    return (states for layer in layers for states in layer.values())

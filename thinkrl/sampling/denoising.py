@@ -16,7 +16,7 @@ from thinkrl.models.kernels.head import at_least_float32
 from thinkrl.sampling.denoising_canvas import Canvas
 from thinkrl.sampling.in_process import InProcessSampler
 from thinkrl.sampling.sampler import Request, SamplingParams, refuse_images
-from thinkrl.sampling.token_sampler import invert_cumulative, reshape_logits
+from thinkrl.sampling.token_sampler import NOT_FINITE, invert_cumulative, reshape_logits
 from thinkrl.utils.errors import ThinkRLError
 
 _LOGITS_AT_A_TIME = 2**25
@@ -31,8 +31,8 @@ class DenoisingSampler(InProcessSampler[DiffusionPolicy]):
     Args:
         policy: The model.
         tokenizer: Its tokenizer.
-        stop_tokens: The ids that end an answer, in place of those that the model declares.
-        max_concurrent: The most answers that are written at a time. By default it suits the device.
+        stop_tokens: The ids that end a completion, in place of those that the model declares.
+        max_concurrent: The most completions in flight. By default it suits the device.
         max_tokens: The most tokens in one forward pass. Likewise.
     """
 
@@ -76,10 +76,7 @@ class DenoisingSampler(InProcessSampler[DiffusionPolicy]):
             ]
         ).cpu()
         if drawn.isnan().any():
-            raise ThinkRLError(
-                "The model's logits are not finite. If this came during training, lower "
-                "algorithm.learning_rate. If model.dtype is float16, set it to bfloat16 or float32."
-            )
+            raise ThinkRLError(NOT_FINITE)
         ranks = policy.ranks(hidden).cpu() if guide == "rank_head" else torch.zeros(len(drawn))
         table = torch.column_stack([drawn, ranks.double()]).numpy()
         for canvas, own in zip(canvases, np.split(table, np.cumsum(counts)[:-1]), strict=True):

@@ -1,6 +1,7 @@
-"""One answer of a diffusion model: which positions each step fills, and when it is done."""
+"""One completion of a diffusion model: which positions each step fills, and when it is done."""
 
 from collections.abc import Collection
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,8 +9,8 @@ from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.records import FinishReason, Trace
 from thinkrl.models.diffusion.syntax import SourceText, shallowness
-from thinkrl.sampling.denoising_config import DenoisingConfig
-from thinkrl.sampling.sampler import Request
+from thinkrl.sampling.sampler import DenoisingConfig, Request
+from thinkrl.sampling.token_sampler import SequenceState
 from thinkrl.utils.tokenizer import decode
 
 Floats = NDArray[np.float64]
@@ -17,17 +18,7 @@ Integers = NDArray[np.int64]
 
 
 class Canvas:
-    """The `max_new_tokens` positions after a prompt. A token that is written never changes.
-
-    Args:
-        request: What to answer, and how.
-        tokenizer: The model's tokenizer.
-        mask_token: What the unwritten positions hold.
-        stop_tokens: The ids that end an answer.
-
-    Attributes:
-        finish_reason: Set as soon as the answer's end, and all before it, are written.
-    """
+    """The `max_new_tokens` positions after a prompt. A token that is written never changes."""
 
     def __init__(
         self,
@@ -38,12 +29,18 @@ class Canvas:
     ) -> None:
         self.request = request
         self.settings = request.params.denoising or DenoisingConfig()
-        self.rng = np.random.default_rng(request.seed)
-        self.finish_reason: FinishReason | None = None
+        # The tokens before the first that is still masked, up to the completion's end.
+        self._prefix = SequenceState(request, stop_tokens, partial(decode, tokenizer))
+        self.rng = self._prefix.rng
         self._tokenizer, self._stop_tokens = tokenizer, stop_tokens
         self._tokens = np.full(request.params.max_new_tokens, mask_token, dtype=np.int64)
         self._steps = np.zeros_like(self._tokens)
-        self._length = self._block_start = self._steps_in_block = 0
+        self._block_start = self._steps_in_block = 0
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """It is set as soon as the completion's end, and all before it, are written."""
+        return self._prefix.finish_reason
 
     @property
     def sequence(self) -> list[int]:
@@ -88,15 +85,17 @@ class Canvas:
         self._steps[positions[chosen]] = self._steps.max() + 1
         if len(chosen) == len(in_block):
             self._block_start, self._steps_in_block = self._block_end, 0
-        self._look_for_the_end()
+        while self.finish_reason is None and self._steps[end := len(self._prefix.tokens)]:
+            self._prefix.append(int(self._tokens[end]), logprob=0.0)
 
     def to_trace(self, filler: int, policy_version: int) -> Trace:
-        """Return the whole canvas. What was still masked when the answer ended gets `filler`."""
+        """Return the whole canvas. What was still masked at the completion's end gets `filler`."""
         prompt, is_written = self.request.prompt_ids, self._steps > 0
         steps = np.where(is_written, self._steps, self._steps.max() + 1)
+        length = len(self._prefix.tokens)
         return Trace(
             token_ids=(*prompt, *np.where(is_written, self._tokens, filler).tolist()),
-            loss_mask=(False,) * len(prompt) + tuple(i < self._length for i in range(len(steps))),
+            loss_mask=(False,) * len(prompt) + tuple(i < length for i in range(len(steps))),
             policy_version=policy_version,
             finish_reason=self.finish_reason,
             commit_steps=(0,) * len(prompt) + tuple(steps.tolist()),
@@ -114,21 +113,6 @@ class Canvas:
         each, odd = divmod(end - start, max(1, total * end // size - total * start // size))
         done = each * self._steps_in_block + min(self._steps_in_block, odd)
         return max(0, end - start - done)
-
-    def _look_for_the_end(self) -> None:
-        while self.finish_reason is None and self._steps[self._length]:
-            self._length += 1
-            if self._tokens[self._length - 1] in self._stop_tokens:
-                self.finish_reason = "stop_token"
-            elif any(self._ends_in(stop) for stop in self.request.params.stop):
-                self.finish_reason = "stop_string"
-            elif self._length == len(self._tokens):
-                self.finish_reason = "length"
-
-    def _ends_in(self, stop: str) -> bool:
-        # A token is at least a byte. One more is decoded, as decoding may trim a leading space.
-        last = self._tokens[: self._length][-len(stop.encode()) - 1 :]
-        return stop in decode(self._tokenizer, last.tolist())
 
     def _filled_with(self, candidates: Integers) -> SourceText:
         filled = self._tokens.copy()

@@ -30,7 +30,7 @@ class _CaptureStream:
 
 
 @cache
-def _studio(device: torch.device) -> _CaptureStream:
+def _capture_stream(device: torch.device) -> _CaptureStream:
     return _CaptureStream(torch.cuda.Stream(device))
 
 
@@ -39,12 +39,7 @@ class Graphs:
 
     The function may only read tensors that stay in place until `forget` is called. One that waits
     for the device, as routing to experts can, cannot be recorded, and is then always run as it is.
-
-    Args:
-        device: Where the function runs. Graphs are only made on a GPU.
-
-    Attributes:
-        is_on: Whether graphs are made.
+    Graphs are made while `is_on`, which is only on a GPU.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -63,7 +58,7 @@ class Graphs:
         shapes = tuple(tensor.shape for tensor in inputs)
         if shapes not in self._recordings:
             self._recordings[shapes] = None
-            return self._rehearse(function, inputs)
+            return self._warm_up(function, inputs)
         recording = self._recordings[shapes] or self._record(function, inputs)
         self._recordings[shapes] = recording
         for place, tensor in zip(recording.inputs, inputs, strict=True):
@@ -71,10 +66,10 @@ class Graphs:
         recording.graph.replay()
         return recording.output.clone()
 
-    def _rehearse(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+    def _warm_up(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
         """Let the libraries set themselves up, and see whether the function waits."""
         mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True) as seen, self._in_studio():
+        with warnings.catch_warnings(record=True) as seen, self._on_capture_stream():
             warnings.simplefilter("always")
             torch.cuda.set_sync_debug_mode(max(mode, 1))
             try:
@@ -87,21 +82,21 @@ class Graphs:
     def _record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> _Recording:
         places, graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
         # torch.cuda.graph would empty the allocator's cache each time, which the update refills.
-        with self._in_studio() as studio:
-            pool = None if studio.newest is None else studio.newest.pool()
+        with self._on_capture_stream() as capture:
+            pool = None if capture.newest is None else capture.newest.pool()
             try:
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 output = function(*places)
             finally:
                 if torch.cuda.is_current_stream_capturing():
                     graph.capture_end()
-            studio.newest = graph
+            capture.newest = graph
         return _Recording(graph, places, output)
 
     @contextmanager
-    def _in_studio(self) -> Iterator[_CaptureStream]:
-        studio, usual = _studio(self._device), torch.cuda.current_stream(self._device)
-        studio.stream.wait_stream(usual)
-        with torch.cuda.stream(studio.stream):
-            yield studio
-        usual.wait_stream(studio.stream)
+    def _on_capture_stream(self) -> Iterator[_CaptureStream]:
+        capture, usual = _capture_stream(self._device), torch.cuda.current_stream(self._device)
+        capture.stream.wait_stream(usual)
+        with torch.cuda.stream(capture.stream):
+            yield capture
+        usual.wait_stream(capture.stream)

@@ -51,5 +51,5 @@ class InProcessSampler(Generic[PolicyT]):
 
 
 def default_max_concurrent(device: torch.device) -> int:
-    """Return how many answers are written at a time, if the user does not say."""
+    """Return how many completions are sampled at a time, if the user does not say."""
     return _CPU_ROWS if device.type == "cpu" else _GPU_ROWS

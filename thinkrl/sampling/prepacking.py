@@ -1,6 +1,6 @@
 """Multiplying a few rows at a time on a CPU, with weights that oneDNN has laid out beforehand.
 
-A general matrix product rearranges the weights at every call. With few rows that is nearly half of
+A general matmul rearranges the weights at every call. With few rows that is nearly half of
 its time, and while sampling the weights do not change.
 """
 
@@ -10,7 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor, nn
 
-from thinkrl.models.kernels.onednn_linear import large_linears, product
+from thinkrl.models.kernels.onednn_linear import large_linears, linear
 from thinkrl.models.patching import forwards_replaced
 
 _MOST_ROWS = 128
@@ -39,7 +39,7 @@ class _Prepacked:
     def __call__(self, hidden: Tensor) -> Tensor:
         weight, bias = self._layer.weight, self._layer.bias
         if hidden.numel() > _MOST_ROWS * hidden.shape[-1] or torch.is_autocast_enabled("cpu"):
-            return product(hidden, weight, bias)
+            return linear(hidden, weight, bias)
         if self._packed is None:
             self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
         output: Tensor = torch.ops.mkldnn._linear_pointwise(

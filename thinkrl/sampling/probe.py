@@ -1,4 +1,4 @@
-"""The proof that a server samples from the trainer's weights: both score the same answers."""
+"""The proof that a server samples from the trainer's weights: both score the same completions."""
 
 from collections.abc import Iterable
 
@@ -10,10 +10,10 @@ from thinkrl.data.batch import Batch
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.utils.errors import ThinkRLError
 
-# Answers are sampled, not just scored, because vLLM scores a prompt without its prefix cache.
-# The heat reaches unlikely tokens, whose log-probs move most, and shows that it is applied.
+# Completions are sampled, not just scored, because vLLM scores a prompt without its prefix cache.
+# A high temperature samples unlikely tokens, whose log-probs move most, and tests that setting too.
 PROBE_PARAMS = SamplingParams(max_new_tokens=4, temperature=1.5)
-_NUM_ANSWERS = 8
+_NUM_COMPLETIONS = 8
 # vLLM caches only full blocks, which on a CPU hold 128 tokens.
 _PROMPT_LENGTH = 160
 
@@ -28,7 +28,7 @@ def probe_requests(vocab_size: int, context_length: int) -> list[Request]:
     length = min(_PROMPT_LENGTH, context_length - PROBE_PARAMS.max_new_tokens)
     # The ends of a vocabulary hold special tokens, such as placeholders for images.
     tokens = np.random.default_rng(0).integers(vocab_size // 16, vocab_size // 2, length)
-    return [Request(tuple(tokens.tolist()), PROBE_PARAMS, seed) for seed in range(_NUM_ANSWERS)]
+    return [Request(tuple(tokens.tolist()), PROBE_PARAMS, seed) for seed in range(_NUM_COMPLETIONS)]
 
 
 def explained_gap(dtypes: Iterable[torch.dtype], is_quantized: bool) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Literal, Protocol, Self
 
 from pydantic import (
     Field,
@@ -11,20 +11,53 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_validator,
+    model_validator,
 )
 
 from thinkrl.config.settings import Settings
 from thinkrl.data.images import Image
 from thinkrl.data.records import Trace
-from thinkrl.sampling.denoising_config import DenoisingConfig
+from thinkrl.models.diffusion.config import Language
+from thinkrl.models.diffusion.syntax import require_parsers
 from thinkrl.utils.errors import InputError
+
+
+class DenoisingConfig(Settings):
+    """`rollout.denoising`: in which order a diffusion model fills in its completion."""
+
+    steps: PositiveInt | None = None
+    """The passes over the canvas. By default one for each token, or under `threshold` as few as
+    it allows."""
+    block_length: PositiveInt | None = None
+    """Fill blocks of this many tokens from left to right. By default the canvas is one block."""
+    order: Literal["confidence", "margin", "entropy", "random"] = "confidence"
+    """What is written first: the likeliest candidate, the position with the widest gap between
+    its two best tokens or with the least entropy, or any."""
+    order_temperature: NonNegativeFloat = 0.0
+    """Above 0, positions are drawn from the softmax of that score over this."""
+    threshold: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Beyond a step's first token, put off those that are less likely than this."""
+    guide: Literal["parser", "rank_head"] | None = None
+    """Weigh the scores of code by its depth in the syntax tree, as this one finds it."""
+    language: Language = "python"
+    """For the parser, the language of code whose fence names none."""
+
+    @model_validator(mode="after")
+    def _reject_idle_keys(self) -> Self:
+        if self.order == "random":
+            self.reject_unused("when order is random", "order_temperature", "guide")
+        if self.guide == "parser":
+            require_parsers()
+        else:
+            self.reject_unused("unless guide is parser", "language")
+        return self
 
 
 class SamplingParams(Settings):
     """How tokens are drawn. The defaults stored with a model are never used."""
 
     max_new_tokens: PositiveInt = 256
-    """The most tokens in one answer."""
+    """The most tokens in one completion."""
     temperature: NonNegativeFloat = 1.0
     """What the logits are divided by. 0 is greedy."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -32,9 +65,9 @@ class SamplingParams(Settings):
     top_k: NonNegativeInt = 0
     """Draw from this many of the likeliest tokens. 0 is off."""
     repetition_penalty: PositiveFloat = 1.0
-    """Above 1, discourages tokens that are in the prompt or the answer already."""
+    """Above 1, discourages tokens that are in the prompt or the completion already."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
-    """Strings that end an answer. They stay in it."""
+    """Strings that end a completion. They stay in it."""
     denoising: DenoisingConfig | None = None
     """For a diffusion model, the order in which tokens are written."""
 
@@ -58,7 +91,7 @@ class Request:
 
     Attributes:
         prompt_ids: The tokens to continue.
-        params: How the answer's tokens are drawn.
+        params: How the completion's tokens are drawn.
         seed: Decides the random numbers.
         images: The pictures that the prompt's placeholder tokens stand for, in order.
     """
@@ -81,7 +114,7 @@ class Sampler(Protocol):
 
 
 def refuse_images(requests: Iterable[Request]) -> None:
-    """Raise an `InputError` for any pictures, in a sampler that would answer without them."""
+    """Raise an `InputError` for any pictures, in a sampler that would generate without them."""
     if any(request.images for request in requests):
         raise InputError(
             "A request has images, which this sampler would not show to the model. "

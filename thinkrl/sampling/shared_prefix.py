@@ -8,16 +8,21 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from thinkrl.models.attention.layers import TokenMixing
+from thinkrl.models.attention.layers import TokenMixing, TreeAttention
 from thinkrl.models.attention.packing import PrefixTree, split_as_trees
-from thinkrl.models.attention.tree import TreeAttention
 from thinkrl.models.attention.tree_recurrence import TreeRecurrence
 from thinkrl.models.policies.causal import CausalPolicy
-from thinkrl.sampling.cache import ALIGNMENT, Prefill, Prompt, SharedPrefixCache, round_up
+from thinkrl.sampling.cache import (
+    ALIGNMENT,
+    Prefill,
+    Prompt,
+    RecurrentStates,
+    SharedPrefixCache,
+    round_up,
+)
 from thinkrl.sampling.decode_attention import PrefixGroupIndex
 from thinkrl.sampling.graphs import Graphs
-from thinkrl.sampling.states import RecurrentStates
-from thinkrl.sampling.token_sampler import Draft, TokenSampler, extend_drafts
+from thinkrl.sampling.token_sampler import SequenceState, TokenSampler, draw_next
 
 # Tokens drawn for each row before the host reads them. A read makes the host wait for a GPU, which
 # then idles until more work is queued. On a CPU it is free.
@@ -26,44 +31,42 @@ _ROWS_AT_A_TIME = 64
 
 
 class SharedPrefixDecoder:
-    """Writes drafts to their end. Finished rows leave the batch, and waiting ones take over.
+    """Decodes by continuous batching. Finished rows leave the batch, and waiting ones take over.
 
     On a GPU, drawn tokens feed the next pass without leaving the device, and the host checks for
     stops only every few tokens. What a row draws after its end is dropped. Passes are replayed as
-    CUDA graphs.
-
-    Args:
-        policy: The model.
-        drafts: The answers to write.
-        max_concurrent: The most answers that are written at a time.
-        max_tokens: The most prompt tokens in one forward pass.
+    CUDA graphs. `LocalSampler` describes the limits.
     """
 
     def __init__(
-        self, policy: CausalPolicy, drafts: Sequence[Draft], max_concurrent: int, max_tokens: int
+        self,
+        policy: CausalPolicy,
+        seqs: Sequence[SequenceState],
+        max_concurrent: int,
+        max_tokens: int,
     ) -> None:
         self._policy = policy
-        self._max_concurrent = min(max_concurrent, len(drafts))
+        self._max_concurrent = min(max_concurrent, len(seqs))
         self._max_tokens = max_tokens
         self._device = policy.device
         self._context_length = policy.context_length or sys.maxsize
         self._interval = _CPU_INTERVAL if self._device.type == "cpu" else _GPU_INTERVAL
         # Sorted, so that rows with a common prefix start together.
-        self._waiting = deque(sorted(drafts, key=_prompt))
-        self._live: list[Draft] = []
-        longest = max(draft.request.params.max_new_tokens for draft in drafts)
+        self._waiting = deque(sorted(seqs, key=_prompt))
+        self._live: list[SequenceState] = []
+        longest = max(seq.request.params.max_new_tokens for seq in seqs)
         self._cache = SharedPrefixCache(self._max_concurrent, longest, self._device)
         self._states = RecurrentStates(self._max_concurrent)
         self._graphs = Graphs(self._device)
         self._last_hidden: dict[Prompt, Tensor] = {}
 
     def run(self) -> None:
-        """Decode until every draft has finished."""
+        """Decode until every sequence has finished."""
         while self._live or self._waiting:
             if count := self._num_to_admit():
                 hidden = [self._start_decoding()(self._newest_tokens())] if self._live else []
                 hidden += self._admit(count)
-                extend_drafts(self._live, self._policy.logits(torch.cat(hidden)))
+                draw_next(self._live, self._policy.logits(torch.cat(hidden)))
             else:
                 self._extend()
             self._retire()
@@ -72,21 +75,21 @@ class SharedPrefixDecoder:
         """Draw until a row finishes. The host waits for the device only between runs of tokens."""
         decode, tokens = self._start_decoding(), self._newest_tokens()
         room = min(map(self._room, self._live))
-        while room and not any(draft.finish_reason for draft in self._live):
+        while room and not any(seq.finish_reason for seq in self._live):
             num_steps = min(self._interval, room)
-            drawer = TokenSampler(self._live, num_steps, self._device)
+            sampler = TokenSampler(self._live, num_steps, self._device)
             for _ in range(num_steps):
-                tokens = drawer.draw(self._policy.logits(decode(tokens)))
-            drawer.commit()
+                tokens = sampler.draw(self._policy.logits(decode(tokens)))
+            sampler.commit()
             room -= num_steps
 
-    def _room(self, draft: Draft) -> int:
+    def _room(self, seq: SequenceState) -> int:
         """Return the tokens to draw blindly: none beyond the row's slot or the model's context."""
-        limit = min(draft.request.params.max_new_tokens, self._context_length - len(_prompt(draft)))
-        return max(1, limit - len(draft.tokens))
+        limit = min(seq.request.params.max_new_tokens, self._context_length - len(_prompt(seq)))
+        return max(1, limit - len(seq.tokens))
 
     def _newest_tokens(self) -> Tensor:
-        return torch.tensor([draft.tokens[-1] for draft in self._live], device=self._device)
+        return torch.tensor([seq.tokens[-1] for seq in self._live], device=self._device)
 
     def _start_decoding(self) -> Callable[[Tensor], Tensor]:
         """Return a function from the rows' newest tokens `[R]` to hidden states `[R, hidden]`.
@@ -98,9 +101,9 @@ class SharedPrefixDecoder:
         num_rows = min(
             round_up(num_live, _ROWS_AT_A_TIME if is_rounded else 1), self._max_concurrent
         )
-        prompts = [_prompt(draft) for draft in self._live]
-        seating = self._cache.seat(prompts, num_rows, in_round_sizes=is_rounded)
-        lengths = [len(draft.tokens) for draft in self._live]
+        prompts = [_prompt(seq) for seq in self._live]
+        groups = self._cache.group_by_prompt(prompts, num_rows, in_round_sizes=is_rounded)
+        lengths = [len(seq.tokens) for seq in self._live]
         idle = [(0, 0, 0)] * (num_rows - num_live)
         live = [(n - 1, len(p) + n - 1, 1) for p, n in zip(prompts, lengths, strict=True)]
         newest, positions, pace = torch.tensor(live + idle, device=self._device).T
@@ -117,16 +120,16 @@ class SharedPrefixDecoder:
                 positions.add(pace, alpha=step),
                 newest.add(pace, alpha=step),
                 torch.arange(width, device=self._device),
-                *seating,
+                *groups,
             )
             return hidden[:num_live]
 
         return decode
 
     def _forward(
-        self, tokens: Tensor, positions: Tensor, newest: Tensor, places: Tensor, *seating: Tensor
+        self, tokens: Tensor, positions: Tensor, newest: Tensor, places: Tensor, *groups: Tensor
     ) -> Tensor:
-        attention = self._cache.attention(newest, len(places), PrefixGroupIndex(*seating))
+        attention = self._cache.attention(newest, len(places), PrefixGroupIndex(*groups))
         mixing = TokenMixing(attention, self._states.recurrence())
         return self._policy.hidden_states(tokens, positions, mixing)
 
@@ -145,9 +148,9 @@ class SharedPrefixDecoder:
             self._drop_unused_prompts()
         for part in split_as_trees([[prompt] for prompt in new], self._max_tokens):
             self._prefill([new[index] for index in part])
-        for slot, draft in enumerate(admitted, len(self._live) - count):
-            self._states.start_row(slot, _prompt(draft))
-        return [self._last_hidden[_prompt(draft)] for draft in admitted]
+        for slot, seq in enumerate(admitted, len(self._live) - count):
+            self._states.start_row(slot, _prompt(seq))
+        return [self._last_hidden[_prompt(seq)] for seq in admitted]
 
     def _prefill(self, prompts: list[Prompt]) -> None:
         tree = PrefixTree.build(prompts, self._device)
@@ -162,7 +165,7 @@ class SharedPrefixDecoder:
 
     def _retire(self) -> None:
         """Fill each finished row's slot with the last live row, and drop unused prompts."""
-        finished = [slot for slot, draft in enumerate(self._live) if draft.finish_reason]
+        finished = [slot for slot, seq in enumerate(self._live) if seq.finish_reason]
         if finished and self._interval > 1:
             # No one has checked that what a row computed after its end is finite.
             self._cache.clear_rows(finished)
@@ -177,7 +180,7 @@ class SharedPrefixDecoder:
             self._drop_unused_prompts()
 
     def _drop_unused_prompts(self) -> None:
-        needed = {_prompt(draft) for draft in self._live}
+        needed = {_prompt(seq) for seq in self._live}
         if self._waiting:
             needed.add(_prompt(self._waiting[0]))
         self._cache.keep_prompts(needed)
@@ -185,5 +188,5 @@ class SharedPrefixDecoder:
         self._last_hidden = {p: self._last_hidden[p] for p in self._cache.prompts}
 
 
-def _prompt(draft: Draft) -> Prompt:
-    return draft.request.prompt_ids
+def _prompt(seq: SequenceState) -> Prompt:
+    return seq.request.prompt_ids

@@ -12,23 +12,19 @@ from thinkrl.models.kernels.head import at_least_float32
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.utils.errors import ThinkRLError
 
+NOT_FINITE = (
+    "The model's logits are not finite. If this came during training, lower "
+    "algorithm.learning_rate. If model.dtype is float16, which some models overflow, set it to "
+    "bfloat16 or float32."
+)
 _BLOCK = 128
 
 
-class Draft:
-    """An answer that is being written.
-
-    Args:
-        request: What to continue, and how.
-        stop_tokens: The ids that end an answer.
-        decode: Turns ids into text, for finding stop strings.
-    """
+class SequenceState:
+    """A completion that is being sampled. `decode` gives its text, for the stop strings."""
 
     def __init__(
-        self,
-        request: Request,
-        stop_tokens: Collection[int],
-        decode: Callable[[Sequence[int]], str],
+        self, request: Request, stop_tokens: Collection[int], decode: Callable[[Sequence[int]], str]
     ) -> None:
         self.request = request
         self.tokens: list[int] = []
@@ -39,7 +35,7 @@ class Draft:
         self._decode = decode
 
     def append(self, token: int, logprob: float) -> None:
-        """Add a token, which may finish the answer."""
+        """Add a token, which may finish the completion."""
         self.tokens.append(token)
         self.logprobs.append(logprob)
         if token in self._stop_tokens:
@@ -50,7 +46,7 @@ class Draft:
             self.finish_reason = "length"
 
     def to_trace(self, policy_version: int) -> Trace:
-        """Return the prompt and the answer as one sequence."""
+        """Return the prompt and the completion as one sequence."""
         prompt = self.request.prompt_ids
         return Trace(
             token_ids=(*prompt, *self.tokens),
@@ -66,26 +62,21 @@ class Draft:
 
 
 class TokenSampler:
-    """Draws the next tokens of some drafts on the device, and hands them to the host at the end.
+    """Draws up to `num_steps` tokens a row on the device, and then hands them to the host.
 
-    All that the draws need is copied to the device first, so `draw` never waits for it. A draft
+    All that the draws need is copied to the device first, so `draw` never waits for it. A sequence
     that finishes meanwhile is drawn for like the others, and its surplus is dropped.
-
-    Args:
-        drafts: The rows.
-        num_steps: The most tokens to draw for each.
-        device: Where the logits will be.
     """
 
-    def __init__(self, drafts: Sequence[Draft], num_steps: int, device: torch.device) -> None:
+    def __init__(self, seqs: Sequence[SequenceState], num_steps: int, device: torch.device) -> None:
         rows_by_params: dict[tuple[float, ...], list[int]] = {}
-        for row, draft in enumerate(drafts):
+        for row, seq in enumerate(seqs):
             # Limits differ from row to row in an episode's later turns, but do not affect a draw.
-            own = draft.request.params
+            own = seq.request.params
             key = (own.temperature, own.top_p, own.top_k, own.repetition_penalty)
             rows_by_params.setdefault(key, []).append(row)
-        self._drafts = drafts
-        self._groups = [_Group(drafts, rows, num_steps, device) for rows in rows_by_params.values()]
+        self._seqs = seqs
+        self._groups = [_Group(seqs, rows, num_steps, device) for rows in rows_by_params.values()]
         self._tokens: list[Tensor] = []
         self._logprobs: list[Tensor] = []
 
@@ -104,43 +95,39 @@ class TokenSampler:
         return tokens
 
     def commit(self) -> None:
-        """Add what was drawn to the drafts, up to where each finishes."""
+        """Add what was drawn to the sequences, up to where each finishes."""
         for tokens, logprobs in zip(
             torch.stack(self._tokens).tolist(), torch.stack(self._logprobs).tolist(), strict=True
         ):
-            for draft, token, logprob in zip(self._drafts, tokens, logprobs, strict=True):
-                if draft.finish_reason is not None:
+            for seq, token, logprob in zip(self._seqs, tokens, logprobs, strict=True):
+                if seq.finish_reason is not None:
                     continue
                 if math.isnan(logprob):
-                    raise ThinkRLError(
-                        "The model's logits are not finite. If this came during training, lower "
-                        "algorithm.learning_rate. If model.dtype is float16, which some models "
-                        "overflow, set it to bfloat16 or float32."
-                    )
-                draft.append(token, logprob)
+                    raise ThinkRLError(NOT_FINITE)
+                seq.append(token, logprob)
 
 
-def extend_drafts(drafts: Sequence[Draft], logits: Tensor) -> None:
-    """Draw the next token of each draft from its row of `logits` `[R, vocabulary]`."""
-    drawer = TokenSampler(drafts, 1, logits.device)
-    drawer.draw(logits)
-    drawer.commit()
+def draw_next(seqs: Sequence[SequenceState], logits: Tensor) -> None:
+    """Draw the next token of each sequence from its row of `logits` `[R, vocabulary]`."""
+    sampler = TokenSampler(seqs, 1, logits.device)
+    sampler.draw(logits)
+    sampler.commit()
 
 
 class _Group:
     """The rows that share their settings, with their random numbers and tokens on the device."""
 
     def __init__(
-        self, drafts: Sequence[Draft], rows: list[int], num_steps: int, device: torch.device
+        self, seqs: Sequence[SequenceState], rows: list[int], num_steps: int, device: torch.device
     ) -> None:
-        drafts = [drafts[row] for row in rows]
+        seqs = [seqs[row] for row in rows]
         self.rows = torch.tensor(rows, device=device)
-        self._params = drafts[0].request.params
-        uniforms = np.array([draft.rng.random(num_steps) for draft in drafts])
+        self._params = seqs[0].request.params
+        uniforms = np.array([seq.rng.random(num_steps) for seq in seqs])
         self._uniforms = iter(torch.as_tensor(uniforms, device=device).split(1, dim=1))
         self._seen: Tensor | None = None
         if self._params.repetition_penalty != 1:
-            seen = [list({*draft.request.prompt_ids, *draft.tokens}) for draft in drafts]
+            seen = [list({*seq.request.prompt_ids, *seq.tokens}) for seq in seqs]
             width = max(map(len, seen))
             # Padded with a token that the row has seen anyway.
             self._seen = torch.tensor([s + s[:1] * (width - len(s)) for s in seen], device=device)
@@ -170,11 +157,11 @@ def invert_cumulative(logprobs: Tensor, uniforms: Tensor) -> Tensor:
     if vocab_size % _BLOCK:
         probs = torch.nn.functional.pad(probs, (0, -vocab_size % _BLOCK))
     blocks = probs.unflatten(1, (-1, _BLOCK))
-    masses = blocks.sum(2)
-    ends = masses.double().cumsum(1)
+    block_probs = blocks.sum(2)
+    ends = block_probs.double().cumsum(1)
     points = uniforms * ends[:, -1:]
     block = _first_beyond(ends, points)
-    points = (points - ends.gather(1, block) + masses.gather(1, block)).clamp_(min=0)
+    points = (points - ends.gather(1, block) + block_probs.gather(1, block)).clamp_(min=0)
     inner = blocks.take_along_dim(block[:, :, None], 1)[:, 0].double().cumsum(1)
     return (block * _BLOCK + _first_beyond(inner, points)).clamp_(max=vocab_size - 1)
 

@@ -1,4 +1,4 @@
-"""Sampling answers to prompts with images."""
+"""Sampling completions to prompts with images."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -26,12 +26,12 @@ from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.peft.merging import check_mergeable, identity, merged_tensors
 from thinkrl.sampling.probe import PROBE_PARAMS, compare, explained_gap, probe_requests
 from thinkrl.sampling.sampler import Request, refuse_images
-from thinkrl.sampling.token_sampler import Draft
+from thinkrl.sampling.token_sampler import SequenceState
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.tokenizer import decode, find_stop_tokens
 
-# vLLM's limit. Further stop strings end an answer all the same, once it has come back.
+# vLLM's limit. Further stop strings end a completion all the same, once it has come back.
 _MAX_STOP_STRINGS = 4
 
 
@@ -40,13 +40,7 @@ def check_server(
 ) -> None:
     """Wait for the server, and check that it can be trained against.
 
-    Args:
-        config: The server.
-        max_length: The most tokens that a prompt and its answer will take.
-        quantization: How the trainer's checkpoint is quantised, if it is.
-
-    Raises:
-        InputError: Names what is wrong with it, and the fix.
+    It needs room for `max_length` tokens. `quantization` is that of the trainer's checkpoint.
     """
     with VLLMClient(config) as client:
         try:
@@ -69,7 +63,7 @@ def check_server(
 
 
 class VLLMSampler:
-    """A `Sampler` that has a vLLM server write the answers. Only the main rank talks to it.
+    """A `Sampler` that has a vLLM server write the completions. Only the main rank talks to it.
 
     Under top-p, top-k or a repetition penalty, traces have no `sampler_logprobs`. vLLM gives them
     only after those steps, where an importance weight would take the cut for a mismatch.
@@ -81,7 +75,7 @@ class VLLMSampler:
         ranks: The processes of the job. Only the trainer passes this, and the next two.
         whole: Gives the full tensor of a parameter that may be sharded. All ranks call it together.
         logprobs: Gives the trainer's `[B, T]` log-probs of a batch. All ranks call it together.
-        max_concurrent: The most answers that are asked for at a time.
+        max_concurrent: The most completions that are asked for at a time.
     """
 
     def __init__(
@@ -138,8 +132,8 @@ class VLLMSampler:
                     raise
                 logger.warning(f"{error} Sending the weights again.")
                 attempt += 1
-        heat = torch.full((len(traces),), PROBE_PARAMS.temperature)
-        probe = Batch.from_traces(traces, temperature=heat)
+        temperatures = torch.full((len(traces),), PROBE_PARAMS.temperature)
+        probe = Batch.from_traces(traces, temperature=temperatures)
         dtypes = [info.dtype, self._policy.compute_dtype or self._policy.model.dtype]
         limit = self._config.max_gap or explained_gap(dtypes, info.is_quantized)
         judge = partial(compare, probe, self._logprobs(probe), limit)
@@ -177,7 +171,7 @@ class VLLMSampler:
         prompts = [as_prompt(request, stop_tokens) for request in requests]
         completions = self._client.generate(prompts, urgent=urgent)
         return [
-            _trace(Draft(request, stop_tokens, self._decode), completion)
+            _trace(SequenceState(request, stop_tokens, self._decode), completion)
             for request, completion in zip(requests, completions, strict=True)
         ]
 
@@ -198,17 +192,17 @@ def as_prompt(request: Request, stop_tokens: Collection[int]) -> Prompt:
     )
 
 
-def _trace(draft: Draft, completion: Completion) -> Trace:
+def _trace(seq: SequenceState, completion: Completion) -> Trace:
     if completion.policy_version is None:
         raise WeightsLostError("vLLM has not been sent the policy's weights. Call sync_weights.")
-    # Replaying the tokens ends the answer exactly where the in-process sampler would.
+    # Replaying the tokens ends the completion exactly where the in-process sampler would.
     for token, logprob in zip(completion.token_ids, completion.logprobs, strict=True):
-        draft.append(token, logprob)
-        if draft.finish_reason:
+        seq.append(token, logprob)
+        if seq.finish_reason:
             break
     else:
         # The server found a stop string, in text that it spaces differently.
-        draft.finish_reason = "stop_string"
-    trace = draft.to_trace(completion.policy_version)
-    is_reshaped = draft.request.params.reshapes_distribution
+        seq.finish_reason = "stop_string"
+    trace = seq.to_trace(completion.policy_version)
+    is_reshaped = seq.request.params.reshapes_distribution
     return replace(trace, sampler_logprobs=None) if is_reshaped else trace

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.test_models.cases import few
 from tests.test_models.test_diffusion.helpers import (
     ESTIMATORS,
     KINDS,
@@ -121,7 +122,12 @@ def test_every_ratio_is_1_before_an_update_and_not_after(estimator):
     assert (policy.score(batch).logprobs - batch["old_logprobs"]).abs().max() > 0.1
 
 
-@pytest.mark.parametrize("name", ["sft", "grpo", "rloo", "cispo", "dpo", "kto", "orpo", "star"])
+@pytest.mark.parametrize(
+    "name",
+    few(
+        ["sft", "grpo", "rloo", "cispo", "dpo", "kto", "orpo", "star"], "sft", "grpo", "dpo", "kto"
+    ),
+)
 def test_splitting_a_batch_changes_no_gradient(name):
     batch = sampled(make_policy())
     whole, split = (

@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from tests import tiny
+from tests.test_models.cases import few
 from tests.test_models.test_experts.mixtures import (
     ASKING,
     COEF,
@@ -60,7 +61,9 @@ def count_passes(model):
     return passes
 
 
-@pytest.mark.parametrize("name", [*WITH_A_LOSS, "wrapped"])
+@pytest.mark.parametrize(
+    "name", few([*WITH_A_LOSS, "wrapped"], "mixtral", "gpt_oss", "jetmoe", "wrapped")
+)
 def test_sft_in_parts_has_the_loss_and_gradient_of_transformers(name, rows):
     model = make_wrapped(**ASKING) if name == "wrapped" else make_mixture(name, **ASKING)
     aux_loss = padded_output(model, rows).aux_loss
@@ -75,7 +78,7 @@ def test_sft_in_parts_has_the_loss_and_gradient_of_transformers(name, rows):
     tiny.assert_same_direction(gradient, expected)
 
 
-@pytest.mark.parametrize("budget", [1, 40, 1000])
+@pytest.mark.parametrize("budget", few([1, 40, 1000], 40))
 @pytest.mark.parametrize(
     "options", [{}, {"fast_path": False}, {"activation_checkpointing": True}], ids=str
 )
@@ -213,7 +216,13 @@ def test_a_model_whose_code_has_no_such_loss_gets_none_and_says_so(rows, caplog)
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in MIXTURES if name not in ("jetmoe", "llama4_text")]
+    "name",
+    few(
+        [name for name in MIXTURES if name not in ("jetmoe", "llama4_text")],
+        "mixtral",
+        "gpt_oss",
+        "deepseek_v3",
+    ),
 )
 def test_the_load_is_that_of_the_tokens_that_the_experts_compute(name, rows):
     rows = {key: column[:2, :9] if column.ndim > 1 else column[:2] for key, column in rows.items()}

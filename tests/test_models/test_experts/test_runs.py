@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import thinkrl
 from tests import tiny
+from tests.test_models.cases import few
 from tests.test_models.test_experts.mixtures import ASKING, MIXTURES, padded_logprobs, save_mixture
 from thinkrl.models import CausalPolicy, ModelConfig, ModelSource
 from thinkrl.peft import PeftConfig, load_for_training, merged_tensors
@@ -88,7 +89,7 @@ def test_default_lora_trains_every_matrix_and_its_result_can_be_used(name, tmp_p
 FUSED = {"mlp.experts.gate_up_proj", "mlp.experts.down_proj"}
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("name", few(["qwen3_moe", "gpt_oss"], "qwen3_moe"))
 @pytest.mark.parametrize(
     ("targets", "expected"),
     [
@@ -183,7 +184,9 @@ def test_the_weight_of_the_balancing_loss_shapes_a_run_from_scratch(tmp_path):
 
 
 @pytest.mark.parametrize("fast_path", [True, False])
-@pytest.mark.parametrize("algorithm", ["sft", "grpo", "reward_model", "ppo"])
+@pytest.mark.parametrize(
+    "algorithm", few(["sft", "grpo", "reward_model", "ppo"], "grpo", "reward_model")
+)
 def test_settings_for_other_outputs_change_nothing(algorithm, fast_path, tmp_path):
     metrics = []
     for label, settings in (("usual", ASKING), ("odd", ODD_SETTINGS)):

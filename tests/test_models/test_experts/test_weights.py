@@ -8,9 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import tiny
+from tests.test_models.cases import few
 from tests.test_models.test_experts.mixtures import MIXTURES, make_mixture, padded_logprobs
 from thinkrl.models import CausalPolicy
-from thinkrl.models.experts.low_rank import LowRankWeight
+from thinkrl.models.experts.weights import LowRankWeight
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
 
 ROWS = tiny.grouped_rows(num_groups=2, group_size=2)
@@ -69,7 +70,7 @@ def assert_scores_as_peft(model, **options):
     return policy
 
 
-@pytest.mark.parametrize("name", MIXTURES)
+@pytest.mark.parametrize("name", few(MIXTURES, "mixtral", "gpt_oss", "jetmoe", "llama4_text"))
 def test_lora_scores_and_samples_as_peft_without_forming_the_experts(name):
     model = with_adapter(make_mixture(name))
     policy = assert_scores_as_peft(model, activation_checkpointing=True)

@@ -6,6 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import tiny
+from tests.test_models.cases import few
 from tests.test_models.test_gpu.helpers import on_each_device
 from tests.test_sampling.test_local import make_requests, make_sampler
 from thinkrl import ThinkRLError
@@ -34,7 +35,9 @@ def set_interval(monkeypatch):
 
 @on_each_device
 @pytest.mark.parametrize(("interval", "max_concurrent"), [(3, 5), (8, 12), (8, 64)])
-@pytest.mark.parametrize("architecture", ["gpt2", "llama", "gpt_oss", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    "architecture", few(["gpt2", "llama", "gpt_oss", "qwen3_5_text"], "gpt_oss", "qwen3_5_text")
+)
 def test_results_equal_those_of_the_plain_path_whatever_the_interval(
     architecture, interval, max_concurrent, device, set_interval
 ):
@@ -125,7 +128,12 @@ def endless_requests():
 
 @pytest.mark.parametrize(
     "architecture",
-    ["gpt2", "llama", "qwen3", "phi", "opt", "gemma2", "gemma4_text", "qwen3_5_text", "lfm2"],
+    few(
+        ["gpt2", "llama", "qwen3", "phi", "opt", "gemma2", "gemma4_text", "qwen3_5_text", "lfm2"],
+        "gpt2",
+        "gemma4_text",
+        "qwen3_5_text",
+    ),
 )
 @pytest.mark.parametrize(("interval", "expected"), [(1, range(18)), (8, [0, 1, 9, 17])])
 def test_the_host_waits_for_the_device_only_between_runs(

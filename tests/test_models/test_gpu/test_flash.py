@@ -8,6 +8,7 @@ import torch
 from hypothesis import given
 
 from tests import tiny
+from tests.test_models.cases import few
 from tests.test_models.test_gpu.helpers import (
     assert_scores_as_transformers,
     in_each_half_precision,
@@ -114,7 +115,7 @@ def test_a_kernel_that_ignores_a_window_or_a_cap_is_not_used(ignored, install, c
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize(("keys_per_node", "num_calls"), [(4, 1), (1, 3)])
-@pytest.mark.parametrize("architecture", ["gpt2", "qwen3"])
+@pytest.mark.parametrize("architecture", few(["gpt2", "qwen3"], "qwen3"))
 def test_scores_and_gradients_equal_those_of_transformers(
     architecture, keys_per_node, num_calls, checkpointing, install, monkeypatch
 ):

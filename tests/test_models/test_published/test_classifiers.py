@@ -5,6 +5,7 @@ import torch
 
 import thinkrl
 from tests import published, tiny
+from tests.test_models.cases import few
 from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy, ModelConfig, ModelSource, ScalarPolicy
 from thinkrl.peft import load_for_training
@@ -25,7 +26,9 @@ def rewards(rows, model, out):
     return [row["reward"] for row in scored]
 
 
-@pytest.mark.parametrize("kind", [*WITHOUT_A_CLASSIFIER, *TOWERS])
+@pytest.mark.parametrize(
+    "kind", few([*WITHOUT_A_CLASSIFIER, *TOWERS], "granitemoehybrid", "qwen3_5", "gemma4", "llama4")
+)
 @torch.no_grad()
 def test_a_score_reads_the_states_that_the_language_models_head_reads(checkpoint, kind):
     model, states = published.load_as_published(checkpoint(kind)), []
@@ -43,7 +46,13 @@ def test_a_score_reads_the_states_that_the_language_models_head_reads(checkpoint
 
 
 @pytest.mark.parametrize(
-    ("kind", "adapter"), [("gemma4", None), ("gemma4", {}), ("qwen3_5", {}), ("lfm2", None)]
+    ("kind", "adapter"),
+    [
+        pytest.param("gemma4", None, marks=pytest.mark.exhaustive),
+        ("gemma4", {}),
+        pytest.param("qwen3_5", {}, marks=pytest.mark.exhaustive),
+        ("lfm2", None),
+    ],
 )
 def test_a_reward_model_scores_exports_and_starts_a_critic(
     checkpoint, train, rows, tmp_path, kind, adapter

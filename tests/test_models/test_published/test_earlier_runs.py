@@ -14,17 +14,17 @@ from thinkrl.training.saving.checkpoint_files import load_checkpoint
 
 def as_earlier(patch):
     """Without knowing of towers, ThinkRL takes what `AutoModelForCausalLM` gives, and trains it."""
-    for module in ("loading", "family", "scalar", "vision.tower"):
+    for module in ("loading.source", "family", "policies.scalar", "vision.tower"):
         patch.setattr(f"thinkrl.models.{module}.has_tower", lambda _: False)
 
 
 @pytest.mark.parametrize(
     ("kind", "algorithm", "adapter"),
     [
-        ("qwen3_5", "ppo", None),
+        pytest.param("qwen3_5", "ppo", None, marks=pytest.mark.exhaustive),
         ("qwen3_5", "sft", {"method": "adalora", "r": 2, "target_modules": ["up_proj"]}),
         ("gemma3", "ppo", None),
-        ("gemma3", "dpo", {"r": 2}),
+        pytest.param("gemma3", "dpo", {"r": 2}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_it_resumes_to_the_same_end_and_exports(

@@ -16,6 +16,7 @@ from tests.published import is_in_tower, load_as_published, logits_of, tensors_o
 from tests.test_engine import jobs
 from tests.test_integration.servers import KEY, settings
 from tests.test_integration.stand_in import StandIn
+from tests.test_models.cases import few
 from thinkrl.registry import ALGORITHM_REGISTRY
 from thinkrl.training.saving.checkpoint_files import load_checkpoint
 
@@ -32,7 +33,7 @@ def assert_only_the_language_model_moved(saved, base):
         assert json.loads((saved / name).read_text()) == content
 
 
-@pytest.mark.parametrize("kind", published.WITH_TOWER)
+@pytest.mark.parametrize("kind", few(published.WITH_TOWER, "qwen3_5", "gemma3", "llava"))
 def test_ppo_trains_the_language_model_and_saves_the_whole_checkpoint(checkpoint, train, kind):
     run = train(checkpoint(kind), "ppo", {"train.save_every": 1})
     assert_only_the_language_model_moved(run / "model", checkpoint(kind))
@@ -40,7 +41,7 @@ def test_ppo_trains_the_language_model_and_saves_the_whole_checkpoint(checkpoint
     assert not any(map(is_in_tower, [*state["optimizer"], *tensors_of(run / "critic")]))
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5", "gemma4", "mistral3"])
+@pytest.mark.parametrize("kind", few(["qwen3_5", "gemma4", "mistral3"], "qwen3_5"))
 def test_an_adapter_acts_on_the_checkpoints_own_class(checkpoint, train, tmp_path, kind):
     base, run = checkpoint(kind), train(checkpoint(kind), peft={"r": 2})
     adapted = peft.PeftModel.from_pretrained(

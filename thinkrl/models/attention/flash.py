@@ -1,10 +1,9 @@
 """Attention over a prefix tree with a variable-length flash kernel, which needs no mask."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cache, partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,19 +37,13 @@ class FlashTreeAttention:
     A shared prefix's keys are copied for each chain. If that is many, the chains go in several
     calls that store nothing and are computed again, which keeps memory linear in the pack.
 
-    Args:
-        tree: The packed sequences.
-        kernel: Computes the attention.
-        dtype: The precision in which it does.
-        window: That of the layers that it serves. Keys beyond it are never read.
+    The kernel computes in `dtype`, and reads no key beyond the `window`.
     """
 
     def __init__(
         self, tree: PrefixTree, kernel: Kernel, dtype: torch.dtype, *, window: int | None = None
     ) -> None:
-        self._kernel = kernel
-        self._window = window
-        self._dtype = dtype
+        self._kernel, self._dtype, self._window = kernel, dtype, window
         positions = tree.positions.cpu().numpy()
         groups = _group(_chains(positions, window), _KEYS_PER_NODE * len(positions))
         self._calls = [_Call.build(group, tree.positions.device) for group in groups]
@@ -87,14 +80,12 @@ class FlashTreeAttention:
         )
 
 
-@dataclass(frozen=True)
-class _Chain:
+class _Chain(NamedTuple):
     length: int
     path: NDArray[np.int64]
 
 
-@dataclass(frozen=True)
-class _Call:
+class _Call(NamedTuple):
     """Neighbouring chains, in the kernel's terms."""
 
     num_queries: int
@@ -201,17 +192,15 @@ def _passes_probe(
             actual = _run_probe(flash, tree, kind, options)
             pairs = zip(actual, expected, strict=True)
             gap = float(torch.stack([(a - e).norm() / e.norm() for a, e in pairs]).max())
+            off = f"its results are off by {gap:.1%} on a probe. Reinstall it for this torch"
+            fault = None if gap <= _PROBE_TOLERANCE else off
         except Exception as error:
-            if kernel is not _torch_kernel:
-                _explain(f"it does not run on this GPU and model ({first_line(error)})")
-            return False
-    is_close = gap <= _PROBE_TOLERANCE
-    if kernel is not _torch_kernel:
-        if is_close:
-            logger.info("Attention runs on flash-attn.")
-        else:
-            _explain(f"its results are off by {gap:.1%} on a probe. Reinstall it for this torch")
-    return is_close
+            fault = f"it does not run on this GPU and model ({first_line(error)})"
+    if kernel is not _torch_kernel and fault:
+        _explain(fault)
+    elif kernel is not _torch_kernel:
+        logger.info("Attention runs on flash-attn.")
+    return not fault
 
 
 def _run_probe(

@@ -53,10 +53,7 @@ def inspect_layers(model: PreTrainedModel) -> MixingLayers:
         raise UnsupportedLayerError(
             "it mixes tokens outside transformers' attention interface and cache"
         )
-    recurrent = []
-    for layer, hidden in observer.recurrent.values():
-        _check_reads_its_states(layer, torch.zeros_like(hidden))
-        recurrent.append(_with_any_chunk_size(layer, torch.zeros_like(hidden)))
+    recurrent = [_probed(layer, torch.zeros_like(x)) for layer, x in observer.recurrent.values()]
     return MixingLayers(observer.windows, list(dict.fromkeys(observer.kinds)), recurrent)
 
 
@@ -192,18 +189,15 @@ def _describe(call: _Call, cache: Cache | None) -> tuple[RecurrentLayer, Tensor]
 
 
 @torch.no_grad()
-def _check_reads_its_states(layer: RecurrentLayer, hidden: Tensor) -> None:
-    """Mamba's first version, for one, starts afresh whenever it is given several tokens."""
+def _probed(layer: RecurrentLayer, hidden: Tensor) -> RecurrentLayer:
+    """Check that the layer reads its states, and find out whether it takes a chunk size."""
+    # Mamba's first version, for one, starts afresh whenever it is given several tokens.
     states = layer.run(hidden, {})[1]
     for name, state in states.items():
         output, _ = layer.run(hidden, states | {name: torch.full_like(state, torch.nan)})
         if not output.isnan().any():
             raise UnsupportedLayerError("its recurrent layers cannot go on from a given state")
-
-
-@torch.no_grad()
-def _with_any_chunk_size(layer: RecurrentLayer, hidden: Tensor) -> RecurrentLayer:
-    """A layer's signature does not tell: it passes its keywords on to its kernels."""
+    # The signature does not tell, as a layer passes its keywords on to its kernels.
     taking = replace(layer, takes_chunk_size=True)
     try:
         taking.run(hidden, {})

@@ -32,11 +32,7 @@ class AttentionOptions(NamedTuple):
 class AttentionKind(NamedTuple):
     """What decides which kernels can compute a layer.
 
-    Attributes:
-        heads: The number and the size of the heads of its queries, keys and values.
-        window: As in `AttentionOptions`.
-        softcap: Likewise.
-        has_sinks: Whether it has sinks.
+    `heads` holds the number and the size of the heads of its queries, keys and values.
     """
 
     heads: tuple[tuple[int, int], ...]
@@ -62,7 +58,8 @@ AttentionFunction = Callable[..., Tensor]
 
 # transformers builds no mask for an implementation that has no mask function under its name.
 _WITHOUT_MASKS = "thinkrl"
-_active: ContextVar[AttentionFunction | None] = ContextVar("attention", default=None)
+active_attention: ContextVar[AttentionFunction | None] = ContextVar("attention", default=None)
+"""The function of the enclosing `use_attention` block."""
 
 
 class UnsupportedLayerError(Exception):
@@ -71,7 +68,7 @@ class UnsupportedLayerError(Exception):
 
 def dispatch(module: nn.Module, *inputs: Any, **keywords: Any) -> tuple[Tensor, None]:
     """What is registered with transformers: it calls the enclosing `use_attention`'s function."""
-    function = _active.get()
+    function = active_attention.get()
     if function is None:
         raise RuntimeError("The model was called from another thread while ThinkRL was using it.")
     return function(module, *inputs, **keywords), None
@@ -80,31 +77,23 @@ def dispatch(module: nn.Module, *inputs: Any, **keywords: Any) -> tuple[Tensor, 
 AttentionInterface.register(_WITHOUT_MASKS, dispatch)
 
 
-def active_attention() -> AttentionFunction | None:
-    """Return the function of the enclosing `use_attention` block."""
-    return _active.get()
-
-
 @contextmanager
 def use_attention(
     config: PreTrainedConfig, function: AttentionFunction | None, name: str = _WITHOUT_MASKS
 ) -> Iterator[None]:
     """Make the model with this config call `function` within the block; None changes nothing.
 
-    Args:
-        config: The model's config.
-        function: Computes the attention.
-        name: A name under which `dispatch` is registered, which also chooses the masks.
+    `name` is one under which `dispatch` is registered, and also chooses the masks.
     """
     config = config.get_text_config()
-    original, token = config._attn_implementation, _active.set(function)
+    original, token = config._attn_implementation, active_attention.set(function)
     if function is not None:
         config._attn_implementation = name
     try:
         yield
     finally:
         config._attn_implementation = original
-        _active.reset(token)
+        active_attention.reset(token)
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -117,15 +106,8 @@ def attend_unfused(
 ) -> tuple[Tensor, Tensor]:
     """Attend with the scores in memory, which works for any sizes and with a soft cap.
 
-    Args:
-        query: `[..., Q, D]`.
-        key: `[..., K, D]`.
-        value: `[..., K, Dv]`.
-        mask: Added to the scores `[..., Q, K]`. It includes any window.
-        options: The scale and the cap. Sinks are left to `apply_sinks`.
-
-    Returns:
-        The output `[..., Q, Dv]`, and the log of the softmax's denominator `[..., Q, 1]`.
+    `mask` is added to the scores `[..., Q, K]`, and includes any window. Sinks are left to
+    `apply_sinks`. It returns the output `[..., Q, Dv]` and the log-sum-exp `[..., Q, 1]`.
     """
     # Half precision is too coarse for scores. The fused kernels avoid it too.
     with torch.autocast(key.device.type, enabled=False):
@@ -136,6 +118,6 @@ def attend_unfused(
     return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1, keepdim=True)
 
 
-def apply_sinks(output: Tensor, log_mass: Tensor, sinks: Tensor) -> Tensor:
+def apply_sinks(output: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
     """Shrink an output by the share of the softmax that the sinks take. The shapes broadcast."""
-    return output * (log_mass - sinks).sigmoid().to(output.dtype)
+    return output * (lse - sinks).sigmoid().to(output.dtype)

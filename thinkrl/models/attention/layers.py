@@ -3,12 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from thinkrl.models.attention.flash import FlashTreeAttention, find_kernel
 from thinkrl.models.attention.interface import (
     Attention,
     AttentionKind,
@@ -16,8 +18,11 @@ from thinkrl.models.attention.interface import (
     UnsupportedLayerError,
     use_attention,
 )
+from thinkrl.models.attention.masked import MaskedAttention
+from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.attention.recurrent import Recurrence, RecurrentLayer
-from thinkrl.models.patching import forwards_replaced
+from thinkrl.models.attention.spans import SpanAttention
+from thinkrl.models.patching import Forwards, forwards_replaced
 
 
 class TokenMixing(NamedTuple):
@@ -31,10 +36,7 @@ class TokenMixing(NamedTuple):
 class MixingLayers:
     """A model's token mixers. All else in it treats each token alone.
 
-    Attributes:
-        windows: The sliding window of each attention module, or None where it has none.
-        attention_kinds: The distinct kinds of attention.
-        recurrent: The recurrent and convolutional layers.
+    `windows` has each attention module's sliding window. Convolutions count as `recurrent`.
     """
 
     windows: Mapping[nn.Module, int | None] = field(default_factory=dict)
@@ -44,7 +46,8 @@ class MixingLayers:
     @contextmanager
     def using(self, config: PreTrainedConfig, mixing: TokenMixing) -> Iterator[None]:
         """Make the model with this config mix its tokens in that way within the block."""
-        forwards = {r.module: partial(_recur, mixing.recurrence, r) for r in self.recurrent}
+        recur = partial(_recur, mixing.recurrence)
+        forwards: Forwards = {layer.module: partial(recur, layer) for layer in self.recurrent}
         attend = partial(self._attend, mixing.attention)
         with use_attention(config, attend), forwards_replaced(forwards):
             yield
@@ -76,3 +79,28 @@ def attention_options(
 
 def _recur(recurrence: Recurrence, layer: RecurrentLayer, /, *args: Any, **kwargs: Any) -> Tensor:
     return recurrence(layer, args[0] if args else kwargs[layer.input_name])
+
+
+class TreeAttention:
+    """Each node attends to itself and its ancestors: on a fused kernel if one suits the layer."""
+
+    def __init__(self, tree: PrefixTree, dtype: torch.dtype) -> None:
+        self._for_kind = cache(partial(_choose_attention, tree, dtype))
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        kind = AttentionKind.of(query, key, value, options)
+        return self._for_kind(kind)(query, key, value, options)
+
+
+def _choose_attention(tree: PrefixTree, dtype: torch.dtype, kind: AttentionKind) -> Attention:
+    device = tree.positions.device
+    window = kind.window if kind.window and kind.window < tree.nodes.shape[1] else None
+    if kernel := find_kernel(device, dtype, kind):
+        return FlashTreeAttention(tree, kernel, dtype, window=window)
+    # The CPU's kernel has no soft cap, and wants keys and values of one size.
+    suits_spans = device.type == "cpu" and kind.heads[1] == kind.heads[2] and not kind.softcap
+    if window is None and suits_spans:
+        return SpanAttention(tree)
+    return MaskedAttention(tree, window=window)

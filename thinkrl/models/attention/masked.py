@@ -27,11 +27,7 @@ class MaskedAttention:
     A dense mask would be quadratic in the pack. So queries go in blocks: in depth-first order, a
     block can only see itself and the ancestors of its first node. A block with many keys stores
     nothing for the backward pass and is computed again, which keeps memory linear in the pack.
-
-    Args:
-        tree: The packed sequences.
-        block_size: Queries per block. By default it suits the device.
-        window: That of the layers that it serves. Keys beyond it are never read.
+    No key beyond the `window` is read.
     """
 
     def __init__(
@@ -43,9 +39,8 @@ class MaskedAttention:
         nodes = torch.arange(len(self._ends), device=self._ends.device)
         self._queries = nodes.split(self._block_size)
         self._keys = [torch.cat([self._earlier_keys(nodes, q), q]) for q in self._queries]
-        self._is_gathered = window is not None and not any(
-            map(self._is_large, range(len(self._keys)))
-        )
+        has_large_block = any(map(self._is_large, range(len(self._keys))))
+        self._is_gathered = window is not None and not has_large_block
         self._masks: dict[int, Tensor] = {}
 
     def __call__(
@@ -91,8 +86,8 @@ class MaskedAttention:
             key, value = (states.repeat_interleave(repeats, dim=1) for states in (key, value))
         mask, sinks, size = self._mask(block, query.dtype), options.sinks, value.shape[3]
         if options.softcap:
-            output, log_mass = attend_unfused(query, key, value, mask, options)
-            return output if sinks is None else apply_sinks(output, log_mass, sinks[:, None, None])
+            output, lse = attend_unfused(query, key, value, mask, options)
+            return output if sinks is None else apply_sinks(output, lse, sinks[:, None, None])
         if sinks is not None:
             query, key, value, mask = _with_sink_key(query, key, value, mask, sinks / options.scale)
         return nn.functional.scaled_dot_product_attention(

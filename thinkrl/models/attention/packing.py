@@ -52,14 +52,10 @@ class PrefixTree:
 def split_as_trees(units: Sequence[Sequence[Sequence[int]]], max_tokens: int) -> list[list[int]]:
     """Group units so that each group's prefix tree has at most `max_tokens` nodes.
 
-    Args:
-        units: Each is a list of sequences that must stay together, such as a preference pair.
-        max_tokens: The budget. A unit that exceeds it starts a group of its own. Where a shared
-            prompt takes over half of it, a group may hold a quarter of it beyond its first unit:
-            otherwise that prompt would be computed again for each answer.
-
-    Returns:
-        The indices of the units in each group. Units that share a prefix are neighbours.
+    A unit is a list of sequences that stay together, such as a preference pair. One that exceeds
+    the budget starts a group of its own. Where a shared prompt takes over half of the budget, a
+    group may hold a quarter of it beyond its first unit: otherwise that prompt would be computed
+    again for each completion. Each group lists its units' indices, those of one prefix together.
     """
     groups: list[list[int]] = []
     size = limit = 0

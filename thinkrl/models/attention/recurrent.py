@@ -41,15 +41,10 @@ class RecurrentLayer:
     takes_chunk_size: bool = False
 
     def run(self, hidden: Tensor, states: States, **attributes: Any) -> tuple[Tensor, States]:
-        """Continue each row from its state.
+        """Continue each row of `[rows, T, width]`, and return its output and its last states.
 
-        Args:
-            hidden: `[rows, T, width]`.
-            states: Empty at the start of a sequence. If T is 1, they may be changed in place.
-            **attributes: What stands in for some of the module's attributes.
-
-        Returns:
-            The output `[rows, T, width]`, and the states after the last token.
+        `states` are empty at the start of a sequence, and may be changed in place if T is 1.
+        `attributes` stand in for some of the module's own.
         """
         module, cache = self.module, StateCache(states)
         inputs: dict[str, Any] = {self.input_name: hidden, self.cache_name: cache}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from thinkrl.models.attention.interface import AttentionKind, AttentionOptions, additive_mask
+from thinkrl.models.attention.interface import AttentionOptions, additive_mask
 from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.kernels.head import at_least_float32
 
@@ -32,22 +32,12 @@ class _Span(NamedTuple):
 class SpanAttention:
     """Each node of a prefix tree attends to itself and its ancestors, as in `MaskedAttention`.
 
-    It stores only its inputs and its output for the backward pass.
-
-    Args:
-        tree: The packed sequences.
-        span_size: Shorter runs without a branch are joined into masked spans up to this size, as
-            each call has a fixed cost.
+    It stores only its inputs and its output for the backward pass. Each call has a fixed cost, so
+    short runs without a branch are joined into masked spans of up to `span_size` keys.
     """
 
     def __init__(self, tree: PrefixTree, span_size: int = 96) -> None:
         self._spans = list(_spans(tree.subtree_ends, span_size))
-
-    @staticmethod
-    def suits(device: torch.device, kind: AttentionKind) -> bool:
-        """Whether the kernel takes such a layer: it has no cap, and wants heads of one size."""
-        _, key, value = kind.heads
-        return device.type == "cpu" and key == value and not kind.softcap
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -94,42 +84,42 @@ class _OverSpans(torch.autograd.Function):
         # The kernel reads the last dimension as dense without checking.
         query, key, value = (s if s.stride(3) == 1 else s.contiguous() for s in (query, key, value))
         output = at_least_float32(query.new_zeros(query.transpose(1, 2).shape)).transpose(1, 2)
-        log_mass = output.new_full(output.shape[:3], -torch.inf)
+        lse = output.new_full(output.shape[:3], -torch.inf)
         if sinks is not None:
             # A sink is a span of one key, whose value is 0.
-            log_mass[:] = sinks[:, None]
+            lse[:] = sinks[:, None]
         for span in spans:
             rows, columns = span.queries, span.keys
             states = query[:, :, rows], key[:, :, columns], value[:, :, columns]
-            part, part_log_mass = _attend(*states, **_options(span, query.dtype, scale))
-            # A softmax over several sets of keys is their softmaxes, mixed by their masses.
-            share = (part_log_mass - log_mass[:, :, rows]).sigmoid()
+            part, part_lse = _attend(*states, **_options(span, query.dtype, scale))
+            # A softmax over several sets of keys is their softmaxes, merged by log-sum-exp.
+            share = (part_lse - lse[:, :, rows]).sigmoid()
             output[:, :, rows].lerp_(part.to(output.dtype), share[..., None])
-            log_mass[:, :, rows] = log_mass[:, :, rows].logaddexp(part_log_mass)
+            lse[:, :, rows] = lse[:, :, rows].logaddexp(part_lse)
         output = output.to(query.dtype).transpose(1, 2)
-        ctx.save_for_backward(query, key, value, sinks, output, log_mass)
+        ctx.save_for_backward(query, key, value, sinks, output, lse)
         ctx.options = scale, spans
         return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, sinks, output, log_mass = ctx.saved_tensors
+        query, key, value, sinks, output, lse = ctx.saved_tensors
         scale, spans = ctx.options
         output, grad_output = output.transpose(1, 2), grad_output.contiguous().transpose(1, 2)
-        # The kernel gives each key head to one thread, and there are too few to share out evenly.
+        # The kernel gives each key head to one thread, and there are too few to divide evenly.
         repeats = query.shape[1] // key.shape[1]
         grad_query = at_least_float32(torch.zeros_like(query))
         grad_key, grad_value = torch.empty_like(key), torch.empty_like(value)
         for span in spans:
             rows, columns = span.queries, span.keys
-            # Given the output and the mass of the whole softmax, it returns this span's terms.
+            # Given the whole softmax's output and log-sum-exp, it returns this span's terms.
             of_query, of_key, of_value = _attend_backward(
                 grad_output[:, :, rows],
                 query[:, :, rows],
                 *(states[:, :, columns].repeat_interleave(repeats, 1) for states in (key, value)),
                 output[:, :, rows],
-                log_mass[:, :, rows],
+                lse[:, :, rows],
                 **_options(span, query.dtype, scale),
             )
             grad_query[:, :, rows] += of_query
@@ -138,5 +128,5 @@ class _OverSpans(torch.autograd.Function):
         grad_sinks = None
         if ctx.needs_input_grad[3]:
             along = (at_least_float32(grad_output) * output).sum(3)
-            grad_sinks = -((sinks[:, None] - log_mass).exp() * along).sum((0, 2)).to(sinks.dtype)
+            grad_sinks = -((sinks[:, None] - lse).exp() * along).sum((0, 2)).to(sinks.dtype)
         return grad_query.to(query.dtype), grad_key, grad_value, grad_sinks, None, None

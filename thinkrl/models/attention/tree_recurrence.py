@@ -40,7 +40,6 @@ class TreeRecurrence:
     and the scan, runs on batches of unbranched segments, parents before children.
 
     Args:
-        tree: The packed sequences.
         final_nodes: Nodes after which the states are wanted, for decoding.
         min_shared: A call has a fixed cost, so the branches of a shorter segment each scan it
             again. It is at least 2, as the kernels for a single token have no gradient.
@@ -50,9 +49,9 @@ class TreeRecurrence:
     """
 
     def __init__(
-        self, tree: PrefixTree, final_nodes: Sequence[int] = (), min_shared: int | None = None
+        self, tree: PrefixTree, final_nodes: Sequence[int] = (), min_shared: int = _MIN_SHARED
     ) -> None:
-        segments = list(_segments(tree, set(final_nodes), min_shared or _MIN_SHARED))
+        segments = list(_segments(tree, set(final_nodes), min_shared))
         ending_at = {segment.nodes[-1]: segment for segment in segments}
         self._final = [ending_at[node] for node in final_nodes]
         self._batches = list(_batches(segments))
@@ -79,7 +78,7 @@ class TreeRecurrence:
         for batch, inputs in zip(self._batches, self._batched(hidden), strict=True):
             stand_ins = {name: _giving(parts[len(outputs)]) for name, parts in projected.items()}
             if last is not None:
-                stand_ins[last] = _unchanged
+                stand_ins[last] = lambda output: output
             before = _stacked([states[segment.parent] for segment in batch])
             output, after = layer.run(inputs, before, **stand_ins)
             outputs.append(output.flatten(0, 1))
@@ -142,7 +141,3 @@ def _by_row(states: States) -> list[States]:
 
 def _giving(output: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda _: output
-
-
-def _unchanged(hidden: Tensor) -> Tensor:
-    return hidden

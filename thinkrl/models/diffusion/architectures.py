@@ -17,7 +17,7 @@ from transformers import (
 from transformers.conversion_mapping import register_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
-from thinkrl.models.loading.strict import StrictModel
+from thinkrl.models.loading.model_classes import StrictModel
 from thinkrl.utils.errors import InputError
 
 _LLADA_KEYS = {

@@ -12,10 +12,10 @@ _Ratio = Annotated[float, Field(gt=0, le=1)]
 
 
 class DiffusionConfig(Settings):
-    """`model.diffusion`: how the log-probs of an answer are estimated."""
+    """`model.diffusion`: how the log-probs of a completion are estimated."""
 
     estimator: Estimator | None = None
-    """By default `coupled` for sampled answers, and `elbo` for written ones."""
+    """By default `coupled` for sampled completions, and `elbo` for demonstrations."""
     draws: PositiveInt = 1
     """The sets of random masks to average over."""
     prompt_mask_rate: Annotated[float, Field(ge=0, lt=1)] = 0.15
@@ -42,11 +42,11 @@ class MaskingConfig(Settings):
     cart_rate: Annotated[float, Field(gt=0, lt=1)] = 0.1
     """For `cart`, how fast a visible token's share of a weight falls with its distance."""
     answer_length: PositiveInt | None = None
-    """Fill shorter answers up to this length with EOS. By default, to the batch's longest."""
+    """Fill shorter completions up to this length with EOS. By default, to the batch's longest."""
     tail_as_one: bool = False
     """Count all that filling as one token."""
     ratios: Annotated[tuple[_Ratio, ...], Field(min_length=1)] | None = None
-    """Mask exactly one of these shares of an answer. By default, any share from 0 to 1."""
+    """Mask exactly one of these shares of a completion. By default, any share from 0 to 1."""
     copies: PositiveInt = 1
     """Differently masked copies of each row. They take the `ratios` in turn."""
     order: Literal["random", "deepest_first"] = "random"
@@ -74,5 +74,5 @@ class MaskingConfig(Settings):
 
     @property
     def needs_depths(self) -> bool:
-        """Whether the answers are parsed."""
+        """Whether the completions are parsed."""
         return self.order == "deepest_first" or self.rank_head is not None

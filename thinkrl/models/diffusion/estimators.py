@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.random import Generator
 from numpy.typing import NDArray
 
 from thinkrl.data.batch import Batch
@@ -16,6 +17,7 @@ from thinkrl.models.diffusion.config import DiffusionConfig, Estimator
 from thinkrl.utils.errors import InputError
 
 Flags = NDArray[np.bool_]
+Steps = NDArray[np.int64]
 
 
 class Pass(NamedTuple):
@@ -31,8 +33,8 @@ def with_estimator_masks(batch: Batch, settings: DiffusionConfig) -> Batch:
     estimator = settings.estimator or ("coupled" if is_sampled else "elbo")
     if estimator == "trajectory" and not is_sampled:
         raise InputError(
-            "model.diffusion.estimator=trajectory needs the commit_steps of sampled answers. "
-            "For written ones, use elbo."
+            "model.diffusion.estimator=trajectory needs the commit_steps of sampled completions. "
+            "For demonstrations, use elbo."
         )
     rows = []
     for steps, rng in canvases(batch):
@@ -42,10 +44,10 @@ def with_estimator_masks(batch: Batch, settings: DiffusionConfig) -> Batch:
     return with_passes(batch, rows)
 
 
-def canvases(batch: Batch) -> Iterator[tuple[NDArray[np.int64], np.random.Generator]]:
+def canvases(batch: Batch) -> Iterator[tuple[Steps, Generator]]:
     """Yield for each row, without its padding, the step that wrote each token, and its generator.
 
-    The step is 0 in the prompt, and 1 throughout a written answer.
+    The step is 0 in the prompt, and 1 throughout a demonstration.
     """
     steps = batch.get("commit_steps", batch["loss_mask"]).long().cpu().numpy()
     lengths, seeds = batch["attention_mask"].sum(1).tolist(), batch["noise_seeds"].tolist()
@@ -68,10 +70,7 @@ def with_passes(batch: Batch, rows: Sequence[Sequence[Pass]]) -> Batch:
 
 
 def _passes(
-    estimator: Estimator,
-    steps: NDArray[np.int64],
-    rng: np.random.Generator,
-    settings: DiffusionConfig,
+    estimator: Estimator, steps: Steps, rng: Generator, settings: DiffusionConfig
 ) -> list[Pass]:
     match estimator:
         case "one_step":
@@ -84,12 +83,12 @@ def _passes(
             return elbo(steps > 0, rng)
 
 
-def one_step(canvas: Flags, rng: np.random.Generator, prompt_mask_rate: float) -> list[Pass]:
-    """diffu-GRPO (arXiv 2504.12216): hide the whole answer, and some of the prompt."""
+def one_step(canvas: Flags, rng: Generator, prompt_mask_rate: float) -> list[Pass]:
+    """diffu-GRPO (arXiv 2504.12216): hide the whole completion, and some of the prompt."""
     return [Pass(canvas | (rng.random(len(canvas)) < prompt_mask_rate), canvas * 1.0)]
 
 
-def coupled(canvas: Flags, rng: np.random.Generator) -> list[Pass]:
+def coupled(canvas: Flags, rng: Generator) -> list[Pass]:
     """Coupled-GRPO (arXiv 2506.20639): hide all of it, a share t of it, and then the rest."""
     time = rng.uniform(0.2, 0.8)
     part = canvas & (rng.random(len(canvas)) < time)
@@ -97,13 +96,13 @@ def coupled(canvas: Flags, rng: np.random.Generator) -> list[Pass]:
     return [Pass(masked, masked / (2 * share)) for masked, share in shares]
 
 
-def trajectory(steps: NDArray[np.int64], merged_steps: int) -> list[Pass]:
+def trajectory(steps: Steps, merged_steps: int) -> list[Pass]:
     """TraceRL (arXiv 2509.06949): score each step's tokens on the canvas that the step saw."""
     merged = -(-steps // merged_steps)
     return [Pass(merged >= step, (merged == step) * 1.0) for step in np.unique(merged[merged > 0])]
 
 
-def elbo(canvas: Flags, rng: np.random.Generator) -> list[Pass]:
+def elbo(canvas: Flags, rng: Generator) -> list[Pass]:
     """LLaDA's bound (arXiv 2502.09992): hide l of the L tokens, and weigh each by L / l."""
     positions = np.flatnonzero(canvas)
     count = int(rng.integers(len(positions))) + 1

@@ -10,19 +10,16 @@ from thinkrl.data.batch import Batch
 from thinkrl.models.attention.packing import split_as_rectangles
 from thinkrl.models.diffusion.config import DiffusionConfig, MaskingConfig
 from thinkrl.models.diffusion.estimators import with_estimator_masks
-from thinkrl.models.diffusion.masking import mask_answers
-from thinkrl.models.diffusion.ranking import set_up_rank_head, with_rank_columns
+from thinkrl.models.diffusion.masking import code_depths, mask_completions, with_rank_columns
 from thinkrl.models.kernels.head import UNCHANGED
 from thinkrl.models.kernels.logprobs import token_logprobs
-from thinkrl.models.policies.base import Quantity, Scores, units_of
+from thinkrl.models.policies.base import Quantity, Scores
 from thinkrl.models.policies.causal import temperature_of
-from thinkrl.models.policies.transformer import (
-    TransformerPolicy,
-    apply_scalar_head,
-    at_trained_tokens,
-)
+from thinkrl.models.policies.transformer import TransformerPolicy, apply_scalar_head, split_rows
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
+
+_DEFAULT_RANK_MARGIN = 1e-4
 
 
 class DiffusionPolicy(TransformerPolicy):
@@ -71,7 +68,7 @@ class DiffusionPolicy(TransformerPolicy):
 
     @property
     def end_tokens(self) -> list[int]:
-        """The ids that end an answer. The first is the one that fills the canvas after it."""
+        """The ids that end a completion. The first is the one that fills the canvas after it."""
         configs = (self.model.config, self.model.generation_config)
         declared = (config.eos_token_id for config in configs if config.eos_token_id is not None)
         return [token for ids in declared for token in (ids if isinstance(ids, list) else [ids])]
@@ -95,27 +92,41 @@ class DiffusionPolicy(TransformerPolicy):
     def split(self, batch: Batch, max_tokens: int) -> list[list[int]]:
         """See `Policy.split`. A row counts once for each of its passes."""
         num_passes = _scored(self._with_masks(batch)).any(1).sum(1).clamp(min=1).tolist()
-        units, sequences = units_of(batch), batch.sequences()
-        copies = [
-            [sequences[row] for row in unit for _ in range(num_passes[row])] for unit in units
-        ]
-        parts = split_as_rectangles(copies, max_tokens)
-        return [[row for index in part for row in units[index]] for part in parts]
+        return split_rows(batch, split_as_rectangles, max_tokens, num_passes)
 
     def set_up_masking(self, masking: MaskingConfig) -> None:
-        """See `Policy.set_up_masking`.
+        """Add any missing rank head, set its margin, and freeze the rest if it is trained alone.
 
         :meta private:
         """
-        if masking.rank_head:
-            set_up_rank_head(self, masking)
+        if not masking.rank_head:
+            return
+        model = self.transformer
+        margin = masking.rank_margin or model.config.rank_margin or _DEFAULT_RANK_MARGIN
+        if self.is_adapted and margin != model.config.rank_margin:
+            raise InputError(
+                "algorithm.masking.rank_head: an adapter cannot store a new head or margin. Train "
+                "the head alone without peft first, and start from that model."
+            )
+        model.add_rank_head(margin)
+        if masking.rank_head == "alone":
+            for weight in set(model.parameters()) - set(model.rank_head.parameters()):
+                weight.requires_grad_(False)
 
-    def mask_answers(self, batch: Batch, masking: MaskingConfig) -> Batch:
-        """See `Policy.mask_answers`.
+    def mask_completions(self, batch: Batch, masking: MaskingConfig) -> Batch:
+        """Mask parts of the completions for SFT, and fix the `loss_weights`.
 
         :meta private:
         """
-        batch, margin = mask_answers(batch, masking, self), self.model.config.rank_margin
+        if masking.needs_depths:
+            if self.tokenizer is None:
+                raise InputError(
+                    "Code is parsed as text. Pass DiffusionPolicy(model, tokenizer=...)."
+                )
+            depths = code_depths(batch, self.tokenizer, masking.language, self.end_tokens)
+            batch = batch.with_columns(depths=depths)
+        batch = mask_completions(batch, masking, self.end_tokens, self.context_length)
+        margin = self.model.config.rank_margin
         return with_rank_columns(batch, margin) if masking.rank_head else batch
 
     def predicting_states(self, input_ids: Tensor, attention_mask: Tensor, at: Tensor) -> Tensor:
@@ -165,29 +176,12 @@ class DiffusionPolicy(TransformerPolicy):
         scores: dict[Quantity, Tensor] = {}
         if "logprobs" in want or "entropy" in want:
             targets, temperature = batch["input_ids"][place[:2]], temperature_of(batch)
-            for name, values in self._read(hidden, targets, temperature, "entropy" in want).items():
+            read = token_logprobs(self.transformer, UNCHANGED, hidden, targets, temperature, want)
+            for name, values in read.items():
                 scores[name] = by_pass(values * batch["mask_weights"][place]).sum(2)
         if "ranks" in want:
             scores["ranks"] = by_pass(self.ranks(hidden))
-        return {name: at_trained_tokens(values, batch) for name, values in scores.items()}
-
-    def _read(
-        self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool
-    ) -> dict[Quantity, Tensor]:
-        logprobs, entropy = token_logprobs(
-            self.transformer, UNCHANGED, hidden, targets, temperature, with_entropy=with_entropy
-        )
-        scores: dict[Quantity, Tensor] = {"logprobs": logprobs}
-        if entropy is not None:
-            scores["entropy"] = entropy
-        return scores
-
-    def _plain_outputs(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        output = self.transformer.base_model(
-            input_ids=input_ids, attention_mask=attention_mask.long(), use_cache=False
-        )
-        hidden: Tensor = output.last_hidden_state
-        return hidden
+        return {name: values[batch["loss_mask"]] for name, values in scores.items()}
 
     def _score_packed(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(f"A diffusion model is never packed: {self.obstacle}.")

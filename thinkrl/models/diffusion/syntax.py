@@ -1,4 +1,4 @@
-"""How deep each token of an answer lies in the syntax tree of its code."""
+"""How deep each token of a completion lies in the syntax tree of its code."""
 
 import importlib
 import re
@@ -36,12 +36,8 @@ def require_parsers() -> None:
 class SourceText:
     """The text of some tokens, and the code in it. The text is never tokenised again.
 
-    Code is what stands in fences, or else all the text.
-
-    Args:
-        tokenizer: The model's tokenizer.
-        token_ids: An answer, without its stop token.
-        language: The language of code whose fence names none.
+    `token_ids` are a completion without its stop token. Code is what stands in fences, or else all
+    the text; it is in `language` unless its fence names another.
     """
 
     def __init__(

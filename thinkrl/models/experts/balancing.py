@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from thinkrl.models.loading.outputs import configs_of
+from thinkrl.models.loading.runnable import configs_of
 
 _COEF_KEYS = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 _TOP_K_KEYS = ("num_experts_per_tok", "moe_top_k")
@@ -25,12 +25,7 @@ _TOP_K_KEYS = ("num_experts_per_tok", "moe_top_k")
 
 @dataclass(frozen=True)
 class BalancingLoss:
-    """The settings of the loss.
-
-    Attributes:
-        coef: Its weight beside the algorithm's loss.
-        top_k: How many experts a token is sent to.
-    """
+    """The loss's weight beside the algorithm's, and how many experts a token is sent to."""
 
     coef: float
     top_k: int
@@ -38,9 +33,7 @@ class BalancingLoss:
     def sums(self, logits: Tensor, repeats: Tensor) -> tuple[Tensor, Tensor]:
         """Return how often each expert is chosen, and the sum of its probabilities, each `[E]`.
 
-        Args:
-            logits: `[N, E]`, of one router.
-            repeats: `[N]`, how many times each token counts.
+        `logits` `[N, E]` are one router's, and each token counts `repeats` `[N]` times.
         """
         probabilities = logits.softmax(-1, dtype=torch.float32)
         choices = probabilities.topk(self.top_k).indices
@@ -50,9 +43,7 @@ class BalancingLoss:
     def value(self, counts: Tensor, probabilities: Tensor) -> Tensor:
         """Return the loss, without `coef`, or the share of it that some of the tokens have.
 
-        Args:
-            counts: `[E]`, from `sums`, added up over all the update's tokens and layers.
-            probabilities: `[E]`, from `sums`, added up over all of them or over some.
+        Both are `sums`, added up over the layers: `counts` over all the tokens of the update.
         """
         num_tokens = counts.sum().clamp(min=1) / self.top_k
         return len(counts) * ((counts / num_tokens) * (probabilities / num_tokens)).sum()

@@ -31,8 +31,7 @@ def takes_choices(experts: nn.Module) -> bool:
 def find_routers(model: nn.Module) -> dict[nn.Module, int]:
     """Return the modules whose output transformers records as `router_logits`.
 
-    Returns:
-        For each, the place of the logits in its output, if that is a tuple.
+    Each comes with the place of the logits in its output, if that is a tuple.
     """
     routers = {}
     for owner in model.modules():

@@ -1,8 +1,10 @@
-"""What a policy does for the experts and the routers of its model."""
+"""What a policy does for its model's experts and routers: running them, and noting the routing."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,15 +14,14 @@ from thinkrl.data.batch import Batch
 from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.experts.balancing import BalancingLoss, asked_loss, count_choices, is_own_loss
 from thinkrl.models.experts.finding import find_experts, find_routers, takes_choices
-from thinkrl.models.experts.recording import Notes, recording, token_repeats
 from thinkrl.models.experts.tally import Tally
-from thinkrl.models.experts.weights import ExpertWeights
-from thinkrl.models.loading.outputs import extra_outputs_off
-from thinkrl.models.patching import forwards_replaced
-from thinkrl.utils.errors import InputError
+from thinkrl.models.experts.weights import expert_forwards
+from thinkrl.models.loading.runnable import extra_outputs_off
+from thinkrl.models.patching import Forwards, forwards_replaced, overridden
 from thinkrl.utils.logging import logger
 
-Repeats = Callable[[tuple[int, ...]], Tensor | None]
+Notes = dict[Any, list[Tensor]]
+"""By module, an `[N, ...]` tensor for each of its calls."""
 
 
 class Mixture:
@@ -31,7 +32,6 @@ class Mixture:
         self._experts = list(find_experts(model).values())
         self._choosing = list(filter(takes_choices, self._experts))
         self._routers = find_routers(model)
-        self._weights = ExpertWeights()
         self._tally: Tally | None = None
 
     @property
@@ -52,15 +52,12 @@ class Mixture:
         return None
 
     @contextmanager
-    def running(self, *, fast_path: bool) -> Iterator[None]:
-        """Set the experts up for the forward passes in the block.
-
-        Args:
-            fast_path: False leaves a router's adapter to peft's own forward pass, which is slower.
-        """
+    def running(self, fast_path: bool, is_sampling: bool) -> Iterator[None]:
+        """Set the experts up. The plain path leaves a router's adapter to peft, which is slower."""
         modules = [*self._experts, *(self._routers if fast_path else ())]
-        forwards = self._weights.forwards(self._model, modules) if modules else {}
-        with extra_outputs_off(self._model), forwards_replaced(forwards), self._keeping({}):
+        # Scoring uses each weight once, so to keep a copy would only take memory.
+        forwards = expert_forwards(self._model, modules, keep=is_sampling) if modules else {}
+        with extra_outputs_off(self._model), forwards_replaced(forwards):
             yield
 
     @contextmanager
@@ -68,55 +65,90 @@ class Mixture:
         """Enclose the pass that scores `batch`: as `tree`, or without one as padded rows."""
         tally = self._tally
         rows = None if tally is None else tally.claim(batch)
-        # One pass uses each weight once, so a copy would only take memory.
-        with self._keeping(None):
-            if tally is None or rows is None:
-                yield
-                return
-            routers = self._routers if tally.loss or not self._choosing else {}
-            with recording(self._choosing, routers) as (choices, logits):
-                yield
-        repeats_of = cache(partial(token_repeats, batch, tree, rows))
-        self._add_load(tally, choices, logits, repeats_of)
-        if tally.loss:
-            _add_sums(tally, tally.loss, logits, repeats_of)
-
-    @contextmanager
-    def tallying(self, tally: Tally) -> Iterator[None]:
-        """Add the routing of the batches that are scored in the block to `tally`."""
-        before, self._tally = self._tally, tally
-        try:
+        if tally is None or rows is None:
             yield
-        finally:
-            self._tally = before
-
-    @contextmanager
-    def _keeping(self, kept: dict[nn.Module, dict[str, Tensor]] | None) -> Iterator[None]:
-        before, self._weights.kept = self._weights.kept, kept
-        try:
+            return
+        routers = self._routers if tally.loss or not self._choosing else {}
+        with _recording(self._choosing, routers) as notes:
             yield
-        finally:
-            self._weights.kept = before
-
-    def _add_load(self, tally: Tally, choices: Notes, logits: Notes, repeats_of: Repeats) -> None:
-        """Go by what the experts were given: a bias or a group can overrule a router's logits."""
+        repeats_of = cache(partial(_token_repeats, batch, tree, rows))
+        # The load goes by what the experts got: a bias or a group can overrule a router's logits.
         for layer, module in enumerate(self._choosing or self._routers):
-            if module in choices:
-                calls, num_experts = choices[module], int(module.num_experts)  # type: ignore[arg-type]
-            elif module in logits and isinstance(top_k := getattr(module, "top_k", None), int):
-                calls = [scores.topk(top_k).indices for scores in logits[module]]
-                num_experts = logits[module][0].shape[1]
+            if (calls := notes.get(module)) and module not in routers:
+                num_experts = int(module.num_experts)  # type: ignore[arg-type]
+            elif calls and isinstance(top_k := getattr(module, "top_k", None), int):
+                num_experts, calls = calls[0].shape[1], [c.topk(top_k).indices for c in calls]
             else:
                 continue
             if (repeats := repeats_of(tuple(map(len, calls)))) is not None:
                 tally.add_load(layer, count_choices(torch.cat(calls), repeats, num_experts))
+        for module, calls in notes.items():
+            if tally.loss and module in routers:
+                tally.add_router(tally.loss, torch.cat(calls), repeats_of(tuple(map(len, calls))))
+
+    def tallying(self, tally: Tally) -> AbstractContextManager[None]:
+        """Add the routing of the batches that are scored in the block to `tally`."""
+        return overridden([(self, "_tally", tally)])
 
 
-def _add_sums(tally: Tally, loss: BalancingLoss, logits: Notes, repeats_of: Repeats) -> None:
-    for calls in logits.values():
-        if (repeats := repeats_of(tuple(map(len, calls)))) is None:
-            raise InputError(
-                "A router of this model sees other tokens than a batch's, so its balancing loss "
-                "cannot be taken. Set output_router_logits to false in the model's config.json."
-            )
-        tally.add_sums(*loss.sums(torch.cat(calls), repeats))
+@contextmanager
+def _recording(experts: Sequence[nn.Module], routers: Mapping[nn.Module, int]) -> Iterator[Notes]:
+    """Yield the choices `[N, k]` that the experts get, and the routers' logits `[N, E]`.
+
+    Nothing is computed from them here: a checkpointed layer must save the same tensors when it
+    runs again in the backward pass.
+    """
+    open_notes: list[Notes] = [defaultdict(list)]
+    places = dict.fromkeys(experts) | dict(routers)
+    forwards: Forwards = {m: partial(_record, open_notes, m, m.forward, places[m]) for m in places}
+    try:
+        with forwards_replaced(forwards):
+            yield open_notes[0]
+    finally:
+        # The graph of a checkpointed layer holds the list, which must not hold the graph.
+        open_notes.clear()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _record(
+    open_notes: list[Notes],
+    module: nn.Module,
+    forward: Any,
+    place: int | None,
+    /,
+    *args: Any,
+    **kw: Any,
+) -> Any:
+    output = forward(*args, **kw)
+    if place is None:
+        noted = [*args, *kw.values()][1]
+    else:
+        noted = output[place] if isinstance(output, tuple) else output
+    if open_notes and noted is not None:
+        open_notes[0][module].append(noted.flatten(0, -2))
+    return output
+
+
+def _token_repeats(
+    batch: Batch, tree: PrefixTree | None, rows: Tensor, sizes: Sequence[int]
+) -> Tensor | None:
+    """Return, for each token that a module has seen, how many of the counting rows hold it.
+
+    `rows` `[B]` says which count, and `sizes` holds the number of tokens in each call of the
+    module. None means that those were not the rows' tokens, as in a vision tower.
+    """
+    mask = (batch["attention_mask"].bool() & rows[:, None]).long()
+    if tree is not None:
+        if set(sizes) != {len(tree.token_ids)}:
+            return None
+        nodes, mask = tree.nodes.flatten(), mask[:, : tree.nodes.shape[1]].flatten()
+        return mask.new_zeros(sizes[0]).scatter_add_(0, nodes, mask).repeat(len(sizes))
+    if len(sizes) == len(rows) > 1 and min(sizes) < mask.numel():
+        # Rows with images are run one at a time.
+        return rows.long().repeat_interleave(mask.new_tensor(sizes), output_size=sum(sizes))
+    num_virtual, remainder = divmod(sizes[0] - mask.numel(), len(mask))
+    if remainder or num_virtual < 0 or len(set(sizes)) > 1:
+        return None
+    # An adapter's virtual tokens come first, and are routed like any other.
+    virtual = rows[:, None].expand(-1, num_virtual).long()
+    return torch.cat([virtual, mask], 1).flatten().repeat(len(sizes))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from thinkrl.data.batch import Batch
 from thinkrl.models.experts.balancing import BalancingLoss
+from thinkrl.utils.errors import InputError
 
 ROW_NUMBERS = "row_numbers"
 """The `[B]` column that tells the rows of an update apart. A row with -1 does not count."""
@@ -49,8 +50,14 @@ class Tally:
         """Add the `[E]` tokens that a layer's experts have computed."""
         self.load[layer] = load + self.load.get(layer, 0)
 
-    def add_sums(self, counts: Tensor, probabilities: Tensor) -> None:
-        """Add what `BalancingLoss.sums` has returned."""
+    def add_router(self, loss: BalancingLoss, logits: Tensor, repeats: Tensor | None) -> None:
+        """Add the `BalancingLoss.sums` of one router."""
+        if repeats is None:
+            raise InputError(
+                "A router of this model sees other tokens than a batch's, so its balancing loss "
+                "cannot be taken. Set output_router_logits to false in the model's config.json."
+            )
+        counts, probabilities = loss.sums(logits, repeats)
         self.counts = self.counts + counts
         self.probabilities = self.probabilities + probabilities.detach()
         self.latest.append(probabilities)

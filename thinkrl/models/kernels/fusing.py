@@ -1,28 +1,79 @@
-"""Cheaper forward passes, with the same results, for the norms and MLPs of stock models.
+"""Faster forward passes, with the same results, for the norms and MLPs: compiled, or by hand.
 
-A block qualifies by what its class computes on a probe, and not by the model's name.
+These blocks hold most of a decoder's element-wise work, which is what a compiler fuses. They treat
+each token alone, so one graph serves every layer and every number of tokens. Attention changes
+with each pack, and sharding hooks sit on the layers, so both stay outside the graphs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException
 from torch.utils.checkpoint import checkpoint
 
-from thinkrl.models.kernels.compiling import compilable_blocks
-from thinkrl.models.patching import forwards_replaced
+from thinkrl.models.patching import Forwards, forwards_replaced
+from thinkrl.utils.errors import InputError, first_line
 
-Forward = Callable[[Any, Tensor], Tensor]
-
+# A class needs a graph for each mix of gradient mode, frozen weights, width and one token or many.
+# That is a fixed number, but above the 8 at which torch gives up.
+_MAX_GRAPHS = 64
 # Fewer activations than this are not worth the bookkeeping of computing them again.
 _LEAST_RECOMPUTED = 2**16
 
+Forward = Callable[[Any, Tensor], Tensor]
 
-def cheaper_forwards(model: nn.Module) -> dict[nn.Module, Callable[..., Tensor]]:
-    """Return another forward pass for each norm and each plain gated MLP."""
-    forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+
+def compilable_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost MLPs and norms, known by transformers' convention for class names.
+
+    torch's own norms are single kernels already. A block with hooks inside it, as ZeRO-3 puts on
+    every linear layer, is passed over: the compiler would have to trace them.
+    """
+    kind = type(module)
+    is_block = kind.__name__.endswith(("MLP", "Norm")) and not kind.__module__.startswith("torch.")
+    if is_block and "forward" not in vars(module) and not _has_hooks_inside(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from compilable_blocks(child)
+
+
+@contextmanager
+def compiled_blocks(model: nn.Module) -> Iterator[None]:
+    """Run the norms and MLPs through `torch.compile` within the block."""
+    forwards: Forwards = {
+        b: partial(_compile(type(b).forward), b) for b in compilable_blocks(model)
+    }
+    try:
+        with forwards_replaced(forwards), torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
+            yield
+    except TorchDynamoException as error:
+        raise InputError(
+            f"model.compile: torch could not compile the model ({first_line(error)}). "
+            "It needs a C++ compiler, and Triton on a GPU. Install them, or turn it off."
+        ) from error
+
+
+@cache
+def _compile(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(forward, dynamic=True)
+
+
+def _has_hooks_inside(block: nn.Module) -> bool:
+    return any(
+        inner._forward_pre_hooks or inner._forward_hooks or "forward" in vars(inner)
+        for inner in block.modules()
+        if inner is not block
+    )
+
+
+def cheaper_forwards(model: nn.Module) -> Forwards:
+    """Return a forward pass for each norm and gated MLP. A probe decides, and no model's name."""
+    forwards: Forwards = {}
     for block in compilable_blocks(model):
         forward = _normalise if type(block).__name__.endswith("Norm") else _gate
         if _suits(forward, block):
@@ -54,14 +105,14 @@ def _gate(mlp: Any, hidden: Tensor) -> Tensor:
     """Store two of the four wide activations. The other two are element-wise, and so are cheap."""
     gate, up = mlp.gate_proj(hidden), mlp.up_proj(hidden)
     # It is computed again after the policy's block has ended, and must take the same way.
-    as_now = {mlp.down_proj: mlp.down_proj.forward}
+    as_now: Forwards = {mlp.down_proj: mlp.down_proj.forward}
 
     def run(gate: Tensor, up: Tensor) -> Tensor:
         with forwards_replaced(as_now):
             output: Tensor = mlp.down_proj(mlp.act_fn(gate) * up)
         return output
 
-    # Computing again stops once the last input is there, which is before the matrix product.
+    # Computing again stops once the last input is there, which is before the matmul.
     return _storing_nothing(run, gate, up)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from thinkrl.models.kernels.onednn_linear import product
+from thinkrl.models.kernels.onednn_linear import linear
 
 # Logits held at a time. On a CPU, a chunk that stays in the cache is also the fastest.
 _CPU_CHUNK, _GPU_CHUNK = 2**21, 2**26
@@ -55,18 +55,9 @@ def chunked_logprobs(
     The vocabulary is visited in slices, and the backward pass computes each slice again. Slicing
     the vocabulary, not the tokens, lets each row of the head's gradient be written just once.
 
-    Args:
-        hidden: `[N, hidden]`. The matrix products run in its dtype or in autocast's, and the rest
-            in float32 or wider.
-        head: The output projection.
-        targets: `[N]` token ids.
-        temperature: What the logits are divided by.
-        transform: What turns the head's outputs into logits.
-        with_entropy: Also return each distribution's entropy.
-        chunk_size: Logits to hold at a time. By default it suits the device.
-
-    Returns:
-        Log-probs `[N]`, and entropies `[N]` or None. Both are differentiable.
+    The matmuls run in the dtype of `hidden` `[N, hidden]` or in autocast's, and the rest in float32
+    or wider. `chunk_size` logits are held at a time. The results are log-probs `[N]`, and entropies
+    `[N]` or None; both are differentiable.
     """
     # The backward pass runs outside a caller's autocast, and must get the very same logits again.
     if torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64:
@@ -99,14 +90,8 @@ class _Slicing(NamedTuple):
             rows = weight[span].to(hidden.dtype)
             offset = None if bias is None else bias[span].to(hidden.dtype)
             with torch.autocast(hidden.device.type, enabled=False):
-                logits = self.transform(product(hidden, rows, offset))
+                logits = self.transform(linear(hidden, rows, offset))
             yield span, rows, logits if self.temperature == 1 else logits.div_(self.temperature)
-
-    def slope_of_cap(self, logits: Tensor) -> Tensor | None:
-        """Return `1 - tanh ** 2` at the logits that `slices` gave, if they are capped."""
-        if not self.transform.softcap:
-            return None
-        return (logits * (self.temperature / self.transform.softcap)).square_().neg_().add_(1)
 
 
 def _locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
@@ -145,7 +130,7 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, grad_logprobs: Tensor, grad_entropy: Tensor) -> tuple[Any, ...]:
         hidden, weight, bias, targets, log_sum, mean_logit = ctx.saved_tensors
         slicing, with_entropy = ctx.options
-        slope = slicing.transform.scale / slicing.temperature
+        slope, softcap = slicing.transform.scale / slicing.temperature, slicing.transform.softcap
         grad_logprobs, grad_entropy = grad_logprobs * slope, grad_entropy * slope
         grad_hidden = at_least_float32(torch.zeros_like(hidden))
         grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
@@ -155,16 +140,17 @@ class _ChunkedHead(torch.autograd.Function):
             factor = -grad_logprobs[:, None]
             if with_entropy:
                 factor = factor - grad_entropy[:, None] * (logits - mean_logit[:, None])
-            slope_of_cap = slicing.slope_of_cap(logits)
+            # A cap's slope is 1 - tanh ** 2.
+            tanh = logits * (slicing.temperature / softcap) if softcap else None
             grad_logits = logits.sub_(log_sum[:, None]).exp_().mul_(factor)
             columns, inside = _locate(targets, span)
             grad_logits.scatter_add_(1, columns, (grad_logprobs * inside)[:, None])
-            if slope_of_cap is not None:
-                grad_logits *= slope_of_cap
+            if tanh is not None:
+                grad_logits *= tanh.square_().neg_().add_(1)
             grad_logits = grad_logits.to(hidden.dtype)
-            grad_hidden += product(grad_logits, rows.T)
+            grad_hidden += linear(grad_logits, rows.T)
             if grad_weight is not None:
-                grad_weight[span] = product(grad_logits.T, hidden.T)
+                grad_weight[span] = linear(grad_logits.T, hidden.T)
             if grad_bias is not None:
                 grad_bias[span] = grad_logits.sum(0)
         for gradient in (grad_weight, grad_bias):

@@ -1,16 +1,67 @@
 """Log-probs under any language model's head, on either path, without `[tokens, vocabulary]`."""
 
-from functools import partial
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from thinkrl.models.kernels.head import LogitTransform, at_least_float32, chunked_logprobs
-from thinkrl.models.patching import run_checkpointed
+from thinkrl.models.patching import checkpointed
+from thinkrl.models.policies.base import Quantity
 
+_TINY, _HUGE = 2.0**-20, 2.0**40
 # Logits held at a time. Each chunk of tokens reads the whole head, so it should not be small.
 _CPU_CHUNK, _GPU_CHUNK = 2**24, 2**26
+
+
+@torch.no_grad()
+def find_logit_transform(model: PreTrainedModel, device: torch.device) -> LogitTransform | None:
+    """Return what the model does around its head, or None if `LogitTransform` cannot express it.
+
+    The head's output is replaced by values of every size, so a cap shows whatever the weights.
+    `model` is without peft's wrapper, and `device` is where its inputs go.
+    """
+    head, seen = model.get_output_embeddings(), dict[str, Tensor]()
+    if head is None:
+        return None
+
+    def after_trunk(_: nn.Module, __: Any, output: Any) -> None:
+        seen["trunk"] = output[0]
+
+    def after_head(_: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        ramp = torch.linspace(-60, 60, output.shape[-1], device=output.device)
+        values = torch.stack([torch.full_like(ramp, _TINY), torch.full_like(ramp, _HUGE), ramp])
+        seen["input"], seen["output"] = inputs[0], values.expand(output.shape)
+        return seen["output"].clone()
+
+    with (
+        model.base_model.register_forward_hook(after_trunk),
+        head.register_forward_hook(after_head),
+    ):
+        token_ids = torch.arange(3, device=device)[None]
+        logits = model(input_ids=token_ids, use_cache=False, return_dict=True).logits
+    if "output" not in seen or logits.shape[:-1] != seen["output"].shape[:-1]:
+        return None
+    scale, largest = float(logits[0, 0, 0]) / _TINY, float(logits[0, 1, 0])
+    transform = LogitTransform(
+        input_scale=_ratio(seen["input"], seen.get("trunk")),
+        scale=scale,
+        softcap=largest if largest < scale * _HUGE / 2 else None,
+        vocab_size=logits.shape[-1],
+    )
+    expected = transform(seen["output"]).to(logits.device)
+    is_same = expected.shape == logits.shape and expected.allclose(logits.float(), 1e-5, 0)
+    return transform if is_same else None
+
+
+def _ratio(head_input: Tensor, trunk_output: Tensor | None) -> float:
+    """Whether one really is a multiple of the other is left to the fast path's probe."""
+    if trunk_output is None or trunk_output.shape != head_input.shape:
+        return 1.0
+    scaled, plain = (states.double().flatten().cpu() for states in (head_input, trunk_output))
+    return 1.0 if scaled.equal(plain) else float(scaled @ plain / (plain @ plain))
 
 
 def token_logprobs(
@@ -19,46 +70,34 @@ def token_logprobs(
     hidden: Tensor,
     targets: Tensor,
     temperature: float,
-    *,
-    with_entropy: bool = False,
-) -> tuple[Tensor, Tensor | None]:
-    """Score `targets` from the inputs of the model's head.
+    want: Sequence[Quantity] = (),
+) -> dict[Quantity, Tensor]:
+    """Return `logprobs` `[N]` of `targets`, and any wanted `entropy`, from the head's inputs.
 
     A linear head goes in slices of the vocabulary. Any other, as under an adapter, takes a few
-    tokens at a time. Either way, the backward pass computes the logits again.
-
-    Args:
-        model: A language model, without peft's wrapper.
-        transform: What it does to the head's outputs, or None if only the model can do that.
-        hidden: `[N, hidden]`.
-        targets: `[N]` token ids.
-        temperature: What the logits are divided by.
-        with_entropy: Also return each distribution's entropy.
-
-    Returns:
-        Log-probs `[N]`, and entropies `[N]` or None. Both are differentiable.
+    tokens at a time. Either way, the backward pass computes the logits again. Without a
+    `transform`, only the model (without peft's wrapper) can turn its head's outputs into logits.
     """
     head = model.get_output_embeddings()
     if transform and type(head) is nn.Linear and head.weight.device == hidden.device:
-        return chunked_logprobs(
-            hidden, head, targets, temperature, transform=transform, with_entropy=with_entropy
+        logprobs, entropy = chunked_logprobs(
+            hidden, head, targets, temperature, transform=transform, with_entropy="entropy" in want
         )
-    to_logits = partial(_own_logits, model) if transform is None else partial(_run, head, transform)
+        return (
+            {"logprobs": logprobs}
+            if entropy is None
+            else {"logprobs": logprobs, "entropy": entropy}
+        )
 
-    def score(rows: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor | None]:
-        return logprobs_from_logits(to_logits(rows), tokens, temperature, with_entropy)
+    def score(rows: Tensor, tokens: Tensor) -> dict[Quantity, Tensor]:
+        logits = _own_logits(model, rows) if transform is None else transform(head(rows))
+        return logprobs_from_logits(logits, tokens, temperature, want)
 
     vocabulary = model.config.get_text_config().vocab_size
     size = max(1, (_CPU_CHUNK if hidden.is_cpu else _GPU_CHUNK) // vocabulary)
-    chunks = zip(hidden.split(size), targets.split(size), strict=True)
-    logprobs, entropy = zip(
-        *(run_checkpointed(model, model.config, score, *c) for c in chunks), strict=True
-    )
-    return torch.cat(logprobs), torch.cat(entropy) if with_entropy else None
-
-
-def _run(head: nn.Module, transform: LogitTransform, hidden: Tensor) -> Tensor:
-    return transform(head(hidden))
+    run = checkpointed(score, model, model.config)
+    chunks = list(map(run, hidden.split(size), targets.split(size)))
+    return {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
 
 
 def _own_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
@@ -70,12 +109,13 @@ def _own_logits(model: PreTrainedModel, hidden: Tensor) -> Tensor:
 
 
 def logprobs_from_logits(
-    logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool
-) -> tuple[Tensor, Tensor | None]:
+    logits: Tensor, targets: Tensor, temperature: float, want: Sequence[Quantity]
+) -> dict[Quantity, Tensor]:
     """Return what `token_logprobs` does, from `[N, vocabulary]`."""
     logprobs = (at_least_float32(logits.to(targets.device)) / temperature).log_softmax(-1)
     chosen = logprobs.gather(1, targets[:, None])[:, 0]
-    if not with_entropy:
-        return chosen, None
+    if "entropy" not in want:
+        return {"logprobs": chosen}
     # A token that the model rules out has minus infinity.
-    return chosen, -(logprobs.exp() * logprobs.clamp(min=torch.finfo(chosen.dtype).min)).sum(-1)
+    entropy = -(logprobs.exp() * logprobs.clamp(min=torch.finfo(chosen.dtype).min)).sum(-1)
+    return {"logprobs": chosen, "entropy": entropy}

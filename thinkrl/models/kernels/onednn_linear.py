@@ -1,4 +1,4 @@
-"""Float32 matrix products on a CPU, by the library that is faster there.
+"""Float32 matmuls on a CPU, by the library that is faster there.
 
 torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors. oneDNN, which torch also
 holds, uses it, and is a tenth faster on Zen 4 and twice as fast on Zen 5. The choice follows from
@@ -17,7 +17,7 @@ from torch.autograd.function import once_differentiable
 _LEAST_WEIGHTS = 2**16
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Return `inputs @ weight.T + bias`, outside autograd. `weight` may be a transposed view."""
     if not _takes_onednn(inputs, weight):
         return nn.functional.linear(inputs, weight, bias)
@@ -72,12 +72,12 @@ def _forward(layer: nn.Linear, hidden: Tensor) -> Tensor:
     if not _takes_onednn(hidden, weight):
         return nn.functional.linear(hidden, weight, bias)
     if not torch.is_grad_enabled():
-        return product(hidden, weight, bias)
+        return linear(hidden, weight, bias)
     # The inputs are saved first and the values filled in afterwards, as in torch's own layer:
-    # checkpointing stops computing again at the last saved tensor, and so skips this product.
+    # checkpointing stops computing again at the last saved tensor, and so skips this matmul.
     output: Tensor = _Gradients.apply(hidden, weight, bias)  # type: ignore[no-untyped-call]
     with torch.no_grad():
-        output.data = product(hidden, weight, bias)
+        output.data = linear(hidden, weight, bias)
     return output
 
 
@@ -97,7 +97,7 @@ class _Gradients(torch.autograd.Function):
         of_hidden, of_weight, of_bias = ctx.needs_input_grad
         rows = grad.reshape(-1, grad.shape[-1])
         return (
-            product(grad, weight.T) if of_hidden else None,
-            product(rows.T, hidden.reshape(len(rows), -1).T) if of_weight else None,
+            linear(grad, weight.T) if of_hidden else None,
+            linear(rows.T, hidden.reshape(len(rows), -1).T) if of_weight else None,
             rows.sum(0) if of_bias else None,
         )

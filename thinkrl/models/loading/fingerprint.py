@@ -34,14 +34,15 @@ def weights_fingerprint(folder: Path | None) -> str | None:
         return None
     try:
         headers = {path: _read_header(path) for path in _weight_files(folder)}
-        sizes = [_span(entry)[1] for _, tensors in headers.values() for entry in tensors.values()]
+        spans = [e["data_offsets"] for _, tensors in headers.values() for e in tensors.values()]
+        sizes = [stop - start for start, stop in spans]
         budget = READ_BUDGET if sum(sizes) <= READ_BUDGET else READ_BUDGET // len(sizes)
         digests = []
         for path, (data_start, tensors) in headers.items():
             with path.open("rb") as file:
                 for name, entry in tensors.items():
-                    offset, size = _span(entry)
-                    content = digest_of_span(file, data_start + offset, size, budget)
+                    start, stop = entry["data_offsets"]
+                    content = digest_of_span(file, data_start + start, stop - start, budget)
                     digests.append((name, entry["dtype"], entry["shape"], content))
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -65,8 +66,3 @@ def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
         tensors = dict(json.loads(file.read(min(length, READ_BUDGET))))
     tensors.pop("__metadata__", None)
     return _LENGTH_BYTES + length, tensors
-
-
-def _span(entry: dict[str, Any]) -> tuple[int, int]:
-    start, stop = entry["data_offsets"]
-    return start, stop - start

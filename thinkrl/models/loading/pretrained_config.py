@@ -2,33 +2,50 @@
 
 import json
 import os
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from thinkrl.data.processor import Processor
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading import scratch
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.tokenizer import load_tokenizer
 
 ADAPTER_CONFIG = "adapter_config.json"
+_CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+
+Head = Literal["language", "scalar", "classifier"]
+"""What sits on the trunk: the language-model head, one score (new if the checkpoint has none),
+or the checkpoint's own classification head."""
 
 
-class Opened(NamedTuple):
-    """What a `model` section names. See `ModelSource` for the fields."""
+@dataclass(frozen=True)
+class ModelInfo:
+    """The part of a `ModelSource` that a family reads. That class describes the fields."""
 
     settings: ModelConfig
+    key: str
     location: str
     adapter_dir: Path | None
     architecture: PreTrainedConfig
     tokenizer: PreTrainedTokenizerBase
+    processor: Processor | None = None
 
 
-def open_model(settings: ModelConfig, key: str) -> Opened:
+def read_model(settings: ModelConfig, key: str) -> ModelInfo:
     """Read a saved model, or describe a new one. `key` is the config key that named it."""
     return (_read_saved if settings.from_scratch is None else _read_new)(settings, key)
+
+
+def context_length(architecture: PreTrainedConfig) -> int | None:
+    """Return the most tokens in one sequence, or None for a model without a limit."""
+    text = architecture.get_text_config()
+    lengths = (getattr(text, key, None) for key in _CONTEXT_LENGTH_KEYS)
+    return next((length for length in lengths if length and length > 0), None)
 
 
 def read_adapter_config(folder: Path) -> dict[str, Any]:
@@ -44,7 +61,7 @@ def hub_options(settings: ModelConfig) -> dict[str, Any]:
     return {"revision": settings.revision, "trust_remote_code": settings.trust_remote_code}
 
 
-def _read_saved(settings: ModelConfig, key: str) -> Opened:
+def _read_saved(settings: ModelConfig, key: str) -> ModelInfo:
     if settings.name == scratch.CHARACTERS:
         raise InputError(f"{key}: {settings.name} is only a tokenizer. Set model.from_scratch.")
     location = tokenizer_location = _locate(settings.name, key)
@@ -63,12 +80,17 @@ def _read_saved(settings: ModelConfig, key: str) -> Opened:
             f"{key}: could not load '{location}' as a folder or a hub model: {first_line(error)}"
         ) from error
     tokenizer = _tokenizer(tokenizer_location, settings)
-    return Opened(settings, location, adapter_dir, architecture, tokenizer)
+    return ModelInfo(settings, key, location, adapter_dir, architecture, tokenizer)
 
 
-def _read_new(settings: ModelConfig, key: str) -> Opened:
+def _read_new(settings: ModelConfig, key: str) -> ModelInfo:
     location = os.path.expanduser(settings.name)
-    scratch.check_holds_no_weights(location)
+    # A config may have inherited the key, which would silently discard a trained model.
+    if any(Path(location).glob("*.safetensors")):
+        raise InputError(
+            f"model.from_scratch would discard the weights in {location}. To use them, set "
+            "model.from_scratch=null; otherwise name a folder that holds only the tokenizer."
+        )
     if location == scratch.CHARACTERS:
         with TemporaryDirectory() as folder:
             scratch.character_tokenizer().save_pretrained(folder)
@@ -78,7 +100,7 @@ def _read_new(settings: ModelConfig, key: str) -> Opened:
     architecture = scratch.new_architecture(
         settings.from_scratch or {}, tokenizer, takes_images=settings.vision is not None
     )
-    return Opened(settings, location, None, architecture, tokenizer)
+    return ModelInfo(settings, key, location, None, architecture, tokenizer)
 
 
 def _tokenizer(location: str, settings: ModelConfig) -> PreTrainedTokenizerBase:

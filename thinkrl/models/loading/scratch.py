@@ -7,7 +7,6 @@ import string
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -52,15 +51,6 @@ def character_tokenizer() -> PreTrainedTokenizerBase:
         unk_token=unknown,
         chat_template=_CHATML,
     )
-
-
-def check_holds_no_weights(location: str) -> None:
-    """Refuse a trained model's folder, which an inherited `from_scratch` would silently discard."""
-    if any(Path(location).glob("*.safetensors")):
-        raise InputError(
-            f"model.from_scratch would discard the weights in {location}. To use them, set "
-            "model.from_scratch=null; otherwise name a folder that holds only the tokenizer."
-        )
 
 
 def new_architecture(

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -22,35 +22,34 @@ from transformers import (
 )
 
 from thinkrl.data.chat.supplied import save_supplied
-from thinkrl.data.processor import Processor
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.family import Family, find_family, known_families
-from thinkrl.models.loading.classifier import classifier_class, has_classifier
-from thinkrl.models.loading.devices import choose_device, choose_dtype, main_device
-from thinkrl.models.loading.placement import is_spread
+from thinkrl.models.family import Family, find_family
+from thinkrl.models.loading.devices import choose_device, choose_dtype, is_spread, main_device
+from thinkrl.models.loading.model_classes import classifier_class, has_classifier
 from thinkrl.models.loading.pretrained_config import (
     ADAPTER_CONFIG,
+    Head,
+    ModelInfo,
+    context_length,
     hub_options,
-    open_model,
     read_adapter_config,
+    read_model,
 )
 from thinkrl.models.loading.quantization import ask_to_dequantize, dequantized
 from thinkrl.models.loading.quiet import expecting_a_new_head, hide_kernel_advice, without_bars
 from thinkrl.models.loading.runnable import make_runnable
 from thinkrl.models.vision.loading import TEXT_MARK, open_processor, takes_images
 from thinkrl.models.vision.tower import decoder_of, has_tower
+from thinkrl.registry import FAMILY_REGISTRY
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.tokenizer import encode, find_stop_tokens, render_chat
 
-_CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
-
-Head = Literal["language", "scalar", "classifier"]
-"""What sits on the trunk: the language-model head, one score (new if the checkpoint has none),
-or the checkpoint's own classification head."""
+_Loaded = tuple[PreTrainedModel, set[str]]
+"""A model, and the names of the tensors that its checkpoint lacks."""
 
 
-@dataclass(frozen=True)
-class ModelSource:
+@dataclass(frozen=True, kw_only=True)
+class ModelSource(ModelInfo):
     """All that is known of a model before its weights load: enough to check the data against.
 
     Make one with `ModelSource.open`. `thinkrl.peft.load_for_inference` then loads its weights.
@@ -63,20 +62,13 @@ class ModelSource:
         architecture: The model's transformers config.
         tokenizer: Its tokenizer, with any template and special tokens of the settings.
         device: Where the model will run.
-        compute_dtype: The precision of its matrix products.
+        compute_dtype: The precision of its matmuls.
         processor: What turns images into tokens and pixels, for a model that takes them.
     """
 
-    settings: ModelConfig
-    key: str
-    location: str
-    adapter_dir: Path | None
-    architecture: PreTrainedConfig
-    tokenizer: PreTrainedTokenizerBase
     device: torch.device
     compute_dtype: torch.dtype
-    processor: Processor | None = None
-    _processor_files: dict[str, bytes] = field(default_factory=dict, repr=False)
+    _processor_files: dict[str, bytes] = field(repr=False)
 
     @classmethod
     def open(cls, settings: ModelConfig, key: str = "model.name") -> "ModelSource":
@@ -89,10 +81,14 @@ class ModelSource:
         device = choose_device(settings.device)
         if isinstance(settings.device_map, dict):
             device = main_device(settings.device_map)
-        dtype, families = choose_dtype(settings.dtype, device), known_families()
-        opened = open_model(settings, key)
-        source = cls(opened.settings, key, *opened[1:], device, dtype, *open_processor(opened))
-        for name in {family.name for family in families} - {source.family.name}:
+        dtype = choose_dtype(settings.dtype, device)
+        # This imports every family, so that a plug-in's has registered its Auto classes.
+        families = {family.name for family in FAMILY_REGISTRY.values()}
+        info = read_model(settings, key)
+        processor, files = open_processor(info)
+        fields = vars(replace(info, processor=processor))
+        source = cls(**fields, device=device, compute_dtype=dtype, _processor_files=files)
+        for name in families - {source.family.name}:
             if getattr(settings, name, None) is not None:
                 raise InputError(
                     f"model.{name} has no effect: {settings.name} is a {source.family.name} "
@@ -225,10 +221,7 @@ class ModelSource:
         is_default = auto_class is AutoModelForCausalLM
         return AutoModelForImageTextToText if is_whole and is_default else auto_class
 
-    def _read(
-        self, head: Head, architecture: PreTrainedConfig, **options: Any
-    ) -> tuple[PreTrainedModel, set[str]]:
-        """Return the model, and the names of the tensors that the checkpoint lacks."""
+    def _read(self, head: Head, architecture: PreTrainedConfig, **options: Any) -> _Loaded:
         if head == "language":
             return self._read_as(self.language_class, architecture, **options)
         is_saved = "SequenceClassification" in str(architecture.architectures)
@@ -240,7 +233,7 @@ class ModelSource:
 
     def _read_decoder_as_classifier(
         self, architecture: PreTrainedConfig, **options: Any
-    ) -> tuple[PreTrainedModel, set[str]]:
+    ) -> _Loaded:
         """Only the checkpoint's own class knows its tensors' names, so that reads them first."""
         ask_to_dequantize(architecture)
         on_cpu = replace(self, settings=self.settings.model_copy(update={"device_map": None}))
@@ -256,9 +249,7 @@ class ModelSource:
         model.name_or_path = model.config.name_or_path = self.location
         return model, missing | new
 
-    def _read_as(
-        self, auto_class: Any, architecture: PreTrainedConfig, **options: Any
-    ) -> tuple[PreTrainedModel, set[str]]:
+    def _read_as(self, auto_class: Any, architecture: PreTrainedConfig, **options: Any) -> _Loaded:
         if self.settings.from_scratch is not None:
             dtype = options.pop("dtype")
             architecture.update(options)
@@ -267,16 +258,14 @@ class ModelSource:
         options |= {"config": architecture, "use_safetensors": True, **hub_options(self.settings)}
         return self._place(partial(auto_class.from_pretrained, self.location, **options))
 
-    def _place(self, read: Callable[..., Any]) -> tuple[PreTrainedModel, set[str]]:
-        read = partial(read, output_loading_info=True)
-        if self.settings.device_map is None:
-            model, report = read()
-            return model, set(report["missing_keys"])
-        # Weights left on the disk are read from the checkpoint, except those that transformers
-        # converts as it loads them, such as experts.
+    def _place(self, read: Callable[..., Any]) -> _Loaded:
         with ExitStack() as cleanup:
-            folder = cleanup.enter_context(TemporaryDirectory(prefix="thinkrl-offload-"))
-            model, report = read(device_map=self.settings.device_map, offload_folder=folder)
+            if self.settings.device_map is not None:
+                # Weights left on the disk are read from the checkpoint, except those that
+                # transformers converts as it loads them, such as experts.
+                folder = cleanup.enter_context(TemporaryDirectory(prefix="thinkrl-offload-"))
+                read = partial(read, device_map=self.settings.device_map, offload_folder=folder)
+            model, report = read(output_loading_info=True)
             weakref.finalize(model, cleanup.pop_all().close)
         return model, set(report["missing_keys"])
 
@@ -298,7 +287,7 @@ def _settle_generation_config(model: PreTrainedModel, tokenizer: PreTrainedToken
 def _read_at_last_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
     """Have transformers read a head where we train it: at a conversation's last token.
 
-    It skips trailing pad tokens, and the pad token is often the very one that ends an answer.
+    It skips trailing pad tokens, and the pad token is often the very one that ends a completion.
     """
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     endings = {tokenizer.eos_token_id}
@@ -307,10 +296,3 @@ def _read_at_last_token(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBa
         endings.add(encode(tokenizer, text, templated=True)[-1])
     is_safe = tokenizer.pad_token_id not in endings
     model.config.get_text_config().pad_token_id = tokenizer.pad_token_id if is_safe else None
-
-
-def context_length(architecture: PreTrainedConfig) -> int | None:
-    """Return the most tokens in one sequence, or None for a model without a limit."""
-    text = architecture.get_text_config()
-    lengths = (getattr(text, key, None) for key in _CONTEXT_LENGTH_KEYS)
-    return next((length for length in lengths if length and length > 0), None)

@@ -1,20 +1,18 @@
 """Looped models as a family."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from thinkrl.models.config import LoopedConfig
 from thinkrl.models.family import Family, Feature
-from thinkrl.models.looped.architecture import OuroConfig
-from thinkrl.models.looped.config import LoopedConfig
+from thinkrl.models.loading.pretrained_config import ModelInfo
+from thinkrl.models.looped.ouro import OuroConfig
 from thinkrl.models.looped.policy import ADAPTER_SETTINGS, LoopedPolicy
 from thinkrl.models.policies.base import Policy
 from thinkrl.utils.errors import InputError
-
-if TYPE_CHECKING:
-    from thinkrl.models.loading.source import ModelSource
 
 _TURN_START, _TURN_END = "<|im_start|>", "<|im_end|>"
 _THINKING_SWITCH = (
@@ -27,6 +25,18 @@ class LoopedFamily(Family):
     """Causal models whose layers run several times for each token."""
 
     name = "looped"
+    supports: ClassVar[Set[Feature]] = {
+        "critic",
+        "environment",
+        "mismatch_correction",
+        "scalar_head",
+        "sharding",
+        "step_scorer",
+        "thinking_budget",
+        "tree_search",
+        "virtual_tokens",
+        "written_answers",
+    }
     refuses: ClassVar[Mapping[Feature, str]] = {
         **Family.refuses,
         "vllm": "vLLM dropped Ouro after version 0.26. Set rollout.sampler=local.",
@@ -36,7 +46,7 @@ class LoopedFamily(Family):
     def accepts(cls, architecture: PreTrainedConfig) -> bool:
         return isinstance(architecture, OuroConfig)
 
-    def settle(self, source: "ModelSource") -> None:
+    def settle(self, source: ModelInfo) -> None:
         """Apply `model.looped`, and repair the token ids and the template of public checkpoints."""
         for settings in (_adapter_settings(source.adapter_dir), source.settings.looped):
             if settings is not None:
@@ -48,12 +58,12 @@ class LoopedFamily(Family):
             source.tokenizer.chat_template = template.removesuffix("\n") + _THINKING_SWITCH
 
     def make_policy(
-        self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any
+        self, model: PreTrainedModel, source: ModelInfo | None = None, **options: Any
     ) -> LoopedPolicy:
         return LoopedPolicy(model, **options)
 
 
-def require_loops(model: "ModelSource | Policy", algorithm: str, instead: str) -> int:
+def require_loops(model: ModelInfo | Policy, algorithm: str, instead: str) -> int:
     """Return a looped model's depth. For another model, suggest the algorithm `instead`."""
     if isinstance(model, LoopedPolicy):
         return model.depth

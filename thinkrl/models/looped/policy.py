@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
 from thinkrl.models.attention.packing import PrefixTree
-from thinkrl.models.looped.config import LoopedConfig
+from thinkrl.models.config import LoopedConfig
+from thinkrl.models.patching import overridden
 from thinkrl.models.policies.base import Quantity, Scores
-from thinkrl.models.policies.causal import CausalPolicy, temperature_of
-from thinkrl.models.policies.transformer import at_trained_tokens, before_trained_tokens
+from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.models.policies.transformer import before_trained_tokens
 
 # An adapter has no config.json of its own to hold the depth and the exit rule it was trained with.
 ADAPTER_SETTINGS = "looped.json"
@@ -26,9 +25,7 @@ class LoopedPolicy(CausalPolicy):
     The arguments are those of `TransformerPolicy`.
     """
 
-    def __init__(self, model: PreTrainedModel, **options: Any) -> None:
-        super().__init__(model, **options)
-        self._loop_states: list[Tensor] = []
+    _loop_states: Sequence[Tensor] = ()
 
     @property
     def depth(self) -> int:
@@ -37,7 +34,7 @@ class LoopedPolicy(CausalPolicy):
 
     @property
     def features_per_token(self) -> int:
-        """See `Policy.features_per_token`. Every loop keeps activations of its own.
+        """Every loop keeps activations of its own.
 
         :meta private:
         """
@@ -45,12 +42,12 @@ class LoopedPolicy(CausalPolicy):
 
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
         # The final norm ends every loop, on either path.
-        norm, states = self.transformer.base_model.norm, self._loop_states
-        try:
-            with norm.register_forward_hook(lambda _, __, output: states.append(output)):
-                return super().score(batch, want)
-        finally:
-            states.clear()
+        norm, states = self.transformer.base_model.norm, list[Tensor]()
+        with (
+            overridden([(self, "_loop_states", states)]),
+            norm.register_forward_hook(lambda _, __, output: states.append(output)),
+        ):
+            return super().score(batch, want)
 
     def save_pretrained(self, folder: str | Path) -> None:
         super().save_pretrained(folder)
@@ -73,7 +70,7 @@ class LoopedPolicy(CausalPolicy):
         if "loop_logprobs" not in want and "exit_probs" not in want:
             return scores
         # An adapter's virtual tokens may come first.
-        states = torch.stack(self._loop_states, 2)[:, -batch["input_ids"].shape[1] :]
+        states = torch.stack(tuple(self._loop_states), 2)[:, -batch["input_ids"].shape[1] :]
         return scores | self._read_loops(before_trained_tokens(states, batch), batch, want)
 
     def _read_loops(
@@ -82,8 +79,8 @@ class LoopedPolicy(CausalPolicy):
         """Return the quantities of each loop from the trained tokens' `[N, loops, hidden]`."""
         scores: dict[Quantity, Tensor] = {}
         if "loop_logprobs" in want:
-            targets = at_trained_tokens(batch["input_ids"], batch).repeat_interleave(self.depth)
-            logprobs, _ = self._logprobs(states.flatten(0, 1), targets, temperature_of(batch))
+            targets = batch["input_ids"][batch["loss_mask"]].repeat_interleave(self.depth)
+            logprobs = self._read(states.flatten(0, 1), targets, batch, ("logprobs",))["logprobs"]
             scores["loop_logprobs"] = logprobs.view(states.shape[:2])
         if "exit_probs" in want:
             scores["exit_probs"] = self.transformer.base_model.exit_probs(states)

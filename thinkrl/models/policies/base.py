@@ -11,9 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from thinkrl.data.batch import Batch
-from thinkrl.data.images import Image
-from thinkrl.models.diffusion.config import MaskingConfig
-from thinkrl.utils.errors import InputError
 
 Quantity = Literal[
     "logprobs", "entropy", "values", "rewards", "loop_logprobs", "exit_probs", "ranks"
@@ -121,7 +118,7 @@ class Policy(nn.Module, ABC):
 
     @property
     def features_per_token(self) -> int:
-        """About how many numbers enter or leave a matrix product for each token that is scored.
+        """About how many numbers enter or leave a matmul for each token that is scored.
 
         :meta private:
         """
@@ -163,27 +160,6 @@ class Policy(nn.Module, ABC):
         """
         self._token_budget, self._in_lockstep = None if in_lockstep else tokens, in_lockstep
 
-    def set_up_masking(self, masking: MaskingConfig) -> None:
-        """Add any weights that `algorithm.masking` trains.
-
-        :meta private:
-        """
-        raise InputError("masking is for diffusion models. Remove it.")
-
-    def mask_answers(self, batch: Batch, masking: MaskingConfig) -> Batch:
-        """Hide parts of written answers and fix the `loss_weights`, if that is how it learns them.
-
-        :meta private:
-        """
-        return batch
-
-    def image_inputs(self, input_ids: Tensor, images: Sequence[Image]) -> dict[str, Tensor]:
-        """Return what else the model's forward pass takes for rows `[B, T]` with these images.
-
-        :meta private:
-        """
-        raise InputError("A request has images, but the model takes only text.")
-
     def score_in_parts(
         self, batch: Batch, max_tokens: int, want: Sequence[Quantity] = ("logprobs",)
     ) -> Scores:
@@ -206,12 +182,3 @@ class Policy(nn.Module, ABC):
                     whole[name] = part.new_zeros(shape + part.shape[2:], device=device)
                 whole[name][rows, : part.shape[1]] = part.to(device)
         return Scores({name: whole.get(name, torch.zeros(shape, device=device)) for name in want})
-
-
-def units_of(batch: Batch) -> list[list[int]]:
-    """Return the rows that a split must keep together: those of each value in `unit_ids`."""
-    unit_ids = batch["unit_ids"].tolist() if "unit_ids" in batch else range(batch.num_rows)
-    rows_by_unit: dict[int, list[int]] = {}
-    for row, unit_id in enumerate(unit_ids):
-        rows_by_unit.setdefault(unit_id, []).append(row)
-    return list(rows_by_unit.values())

@@ -10,7 +10,7 @@ CPU_BUDGET, GPU_BUDGET = 1280, 16384
 _LEAST_ON_A_GPU = 1024
 # A gradient and AdamW's two moments in float32, and the half-precision copy that autocast keeps.
 _BYTES_PER_TRAINED_WEIGHT = 14
-# A layer stores about this much for each number that enters or leaves a matrix product.
+# A layer stores about this much for each number that enters or leaves a matmul.
 _BYTES_PER_FEATURE = 4
 _SHARE_OF_FREE_MEMORY = 0.75
 

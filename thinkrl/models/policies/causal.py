@@ -12,14 +12,16 @@ from thinkrl.data.batch import Batch
 from thinkrl.models.attention.interface import UnsupportedLayerError
 from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.kernels.head import LogitTransform
-from thinkrl.models.kernels.logits import find_logit_transform
-from thinkrl.models.kernels.logprobs import logprobs_from_logits, token_logprobs
+from thinkrl.models.kernels.logprobs import (
+    find_logit_transform,
+    logprobs_from_logits,
+    token_logprobs,
+)
 from thinkrl.models.patching import dropout_off
 from thinkrl.models.policies.base import Quantity
 from thinkrl.models.policies.transformer import (
     TransformerPolicy,
     apply_scalar_head,
-    at_trained_tokens,
     before_trained_tokens,
 )
 from thinkrl.utils.errors import InputError
@@ -75,7 +77,7 @@ class CausalPolicy(TransformerPolicy):
         self, batch: Batch, tree: PrefixTree, hidden: Tensor, want: Sequence[Quantity]
     ) -> dict[Quantity, Tensor]:
         # Rows that agree up to and including a token share its node, which is scored once.
-        nodes, node_of_token = at_trained_tokens(tree.nodes, batch).unique(return_inverse=True)
+        nodes, node_of_token = tree.nodes[batch["loss_mask"]].unique(return_inverse=True)
         parents = torch.empty_like(nodes)
         parents[node_of_token] = before_trained_tokens(tree.nodes, batch)
         hidden = self._head_input(hidden.index_select(0, parents))
@@ -97,13 +99,11 @@ class CausalPolicy(TransformerPolicy):
         # An adapter's virtual tokens may come first. Under a device map, the head may be elsewhere.
         outputs = (head_inputs[0] if head_inputs else logits)[:, -input_ids.shape[1] :]
         outputs = before_trained_tokens(outputs.to(self.device), batch)
-        targets = at_trained_tokens(input_ids, batch)
+        targets = input_ids[batch["loss_mask"]]
         if head_inputs:
             return self._read(outputs, targets, batch, want)
         # The head's input was not taken, so the model has made all the logits.
-        return _named(
-            *logprobs_from_logits(outputs, targets, temperature_of(batch), "entropy" in want)
-        )
+        return logprobs_from_logits(outputs, targets, temperature_of(batch), want)
 
     def _read(
         self, hidden: Tensor, targets: Tensor, batch: Batch, want: Sequence[Quantity]
@@ -111,23 +111,11 @@ class CausalPolicy(TransformerPolicy):
         """Return each quantity `[N]` from the head's inputs `[N, hidden]`."""
         scores: dict[Quantity, Tensor] = {}
         if "logprobs" in want or "entropy" in want:
-            temperature, with_entropy = temperature_of(batch), "entropy" in want
-            scores = _named(*self._logprobs(hidden, targets, temperature, with_entropy))
+            model, temperature = self.transformer, temperature_of(batch)
+            scores = token_logprobs(model, self._transform, hidden, targets, temperature, want)
         if "values" in want and self.value_head is not None:
             scores["values"] = apply_scalar_head(self.value_head, hidden)
         return scores
-
-    def _logprobs(
-        self, hidden: Tensor, targets: Tensor, temperature: float, with_entropy: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
-        return token_logprobs(
-            self.transformer,
-            self._transform,
-            hidden,
-            targets,
-            temperature,
-            with_entropy=with_entropy,
-        )
 
     def _plain_outputs(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         output = self.model(
@@ -138,10 +126,6 @@ class CausalPolicy(TransformerPolicy):
 
     def _packed_outputs(self, hidden: Tensor) -> Tensor:
         return self.logits(hidden)
-
-
-def _named(logprobs: Tensor, entropy: Tensor | None) -> dict[Quantity, Tensor]:
-    return {"logprobs": logprobs} if entropy is None else {"logprobs": logprobs, "entropy": entropy}
 
 
 def temperature_of(batch: Batch) -> float:

@@ -12,12 +12,11 @@ from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
 from thinkrl.models.attention.packing import PrefixTree
-from thinkrl.models.loading.classifier import classifier_class
+from thinkrl.models.loading.model_classes import classifier_class
 from thinkrl.models.policies.base import Quantity
 from thinkrl.models.policies.transformer import (
     TransformerPolicy,
     apply_scalar_head,
-    at_trained_tokens,
     before_trained_tokens,
 )
 from thinkrl.models.vision.tower import decoder_of, freeze_tower, has_tower
@@ -87,19 +86,9 @@ class ScalarPolicy(TransformerPolicy):
         # Under a device map, the head may be on another GPU than the batch.
         return _read(scalars.view(hidden.shape[:2]).to(self.device), batch)
 
-    def _plain_outputs(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        output = self.transformer.base_model(
-            input_ids=input_ids, attention_mask=attention_mask.long(), use_cache=False
-        )
-        hidden: Tensor = output.last_hidden_state
-        return hidden
-
 
 def _read(scalars: Tensor, batch: Batch) -> dict[Quantity, Tensor]:
-    return {
-        "values": before_trained_tokens(scalars, batch),
-        "rewards": at_trained_tokens(scalars, batch),
-    }
+    return {"values": before_trained_tokens(scalars, batch), "rewards": scalars[batch["loss_mask"]]}
 
 
 def is_scalar_decoder(model: PreTrainedModel) -> bool:

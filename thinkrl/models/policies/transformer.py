@@ -2,7 +2,7 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import ClassVar, Self
@@ -12,28 +12,26 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
-from thinkrl.models.attention.fast_path_check import check_paths_agree, exact_length
+from thinkrl.models.attention.fast_path_check import check_paths_agree, exact_length, probe_rows
 from thinkrl.models.attention.flash import find_kernel
 from thinkrl.models.attention.inspection import inspect_layers
 from thinkrl.models.attention.interface import UnsupportedLayerError
-from thinkrl.models.attention.layers import MixingLayers, TokenMixing
+from thinkrl.models.attention.layers import MixingLayers, TokenMixing, TreeAttention
 from thinkrl.models.attention.packing import PrefixTree, split_as_rectangles, split_as_trees
-from thinkrl.models.attention.tree import TreeAttention
 from thinkrl.models.attention.tree_recurrence import TreeRecurrence
 from thinkrl.models.experts.mixture import Mixture
-from thinkrl.models.kernels.compiling import compilable_blocks, compiled_blocks
-from thinkrl.models.kernels.fusing import cheaper_forwards
+from thinkrl.models.kernels.fusing import cheaper_forwards, compilable_blocks, compiled_blocks
 from thinkrl.models.kernels.onednn_linear import faster_linears
-from thinkrl.models.loading.placement import input_device, is_spread
+from thinkrl.models.loading.devices import input_device, is_spread
+from thinkrl.models.loading.pretrained_config import Head, context_length
 from thinkrl.models.loading.runnable import make_runnable
-from thinkrl.models.loading.source import Head, context_length
 from thinkrl.models.patching import (
     checkpointable_layers,
     checkpointed_layers,
     dropout_off,
     forwards_replaced,
 )
-from thinkrl.models.policies.base import Policy, Quantity, Scores, units_of
+from thinkrl.models.policies.base import Policy, Quantity, Scores
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.logging import WarnOnce
 
@@ -51,7 +49,7 @@ class TransformerPolicy(Policy):
     Args:
         model: A transformers model, with or without a peft adapter.
         fast_path: False forces the plain path.
-        compute_dtype: Run matrix products in this precision, under autocast.
+        compute_dtype: Run matmuls in this precision, under autocast.
         activation_checkpointing: Recompute activations in the backward pass, to save memory. By
             default, the fast path does so in a pass that is well over an algorithm's token budget.
         compile: Run the MLPs and norms through `torch.compile`.
@@ -84,7 +82,7 @@ class TransformerPolicy(Policy):
         self.activation_checkpointing = activation_checkpointing
         self.compiles = compile
         self._warn = WarnOnce()
-        self._mixture = Mixture(model)
+        self.mixture = Mixture(model)
         self._exact_length = exact_length(model.config)
         self.mixing_layers = MixingLayers()
         self.obstacle = self._find_obstacle() if fast_path else "it was turned off"
@@ -104,20 +102,12 @@ class TransformerPolicy(Policy):
 
     @property
     def precision(self) -> torch.dtype:
-        """The dtype in which matrix products run.
+        """The dtype in which matmuls run.
 
         :meta private:
         """
         dtype: torch.dtype = self.model.dtype
         return dtype if self.compute_dtype in (None, torch.float32) else self.compute_dtype
-
-    @property
-    def mixture(self) -> Mixture:
-        """The model's experts and routers.
-
-        :meta private:
-        """
-        return self._mixture
 
     @property
     def is_adapted(self) -> bool:
@@ -145,12 +135,11 @@ class TransformerPolicy(Policy):
 
     @property
     def features_per_token(self) -> int:
-        """See `Policy.features_per_token`.
+        """As in `Policy`, but a token visits only a few of the experts, which are stacked.
 
         :meta private:
         """
         text = self.model.config.get_text_config()
-        # Stacked experts are three-dimensional, and a token visits only a few of them.
         visits = getattr(text, "num_experts_per_tok", None) or 1
         return sum(
             sum(weight.shape[-2:]) * (visits if weight.ndim == 3 else 1)
@@ -164,9 +153,8 @@ class TransformerPolicy(Policy):
         :meta private:
         """
         if self.obstacle is None and self._exact_length and length > self._exact_length:
-            self._explain_fallback(
-                f"its rotary frequencies change beyond {self._exact_length} tokens"
-            )
+            reason = f"its rotary frequencies change beyond {self._exact_length} tokens"
+            self._explain_fallback(reason)
             return False
         return self.obstacle is None
 
@@ -192,7 +180,7 @@ class TransformerPolicy(Policy):
             self.fast_path, self.obstacle = before
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, *, is_sampling: bool = True) -> Iterator[None]:
         """Set the model up for forward passes: dropout, precision, compiling and checkpointing.
 
         :meta private:
@@ -205,17 +193,10 @@ class TransformerPolicy(Policy):
             elif self.fast_path:
                 forwards = cheaper_forwards(self.model) | faster_linears(self.model)
                 stack.enter_context(forwards_replaced(forwards))
-            stack.enter_context(self._mixture.running(fast_path=self.fast_path))
+            stack.enter_context(self.mixture.running(self.fast_path, is_sampling))
             if self.activation_checkpointing and torch.is_grad_enabled():
                 stack.enter_context(checkpointed_layers(self.model))
             yield
-
-    def mixing_over(self, tree: PrefixTree) -> TokenMixing:
-        """Return the mixing in which each node of `tree` sees its ancestors.
-
-        :meta private:
-        """
-        return TokenMixing(TreeAttention(tree, self.precision), TreeRecurrence(tree))
 
     def hidden_states(self, token_ids: Tensor, positions: Tensor, mixing: TokenMixing) -> Tensor:
         """Return `[N, hidden]` for `[N]` tokens, which see each other as `mixing` says.
@@ -227,29 +208,24 @@ class TransformerPolicy(Policy):
 
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
         batch = Batch.from_mapping(batch).to(self.device)
-        with self.running():
+        with self.running(is_sampling=False):
             if self.is_fast_for(_longest(batch)):
                 tree = PrefixTree.build(batch.sequences(), self.device)
-                mixing = self.mixing_over(tree)
-                with (
-                    self._keeping_to_the_budget(len(tree.token_ids)),
-                    self._mixture.scoring(batch, tree),
-                ):
+                mixing = TokenMixing(TreeAttention(tree, self.precision), TreeRecurrence(tree))
+                with self._within_budget(len(tree.token_ids)), self.mixture.scoring(batch, tree):
                     hidden = self.hidden_states(tree.token_ids, tree.positions, mixing)
                 per_token = self._score_packed(batch, tree, hidden, want)
             else:
-                with self._mixture.scoring(batch, None):
+                with self.mixture.scoring(batch, None):
                     per_token = self._score_plain(batch, want)
         if missing := [name for name in want if name not in per_token]:
             raise InputError(f"This {type(self).__name__} gives no {missing[0]}.")
-        return Scores({name: spread_over_batch(per_token[name], batch) for name in want})
+        return Scores({name: _spread_over_batch(per_token[name], batch) for name in want})
 
     def split(self, batch: Batch, max_tokens: int) -> list[list[int]]:
         """See `Policy.split`. On the fast path, a shared prefix counts once."""
-        units, sequences = units_of(batch), batch.sequences()
         split = split_as_trees if self.is_fast_for(_longest(batch)) else split_as_rectangles
-        parts = split([[sequences[row] for row in unit] for unit in units], max_tokens)
-        return [[row for index in part for row in units[index]] for part in parts]
+        return split_rows(batch, split, max_tokens, [1] * batch.num_rows)
 
     def frozen_copy(self) -> Self:
         """Copy the weights that are trained, and share the rest: under an adapter, nearly all."""
@@ -272,15 +248,19 @@ class TransformerPolicy(Policy):
     def _score_plain(self, batch: Batch, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
         """Return the same from the model's own forward pass."""
 
-    @abstractmethod
     def _plain_outputs(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """Return what the probe compares, `[B, T, width]`, by the model's own forward pass."""
+        output = self.transformer.base_model(
+            input_ids=input_ids, attention_mask=attention_mask.long(), use_cache=False
+        )
+        hidden: Tensor = output.last_hidden_state
+        return hidden
 
     def _packed_outputs(self, hidden: Tensor) -> Tensor:
         """Return what the probe compares, from the fast path's hidden states."""
         return hidden
 
-    def _keeping_to_the_budget(self, num_tokens: int) -> AbstractContextManager[None]:
+    def _within_budget(self, num_tokens: int) -> AbstractContextManager[None]:
         """Checkpoint a pass that no split could make small enough, as with one long prompt."""
         is_too_long = self._token_budget and num_tokens > _MOST_OF_THE_BUDGET * self._token_budget
         if is_too_long and self.activation_checkpointing is None and torch.is_grad_enabled():
@@ -319,33 +299,36 @@ class TransformerPolicy(Policy):
             self.mixing_layers = inspect_layers(self.transformer)
         # The weights' precision is the finer test, but recurrent layers' GPU kernels may refuse it.
         narrows = bool(self.mixing_layers.recurrent) and self.device.type != "cpu"
-        with self._autocast() if narrows else nullcontext():
-            precision = self.precision if narrows else self.model.dtype
-            check_paths_agree(self.model.config, self._probe_packed, self._probe_plain, precision)
-
-    def _probe_plain(self, sequences: Sequence[Sequence[int]]) -> Tensor:
-        input_ids = torch.tensor(sequences, device=self.device)
-        return self._plain_outputs(input_ids, torch.ones_like(input_ids))
-
-    def _probe_packed(self, sequences: Sequence[Sequence[int]]) -> Tensor:
-        tree = PrefixTree.build(sequences, self.device)
+        rows = probe_rows(self.model.config).to(self.device)
+        tree = PrefixTree.build(rows.tolist(), self.device)
         # In float32 no flash kernel is chosen. Those have a probe of their own.
         mixing = TokenMixing(TreeAttention(tree, torch.float32), TreeRecurrence(tree, min_shared=2))
-        hidden = self.hidden_states(tree.token_ids, tree.positions, mixing)
-        return self._packed_outputs(hidden)[tree.nodes]
+        with torch.no_grad(), self._autocast() if narrows else nullcontext():
+            hidden = self.hidden_states(tree.token_ids, tree.positions, mixing)
+            packed = self._packed_outputs(hidden)[tree.nodes]
+            plain = self._plain_outputs(rows, torch.ones_like(rows))
+            check_paths_agree(packed, plain, self.precision if narrows else self.model.dtype)
 
     def _explain_fallback(self, reason: str) -> None:
         name = type(self.transformer).__name__
         self._warn("fallback", f"{name} takes the plain path, which is slower, because {reason}.")
 
 
-def at_trained_tokens(column: Tensor, batch: Batch) -> Tensor:
-    """Return the entries of a `[B, T, ...]` column at the trained tokens, in row order."""
-    return column[batch["loss_mask"]]
+def split_rows(
+    batch: Batch, split: Callable[..., list[list[int]]], max_tokens: int, copies: Sequence[int]
+) -> list[list[int]]:
+    """Split the rows, each counted `copies` times. Those of one `unit_ids` value stay together."""
+    unit_ids = batch["unit_ids"].tolist() if "unit_ids" in batch else range(batch.num_rows)
+    rows_by_unit: dict[int, list[int]] = {}
+    for row, unit_id in enumerate(unit_ids):
+        rows_by_unit.setdefault(unit_id, []).append(row)
+    units, sequences = list(rows_by_unit.values()), batch.sequences()
+    costs = [[sequences[row] for row in unit for _ in range(copies[row])] for unit in units]
+    return [[row for index in part for row in units[index]] for part in split(costs, max_tokens)]
 
 
-def spread_over_batch(values: Tensor, batch: Batch) -> Tensor:
-    """The inverse of `at_trained_tokens`: from `[N, ...]` to `[B, T, ...]`, with 0 elsewhere."""
+def _spread_over_batch(values: Tensor, batch: Batch) -> Tensor:
+    """From `[N, ...]` at the trained tokens to `[B, T, ...]`, with 0 elsewhere."""
     mask = batch["loss_mask"]
     return values.new_zeros(mask.shape + values.shape[1:]).index_put((mask,), values)
 

@@ -1,20 +1,18 @@
 """Vision-language models as a family."""
 
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Collection, Mapping, Set
+from typing import Any, ClassVar
 
 from transformers import AutoModelForImageTextToText, PreTrainedConfig, PreTrainedModel
 
+from thinkrl.models.config import VisionConfig
 from thinkrl.models.family import Family, Feature
-from thinkrl.models.vision.config import VisionConfig
+from thinkrl.models.loading.pretrained_config import ModelInfo
+from thinkrl.models.policies.transformer import TransformerPolicy
 from thinkrl.models.vision.loading import takes_images
 from thinkrl.models.vision.policy import VisionPolicy
 from thinkrl.models.vision.tower import freeze_tower, tower_modules, tower_weights
 from thinkrl.utils.errors import InputError
-
-if TYPE_CHECKING:
-    from thinkrl.models.loading.source import ModelSource
-    from thinkrl.models.policies.transformer import TransformerPolicy
 
 
 class VisionFamily(Family):
@@ -23,14 +21,15 @@ class VisionFamily(Family):
     name = "vision"
     auto_class = AutoModelForImageTextToText
     sampler = "thinkrl.sampling:VisionSampler"
+    supports: ClassVar[Set[Feature]] = {"mismatch_correction", "written_answers"}
     refuses: ClassVar[Mapping[Feature, str]] = {
         **Family.refuses,
         "critic": "a critic would not see the images. Use an algorithm without one, such as grpo.",
         "scalar_head": "a reward model would not see the images. Name a text model.",
         "vllm": "images are not sent to the server. Set rollout.sampler=local.",
         "environment": "an environment's turns carry no images. Remove the section.",
-        "tree_search": "a tree's branches carry no images. Sample whole answers.",
-        "thinking_budget": "the answer would be written without the images. Remove the key.",
+        "tree_search": "a tree's branches carry no images. Sample whole completions.",
+        "thinking_budget": "the completion would be written without the images. Remove the key.",
         "step_scorer": "a step scorer would not see the images. Remove the section.",
         "virtual_tokens": "such an adapter hides the image tokens from the model. Use lora.",
         "sharding": "a rank with fewer images would skip passes of the vision tower, and leave "
@@ -44,10 +43,10 @@ class VisionFamily(Family):
     def for_text(self) -> Family:
         return Family()
 
-    def frozen_modules(self, model: PreTrainedModel, source: "ModelSource") -> Collection[str]:
+    def frozen_modules(self, model: PreTrainedModel, source: ModelInfo) -> Collection[str]:
         return tower_modules(model).keys() if _settings(source).tower == "frozen" else ()
 
-    def freeze(self, model: PreTrainedModel, source: "ModelSource") -> None:
+    def freeze(self, model: PreTrainedModel, source: ModelInfo) -> None:
         """Freeze the tower, or check that some of it will learn."""
         weights = tower_weights(model)
         if _settings(source).tower == "frozen":
@@ -61,8 +60,8 @@ class VisionFamily(Family):
             )
 
     def make_policy(
-        self, model: PreTrainedModel, source: "ModelSource | None" = None, **options: Any
-    ) -> "TransformerPolicy":
+        self, model: PreTrainedModel, source: ModelInfo | None = None, **options: Any
+    ) -> TransformerPolicy:
         if source is None:
             # Without a processor it takes only text.
             freeze_tower(model)
@@ -73,5 +72,5 @@ class VisionFamily(Family):
         return VisionPolicy(model, source.processor, cache_mb=megabytes, **options)
 
 
-def _settings(source: "ModelSource") -> VisionConfig:
+def _settings(source: ModelInfo) -> VisionConfig:
     return source.settings.vision or VisionConfig()

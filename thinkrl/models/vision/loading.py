@@ -1,5 +1,7 @@
-"""Telling a vision-language checkpoint, and reading its processor."""
+"""Telling a vision-language checkpoint, and reading its processor or just the processor's files."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedConfig
@@ -7,17 +9,12 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
+from transformers.utils import cached_file
 
 from thinkrl.data.processor import Processor
-from thinkrl.models.config import ModelConfig
-from thinkrl.models.loading.pretrained_config import Opened, hub_options
+from thinkrl.models.config import ModelConfig, VisionConfig
+from thinkrl.models.loading.pretrained_config import ModelInfo, hub_options
 from thinkrl.models.loading.scratch import CHARACTERS
-from thinkrl.models.vision.config import VisionConfig
-from thinkrl.models.vision.processor_files import (
-    PROCESSOR_CONFIG,
-    read_processor_files,
-    read_processor_template,
-)
 from thinkrl.models.vision.tower import has_tower
 from thinkrl.utils.errors import InputError, first_line, suggest
 from thinkrl.utils.imports import require_extra
@@ -27,6 +24,13 @@ from thinkrl.utils.logging import logger
 _MARK = "thinkrl_takes_images"
 # Beside an adapter, a processor says that it takes images, unless this file is there too.
 TEXT_MARK = "trained_on_text"
+_PROCESSOR_CONFIG = "processor_config.json"
+_CONFIGS = (
+    _PROCESSOR_CONFIG,
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)
 
 
 def takes_images(architecture: PreTrainedConfig) -> bool:
@@ -37,38 +41,40 @@ def takes_images(architecture: PreTrainedConfig) -> bool:
     )
 
 
-def open_processor(opened: Opened) -> tuple[Processor | None, dict[str, bytes]]:
+def open_processor(info: ModelInfo) -> tuple[Processor | None, dict[str, bytes]]:
     """Return the processor of a model that is to take images, and the files of any processor.
 
     `model.vision` demands a processor. Without that section, one that cannot be loaded leaves the
     model to be used for text. The processor gets the tokenizer, which gets its chat template.
     """
-    settings, location, adapter_dir, architecture, tokenizer = opened
+    settings, adapter_dir, architecture = info.settings, info.adapter_dir, info.architecture
     if architecture.model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return None, {}
-    has_own = adapter_dir is not None and (adapter_dir / PROCESSOR_CONFIG).is_file()
+    has_own = adapter_dir is not None and (adapter_dir / _PROCESSOR_CONFIG).is_file()
     is_for_text = adapter_dir is not None and (adapter_dir / TEXT_MARK).exists()
-    location = str(adapter_dir) if has_own else location
-    files = {} if location == CHARACTERS else read_processor_files(location, settings.revision)
+    location = str(adapter_dir) if has_own else info.location
+    # A server needs these to load the model. They are read without any image library.
+    names = () if location == CHARACTERS else _CONFIGS
+    files = {n: data for n in names if (data := _read(location, n, settings.revision)) is not None}
     is_asked = settings.vision is not None
     if (is_asked or (has_own and not is_for_text)) and not takes_images(architecture):
         setattr(architecture, _MARK, True)
     if is_asked:
-        return _open(location, opened), files
+        return _open(location, info), files
     if files and takes_images(architecture) and not is_for_text:
         try:
-            return _open(location, opened), files
+            return _open(location, info), files
         except InputError as error:
             if not has_tower(architecture):
                 raise
             logger.info(f"{settings.name} takes only text here. For images: {error}")
-    if not tokenizer.chat_template:
-        tokenizer.chat_template = read_processor_template(location, settings.revision)
+    if not info.tokenizer.chat_template:
+        info.tokenizer.chat_template = _read_processor_template(location, settings.revision)
     return None, files
 
 
-def _open(location: str, opened: Opened) -> Processor:
-    settings, architecture, tokenizer = opened.settings, opened.architecture, opened.tokenizer
+def _open(location: str, info: ModelInfo) -> Processor:
+    settings, architecture, tokenizer = info.settings, info.architecture, info.tokenizer
     processor = _load(location, settings)
     token_id = getattr(architecture, "image_token_id", None)
     has_marker = getattr(processor, "image_token", None) is not None
@@ -94,9 +100,7 @@ def _load(location: str, settings: ModelConfig) -> Any:
     from transformers import AutoProcessor  # It is slow to import, and text models do without.
 
     try:
-        processor = AutoProcessor.from_pretrained(  # nosec B615
-            location, **hub_options(settings)
-        )
+        processor = AutoProcessor.from_pretrained(location, **hub_options(settings))  # nosec B615
     except (OSError, ValueError, TypeError, AttributeError, ImportError) as error:
         reason = " ".join(str(error).split())[:200]
         raise InputError(
@@ -123,3 +127,26 @@ def _set_options(image_processor: Any, options: dict[str, Any]) -> None:
     except (ValueError, TypeError) as error:
         raise InputError(f"model.vision.image_options: {first_line(error)}") from error
     vars(image_processor).update(vars(changed))
+
+
+def _read_processor_template(location: str, revision: str | None) -> str | None:
+    """Return a chat template that is stored where only a processor would look for it."""
+    for name in ("chat_template.json", _PROCESSOR_CONFIG):
+        try:
+            template = json.loads(_read(location, name, revision) or "{}").get("chat_template")
+        except (ValueError, AttributeError) as error:
+            raise InputError(f"{name} of '{location}' is damaged: {first_line(error)}") from error
+        if isinstance(template, str):
+            return template
+    return None
+
+
+def _read(location: str, name: str, revision: str | None) -> bytes | None:
+    path = cached_file(
+        location,
+        name,
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return None if path is None else Path(path).read_bytes()

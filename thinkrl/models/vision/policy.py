@@ -12,7 +12,7 @@ from thinkrl.data.batch import Batch
 from thinkrl.data.images import Image
 from thinkrl.data.processor import Processor, blank_image
 from thinkrl.models.attention.packing import PrefixTree
-from thinkrl.models.patching import dropout_off
+from thinkrl.models.patching import dropout_off, overridden
 from thinkrl.models.policies.base import Quantity, Scores
 from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.models.vision.tower import (
@@ -110,14 +110,12 @@ class VisionPolicy(CausalPolicy):
         """
         with self.running():
             features = [self._features(image) for image in _distinct(rows)]
-        self._table = torch.cat([torch.zeros_like(features[0][:1]), *features])
-        try:
+        table = torch.cat([torch.zeros_like(features[0][:1]), *features])
+        with overridden([(self, "_table", table)]):
             yield
-        finally:
-            self._table = None
 
     def image_inputs(self, input_ids: Tensor, images: Sequence[Image]) -> dict[str, Tensor]:
-        """See `Policy.image_inputs`.
+        """Return what else the model's forward pass takes for rows `[B, T]` with these images.
 
         :meta private:
         """

@@ -1,8 +1,8 @@
 """A vision-language model's tower: all its weights outside the language model and the head."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -83,12 +83,9 @@ def decoder_inputs(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> dict
         seen.update(keywords)
         raise _Reached
 
-    with model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True):
-        try:
-            model.base_model(**inputs, use_cache=False)
-        except _Reached:
-            return seen
-    return {}
+    with model.get_decoder().register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
+        model.base_model(**inputs, use_cache=False)
+    return seen
 
 
 def find_image_obstacle(model: PreTrainedModel, inputs: Mapping[str, Tensor]) -> str | None:
@@ -115,13 +112,10 @@ class FeatureCache:
     """The features of the images that were used last, in host memory.
 
     The copies of a policy share their frozen tower, and so they share this too.
-
-    Args:
-        megabytes: The most that it holds.
     """
 
     def __init__(self, megabytes: float) -> None:
-        self._room = math.floor(megabytes * 2**20)
+        self._room = int(megabytes * 2**20)
         self._features: OrderedDict[str, Tensor] = OrderedDict()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FeatureCache":

@@ -1,4 +1,4 @@
-"""Sequence classifiers, also for the decoders that transformers has none for."""
+"""Model classes that transformers lacks: a strict base, and classifiers for any decoder."""
 
 from functools import cache
 from typing import Any
@@ -11,6 +11,25 @@ from transformers import (
     PreTrainedModel,
 )
 from transformers.modeling_layers import GenericForSequenceClassification
+
+from thinkrl.utils.errors import InputError
+
+
+class StrictModel(PreTrainedModel):  # type: ignore[misc]
+    """The base of our architectures. It refuses a checkpoint where transformers would only warn."""
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **options: Any) -> Any:
+        """Load a checkpoint. A trunk or a classifier may start from a language model's."""
+        model, report = super().from_pretrained(*args, output_loading_info=True, **options)
+        heads = set() if model.can_generate() else {"lm_head.weight", "score.weight"}
+        for kind in ("missing", "unexpected"):
+            if names := set(report[f"{kind}_keys"]) - heads:
+                raise InputError(
+                    f"the tensor {min(names)} is {kind} ({len(names)} in all). "
+                    "Check that config.json belongs to these weights."
+                )
+        return (model, report) if output_loading_info else model
 
 
 def has_classifier(config: PreTrainedConfig) -> bool:
