@@ -69,7 +69,7 @@ def test_the_source_archive_holds_what_builds_the_wheel_and_nothing_stray(sdist)
 def test_the_wheel_holds_the_code_the_configs_and_the_pages_and_nothing_stray(wheel, distribution):
     held = files_in(wheel / "thinkrl")
     assert held == SOURCES | CONFIGS
-    assert {"configs/algos/grpo.yaml", "training/report/assets/page.html", "py.typed"} <= held
+    assert {"configs/algos/grpo.yaml", "diagnostics/report/assets/page.html", "py.typed"} <= held
     assert set(os.listdir(wheel)) == {"thinkrl", f"thinkrl-{distribution.version}.dist-info"}
     assert distribution.read_text("licenses/LICENSE")
 

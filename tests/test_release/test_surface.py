@@ -1,15 +1,15 @@
-"""What a program can use changes only on purpose, and a break only with its upgrade step."""
+"""What a program can use breaks only on purpose, and with an upgrade step."""
 
 import pytest
 
 from tests.test_release import surface
 
 
-def test_the_public_surface_is_the_recorded_one(tmp_path):
+def test_no_change_breaks_the_recorded_surface(tmp_path):
     stored, current = surface.read(), surface.describe(tmp_path)
 
-    changed = sorted({name for name, _ in stored.items() ^ current.items()})
-    assert not changed, "If these are meant, run `make surface`:\n" + "\n".join(changed)
+    faults = "\n".join(surface.breaks(stored, current).values())
+    assert not faults, f"If users gain, give each an upgrade step and run `make surface`:\n{faults}"
 
 
 @pytest.mark.parametrize(

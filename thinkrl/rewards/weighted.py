@@ -152,10 +152,6 @@ class WeightedRewards:
         self._check_sums(scored)
         return scored
 
-    def first_for(self, task: Task) -> tuple[str, Reward | None]:
-        """Return the first reward that applies to a task, with its label."""
-        return next(((k, e.reward) for k, e in self._entries_for(task).items()), ("", None))
-
     def applying_to(self, task: Task) -> dict[str, tuple[Reward, float]]:
         """Return each reward that applies to a task, with its weight, by label."""
         return {k: (e.reward, e.config.weight) for k, e in self._entries_for(task).items()}

@@ -11,13 +11,7 @@ from thinkrl.utils.logging import logger
 
 
 def report(*runs: str | Path, out: str | Path | None = None) -> Path:
-    """Write one offline page that shows runs, finished or live, and return its path.
-
-    Args:
-        *runs: Run folders. The others are compared with the first.
-        out: By default `report.html` in the run folder, or `comparison.html` for several runs.
-            It replaces no file but an earlier report.
-    """
+    """Do the work of `thinkrl.report`."""
     folders = [Path(run).expanduser() for run in runs]
     if out is None:
         page = folders[0] / REPORT if len(folders) == 1 else Path("comparison.html")

@@ -41,20 +41,7 @@ def rubrics(
     prompt_column: str | None = None,
     completion_column: str = "completion",
 ) -> dict[str, int]:
-    """Add rubrics and rubric rewards to a data set. An interrupted call goes on where it was.
-
-    Args:
-        data: The rows, as `data.train` would name them.
-        judge: The judge's keys, such as `model` and `url`, and any `rubric`, `rubric_column` or
-            `reference_column`.
-        out: A new .parquet, .json or .jsonl file.
-        method: The rewards to add: `explicit`, `implicit`, `both`, or `none` for rubrics only.
-        prompt_column: The prompt, if its name is unusual.
-        completion_column: The completion that is judged.
-
-    Returns:
-        The numbers of `rows`, and of those that `failed`.
-    """
+    """Do the work of `thinkrl.rubrics`."""
     if method not in _METHODS:
         raise InputError(f"There is no method '{method}'. {suggest(method, _METHODS)}")
     out = Path(out).expanduser()
@@ -81,20 +68,7 @@ def pairs(
     prompt_column: str | None = None,
     completion_column: str = "completion",
 ) -> dict[str, int]:
-    """Turn several samples per prompt into preference pairs for DPO, judged in both orders.
-
-    Args:
-        data: The rows, as `data.train` would name them.
-        judge: The judge's keys, such as `model` and `url`.
-        out: A new .parquet, .json or .jsonl file.
-        criteria: What to judge a completion by.
-        prompt_column: The prompt, if its name is unusual.
-        completion_column: The completion that is judged.
-
-    Returns:
-        The numbers of `pairs`, and of those that were `kept`, were `tied` or changed with the
-        order, and `failed`.
-    """
+    """Do the work of `thinkrl.pairs`."""
     out = Path(out).expanduser()
     matches = pairing.find_matches(_read(data, out), prompt_column, completion_column)
     if not matches:
