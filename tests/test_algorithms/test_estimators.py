@@ -74,3 +74,15 @@ def test_a_fault_is_named(estimator, settings, message):
 def test_a_misspelt_name_gets_a_suggestion():
     with pytest.raises(InputError, match=r"advantage: .*group_mean"):
         ALGORITHM_REGISTRY["grpo"](tiny.make_model(), advantage="group_maen")
+
+
+def test_a_subclass_of_ppo_chooses_the_lambdas():
+    class MonteCarlo(ALGORITHM_REGISTRY["ppo"]):
+        def lambdas(self, lengths):
+            return 1.0, 1.0
+
+    algorithm = MonteCarlo(tiny.make_model(), kl_coef=0, gae_lambda=0.1, advantage_scale="none")
+    batch = algorithm.prepare({**ROWS, "rewards": [1, 3, 4, 5]})
+    returns = torch.tensor([[1.0], [3], [4], [5]]).expand(4, 2)
+    torch.testing.assert_close(batch["returns"][:, 1:], returns)
+    torch.testing.assert_close(batch["advantages"][:, 1:], returns - batch["old_values"][:, 1:])

@@ -131,7 +131,7 @@ def test_vapo_gae(case):
     critic, alpha = TablePolicy(inputs["values"]), case["params"]["alpha"]
     algorithm = make("vapo", inputs["mask"], critic=critic, advantage_scale="none", gae_alpha=alpha)
     prepared = algorithm.prepare(with_token_rewards(inputs))
-    assert_matches(algorithm.config.lambdas(inputs["mask"].sum(1))[0], expected["lam_policy"])
+    assert_matches(algorithm.lambdas(inputs["mask"].sum(1))[0], expected["lam_policy"])
     assert_matches(prepared["advantages"], expected["advantages"])
     assert_matches(prepared["returns"], expected["returns"])
 

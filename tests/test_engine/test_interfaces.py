@@ -32,8 +32,8 @@ def test_the_engine_gets_the_stated_and_the_trained_policies():
             super().setup()
             self.teachers = [self.policy.frozen_copy()]
 
-        def policies(self):
-            return [*super().policies(), *self.teachers]
+        def policies_to_shard(self):
+            return [*super().policies_to_shard(), *self.teachers]
 
     def make_engine(trainables, config, policies):
         given.extend(policies)

@@ -70,7 +70,7 @@ def test_an_offloaded_reward_model_scores_as_a_whole_one(num_labels, places, tmp
 
     # On a GPU, a reward model runs in half precision.
     assert spread.score(episodes) == pytest.approx(expected, abs=0.1 if 0 in places else 1e-4)
-    assert any(weight.is_meta for weight in spread._model.parameters())
+    assert any(weight.is_meta for weight in spread._scorer.model.parameters())
 
 
 def test_the_offload_folder_lasts_as_long_as_the_model(model_dir, tmp_path, monkeypatch):

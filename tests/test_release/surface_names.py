@@ -99,7 +99,7 @@ def components():
         for name, component in built_in(table).items():
             path = f"{table.kind} {name}"
             surface[path] = ""
-            if table.kind not in ("family", "rollout"):
+            if table.kind not in ("advantage", "family", "rollout"):
                 surface |= _settings(path, getattr(component, "config_class", component))
     return surface
 

@@ -103,6 +103,7 @@ def test_the_base_install_has_what_is_imported_and_no_more(distribution, syntax)
     modules = {name.partition(".")[0] for name in modules}
     modules -= {*sys.stdlib_module_names, "thinkrl", *INDIRECT}
     renamed = {"PIL": "pillow", "dotenv": "python-dotenv", "yaml": "pyyaml"}
+    renamed["ruamel"] = "ruamel.yaml"
     renamed |= dict.fromkeys(("cupy", "cupyx"), "cupy-cuda12x")
     imported = {canonicalize_name(renamed.get(name, name)) for name in modules}
     requirements = [Requirement(text) for text in distribution.requires]

@@ -6,6 +6,7 @@ import signal
 import sqlite3
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -37,7 +38,9 @@ def waits(completion):
 
 
 def spins(completion):
-    while completion == "x":
+    # Under coverage a thread cannot be interrupted, and an endless loop would slow later tests.
+    end = time.monotonic() + 3
+    while completion == "x" and time.monotonic() < end:
         pass
     return 1
 

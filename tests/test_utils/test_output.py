@@ -28,3 +28,13 @@ def test_rows_from_a_damaged_line_on_are_made_again(tmp_path):
     second.finish()
 
     assert (tmp_path / "out").read_text() == '{"n": 0}\n{"n": 1}\n'
+
+
+def test_a_call_that_finished_no_row_does_not_hold_up_another(tmp_path):
+    first, second, third = (PartialRows(tmp_path / "out") for _ in range(3))
+    first.resume("job")
+    first.add([])
+
+    assert second.resume("other job") == []
+    second.add([{"n": 0}])
+    assert third.resume("other job") == [{"n": 0}]

@@ -106,7 +106,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         self.setup()
         trainables = self.trainables()
         trained = [item.module for item in trainables.values() if isinstance(item.module, Policy)]
-        policies = list(dict.fromkeys([*self.policies(), *trained]))
+        policies = list(dict.fromkeys([*self.policies_to_shard(), *trained]))
         budget = max_tokens_per_microbatch or default_token_budget(policies)
         self.max_tokens_per_microbatch = budget
         self._mixtures = TrainedMixture.among(trainables)
@@ -136,7 +136,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         """Return what the optimiser updates. It is called once, after `setup`."""
         return {"policy": Trainable(self.policy, self.config.learning_rate)}
 
-    def policies(self) -> list[Policy]:
+    def policies_to_shard(self) -> list[Policy]:
         """Return the policies to place and shard, besides any among the `trainables`.
 
         An override adds those that it scores and does not train, such as a teacher.

@@ -61,7 +61,7 @@ class PolicyGradient(Algorithm[ConfigT]):
     def annotate(self, batch: Batch) -> Batch:
         """Add the reference and old log-probs that the settings need, and `advantages`."""
         config = self.config
-        batch.require("rewards", *["group_ids"] * self._estimator.compares_groups)
+        batch.require("rewards", *["group_ids"] * config.compares_groups)
         trained = batch["rewards"].isfinite()
         if config.mask_truncated:
             batch.require("truncated")

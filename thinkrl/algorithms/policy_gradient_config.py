@@ -88,7 +88,7 @@ class PolicyGradientConfig(AdvantageConfig):
             raise ValueError(f"the advantage {name} needs a critic, which only ppo and vapo have.")
         if self.has_critic and not estimator.needs_critic:
             raise ValueError(f"the advantage {name} would leave the critic unused. Use gae.")
-        if self.advantage_scale.endswith("_std") and not estimator.compares_groups:
+        if self.advantage_scale.endswith("_std") and not self.compares_groups:
             raise ValueError(f"with {name}, set advantage_scale to whiten or none.")
         if self.objective == "plain" and self.updates_per_step > 1:
             raise ValueError(

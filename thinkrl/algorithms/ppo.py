@@ -69,10 +69,6 @@ class PPOConfig(PolicyGradientConfig):
     def check_model(self, model: ModelSource) -> None:
         check_critic_model(self.critic_model, model, self.critic_trust_remote_code)
 
-    def lambdas(self, lengths: Tensor) -> tuple[float | Tensor, float | Tensor]:
-        """Return GAE's lambda for the advantages and for the critic's targets."""
-        return self.gae_lambda, self.gae_lambda
-
 
 class GAE(AdvantageEstimator):
     """Generalised advantage estimation from the critic's values, by token or by step."""
@@ -82,23 +78,21 @@ class GAE(AdvantageEstimator):
     config: PPOConfig
 
     def estimate(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Tensor:
-        return _gae(self.config, batch, rewards, penalties, for_critic=False)[0]
+        return _gae(self.config, batch, rewards, penalties, batch["gae_lambdas"])[0]
 
 
 def _gae(
-    config: PPOConfig, batch: Batch, rewards: Tensor, penalties: Tensor, *, for_critic: bool
+    config: PPOConfig, batch: Batch, rewards: Tensor, penalties: Tensor, lam: float | Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the advantages and the returns, under the policy's lambda or the critic's."""
+    """Return the advantages and the returns."""
     mask, values = batch["loss_mask"], batch["old_values"]
     per_token = token_rewards(rewards, mask, penalties)
     if "step_rewards" in batch:
-        batch.require("step_ends")
         ends, coef = batch["step_ends"].bool(), config.step_reward_coef
         per_token = per_token + coef * torch.where(ends, batch["step_rewards"], 0)
         if config.step_credit == "step":
-            lam = config.lambdas((ends & mask).sum(1))[for_critic]
             return step_gae(per_token, values, ends, mask, config.gamma, lam)
-    advantages = gae(per_token, values, mask, config.gamma, config.lambdas(mask.sum(1))[for_critic])
+    advantages = gae(per_token, values, mask, config.gamma, lam)
     return advantages, advantages + values
 
 
@@ -161,9 +155,24 @@ class PPO(PolicyGradient[ConfigT]):
         scores = self.score(self.policy, batch, want).quantities
         return batch.with_columns(**{f"old_{name}": column for name, column in scores.items()})
 
+    def lambdas(self, lengths: Tensor) -> tuple[float | Tensor, float | Tensor]:
+        """Return GAE's lambda for the advantages and for the critic's targets.
+
+        Args:
+            lengths: `[B]`, each completion's tokens, or its steps under `step_credit: step`.
+        """
+        return self.config.gae_lambda, self.config.gae_lambda
+
     def add_advantages(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Batch:
         """Add `advantages`, and the critic's `returns`, which are taken before whitening."""
-        _, returns = _gae(self.config, batch, rewards, penalties, for_critic=True)
+        actions = batch["loss_mask"]
+        if "step_rewards" in batch:
+            batch.require("step_ends")
+            if self.config.step_credit == "step":
+                actions = actions & batch["step_ends"].bool()
+        policy_lambda, critic_lambda = self.lambdas(actions.sum(1))
+        _, returns = _gae(self.config, batch, rewards, penalties, critic_lambda)
+        batch = batch.with_columns(gae_lambdas=policy_lambda * torch.ones_like(rewards))
         return self._with_estimates(batch, rewards, penalties).with_columns(returns=returns)
 
     def loss(self, part: Batch) -> dict[str, Tensor]:

@@ -28,10 +28,6 @@ class VAPOConfig(PPOConfig):
     correct_above: float = 0.5
     """A completion is correct if its reward is above this."""
 
-    def lambdas(self, lengths: Tensor) -> tuple[Tensor, float]:
-        adaptive = 1 - 1 / (self.gae_alpha * lengths.double())
-        return adaptive.clamp(min=self.gae_lambda), self.critic_lambda
-
 
 class VAPO(PPO[VAPOConfig]):
     """PPO for long reasoning, with seven techniques.
@@ -46,6 +42,11 @@ class VAPO(PPO[VAPOConfig]):
     """
 
     config_class = VAPOConfig
+
+    def lambdas(self, lengths: Tensor) -> tuple[Tensor, float]:
+        """See `PPO.lambdas`."""
+        adaptive = 1 - 1 / (self.config.gae_alpha * lengths.double())
+        return adaptive.clamp(min=self.config.gae_lambda), self.config.critic_lambda
 
     def weigh(self, batch: Batch) -> Batch:
         """Also fix the weights of a mean over the tokens of correct completions."""

@@ -103,7 +103,7 @@ class PartialRows:
             InputError: The earlier call had another fingerprint, or its files are damaged.
         """
         self._fingerprint, self.totals = fingerprint, dict.fromkeys(totals, 0)
-        if not self.path.is_file():
+        if not self.path.is_file() or not self.path.stat().st_size:
             return []
         counted_size = self._read_progress()
         # A kill or a power cut may have left half a line, or rows that the totals lack.
@@ -124,7 +124,7 @@ class PartialRows:
     def add(self, rows: Iterable[Mapping[str, Any]], /, **counts: int) -> None:
         """Append finished rows, and add to the totals."""
         rows = list(rows)
-        if not self.path.exists():
+        if not self.count:
             self._write_progress(size=0)
         with explaining_writes(self.path):
             append_jsonl(self.path, rows)

@@ -1,6 +1,7 @@
 import json
 import os
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -161,9 +162,23 @@ def test_a_server_that_is_not_up_is_named(server):
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{bound.getsockname()[1]}"
-        with pytest.raises(ChatError, match=f"could not reach {url}") as raised:
+        with pytest.raises(ChatError, match=f"could not reach {url}.*refused") as raised:
             client(server, url=url).complete(HELLO)
     assert raised.value.is_general
+
+
+def test_a_tls_error_in_a_reply_is_retried(server, monkeypatch):
+    chat, faults = client(server), [ssl.SSLError("bad record mac")]
+    request = chat._http._http.request
+
+    async def failing_once(*args, **options):
+        if faults:
+            raise faults.pop()
+        return await request(*args, **options)
+
+    monkeypatch.setattr(chat._http._http, "request", failing_once)
+    waits = recorded_waits(chat, monkeypatch)
+    assert (chat.complete(HELLO).text, len(waits)) == ("fine", 1)
 
 
 def test_concurrency_reaches_its_bound_and_no_more(server):

@@ -15,7 +15,6 @@ import tenacity
 
 from thinkrl.integration.http.config import HttpConfig
 from thinkrl.integration.http.session import HttpError, Session
-from thinkrl.utils.errors import first_line
 from thinkrl.utils.secrets import SHORTEST_SECRET, without_key
 
 T = TypeVar("T")
@@ -97,12 +96,13 @@ class HttpClient(Session):
         try:
             return request.result()
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
-            reason = f"could not reach {url} ({first_line(error)}). Start it, or correct the url"
+            cause = self._quote_cause(error)
+            reason = f"could not reach {url} ({cause}). Start it, or correct the url"
             raise _TransientError(reason, is_general=True) from None
         except TimeoutError:
             raise _TransientError(f"{url} took more than {limit:g} s. Raise timeout") from None
         except httpx.RequestError as error:
-            reason = f"{url} broke off its reply ({self._quote(first_line(error))})"
+            reason = f"{url} broke off its reply ({self._quote_cause(error)})"
             raise _TransientError(reason) from None
         finally:
             request.cancel()  # The wait may have been interrupted.

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import httpx
 import tenacity
 
-from thinkrl.utils.errors import ThinkRLError
+from thinkrl.utils.errors import ThinkRLError, first_line
 from thinkrl.utils.secrets import remember_keys, without_key, without_keys
 
 T = TypeVar("T")
@@ -100,7 +100,10 @@ class Session:
             headers = {"Content-Type": "application/json"}
         # httpx times each read alone, and some servers send spaces while they work.
         async with asyncio.timeout(timeout):
-            return await self._http.request(method, url, content=content, headers=headers)
+            try:
+                return await self._http.request(method, url, content=content, headers=headers)
+            except ssl.SSLError as error:  # httpx wraps only those of the handshake.
+                raise httpx.ReadError(str(error)) from error
 
     async def _cancel_all(self) -> None:
         # A task that is just connecting can swallow one cancellation.
@@ -114,6 +117,15 @@ class Session:
         """Return what a server or httpx said as one short line, without keys."""
         text = " ".join(without_keys(without_key(str(said), self._key)).split())
         return text[:400].rstrip(". ") or "no reason given"
+
+    def _quote_cause(self, error: BaseException) -> str:
+        """Name the system's reason, as httpx says only that all attempts to connect failed."""
+        cause = error
+        while inner := cause.__cause__ or cause.__context__:
+            cause = inner.exceptions[0] if isinstance(inner, BaseExceptionGroup) else inner
+        if (isinstance(cause, ConnectionError) or type(cause) is OSError) and cause.errno:
+            return os.strerror(cause.errno)
+        return self._quote(first_line(error))
 
     def _sleep(self, seconds: float) -> None:
         self._closed.wait(seconds)

@@ -13,7 +13,7 @@ import httpx
 
 from thinkrl.integration.http.session import POLL_SECONDS, Session
 from thinkrl.integration.vllm.config import KEY_VARIABLE, VLLMConfig
-from thinkrl.utils.errors import InputError, ThinkRLError, first_line
+from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import logger
 
 
@@ -112,7 +112,7 @@ class Connection(Session):
             key = "sample_timeout" if path == "/v1/completions" else "timeout"
             raise self._too_slow(phase, timeout, key) from None
         except httpx.RequestError as error:
-            reason = self._quote(first_line(error))
+            reason = self._quote_cause(error)
             raise ServerError(f"{self.name} was unreachable while {phase} ({reason}).") from None
         if not reply.is_success:
             raise self._refusal(reply, phase)
