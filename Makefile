@@ -13,8 +13,8 @@ quickstart: $(VENV)/.base
 	$(BIN)/thinkrl train --config configs/algos/grpo.yaml $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --cov $(ARGS)
-	$(if $(ARGS),,$(BIN)/coverage report --include "thinkrl/algorithms/*" --fail-under 98)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(if $(COVERAGE),--cov) $(ARGS)
+	$(if $(COVERAGE),$(BIN)/coverage report --include "thinkrl/algorithms/*" --fail-under 98)
 
 test-all:
 	THINKRL_TEST_ALL=1 $(MAKE) test

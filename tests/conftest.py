@@ -11,6 +11,8 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     OMP_NUM_THREADS="1",
 )
+# Hundreds of subprocesses would each compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 import torch
