@@ -13,6 +13,7 @@ from thinkrl.models.attention.interface import (
     apply_sinks,
     attend_unfused,
 )
+from thinkrl.utils.accelerator import accelerator_of
 
 KeysAndValues = tuple[Tensor, Tensor]
 
@@ -139,7 +140,7 @@ def _attend(
         return attend_unfused(queries, keys, values, mask, options)
     # The kernels behind scaled_dot_product_attention, which itself returns no log-sum-exp.
     sizes_suit = keys.shape[3] % 8 == 0 and values.shape[3] % 8 == 0
-    if keys.is_cuda and sizes_suit and keys.dtype != torch.float64:
+    if accelerator_of(keys.device) and sizes_suit and keys.dtype != torch.float64:
         bias = mask.expand(*queries.shape[:3], -1)
         output, lse, *_ = torch.ops.aten._scaled_dot_product_efficient_attention(
             queries, keys, values, bias, compute_log_sumexp=True, scale=options.scale

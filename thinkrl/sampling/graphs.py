@@ -4,34 +4,36 @@ A decoding pass is a thousand kernels of a few microseconds each, and Python tak
 long to launch them as the GPU takes to run them. A graph launches them all at once.
 """
 
-import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
+from thinkrl.utils.accelerator import Accelerator, Graph, accelerator_of
+from thinkrl.utils.errors import first_line
+from thinkrl.utils.logging import logger
+
 
 @dataclass(frozen=True)
 class _Recording:
-    graph: torch.cuda.CUDAGraph
+    graph: Graph
     inputs: Sequence[Tensor]
     output: Tensor
 
 
 @dataclass
-class _CaptureStream:
-    """Where a device's graphs are recorded. The newest keeps their common memory pool alive."""
+class _Recordings:
+    """All the graphs on a card, which `Accelerator.capture` wants to be dropped together."""
 
-    stream: torch.cuda.Stream
-    newest: torch.cuda.CUDAGraph | None = None
+    owner: object = None
+    by_shapes: dict[Hashable, _Recording | None] = field(default_factory=dict)
 
 
-@cache
-def _capture_stream(device: torch.device) -> _CaptureStream:
-    return _CaptureStream(torch.cuda.Stream(device))
+_ON_CARD: defaultdict[Accelerator, _Recordings] = defaultdict(_Recordings)
 
 
 class Graphs:
@@ -43,60 +45,59 @@ class Graphs:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.is_on = device.type == "cuda"
-        self._device = device
-        self._recordings: dict[Hashable, _Recording | None] = {}
+        self._card = accelerator_of(device)
+        self.is_on = self._card is not None
+        self._identity = object()
 
     def forget(self) -> None:
-        """Drop all graphs, because a tensor that they read has been replaced."""
-        self._recordings.clear()
+        """Never replay the graphs so far, because a tensor that they read has been replaced."""
+        self._identity = object()
 
     def run(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Return `function(*inputs)`. It must be the same function each time."""
-        if not self.is_on:
+        if not self.is_on or self._card is None:
             return function(*inputs)
-        shapes = tuple(tensor.shape for tensor in inputs)
-        if shapes not in self._recordings:
-            self._recordings[shapes] = None
-            return self._warm_up(function, inputs)
-        recording = self._recordings[shapes] or self._record(function, inputs)
-        self._recordings[shapes] = recording
+        recordings, shapes = self._recordings(self._card), tuple(t.shape for t in inputs)
+        if shapes not in recordings:
+            recordings[shapes] = None
+            output, has_synced = self._card.warm_up(partial(function, *inputs))
+            if has_synced:
+                self._turn_off(self._card, "the model's own code waits for the GPU in every pass")
+            return output
+        recording = recordings[shapes] or self._record(self._card, function, inputs)
+        if recording is None:
+            return function(*inputs)
+        recordings[shapes] = recording
         for place, tensor in zip(recording.inputs, inputs, strict=True):
             place.copy_(tensor)
         recording.graph.replay()
         return recording.output.clone()
 
-    def _warm_up(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        """Let the libraries set themselves up, and see whether the function waits."""
-        mode = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(record=True) as seen, self._on_capture_stream():
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode(max(mode, 1))
-            try:
-                output = function(*inputs)
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-        self.is_on = not any("called a synchronizing" in str(w.message) for w in seen)
-        return output
+    def _recordings(self, card: Accelerator) -> dict[Hashable, _Recording | None]:
+        recordings = _ON_CARD[card]
+        if recordings.owner is not self._identity:
+            recordings.owner = self._identity
+            recordings.by_shapes.clear()
+        return recordings.by_shapes
 
-    def _record(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> _Recording:
-        places, graph = [tensor.clone() for tensor in inputs], torch.cuda.CUDAGraph()
-        # torch.cuda.graph would empty the allocator's cache each time, which the update refills.
-        with self._on_capture_stream() as capture:
-            pool = None if capture.newest is None else capture.newest.pool()
-            try:
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                output = function(*places)
-            finally:
-                if torch.cuda.is_current_stream_capturing():
-                    graph.capture_end()
-            capture.newest = graph
+    def _record(
+        self, card: Accelerator, function: Callable[..., Tensor], inputs: Sequence[Tensor]
+    ) -> _Recording | None:
+        places = [tensor.clone() for tensor in inputs]
+        try:
+            graph, output = card.capture(partial(function, *places))
+        except RuntimeError as error:
+            # A capture runs no kernel, so the pass can still be made in the usual way.
+            self._turn_off(card, f"a pass could not be recorded ({first_line(error)})")
+            return None
+        _log_once(card, logging.INFO, "Decoding passes are replayed as CUDA graphs.")
         return _Recording(graph, places, output)
 
-    @contextmanager
-    def _on_capture_stream(self) -> Iterator[_CaptureStream]:
-        capture, usual = _capture_stream(self._device), torch.cuda.current_stream(self._device)
-        capture.stream.wait_stream(usual)
-        with torch.cuda.stream(capture.stream):
-            yield capture
-        usual.wait_stream(capture.stream)
+    def _turn_off(self, card: Accelerator, reason: str) -> None:
+        self.is_on = False
+        _log_once(card, logging.WARNING, f"Decoding is slower, without CUDA graphs: {reason}.")
+
+
+@cache
+def _log_once(card: Accelerator, level: int, message: str) -> None:
+    logger.log(level, message)

@@ -36,6 +36,7 @@ from thinkrl.training.schema import Config, find_algorithm
 from thinkrl.training.sources.base import BatchSource
 from thinkrl.training.sources.offline import ExampleSource
 from thinkrl.training.sources.online import Rollouts, RolloutSource
+from thinkrl.utils.accelerator import accelerator_of
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.memory import explaining_memory
@@ -203,10 +204,15 @@ def _load_algorithm(
     spread = "" if job.strategy == "single" else f" ({job.strategy}, {job.ranks.count} processes)"
     logger.info(f"Loading {config.model.name} on {model.device}{spread}, computing in {precision}.")
     with explaining_memory("loading the model"):
-        return find_algorithm(config.algorithm.name)(
+        algorithm = find_algorithm(config.algorithm.name)(
             load_policy(config, replace(model, device=device)),
             max_tokens_per_microbatch=config.train.max_tokens_per_microbatch,
             seed=config.train.seed,
             make_engine=make_engine,
             **config.algorithm.model_dump(exclude_unset=True),
         )
+    policy = algorithm.policy
+    if (card := accelerator_of(policy.device)) and isinstance(policy, TransformerPolicy):
+        kernels = " and ".join(policy.attention_kernels()) or "no kernel"
+        logger.info(f"On the {card.name}, attention runs on {kernels}.")
+    return algorithm

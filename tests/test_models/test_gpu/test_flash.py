@@ -1,4 +1,3 @@
-import logging
 import sys
 from itertools import pairwise
 from types import SimpleNamespace
@@ -176,7 +175,7 @@ def test_a_faulty_kernel_is_reported_once_at_load_and_not_used(kernel, message, 
     calls.clear()
     assert_scores_as_transformers(policy)
     assert not calls
-    assert caplog.text.count("in place of flash-attn") == 1
+    assert caplog.text.count("does not run on flash-attn") == 1
 
 
 @pytest.mark.parametrize("error", [None, "ImportError('undefined symbol')", "OSError('libcudart')"])
@@ -205,13 +204,12 @@ def test_half_precision_without_flash_attn_stays_near_float32(dtype, device, mon
 
 @on_each_device
 @in_each_half_precision
-def test_half_precision_with_flash_attn_stays_near_float32(dtype, device, install, caplog):
+def test_half_precision_with_flash_attn_stays_near_float32(dtype, device, install):
     if device == "cpu":
         install()
     else:
         pytest.importorskip("flash_attn")
     flash._passes_probe.cache_clear()
-    caplog.set_level(logging.INFO, "thinkrl")
     policy = CausalPolicy(tiny.make_model(initializer_range=0.05).to(device), compute_dtype=dtype)
-    assert "Attention runs on flash-attn" in caplog.text
+    assert policy.attention_kernels() == ["flash-attn"]
     assert_scores_as_transformers(policy, 0.03, 0.03)

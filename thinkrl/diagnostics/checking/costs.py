@@ -15,6 +15,7 @@ from thinkrl.config.run_layout import CONFIG, METRICS, MODEL
 from thinkrl.diagnostics.checking.result import Item, verdict
 from thinkrl.training.schema import Config
 from thinkrl.training.trackers import format_duration
+from thinkrl.utils.accelerator import accelerator_of
 
 # A float32 weight and AdamW's two moments.
 _CHECKPOINT_BYTES = 12
@@ -36,7 +37,7 @@ class PeakMemory:
     """The most memory that is in use: on a GPU from now on, and on a CPU since the start."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._card = device, accelerator_of(device)
         self._earlier = 0
         self._reset()
 
@@ -49,8 +50,8 @@ class PeakMemory:
 
     def item(self) -> Item:
         """Compare the peak with all that there is."""
-        if self._device.type == "cuda":
-            total = torch.cuda.get_device_properties(self._device).total_memory
+        if self._card:
+            total = self._card.total_memory()
         else:
             total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         text = f"The peak was {_size(self._peak())} of {_size(total)} on {self._device}."
@@ -58,14 +59,14 @@ class PeakMemory:
         return verdict("memory", text, self._peak() <= _TIGHT * total, "warning", advice)
 
     def _peak(self) -> int:
-        if self._device.type == "cuda":
-            return max(self._earlier, torch.cuda.max_memory_allocated(self._device))
+        if self._card:
+            return max(self._earlier, self._card.peak_memory())
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
     def _reset(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self._device)
+        if self._card:
+            self._card.reset_peak_memory()
 
 
 def check_output(config: Config, algorithm: Algorithm[Any]) -> Item:

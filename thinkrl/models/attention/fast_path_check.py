@@ -5,6 +5,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from thinkrl.models.attention.interface import UnsupportedLayerError
+from thinkrl.utils.accelerator import accelerator_of
 
 
 def exact_length(config: PreTrainedConfig) -> int | None:
@@ -29,7 +30,7 @@ def check_paths_agree(actual: Tensor, expected: Tensor, precision: torch.dtype) 
     if actual.shape != expected.shape:
         raise UnsupportedLayerError("its outputs are not those of its trunk and head")
     tolerance = 1e-4 if torch.finfo(precision).bits >= 32 else 5e-2
-    if actual.device.type == "cuda" and torch.get_float32_matmul_precision() != "highest":
+    if (card := accelerator_of(actual.device)) and card.uses_tf32:
         tolerance = max(tolerance, 1e-2)
     gap = float((actual.float() - expected.float()).norm() / expected.float().norm())
     if not gap <= tolerance:

@@ -15,6 +15,7 @@ from thinkrl.models.attention.interface import Attention, AttentionKind, Attenti
 from thinkrl.models.attention.masked import MaskedAttention
 from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.kernels.head import at_least_float32
+from thinkrl.utils.accelerator import accelerator_of
 from thinkrl.utils.errors import first_line
 from thinkrl.utils.logging import logger
 
@@ -134,11 +135,18 @@ def find_kernel(device: torch.device, dtype: torch.dtype, kind: AttentionKind) -
     if kind.has_sinks or kind.heads[0][1] > _LARGEST_HEAD or not _is_supported(device, dtype):
         return None
     # torch's own needs an Ampere GPU or a later one, and has no soft cap.
-    has_own = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+    has_own = (card := accelerator_of(device)) is not None and card.has_bfloat16
     for kernel in (_import_kernel(), _torch_kernel if has_own and not kind.softcap else None):
         if kernel and _passes_probe(kernel, device, dtype, kind):
             return kernel
     return None
+
+
+def kernel_name(kernel: Kernel | None) -> str:
+    """Name what `find_kernel` returned, for a message."""
+    if kernel is None:
+        return "torch's masked attention"
+    return "torch's flash kernel" if kernel is _torch_kernel else "flash-attn"
 
 
 def _torch_kernel(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
@@ -158,7 +166,7 @@ def _torch_kernel(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> 
 
 
 def _is_supported(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cuda" and dtype in (torch.bfloat16, torch.float16)
+    return accelerator_of(device) is not None and dtype in (torch.bfloat16, torch.float16)
 
 
 @cache
@@ -168,7 +176,8 @@ def _import_kernel() -> Kernel | None:
     except Exception as error:
         # A build for another torch or CUDA may raise anything.
         if not (isinstance(error, ModuleNotFoundError) and error.name == "flash_attn"):
-            _explain(f"it does not load ({first_line(error)}). Reinstall it for this torch")
+            fault = f"it does not load ({first_line(error)}). Reinstall it for this torch"
+            logger.warning(f"flash-attn is not used, because {fault}.")
         return None
     kernel: Kernel = flash_attn_varlen_func
     return kernel
@@ -192,14 +201,12 @@ def _passes_probe(
             actual = _run_probe(flash, tree, kind, options)
             pairs = zip(actual, expected, strict=True)
             gap = float(torch.stack([(a - e).norm() / e.norm() for a, e in pairs]).max())
-            off = f"its results are off by {gap:.1%} on a probe. Reinstall it for this torch"
+            off = f"its results are off by {gap:.1%} on a probe. Reinstall it"
             fault = None if gap <= _PROBE_TOLERANCE else off
         except Exception as error:
             fault = f"it does not run on this GPU and model ({first_line(error)})"
-    if kernel is not _torch_kernel and fault:
-        _explain(fault)
-    elif kernel is not _torch_kernel:
-        logger.info("Attention runs on flash-attn.")
+    if fault:
+        logger.warning(f"Attention does not run on {kernel_name(kernel)}, because {fault}.")
     return not fault
 
 
@@ -215,7 +222,3 @@ def _run_probe(
     )
     output = attention(query, key, value, options).float()
     return [output.detach(), *torch.autograd.grad(output.square().sum(), (query, key, value))]
-
-
-def _explain(reason: str) -> None:
-    logger.warning(f"torch's attention is used in place of flash-attn, because {reason}.")

@@ -92,7 +92,7 @@ def _normalise(norm: Any, hidden: Tensor) -> Tensor:
     def run(states: Tensor) -> Tensor:
         return nn.functional.rms_norm(states, weight.shape, weight, norm.variance_epsilon)
 
-    return run(hidden) if hidden.is_cuda else _storing_nothing(run, hidden)
+    return _storing_nothing(run, hidden) if hidden.is_cpu else run(hidden)
 
 
 def _recompute(norm: nn.Module, *args: Any, **kwargs: Any) -> Tensor:

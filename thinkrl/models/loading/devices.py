@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import nn
 
+from thinkrl.utils.accelerator import accelerator_of
 from thinkrl.utils.errors import InputError, first_line
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -37,10 +38,9 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     """Resolve `model.dtype`. Most CPUs emulate bfloat16, at a tenth of float32's speed."""
     if name != "auto":
         return _DTYPES[name]
-    if device.type != "cuda":
+    if (card := accelerator_of(device)) is None:
         return torch.float32
-    is_native = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if is_native else torch.float16
+    return torch.bfloat16 if card.has_bfloat16 else torch.float16
 
 
 def is_spread(model: nn.Module) -> bool:

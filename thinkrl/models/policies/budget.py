@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-import torch
-
 from thinkrl.models.policies.base import Policy
+from thinkrl.utils.accelerator import accelerator_of
 
 CPU_BUDGET, GPU_BUDGET = 1280, 16384
 _LEAST_ON_A_GPU = 1024
@@ -21,13 +20,12 @@ def default_token_budget(policies: Sequence[Policy]) -> int:
     Args:
         policies: All that an algorithm holds, with their weights loaded and nothing trained yet.
     """
-    device = policies[0].device
-    if device.type != "cuda":
+    if (card := accelerator_of(policies[0].device)) is None:
         return CPU_BUDGET
     trained = {w for policy in policies for w in policy.parameters() if w.requires_grad}
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    free = torch.cuda.mem_get_info(device)[0] + cached
-    free -= _BYTES_PER_TRAINED_WEIGHT * sum(weight.numel() for weight in trained)
+    free = card.free_memory() - _BYTES_PER_TRAINED_WEIGHT * sum(
+        weight.numel() for weight in trained
+    )
     per_token = _BYTES_PER_FEATURE * sum(
         policy.features_per_token
         for policy in policies

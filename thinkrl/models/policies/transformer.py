@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
 from thinkrl.models.attention.fast_path_check import check_paths_agree, exact_length, probe_rows
-from thinkrl.models.attention.flash import find_kernel
+from thinkrl.models.attention.flash import find_kernel, kernel_name
 from thinkrl.models.attention.inspection import inspect_layers
 from thinkrl.models.attention.interface import UnsupportedLayerError
 from thinkrl.models.attention.layers import MixingLayers, TokenMixing, TreeAttention
@@ -88,9 +88,8 @@ class TransformerPolicy(Policy):
         self.obstacle = self._find_obstacle() if fast_path else "it was turned off"
         if fast_path and self.obstacle:
             self._explain_fallback(self.obstacle)
-        for kind in self.mixing_layers.attention_kinds if self.obstacle is None else ():
-            # Probed now, so that a faulty flash-attn is reported before the run starts.
-            find_kernel(self.device, self.precision, kind)
+        # The kernels are probed now, so that a faulty one is reported before the run starts.
+        self.attention_kernels()
         if compile and not list(compilable_blocks(model)):
             name = type(self.transformer).__name__
             self._warn("compile", f"model.compile has no effect: {name} has no block to compile.")
@@ -141,11 +140,23 @@ class TransformerPolicy(Policy):
         """
         text = self.model.config.get_text_config()
         visits = getattr(text, "num_experts_per_tok", None) or 1
+        # bitsandbytes stores a matrix as one column of bytes, and notes its shape.
+        shapes = (getattr(w, "quant_state", None) or w for w in self.parameters())
         return sum(
-            sum(weight.shape[-2:]) * (visits if weight.ndim == 3 else 1)
-            for weight in self.parameters()
-            if weight.ndim > 1 and text.vocab_size not in weight.shape
+            sum(shape[-2:]) * (visits if len(shape) == 3 else 1)
+            for shape in (holder.shape for holder in shapes)
+            if len(shape) > 1 and text.vocab_size not in shape
         )
+
+    def attention_kernels(self) -> list[str]:
+        """Name what computes attention on a GPU.
+
+        :meta private:
+        """
+        if self.obstacle is not None:
+            return [f"transformers' {self.model.config._attn_implementation}"]
+        kinds = self.mixing_layers.attention_kinds
+        return sorted({kernel_name(find_kernel(self.device, self.precision, k)) for k in kinds})
 
     def is_fast_for(self, length: int) -> bool:
         """Whether sequences of this length take the fast path.
