@@ -1,0 +1,1 @@
+"""A simulated GPU, which finds wrong devices, host syncs and sizes. It says nothing of speed."""
