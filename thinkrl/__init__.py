@@ -48,6 +48,9 @@ _OUTSIDE_API = {
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the command line shows --help without loading torch.
+    if name == "train":
+        # With all that it needs, so that a process which forks its runs imports torch only once.
+        import_module("thinkrl.training.run")
     if name in __all__:
         return getattr(import_module(_OUTSIDE_API.get(name, "thinkrl.api")), name)
     raise AttributeError(f"module 'thinkrl' has no attribute {name!r}")

@@ -149,3 +149,15 @@ def test_the_fast_path_on_a_gpu_equals_transformers_on_the_cpu(architecture):
     assert policy.obstacle is None
     torch.testing.assert_close(logprobs.cpu(), expected, atol=1e-4, rtol=0)
     tiny.assert_same_direction(tiny.gradient_of(logprobs.sum(), model).cpu(), expected_gradient)
+
+
+def test_running_out_of_memory_in_the_probe_is_no_reason_for_the_plain_path():
+    model, faults = tiny.make_model(), [RuntimeError("DefaultCPUAllocator: can't allocate memory")]
+
+    def fail_once(*_):
+        if faults:
+            raise faults.pop()
+
+    model.model.norm.register_forward_hook(fail_once)
+    with pytest.raises(RuntimeError, match="allocate"):
+        CausalPolicy(model)

@@ -28,14 +28,20 @@ class OutOfMemoryError(ThinkRLError):
     """A device ran out of memory."""
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocator has failed, on any device."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS)
+
+
 @contextmanager
 def explaining_memory(phase: Phase) -> Iterator[None]:
     """Turn an allocator's failure in the block into advice."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        is_evident = isinstance(error, torch.OutOfMemoryError | MemoryError)
-        if not (is_evident or any(sign in str(error) for sign in _SIGNS)):
+        if not is_out_of_memory(error):
             raise
         # The frames hold the activations, whose memory a checkpoint may need.
         traceback.clear_frames(error.__traceback__)

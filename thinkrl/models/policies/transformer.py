@@ -34,6 +34,7 @@ from thinkrl.models.patching import (
 from thinkrl.models.policies.base import Policy, Quantity, Scores
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.logging import WarnOnce
+from thinkrl.utils.memory import is_out_of_memory
 
 # Checkpointing costs a third more time, which a pass that is only just too long is not worth.
 _MOST_OF_THE_BUDGET = 1.25
@@ -290,6 +291,8 @@ class TransformerPolicy(Policy):
         except UnsupportedLayerError as error:
             return str(error)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             # Whatever a model that we have never seen may raise, the plain path still works.
             return f"it does not run on packed sequences ({first_line(error)})"
         return None
