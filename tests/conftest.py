@@ -19,6 +19,7 @@ import torch
 from hypothesis import settings
 
 from tests import tiny
+from tests.devices import IS_SIMULATED
 from thinkrl.scripts.cli import main
 from thinkrl.utils.logging import logger
 
@@ -35,9 +36,18 @@ CHROMIUM_FLAGS = [
 ]
 
 
+def pytest_configure():
+    if IS_SIMULATED:
+        import bitsandbytes  # noqa: F401
+
+        from thinkrl.diagnostics.simulation.backend import simulate
+
+        simulate(total_memory=24 * 2**30)
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
+        if "gpu" in item.keywords and not (IS_SIMULATED or torch.cuda.is_available()):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("exhaustive") and not os.environ.get("THINKRL_TEST_ALL"):
             item.add_marker(pytest.mark.skip(reason="runs under make test-all"))

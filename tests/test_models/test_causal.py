@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.devices import GPU
 from tests.test_models.cases import TYPICAL, few
 from thinkrl import InputError
 from thinkrl.algorithms.sft import SFT
@@ -143,7 +144,7 @@ def test_the_fast_path_on_a_gpu_equals_transformers_on_the_cpu(architecture):
     expected = tiny.score_one_by_one(model, rows)[0]
     expected_gradient = tiny.gradient_of(expected.sum(), model)
 
-    policy = CausalPolicy(model.cuda())
+    policy = CausalPolicy(model.to(GPU))
     logprobs = policy.score(Batch.from_mapping(rows)).logprobs
 
     assert policy.obstacle is None

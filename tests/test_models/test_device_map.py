@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from tests import tiny
+from tests.devices import only_on_cuda
 from tests.test_models.cases import few
 from tests.test_rewards.episodes import make_episode
 from thinkrl import InputError, generate, train
@@ -21,7 +22,7 @@ MAPS = [
     ["cpu", "cpu", "disk", "cpu", "cpu"],
     ["disk", "cpu", "cpu", "disk", "disk"],
     ["disk"] * 5,
-    pytest.param([0, 0, "cpu", "disk", 0], marks=pytest.mark.gpu),
+    pytest.param([0, 0, "cpu", "disk", 0], marks=[pytest.mark.gpu, only_on_cuda]),
 ]
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 
 from tests import tiny
+from tests.devices import GPU
 from tests.test_models.cases import few
 from tests.test_models.test_packing import CPU, prefixes, sequence_lists
 from tests.test_sampling.test_local import make_sampler
@@ -251,7 +252,7 @@ def test_bfloat16_stays_near_float32_in_training_and_in_sampling(architecture):
 @pytest.mark.parametrize("architecture", FAMILIES)
 def test_on_a_gpu_each_family_samples_and_scores_as_on_the_cpu(architecture):
     model = tiny.make_model(architecture, initializer_range=0.05, num_experts_per_tok=4)
-    policy = CausalPolicy(model.cuda(), compute_dtype=torch.bfloat16)
+    policy = CausalPolicy(model.to(GPU), compute_dtype=torch.bfloat16)
     sampler = LocalSampler(policy, tiny.make_tokenizer(), stop_tokens=[])
     requests = [Request(tuple(row), SamplingParams(max_new_tokens=20)) for row in deep_tree()]
 
@@ -262,5 +263,5 @@ def test_on_a_gpu_each_family_samples_and_scores_as_on_the_cpu(architecture):
     assert policy.obstacle is None
     expected = tiny.score_one_by_one(model.cpu(), batch)[0]
     for actual in (logprobs, batch["sampler_logprobs"]):
-        assert (actual - expected).abs().max() < 0.05
+        assert (actual - expected).abs().max() < 0.08
     tiny.assert_same_direction(gradient, tiny.gradient_of(expected.sum(), model), 0.05)

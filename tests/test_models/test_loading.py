@@ -23,8 +23,8 @@ def test_half_precision_weights_are_trained_in_float32(tmp_path):
 
 @pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float16)])
 def test_a_gpu_computes_in_bfloat16_only_if_it_has_it(monkeypatch, native, expected):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: native)
-    assert choose_dtype("auto", torch.device("cuda")) == expected
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8 if native else 7, 5))
+    assert choose_dtype("auto", torch.device("cuda:0")) == expected
 
 
 def test_added_tokens_grow_the_embeddings_and_keep_the_old_rows(model_dir):

@@ -9,6 +9,7 @@ import scipy.special
 import scipy.stats
 import torch
 
+from tests.devices import only_on_cuda
 from tests.test_rewards.episodes import make_episode
 from thinkrl.data import Trace
 from thinkrl.rollouts.metrics import summarise_rollouts
@@ -33,7 +34,9 @@ def _forget_the_import():
     metrics._load_cupy.cache_clear()
 
 
-@pytest.fixture(params=["numpy", "stand-in", pytest.param("cupy", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["numpy", "stand-in", pytest.param("cupy", marks=[pytest.mark.gpu, only_on_cuda])]
+)
 def place(request, monkeypatch):
     """Puts a tensor where one library takes its statistics, and checks that it did."""
     if request.param == "numpy":

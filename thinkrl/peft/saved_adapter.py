@@ -35,6 +35,8 @@ def attach_saved_adapter(model: PreTrainedModel, folder: Path, *, trainable: boo
             str(folder),
             config=config,
             is_trainable=trainable,
+            # peft would read the file onto a GPU, wherever the model is.
+            torch_device="cpu",
             key_mapping={f"^{old}": new for old, new in prefixes.items()} or None,
             strict_adapter_check="error",
         )

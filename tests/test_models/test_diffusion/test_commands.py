@@ -5,8 +5,8 @@ from safetensors.torch import load_file
 
 import thinkrl
 from tests import tiny
+from tests.devices import on_each_device
 from tests.test_models.test_diffusion.helpers import KINDS, byte_tokenizer, make_model
-from tests.test_models.test_gpu.helpers import on_each_device
 from thinkrl.config.files import shipped_configs
 from thinkrl.data.tasks.choices import either_number
 

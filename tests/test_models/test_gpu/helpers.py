@@ -1,4 +1,4 @@
-"""Running one test on the CPU, so that its code is exercised everywhere, and on a GPU."""
+"""What the tests of kernels and precisions share."""
 
 import pytest
 import torch
@@ -6,9 +6,6 @@ import torch
 from tests import tiny
 from thinkrl.data import Batch
 
-on_each_device = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-)
 in_each_half_precision = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 
 

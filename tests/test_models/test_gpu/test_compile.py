@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from tests import tiny
+from tests.devices import only_on_cuda
 from tests.test_models.test_gpu.helpers import assert_scores_as_transformers
 from thinkrl import InputError
 from thinkrl.data import Batch
@@ -117,6 +118,7 @@ def test_what_cannot_be_compiled_is_explained(backend, monkeypatch, caplog):
 
 
 @pytest.mark.gpu
+@only_on_cuda
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_kernels_compiled_for_a_gpu_equal_transformers_on_the_cpu(checkpointing):
     model = tiny.make_model().cuda()

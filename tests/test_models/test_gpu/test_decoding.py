@@ -6,8 +6,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import tiny
+from tests.devices import on_each_device
 from tests.test_models.cases import few
-from tests.test_models.test_gpu.helpers import on_each_device
 from tests.test_sampling.test_local import make_requests, make_sampler
 from thinkrl import ThinkRLError
 from thinkrl.data import Batch

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given
 
 from tests import tiny
+from tests.devices import on_each_device
 from tests.test_models.cases import few
 from tests.test_models.test_gpu.helpers import (
     assert_scores_as_transformers,
     in_each_half_precision,
-    on_each_device,
 )
 from tests.test_models.test_packing import (
     CPU,
@@ -27,6 +27,7 @@ from thinkrl.models.attention import flash
 from thinkrl.models.attention.interface import AttentionOptions
 from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
+from thinkrl.utils.accelerator import accelerator_of
 
 
 def reference_kernel(
@@ -197,7 +198,7 @@ def test_half_precision_without_flash_attn_stays_near_float32(dtype, device, mon
     model = tiny.make_model(initializer_range=0.05).to(device)
     policy = CausalPolicy(model, compute_dtype=dtype)
     (kind,) = policy.mixing_layers.attention_kinds
-    has_flash = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    has_flash = device != "cpu" and accelerator_of(policy.device).has_bfloat16
     assert (flash.find_kernel(policy.device, dtype, kind) is not None) == has_flash
     assert_scores_as_transformers(policy, 0.03, 0.03)
 

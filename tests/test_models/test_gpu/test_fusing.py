@@ -5,7 +5,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests import tiny
-from tests.test_models.test_gpu.helpers import assert_scores_as_transformers, on_each_device
+from tests.devices import on_each_device
+from tests.test_models.test_gpu.helpers import assert_scores_as_transformers
 from tests.test_models.test_packing import saved_elements
 from thinkrl.models import CausalPolicy
 from thinkrl.models.kernels import fusing

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.test_models.test_gpu.helpers import in_each_half_precision, on_each_device
+from tests.devices import on_each_device
+from tests.test_models.test_gpu.helpers import in_each_half_precision
 from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy
 from thinkrl.models.kernels.head import chunked_logprobs

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import thinkrl
 from tests import tiny
-from tests.test_models.test_gpu.helpers import on_each_device
+from tests.devices import on_each_device
 from tests.test_models.test_looped import ouro
 from thinkrl import InputError
 from thinkrl.config.files import shipped_configs
@@ -118,7 +118,7 @@ def test_other_algorithms_and_adapters_score_what_was_sampled(looped, overrides)
 
 @on_each_device
 def test_rltt_trains_every_loop_on_each_device(looped, device):
-    looped["model"] |= {"device": device, "dtype": "bfloat16" if device == "cuda" else "float32"}
+    looped["model"] |= {"device": device, "dtype": "bfloat16" if device != "cpu" else "float32"}
     overrides = {"algorithm.name": "rltt", "train.activation_checkpointing": True}
 
     last = thinkrl.train(looped, overrides).metrics[-1]
@@ -127,7 +127,7 @@ def test_rltt_trains_every_loop_on_each_device(looped, device):
     assert min(weights) > 0
     assert sum(weights) == pytest.approx(1)
     assert last["grad_norm"] > 0
-    assert last["mismatch_gap"] < (0.1 if device == "cuda" else 1e-4)
+    assert last["mismatch_gap"] < (0.1 if device != "cpu" else 1e-4)
 
 
 def test_an_adapter_and_its_export_keep_the_depth_of_their_training(looped, looped_dir, cli):

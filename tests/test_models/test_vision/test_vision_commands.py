@@ -13,8 +13,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import thinkrl
 from tests import tiny
+from tests.devices import on_each_device
 from tests.test_engine import jobs
-from tests.test_models.test_gpu.helpers import on_each_device
 from tests.test_models.test_vision.models import answer_logprobs, picture, png
 from thinkrl.engine.ranks import ALONE
 from thinkrl.models.config import ModelConfig

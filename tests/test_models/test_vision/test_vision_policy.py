@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests import tiny
-from tests.test_models.test_gpu.helpers import on_each_device
+from tests.devices import on_each_device
 from tests.test_models.test_vision.models import answer_logprobs, picture, prompt_inputs
 from thinkrl.data import Batch
 from thinkrl.data.config import DataConfig

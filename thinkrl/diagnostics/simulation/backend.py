@@ -24,7 +24,7 @@ from thinkrl.diagnostics.simulation.autocast import register_autocast
 from thinkrl.diagnostics.simulation.card import SimulatedCard
 from thinkrl.diagnostics.simulation.kernels import STAND_INS, fused_attention
 from thinkrl.diagnostics.simulation.placeholders import SizesOnly
-from thinkrl.diagnostics.simulation.storages import NAME, clone_storage
+from thinkrl.diagnostics.simulation.storages import NAME, clone_storage, set_data
 from thinkrl.utils.accelerator import ACCELERATORS
 
 aten = torch.ops.aten
@@ -74,6 +74,9 @@ def _add_device() -> None:
     _setup_privateuseone_for_python_backend(NAME, _MODULE)  # type: ignore[no-untyped-call]
     ACCELERATORS[NAME] = lambda _: _MODULE.card
     torch.UntypedStorage.clone = clone_storage  # type: ignore[method-assign]
+    torch.Tensor.data = property(torch._C.TensorBase.data.__get__, set_data)  # type: ignore
+    # So that `Module.to` sets it, and tied weights stay tied.
+    torch._has_compatible_shallow_copy_type = lambda *_: True
     # Otherwise `torch.tensor(..., device=)` would copy to the device below the dispatcher.
     torch._C._set_only_lift_cpu_tensors(True)
     # A device's own thread would not see the dispatch modes, and outlives Python at the exit.

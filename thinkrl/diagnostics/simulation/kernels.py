@@ -1,4 +1,4 @@
-"""Stand-ins for the operators that only CUDA has, written from their documented contracts."""
+"""Stand-ins for the operators that CUDA has and the CPU lacks, from their documented contracts."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -83,16 +83,22 @@ def _gradients(
 ) -> tuple[Tensor, ...]:
     """A kernel runs below autograd, which has to be let in again."""
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), keys):
-        with torch.enable_grad():
-            leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-            return torch.autograd.grad(function(*leaves), leaves, gradient)
+    included = torch._C._dispatch_tls_local_include_set()
+    with torch._C._ForceDispatchKeyGuard(included, keys), torch.enable_grad():
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        return torch.autograd.grad(function(*leaves), leaves, gradient)
+
+
+def _histogram(values: Tensor, *args: Any) -> Tensor:
+    """CUDA's also takes integers."""
+    return torch.histc(values.double(), *args).to(values.dtype)
 
 
 STAND_INS: dict[OpOverload, Callable[..., Any]] = {
     aten._flash_attention_forward.default: _flash_forward,
     aten._flash_attention_backward.default: _flash_backward,
     aten._scaled_dot_product_efficient_attention.default: _efficient_attention,
+    aten.histc.default: _histogram,
     **{
         operator: torch._decomp.decomposition_table[operator]
         for operator in (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default)

@@ -19,7 +19,10 @@ _SET = torch.ops.aten.set_.source_Storage_storage_offset
 
 def on_host(tensor: Tensor) -> Tensor:
     """Return a CPU tensor over the memory of a simulated one."""
-    storage, view = vars(tensor.untyped_storage()).get("on_host"), torch.empty(0, dtype=tensor.dtype)
+    storage, view = (
+        vars(tensor.untyped_storage()).get("on_host"),
+        torch.empty(0, dtype=tensor.dtype),
+    )
     if storage is None:
         return view
     return view.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
@@ -40,6 +43,16 @@ def clone_storage(storage: UntypedStorage) -> UntypedStorage:
     """Stand in for `UntypedStorage.clone`, which wants an allocator that only C++ can give."""
     as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device)
     return as_bytes.set_(storage, 0, (storage.nbytes(),), (1,)).clone().untyped_storage()
+
+
+def set_data(tensor: Tensor, value: Tensor) -> None:
+    """Stand in for setting `Tensor.data`, which crosses only between torch's own devices."""
+    if tensor.device.type == value.device.type:
+        torch._C.TensorBase.data.__set__(tensor, value)  # type: ignore[attr-defined]
+        return
+    gradient, new = tensor.grad if tensor.is_leaf else None, torch._C.TensorBase.detach(value)
+    torch._C._swap_tensor_impl(tensor, new.requires_grad_(tensor.requires_grad))
+    tensor.grad = None if gradient is None else gradient.to(value.device)
 
 
 def is_on_card(tensor: Tensor) -> bool:

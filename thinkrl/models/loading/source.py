@@ -265,7 +265,8 @@ class ModelSource(ModelInfo):
                 # transformers converts as it loads them, such as experts.
                 folder = cleanup.enter_context(TemporaryDirectory(prefix="thinkrl-offload-"))
                 read = partial(read, device_map=self.settings.device_map, offload_folder=folder)
-            model, report = read(output_loading_info=True)
+            # transformers would otherwise download kernels, and run them in place of some layers.
+            model, report = read(output_loading_info=True, use_kernels=False)
             weakref.finalize(model, cleanup.pop_all().close)
         return model, set(report["missing_keys"])
 

@@ -53,6 +53,7 @@ class QwenFormat(Format):
                 dtype=source.compute_dtype,
                 device_map=source.settings.device_map,
                 use_safetensors=True,
+                use_kernels=False,
                 output_loading_info=True,
             )
         except (OSError, ValueError, SafetensorError) as error:
