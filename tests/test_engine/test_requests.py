@@ -8,7 +8,7 @@ import torch
 
 import thinkrl
 from thinkrl import InputError
-from thinkrl.engine.base import OptimizerConfig
+from thinkrl.engine.config import OptimizerConfig
 from thinkrl.engine.zero_config import deepspeed_settings
 from thinkrl.training.job import _deepspeed_request
 

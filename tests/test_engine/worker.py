@@ -101,7 +101,7 @@ def fit_and_measure(trainer, trackers, fit=Trainer.fit):
     facts.update(
         processes=dist.get_world_size() if dist.is_initialized() else 1,
         weights=sum(map(local_size, algorithm.policy.parameters())),
-        moments=sum(local_size(state["exp_avg"]) for state in states if state),
+        moments=sum(local_size(state["exp_avg"]) for state in states if "exp_avg" in state),
         scored=len(scored),
     )
 

@@ -18,6 +18,7 @@ from thinkrl.algorithms.routing import Routing, TrainedMixture
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
 from thinkrl.engine.base import EngineFactory, Trainable
+from thinkrl.engine.config import OptimizerChoice
 from thinkrl.engine.ddp import DDPEngine
 from thinkrl.engine.microbatching import (
     MicroBatches,
@@ -25,6 +26,8 @@ from thinkrl.engine.microbatching import (
     make_passes,
     split_for_rank,
 )
+from thinkrl.engine.optimizers.building import OptimizerFactory
+from thinkrl.engine.optimizers.precision import set_precision
 from thinkrl.models.family import find_family
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.base import Policy, Quantity, Scores
@@ -64,7 +67,8 @@ class Algorithm(ABC, Generic[ConfigT]):
         ref_model: The reference, if the settings need one. By default, `model` as it is now.
         max_tokens_per_microbatch: The most tokens in one forward pass. It only affects memory and
             speed. By default it suits the device.
-        seed: Orders the mini-batches.
+        seed: Orders the mini-batches, and decides any stochastic rounding.
+        optimizer: The `optimizer` section of a config, or just its name, or an optimiser's class.
         make_engine: Internal. The trainer passes what applies the gradients, and may shard them.
         **settings: The keys of `config_class`.
 
@@ -89,6 +93,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         *,
         max_tokens_per_microbatch: int | None = None,
         seed: int = 0,
+        optimizer: str | type[torch.optim.Optimizer] | Mapping[str, Any] = "adamw",
         make_engine: EngineFactory = DDPEngine,
         **settings: Any,
     ) -> None:
@@ -97,6 +102,11 @@ class Algorithm(ABC, Generic[ConfigT]):
         self.num_updates = 0
         self.policy = self._as_policy(model)
         self.config.extend_policy(self.policy)
+        section = optimizer if isinstance(optimizer, Mapping) else {"name": optimizer}
+        factory = OptimizerFactory(self.config, OptimizerChoice.parse(section, "optimizer"), seed)
+        factory.check(self.policy.device)
+        # The reference is copied from the rounded weights, so that the two start out equal.
+        set_precision(factory.choice, [self.policy])
         self._reference: Policy | None = None
         if self.config.needs_reference:
             if ref_model is model:
@@ -106,11 +116,12 @@ class Algorithm(ABC, Generic[ConfigT]):
         self.setup()
         trainables = self.trainables()
         trained = [item.module for item in trainables.values() if isinstance(item.module, Policy)]
+        set_precision(factory.choice, [policy for policy in trained if policy is not self.policy])
         policies = list(dict.fromkeys([*self.policies_to_shard(), *trained]))
         budget = max_tokens_per_microbatch or default_token_budget(policies)
         self.max_tokens_per_microbatch = budget
         self._mixtures = TrainedMixture.among(trainables)
-        self.engine = make_engine(trainables, self.config, policies)
+        self.engine = make_engine(trainables, factory, policies)
         for policy in policies:
             policy.set_token_budget(budget, in_lockstep=self.engine.in_lockstep)
 

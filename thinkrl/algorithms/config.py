@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from thinkrl.engine.base import OptimizerConfig
+from thinkrl.engine.config import OptimizerConfig
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.base import Policy
 

@@ -1,42 +1,31 @@
-"""The interface of an engine, and what all engines share: AdamW, clipping and their state."""
+"""The interface of an engine, and what all engines share: clipping, the step and its state."""
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, TypeVar
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 
-from thinkrl.config.settings import Settings
+from thinkrl.engine.config import OptimizerChoice
 from thinkrl.engine.loss_scale import LossScale
 from thinkrl.engine.migration import migrate_state
+from thinkrl.engine.optimizers.building import OptimizerFactory
+from thinkrl.engine.optimizers.state import from_saved, to_saved
 from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.models.policies.base import Policy
 from thinkrl.peft.adalora import AdaLoraHook
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.logging import logger
+from thinkrl.utils.logging import WarnOnce, logger
 
-Beta = Annotated[float, Field(ge=0, lt=1)]
 ModuleT = TypeVar("ModuleT")
 
-
-class OptimizerConfig(Settings):
-    """The settings of AdamW."""
-
-    learning_rate: NonNegativeFloat = 1e-6
-    """The peak learning rate."""
-    weight_decay: NonNegativeFloat = 0.0
-    """Decoupled weight decay."""
-    adam_betas: tuple[Beta, Beta] = (0.9, 0.999)
-    """The decay of the two moment estimates."""
-    adam_eps: PositiveFloat = 1e-8
-    """Added to the denominator of each update."""
-    max_grad_norm: PositiveFloat | None = 1.0
-    """Scale larger gradients down to this norm. Null is off."""
+# bfloat16 has 8 significant bits, so a sum stops growing after this many equal terms.
+_MOST_BFLOAT16_TERMS = 256
 
 
 @dataclass(frozen=True)
@@ -53,7 +42,7 @@ class Engine(ABC):
     Args:
         trainables: What to train, by name. The first one's metrics have no prefix. A weight that
             is in several belongs to the last.
-        config: The optimiser's settings.
+        factory: What makes the optimiser.
         policies: Every policy that will be scored, trained or not.
         ranks: The processes that share the work.
 
@@ -66,27 +55,28 @@ class Engine(ABC):
     def __init__(
         self,
         trainables: Mapping[str, Trainable],
-        config: OptimizerConfig,
+        factory: OptimizerFactory,
         policies: Sequence[Policy] = (),
         *,
         ranks: Ranks = ALONE,
     ) -> None:
         self.ranks = ranks
         self._trainables = trainables
-        self._max_grad_norm = config.max_grad_norm
+        self._factory = factory
+        self._max_grad_norm = factory.config.max_grad_norm
         self._hooks = AdaLoraHook.find_in(next(iter(trainables.values())).module)
         self._weights = _weights_by_owner(trainables)
-        self._groups: dict[str, dict[str, Any]] = {
-            name: {"params": list(weights.values()), "lr": trainables[name].learning_rate}
+        groups = [
+            {"params": list(weights.values()), "lr": trainables[name].learning_rate}
             for name, weights in self._weights.items()
-        }
-        self.optimizer = torch.optim.AdamW(
-            list(self._groups.values()),
-            betas=config.adam_betas,
-            eps=config.adam_eps,
-            weight_decay=config.weight_decay,
-            fused=all(w.device.type in ("cpu", "cuda") for w in self._named_weights().values()),
-        )
+        ]
+        self.optimizer = factory.build(groups, [item.module for item in trainables.values()])
+        self._groups = dict(zip(trainables, self.optimizer.param_groups, strict=True))
+        self._first_groups = {name: dict(group) for name, group in self._groups.items()}
+        weight_dtypes = {weight.dtype for weight in self._named_weights().values()}
+        _warn_of_lost_updates(weight_dtypes, factory.choice)
+        self._sums_in_bfloat16 = torch.bfloat16 in weight_dtypes
+        self._warn = WarnOnce()
         dtypes = [getattr(policy, "compute_dtype", None) for policy in policies]
         self._scale = LossScale(is_enabled=torch.float16 in dtypes)
         self._losses: list[Tensor] = []
@@ -95,6 +85,13 @@ class Engine(ABC):
         """Add the gradient of one micro-batch's weighted loss."""
         self._drop_foreign_gradients()
         self._losses.append(loss.detach())
+        if self._sums_in_bfloat16 and len(self._losses) > _MOST_BFLOAT16_TERMS:
+            self._warn(
+                "accumulation",
+                f"An update sums the gradients of over {_MOST_BFLOAT16_TERMS} micro-batches in "
+                "bfloat16, which is off by 2% or more. Raise train.max_tokens_per_microbatch, or "
+                "make each update from fewer rows.",
+            )
         self._backward(loss * self._scale.value)
 
     def step(self, frozen: Collection[str] = ()) -> dict[str, float] | None:
@@ -121,15 +118,26 @@ class Engine(ABC):
         return {**metrics, **self._scale.metrics(), "skipped_updates": float(not was_applied)}
 
     def abandon_update(self) -> None:
-        """Free the gradient of an update that has failed, and any moments that it left half made.
+        """Free the gradient of an update that has failed.
 
         :meta private:
         """
         self._losses.clear()
         self.optimizer.zero_grad()
-        for state in self.optimizer.state.values():
-            if "exp_avg_sq" not in state:
-                state.clear()
+
+    def bytes_to_come(self) -> int:
+        """Return the memory that this rank's gradients and optimiser state have yet to take.
+
+        :meta private:
+        """
+        total = 0
+        for weight in self._named_weights().values():
+            local = self._local(weight)
+            if weight.grad is None:
+                total += local.nbytes
+            if not self.optimizer.state.get(weight):
+                total += self._factory.state_bytes(self.optimizer, local)
+        return total
 
     def scale_learning_rates(self, factor: float) -> None:
         """Set every learning rate to `factor` times its peak."""
@@ -156,8 +164,12 @@ class Engine(ABC):
     def state_dict(self) -> dict[str, Any]:
         """Return the trained weights and the optimiser's state, by the name of each weight."""
         weights = self._named_weights()
-        moments = {name: self._moments(weight) for name, weight in weights.items()}
+        save = partial(self._unshared_for_saving, set())
+        moments = {name: self._moments(weight, save) for name, weight in weights.items()}
+        groups = {name: to_saved(self._group_state(name), save) for name in self._groups}
+        own = {"optimizer_name": self._factory.choice.label, "optimizer_groups": groups}
         return {
+            **({} if self._factory.choice.is_default else own),
             "weights": {name: self._for_saving(weight) for name, weight in weights.items()},
             "optimizer": {name: state for name, state in moments.items() if state},
             "hooks": {str(index): hook.state_dict() for index, hook in enumerate(self._hooks)},
@@ -166,6 +178,12 @@ class Engine(ABC):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what the `state_dict` of any engine returned, on any number of ranks."""
+        saved, own = state.get("optimizer_name", "adamw"), self._factory.choice.label
+        if saved != own:
+            raise InputError(
+                f"The saved state is that of the optimiser {saved}, and this one is {own}. Use "
+                "the same, or start a new run from the saved model."
+            )
         state = migrate_state(state, {name: t.module for name, t in self._trainables.items()})
         weights = self._named_weights()
         shapes = {name: self._shape(weight) for name, weight in weights.items()}
@@ -174,6 +192,9 @@ class Engine(ABC):
         with torch.no_grad():
             for name, weight in weights.items():
                 self._restore(weight, state["weights"][name], state["optimizer"].get(name, {}))
+        for name, values in state.get("optimizer_groups", {}).items():
+            device = self._groups[name]["params"][0].device
+            self._groups[name] |= from_saved(values, partial(Tensor.to, device=device, copy=True))
         for index, hook in enumerate(self._hooks):
             hook.load_state_dict(state["hooks"][str(index)])
         self._scale.load_state_dict(state["loss_scale"])
@@ -207,11 +228,21 @@ class Engine(ABC):
             hook.before_update()
         norms = {name: self._clip(tensors) for name, tensors in gradients.items()}
         if is_allowed and all(map(math.isfinite, norms.values())):
-            self.optimizer.step()
+            self._step()
             for hook in hooks:
                 hook.after_update()
         self.optimizer.zero_grad()
         return norms
+
+    def _step(self) -> None:
+        """If memory runs out while the state is being made, leave none of it half made."""
+        started = {weight for weight, state in self.optimizer.state.items() if state}
+        try:
+            self.optimizer.step()
+        except BaseException:
+            for weight in self.optimizer.state.keys() - started:
+                del self.optimizer.state[weight]
+            raise
 
     def _clip(self, gradients: list[Tensor]) -> float:
         norm = self._norm(gradients)
@@ -236,24 +267,48 @@ class Engine(ABC):
     def _for_saving(self, tensor: Tensor) -> Tensor | Callable[[], Tensor]:
         return tensor.detach()
 
-    def _moments(self, weight: Tensor) -> dict[str, Any]:
-        state = self.optimizer.state.get(weight, {})
-        return {key: self._for_saving(value) for key, value in state.items()}
+    def _unshared_for_saving(self, seen: set[int], tensor: Tensor) -> Any:
+        """An optimiser may give all weights one tensor, which safetensors would refuse."""
+        is_shared = id(tensor) in seen
+        seen.add(id(tensor))
+        return self._for_saving(tensor.clone() if is_shared else tensor)
 
-    def _restore(self, weight: Tensor, value: Tensor, moments: Mapping[str, Tensor]) -> None:
+    def _moments(self, weight: Tensor, save: Callable[[Tensor], Any]) -> dict[str, Any]:
+        moments: dict[str, Any] = to_saved(self.optimizer.state.get(weight, {}), save)
+        return moments
+
+    def _group_state(self, name: str) -> dict[str, Any]:
+        """Return what the optimiser has noted in a group, as some do with a count or a scale."""
+        first = self._first_groups[name]
+        return {
+            key: value
+            for key, value in self._groups[name].items()
+            if key != "lr"
+            and (key not in first or value is not first[key] or torch.is_tensor(value))
+        }
+
+    def _restore(self, weight: Tensor, value: Tensor, moments: Mapping[str, Any]) -> None:
         weight.copy_(self._placed_like(weight, value))
+        copy = partial(Tensor.to, device=weight.device, copy=True)
+        # AdamW's moments are sharded like their weight, and have its dtype.
+        place = partial(self._placed_like, weight) if self._factory.choice.is_default else copy
+        # As in torch, a count that the host reads stays there, or each would cost a sync.
+        is_counted_on_device = any(map(self.optimizer.defaults.get, ("fused", "capturable")))
+        place_step = copy if is_counted_on_device else partial(copy, device="cpu")
         self.optimizer.state[weight] = {
-            key: saved.to(weight.device, copy=True)
-            if key == "step"
-            else self._placed_like(weight, saved)
+            key: from_saved(saved, place_step if key == "step" else place)
             for key, saved in moments.items()
         }
 
     def _placed_like(self, weight: Tensor, value: Tensor) -> Tensor:
         return value.to(weight, copy=True)
 
+    def _local(self, weight: Tensor) -> Tensor:
+        """Return the part of a weight that this rank updates."""
+        return weight
 
-EngineFactory = Callable[[Mapping[str, Trainable], OptimizerConfig, Sequence[Policy]], Engine]
+
+EngineFactory = Callable[[Mapping[str, Trainable], OptimizerFactory, Sequence[Policy]], Engine]
 
 
 def norm_of(tensors: Sequence[Tensor]) -> Tensor:
@@ -263,7 +318,9 @@ def norm_of(tensors: Sequence[Tensor]) -> Tensor:
         for t in tensors
         for piece in (t.flatten().split(2**20) if type(t) is Tensor and t.is_cpu else [t])
     ]
-    return nn.utils.get_total_norm(pieces)
+    # torch would round the norm of each half-precision piece to that precision.
+    widened = partial(torch.linalg.vector_norm, dtype=torch.float32)
+    return nn.utils.get_total_norm([widened(p) if p.element_size() < 4 else p for p in pieces])
 
 
 def _gradients_of(weights: Mapping[str, nn.Parameter]) -> list[Tensor]:
@@ -278,10 +335,15 @@ def _weights_by_owner(trainables: Mapping[str, Trainable]) -> dict[str, dict[str
         weights[name] = {key: w for key, w in named if w.requires_grad and owners[w] == name}
         if not weights[name]:
             raise InputError(f"The {name} has no weights that require a gradient.")
-    if any(w.requires_grad and torch.finfo(w.dtype).bits < 32 for w in owners):
-        logger.warning(
-            "The trained weights are in half precision, where small updates round away. Load "
-            "the model with dtype=torch.float32; CausalPolicy(model, compute_dtype=...) can "
-            "still compute in bfloat16."
-        )
     return weights
+
+
+def _warn_of_lost_updates(dtypes: set[torch.dtype], choice: OptimizerChoice) -> None:
+    safe = {torch.bfloat16} if choice.weights == "bfloat16" else set()
+    if any(dtype.itemsize < 4 for dtype in dtypes - safe):
+        logger.warning(
+            "The trained weights are in half precision, where small updates round away. For a "
+            "model in bfloat16, pass optimizer={'weights': 'bfloat16'}. Or load it with "
+            "dtype=torch.float32; CausalPolicy(model, compute_dtype=...) can still compute in "
+            "bfloat16."
+        )

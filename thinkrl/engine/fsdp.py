@@ -8,7 +8,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from thinkrl.engine.base import OptimizerConfig, Trainable
+from thinkrl.engine.base import Trainable
+from thinkrl.engine.optimizers.building import OptimizerFactory
 from thinkrl.engine.ranks import Ranks
 from thinkrl.engine.sharded import ShardedEngine, ShardingRoot
 from thinkrl.models.patching import checkpointable_layers
@@ -26,7 +27,7 @@ class FSDPEngine(ShardedEngine):
     def __init__(
         self,
         trainables: Mapping[str, Trainable],
-        config: OptimizerConfig,
+        factory: OptimizerFactory,
         policies: Sequence[Policy],
         *,
         ranks: Ranks,
@@ -41,7 +42,7 @@ class FSDPEngine(ShardedEngine):
         roots = [_shard(policy, mesh) for policy in policies]
         for module in (*modules, *roots):
             module.to(device)
-        super().__init__(trainables, config, policies, ranks=ranks)
+        super().__init__(trainables, factory, policies, ranks=ranks)
 
     def whole(self, weight: Tensor) -> Tensor:
         weight = weight.detach()
@@ -55,6 +56,9 @@ class FSDPEngine(ShardedEngine):
         if sharded := [gradient for gradient in gradients if isinstance(gradient, DTensor)]:
             torch._foreach_mul_([gradient.to_local() for gradient in sharded], self.ranks.count)
         return self._clip_and_step(frozen, is_allowed=is_allowed)
+
+    def _local(self, weight: Tensor) -> Tensor:
+        return weight.to_local() if isinstance(weight, DTensor) else weight
 
     def _placed_like(self, weight: Tensor, value: Tensor) -> Tensor:
         if not isinstance(weight, DTensor):

@@ -2,14 +2,15 @@
 
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from thinkrl.engine.base import OptimizerConfig, Trainable, norm_of
+from thinkrl.engine.base import Trainable, norm_of
+from thinkrl.engine.optimizers.building import OptimizerFactory
 from thinkrl.engine.ranks import Ranks
 from thinkrl.engine.sharded import ShardedEngine, ShardingRoot
 from thinkrl.models.policies.base import Policy
@@ -32,7 +33,7 @@ class DeepSpeedEngine(ShardedEngine):
     def __init__(
         self,
         trainables: Mapping[str, Trainable],
-        config: OptimizerConfig,
+        factory: OptimizerFactory,
         policies: Sequence[Policy],
         *,
         ranks: Ranks,
@@ -44,7 +45,7 @@ class DeepSpeedEngine(ShardedEngine):
         self._shards_weights = settings["zero_optimization"]["stage"] == 3
         modules = [trainable.module for trainable in trainables.values()]
         self._make_replicas(modules if self._shards_weights else [])
-        super().__init__(trainables, config, policies, ranks=ranks)
+        super().__init__(trainables, factory, policies, ranks=ranks)
         self.optimizer.register_step_pre_hook(self._before_step)
         self.optimizer.register_step_post_hook(self._after_step)
         self._held: Collection[str] = ()
@@ -61,6 +62,12 @@ class DeepSpeedEngine(ShardedEngine):
             return weight.detach()
         with self._deepspeed.zero.GatheredParameters(weight):
             return weight.detach().clone()
+
+    def bytes_to_come(self) -> int:
+        # DeepSpeed has made the moments by now, and ZeRO-3 its buffer of gradients too.
+        if self._shards_weights:
+            return 0
+        return sum(weight.nbytes for weight in self._named_weights().values()) // self.ranks.count
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
@@ -174,7 +181,7 @@ class DeepSpeedEngine(ShardedEngine):
         owners = (n for n, own in self._weights.items() if any(w is weight for w in own.values()))
         return self._slice_states[next(owners)]
 
-    def _moments(self, weight: Tensor) -> dict[str, Any]:
+    def _moments(self, weight: Tensor, save: Callable[[Tensor], Any]) -> dict[str, Any]:
         step, gather = self._state_of(weight)["step"], self._deepspeed.utils
         moments = {k: partial(gather.safe_get_full_optimizer_state, weight, k) for k in _MOMENTS}
         return {"step": step.clone(), **moments} if step else {}

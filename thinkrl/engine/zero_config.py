@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from thinkrl.engine.base import OptimizerConfig
+from thinkrl.engine.config import OptimizerConfig
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.logging import logger
 

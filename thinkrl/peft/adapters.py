@@ -118,6 +118,7 @@ def load_for_training(
     config: PeftConfig | None = None,
     *,
     num_updates: int = 1,
+    dtype: torch.dtype = torch.float32,
 ) -> PreTrainedModel:
     """Load a model in which exactly the weights to train require a gradient.
 
@@ -127,9 +128,10 @@ def load_for_training(
             0 if the model has none.
         config: The adapter to add, or None to train every weight.
         num_updates: The length of the run, over which AdaLoRA prunes.
+        dtype: The precision of the weights, if all of them are trained.
     """
     method = adapter_method(source, config)
-    model = load_base(source, head, method, trainable=method is None)
+    model = load_base(source, head, method, trainable=method is None, dtype=dtype)
     adapted = model
     if source.adapter_dir is not None:
         check_base(source)
@@ -166,14 +168,19 @@ def load_for_inference(source: ModelSource, head: Head = "language") -> PreTrain
 
 
 def load_base(
-    source: ModelSource, head: Head, method: str | None, *, trainable: bool
+    source: ModelSource,
+    head: Head,
+    method: str | None,
+    *,
+    trainable: bool,
+    dtype: torch.dtype = torch.float32,
 ) -> PreTrainedModel:
     """Load the model under an adapter: for QLoRA in NF4 (arXiv 2305.14314), else as it is."""
     if method is not None:
         source = replace(source, architecture=copy.deepcopy(source.architecture))
         ask_to_dequantize(source.architecture)
     if method != "qlora":
-        return source.load(head, trainable=trainable)
+        return source.load(head, trainable=trainable, trained_dtype=dtype)
     require_extra("bitsandbytes", extra="bitsandbytes")
     quantization = BitsAndBytesConfig(
         load_in_4bit=True,

@@ -17,6 +17,7 @@ TRAINING_SECTIONS = frozenset(
         "format_version",
         "model",
         "algorithm",
+        "optimizer",
         "data",
         "rewards",
         "rollout",

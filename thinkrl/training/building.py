@@ -74,7 +74,11 @@ def load_policy(config: Config, model: ModelSource) -> TransformerPolicy:
     num_updates = num_steps * config.algorithm.updates_per_step
     return algorithm_class.make_policy(
         load_for_training(
-            model, algorithm_class.policy_class.head_kind, config.peft, num_updates=num_updates
+            model,
+            algorithm_class.policy_class.head_kind,
+            config.peft,
+            num_updates=num_updates,
+            dtype=config.optimizer.storage_dtype(model.compute_dtype),
         ),
         model,
         fast_path=config.model.fast_path,
@@ -203,11 +207,17 @@ def _load_algorithm(
     precision = str(model.compute_dtype).removeprefix("torch.")
     spread = "" if job.strategy == "single" else f" ({job.strategy}, {job.ranks.count} processes)"
     logger.info(f"Loading {config.model.name} on {model.device}{spread}, computing in {precision}.")
+    if config.optimizer.weights == "bfloat16" and model.compute_dtype == torch.float32:
+        logger.info(
+            "The weights are rounded to bfloat16, but held in float32 to compute in it. "
+            "model.dtype=bfloat16 halves their memory, and is slow on most CPUs."
+        )
     with explaining_memory("loading the model"):
         algorithm = find_algorithm(config.algorithm.name)(
             load_policy(config, replace(model, device=device)),
             max_tokens_per_microbatch=config.train.max_tokens_per_microbatch,
             seed=config.train.seed,
+            optimizer=config.optimizer.model_dump(),
             make_engine=make_engine,
             **config.algorithm.model_dump(exclude_unset=True),
         )

@@ -16,6 +16,8 @@ import torch.distributed as dist
 
 from thinkrl.engine.base import EngineFactory
 from thinkrl.engine.ddp import DDPEngine
+from thinkrl.engine.optimizers.building import OptimizerFactory
+from thinkrl.engine.optimizers.precision import check_precision
 from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.engine.zero_config import deepspeed_settings
 from thinkrl.models.loading.devices import choose_device
@@ -89,8 +91,15 @@ class Job:
         _check_precision(model.compute_dtype)
         options: dict[str, Any] = {"ranks": self.ranks, "device": model.device}
         method, cpu = adapter_method(model, config.peft), torch.device("cpu")
+        OptimizerFactory(config.algorithm, config.optimizer).check(model.device)
+        check_precision(config.optimizer, model.compute_dtype, is_adapted=method is not None)
         if self.strategy in ("single", "ddp"):
             return partial(DDPEngine, ranks=self.ranks), model.device
+        if not config.optimizer.is_default:
+            raise InputError(
+                f"optimizer: {self.strategy} shards only adamw with float32 weights, and not "
+                f"{config.optimizer.label}. Remove the section, or set train.distributed=ddp."
+            )
         if self.strategy == "fsdp":
             from thinkrl.engine.fsdp import FSDPEngine
 

@@ -13,6 +13,7 @@ from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.config.settings import Settings
 from thinkrl.config.train import TrainConfig
 from thinkrl.data.config import DataConfig
+from thinkrl.engine.config import OptimizerChoice
 from thinkrl.models.config import ModelConfig
 from thinkrl.peft.config import PeftConfig
 from thinkrl.registry import ALGORITHM_REGISTRY
@@ -31,7 +32,10 @@ class Config(Settings):
     """The version of the config's format."""
     model: ModelConfig
     algorithm: SerializeAsAny[AlgorithmConfig]
-    """The objective and its optimiser."""
+    """The objective and the hyperparameters of its optimiser."""
+    # The default is not stored, so that the configs of older runs still match.
+    optimizer: OptimizerChoice = Field(OptimizerChoice(), exclude_if=lambda own: own.is_default)
+    """What applies the gradient, and the precision of the trained weights."""
     data: DataConfig = DataConfig()
     rewards: Rewards = (RewardConfig(name="math"),)
     """What scores a completion. Its reward is their weighted sum."""

@@ -130,12 +130,20 @@ class ModelSource(ModelInfo):
         is_classifier = "SequenceClassification" in str(self.architecture.architectures)
         return "classifier" if is_classifier else "language"
 
-    def load(self, head: Head = "language", *, trainable: bool, **options: Any) -> PreTrainedModel:
+    def load(
+        self,
+        head: Head = "language",
+        *,
+        trainable: bool,
+        trained_dtype: torch.dtype = torch.float32,
+        **options: Any,
+    ) -> PreTrainedModel:
         """Load the weights without any adapter. Only safetensors are read: they cannot run code.
 
         Args:
             head: What sits on the trunk.
-            trainable: Keep the weights in float32, whatever the precision of the computation.
+            trainable: Keep the weights in `trained_dtype`, whatever that of the computation.
+            trained_dtype: The precision of trainable weights.
             **options: Passed to `from_pretrained`.
         """
         if self.settings.from_scratch is not None and not trainable:
@@ -149,7 +157,7 @@ class ModelSource(ModelInfo):
         architecture = copy.deepcopy(self.architecture)
         if trainable or self.device.type == "cpu":
             ask_to_dequantize(architecture)
-        dtype = torch.float32 if trainable else self.compute_dtype
+        dtype = trained_dtype if trainable else self.compute_dtype
         try:
             with expecting_a_new_head(), without_bars():
                 model, missing = self._read(head, architecture, dtype=dtype, **options)

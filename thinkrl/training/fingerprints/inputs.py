@@ -9,6 +9,7 @@ from thinkrl.config.run_layout import FINGERPRINTS, TEMPLATE
 from thinkrl.config.runs import missing_files
 from thinkrl.data.config import BUILTIN_PREFIX
 from thinkrl.data.splits import Splits
+from thinkrl.engine.config import BUILT_IN_OPTIMIZERS
 from thinkrl.models.loading.fingerprint import local_folder, weights_fingerprint
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.registry import (
@@ -119,6 +120,8 @@ def check_model(run: Path, model: ModelSource) -> None:
 def _components(config: Config) -> Iterator[tuple[str, Mapping[str, Any], Any, Mapping[str, Any]]]:
     """Yield the key, the registry, the name and the options of each."""
     yield "algorithm", ALGORITHM_REGISTRY, config.algorithm.name, dict(config.algorithm)
+    if config.optimizer.name not in BUILT_IN_OPTIMIZERS:
+        yield "optimizer", {}, config.optimizer.name, {}
     if config.data.train.path.startswith(BUILTIN_PREFIX):
         yield "data.train", TASK_REGISTRY, config.data.train.path.removeprefix(BUILTIN_PREFIX), {}
     if not config.is_online:

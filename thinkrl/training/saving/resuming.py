@@ -10,6 +10,7 @@ from thinkrl.config.runs import checkpoint_value, stored_config
 from thinkrl.config.stored import is_folder
 from thinkrl.config.yaml_text import parse_yaml
 from thinkrl.data.config import DataConfig
+from thinkrl.engine.config import OptimizerChoice
 from thinkrl.training.fingerprints.inputs import WEIGHTS, read_fingerprints
 from thinkrl.training.schema import Config
 from thinkrl.utils.errors import InputError
@@ -24,6 +25,9 @@ _FIXED = (
     "algorithm.name",
     "algorithm.critic_model",
     "algorithm.share_trunk",
+    "optimizer.name",
+    "optimizer.weights",
+    "optimizer.rounding",
     "data.train",
     "data.shuffle",
     "data.streaming",
@@ -69,9 +73,12 @@ def check_changes(folder: Path, settings: Mapping[str, Any]) -> None:
     Raises:
         InputError: The folder holds no run, or one that these settings cannot resume.
     """
+    # The default optimiser is left out of both.
+    default = {"optimizer": OptimizerChoice().model_dump()}
+    stored = default | hide_secrets(_own_config(folder))
     changes = {
         key: f"{key} was {before!r} and is now {after!r}"
-        for key, before, after in _differences(hide_secrets(_own_config(folder)), settings)
+        for key, before, after in _differences(stored, {**default, **settings})
         if key != "train.output_dir"
     }
     refused = _FIXED if read_fingerprints(folder).get(WEIGHTS) else (*_FIXED, *_LOCATION)

@@ -1,0 +1,1 @@
+"""The optimisers that the `optimizer` section can choose."""
