@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from thinkrl.engine.base import Engine, ModuleT
+from thinkrl.models.experts.finding import takes_choices
 
 
 class ShardedEngine(Engine):
@@ -41,11 +42,15 @@ class ShardedEngine(Engine):
         if replica is None or not isinstance(module, nn.Module):
             yield module
             return
-        narrow = {} if to_save else _autocast_dtypes(replica)
+        dtype = getattr(replica, "compute_dtype", None) or torch.float32
+        linear = _linear_weights(replica)
         for name, placeholder in replica.named_parameters():
             whole = self.whole(module.get_parameter(name))
             if not to_save:
-                placeholder.data = whole.to(narrow.get(placeholder, whole.dtype))
+                owner = replica.get_submodule(name.rpartition(".")[0])
+                is_rounded = placeholder in linear or (whole.ndim == 3 and takes_choices(owner))
+                # A forward pass would round these anyway, so they can take half the memory.
+                placeholder.data = whole.to(dtype) if is_rounded else whole
             elif self.ranks.is_main:
                 placeholder.data = whole.cpu()
         try:
@@ -59,16 +64,15 @@ class ShardedEngine(Engine):
         return partial(self.whole, tensor)
 
 
-def _autocast_dtypes(module: nn.Module) -> dict[Tensor, torch.dtype]:
-    """Return the weights that autocast would round anyway, and that can so take half the memory."""
-    dtype = getattr(module, "compute_dtype", None) or torch.float32
+def _linear_weights(module: nn.Module) -> set[Tensor]:
+    """Return the weights that are used only in linear layers under autocast."""
     linear: dict[Tensor, bool] = {}
     for layer in module.modules():
         # A head with one output, such as an exit gate, runs outside autocast.
         is_rounded = type(layer) is nn.Linear and layer.out_features > 1
         for weight in layer.parameters(recurse=False):
             linear[weight] = linear.get(weight, True) and is_rounded
-    return {weight: dtype for weight, is_linear in linear.items() if is_linear}
+    return {weight for weight, is_linear in linear.items() if is_linear}
 
 
 class ShardingRoot(nn.ModuleList):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
+from thinkrl.models.experts.finding import find_experts, stacked_weights
 from thinkrl.models.loading.devices import is_offloaded
 from thinkrl.models.loading.pretrained_config import Head, read_adapter_config
 from thinkrl.models.loading.quantization import (
@@ -132,6 +133,8 @@ def load_for_training(
     """
     method = adapter_method(source, config)
     model = load_base(source, head, method, trainable=method is None, dtype=dtype)
+    if method == "qlora":
+        _warn_of_unquantized_experts(model)
     adapted = model
     if source.adapter_dir is not None:
         check_base(source)
@@ -193,6 +196,17 @@ def load_base(
     return source.load(
         head, trainable=False, quantization_config=quantization, device_map=device_map
     )
+
+
+def _warn_of_unquantized_experts(model: PreTrainedModel) -> None:
+    stacks = [w for layer in find_experts(model).values() for w in stacked_weights(layer).values()]
+    if size := sum(weight.nbytes for weight in stacks):
+        share = size / sum(weight.nbytes for weight in model.parameters())
+        logger.warning(
+            "qlora saves little on this model: bitsandbytes cannot quantise its stacked experts, "
+            f"which take {size / 1e9:.1f} GB, or {share:.0%} of its memory. peft.method=lora is "
+            "faster, and train.distributed=fsdp can shard it."
+        )
 
 
 def _unquantized_modules(source: ModelSource) -> list[str] | None:

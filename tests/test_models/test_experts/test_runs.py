@@ -135,6 +135,12 @@ def test_other_methods_adapt_what_they_can(section, tmp_path):
     assert thinkrl.export(tmp_path / "run", tmp_path / "merged").from_base > 0
 
 
+@pytest.mark.parametrize(("name", "is_warned"), [("qwen3_moe", True), ("qwen3", False)])
+def test_qlora_says_that_it_leaves_experts_unquantised(name, is_warned, tmp_path, caplog):
+    load(tiny.save_model(tmp_path, name), method="qlora")
+    assert ("cannot quantise its stacked experts" in caplog.text) == is_warned
+
+
 def test_a_method_that_cannot_reach_named_experts_says_so(tmp_path):
     with pytest.raises(thinkrl.InputError, match=r"'experts' names routed.*peft\.method=lora"):
         load(save_mixture(tmp_path, "gpt_oss"), method="dora", target_modules=["q_proj", "experts"])

@@ -10,6 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests import tiny
 from tests.test_models.cases import few
 from tests.test_models.test_experts.mixtures import MIXTURES, make_mixture, padded_logprobs
+from thinkrl.engine.ddp import DDPEngine
+from thinkrl.engine.ranks import ALONE
+from thinkrl.engine.sharded import ShardedEngine
 from thinkrl.models import CausalPolicy
 from thinkrl.models.experts.weights import LowRankWeight
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
@@ -146,6 +149,27 @@ def test_experts_compute_in_the_precision_of_the_run(name, is_adapted):
     tiny.assert_same_direction(gradient, expected, tolerance=0.15)
     # Two stacks in each of two layers are cast once, and not for each token.
     assert len(sampling.stacks) == 4
+
+
+class OneShard(ShardedEngine, DDPEngine):
+    def __init__(self, policy):
+        self.ranks, self._device = ALONE, policy.device
+        self._make_replicas([policy])
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_a_sharded_runs_sampling_copy_holds_the_experts_in_that_precision(name):
+    policy = CausalPolicy(make_mixture(name), compute_dtype=torch.bfloat16)
+    engine = OneShard(policy)
+
+    with engine.unsharded(policy) as replica, Watch(policy) as watch:
+        assert {w.dtype for w in replica.parameters() if w.ndim == 3} == {torch.bfloat16}
+        samples = sample(replica)
+
+    assert watch.stacks == []
+    assert samples == sample(policy)
+    with engine.unsharded(policy, to_save=True) as replica:
+        assert {weight.dtype for weight in replica.parameters()} == {torch.float32}
 
 
 def test_sampling_sees_weights_that_have_changed():
