@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
+from thinkrl.models.experts.finding import find_experts, stacked_weights
 from thinkrl.models.loading.devices import is_offloaded
 from thinkrl.models.loading.pretrained_config import Head, read_adapter_config
 from thinkrl.models.loading.quantization import (
@@ -118,6 +119,7 @@ def load_for_training(
     config: PeftConfig | None = None,
     *,
     num_updates: int = 1,
+    dtype: torch.dtype = torch.float32,
 ) -> PreTrainedModel:
     """Load a model in which exactly the weights to train require a gradient.
 
@@ -127,9 +129,12 @@ def load_for_training(
             0 if the model has none.
         config: The adapter to add, or None to train every weight.
         num_updates: The length of the run, over which AdaLoRA prunes.
+        dtype: The precision of the weights, if all of them are trained.
     """
     method = adapter_method(source, config)
-    model = load_base(source, head, method, trainable=method is None)
+    model = load_base(source, head, method, trainable=method is None, dtype=dtype)
+    if method == "qlora":
+        _warn_of_unquantized_experts(model)
     adapted = model
     if source.adapter_dir is not None:
         check_base(source)
@@ -166,14 +171,19 @@ def load_for_inference(source: ModelSource, head: Head = "language") -> PreTrain
 
 
 def load_base(
-    source: ModelSource, head: Head, method: str | None, *, trainable: bool
+    source: ModelSource,
+    head: Head,
+    method: str | None,
+    *,
+    trainable: bool,
+    dtype: torch.dtype = torch.float32,
 ) -> PreTrainedModel:
     """Load the model under an adapter: for QLoRA in NF4 (arXiv 2305.14314), else as it is."""
     if method is not None:
         source = replace(source, architecture=copy.deepcopy(source.architecture))
         ask_to_dequantize(source.architecture)
     if method != "qlora":
-        return source.load(head, trainable=trainable)
+        return source.load(head, trainable=trainable, trained_dtype=dtype)
     require_extra("bitsandbytes", extra="bitsandbytes")
     quantization = BitsAndBytesConfig(
         load_in_4bit=True,
@@ -186,6 +196,17 @@ def load_base(
     return source.load(
         head, trainable=False, quantization_config=quantization, device_map=device_map
     )
+
+
+def _warn_of_unquantized_experts(model: PreTrainedModel) -> None:
+    stacks = [w for layer in find_experts(model).values() for w in stacked_weights(layer).values()]
+    if size := sum(weight.nbytes for weight in stacks):
+        share = size / sum(weight.nbytes for weight in model.parameters())
+        logger.warning(
+            "qlora saves little on this model: bitsandbytes cannot quantise its stacked experts, "
+            f"which take {size / 1e9:.1f} GB, or {share:.0%} of its memory. peft.method=lora is "
+            "faster, and train.distributed=fsdp can shard it."
+        )
 
 
 def _unquantized_modules(source: ModelSource) -> list[str] | None:
