@@ -31,9 +31,11 @@ from thinkrl.engine.optimizers.precision import set_precision
 from thinkrl.models.family import find_family
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.base import Policy, Quantity, Scores
-from thinkrl.models.policies.budget import default_token_budget
+from thinkrl.models.policies.budget import CPU_BUDGET, MemoryBudget, MemoryDemand, Workload
 from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.models.policies.offloading import OffloadedWeights, own_weights
 from thinkrl.models.policies.transformer import TransformerPolicy
+from thinkrl.utils.accelerator import accelerator_of
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
 
@@ -70,6 +72,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         seed: Orders the mini-batches, and decides any stochastic rounding.
         optimizer: The `optimizer` section of a config, or just its name, or an optimiser's class.
         make_engine: Internal. The trainer passes what applies the gradients, and may shard them.
+        workload: Internal. The trainer passes what else decides how a GPU's memory is used.
         **settings: The keys of `config_class`.
 
     Attributes:
@@ -95,6 +98,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         seed: int = 0,
         optimizer: str | type[torch.optim.Optimizer] | Mapping[str, Any] = "adamw",
         make_engine: EngineFactory = DDPEngine,
+        workload: Workload | None = None,
         **settings: Any,
     ) -> None:
         self.config = self.config_class.parse(settings)  # type: ignore[assignment]
@@ -118,12 +122,17 @@ class Algorithm(ABC, Generic[ConfigT]):
         trained = [item.module for item in trainables.values() if isinstance(item.module, Policy)]
         set_precision(factory.choice, [policy for policy in trained if policy is not self.policy])
         policies = list(dict.fromkeys([*self.policies_to_shard(), *trained]))
-        budget = max_tokens_per_microbatch or default_token_budget(policies)
-        self.max_tokens_per_microbatch = budget
+        demand = MemoryDemand.of(policies)
         self._mixtures = TrainedMixture.among(trainables)
         self.engine = make_engine(trainables, factory, policies)
+        self._offloaded: OffloadedWeights | None = None
+        self.memory_budget = self._fit_to_device(demand, workload or Workload())
+        tokens = max_tokens_per_microbatch or self.memory_budget.tokens
+        self.max_tokens_per_microbatch = tokens
         for policy in policies:
-            policy.set_token_budget(budget, in_lockstep=self.engine.in_lockstep)
+            # Policies that are trained in one pass share the room, each by its size.
+            room = self.memory_budget.room * demand.share_of(policy)
+            policy.set_token_budget(tokens, room, in_lockstep=self.engine.in_lockstep)
 
     @classmethod
     def make_policy(
@@ -212,7 +221,8 @@ class Algorithm(ABC, Generic[ConfigT]):
             return batch["ref_logprobs"]
         if self._reference is None:
             raise InputError(f"{self.config_class.__name__}.needs_reference must be true for this.")
-        return self.score(self._reference, batch).logprobs
+        with self._offloaded.on_device() if self._offloaded else nullcontext():
+            return self.score(self._reference, batch).logprobs
 
     def prepare(self, batch: Mapping[str, Any]) -> Batch:
         """Check a batch or a plain dict, and `annotate` it unless that has been done."""
@@ -262,6 +272,17 @@ class Algorithm(ABC, Generic[ConfigT]):
         """Restore what `state_dict` returned."""
         self.engine.load_state_dict(state["engine"])
         self.num_updates = state["num_updates"]
+
+    def _fit_to_device(self, demand: MemoryDemand, workload: Workload) -> MemoryBudget:
+        if (card := accelerator_of(self.policy.device)) is None:
+            return MemoryBudget(CPU_BUDGET)
+        is_whole = self._reference is not None and not self.engine.in_lockstep
+        movable = own_weights(self._reference, self.policy) if self._reference and is_whole else []
+        size = sum(weight.nbytes for weight in movable)
+        budget = demand.budget(card, workload, self.engine.bytes_to_come(), size)
+        if budget.offloads_reference:
+            self._offloaded = OffloadedWeights(movable)
+        return budget
 
     def _prepare(self, batch: Mapping[str, Any], seed: int) -> Batch:
         batch = Batch.from_mapping(batch).to(self.policy.device)

@@ -139,6 +139,18 @@ class Engine(ABC):
                 total += self._factory.state_bytes(self.optimizer, local)
         return total
 
+    def saved_bytes(self) -> tuple[int, int]:
+        """Return the sizes of the trained weights and of the optimiser's state, over all ranks.
+
+        :meta private:
+        """
+        weights = list(self._named_weights().values())
+        if self._factory.choice.is_default:
+            size = 4 * sum(self._shape(weight).numel() for weight in weights)
+            return size, 2 * size
+        state = sum(self._factory.state_bytes(self.optimizer, weight) for weight in weights)
+        return sum(weight.nbytes for weight in weights), state
+
     def scale_learning_rates(self, factor: float) -> None:
         """Set every learning rate to `factor` times its peak."""
         for name, group in self._groups.items():

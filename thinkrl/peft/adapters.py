@@ -213,8 +213,7 @@ def _unquantized_modules(source: ModelSource) -> list[str] | None:
     """A tower that is never run must reach an export unrounded. None leaves out only the head."""
     if source.processor is not None or not has_tower(source.architecture):
         return None
-    with torch.device("meta"):
-        model = source.language_class.from_config(copy.deepcopy(source.architecture))
+    model = source.skeleton(source.language_class, source.architecture)
     return [*tower_modules(model), "lm_head", "score"]
 
 

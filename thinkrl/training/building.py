@@ -1,12 +1,13 @@
 """From a config to an algorithm and a source of batches. The model's weights load last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+from transformers import AutoModel
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.column_use import describe_columns
@@ -18,7 +19,8 @@ from thinkrl.engine.base import EngineFactory
 from thinkrl.engine.ranks import Ranks
 from thinkrl.models.compatibility import check_pairing
 from thinkrl.models.loading.quantization import quantization_method
-from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.loading.source import ModelSource, noting_opened_models
+from thinkrl.models.policies.budget import Workload
 from thinkrl.models.policies.transformer import TransformerPolicy
 from thinkrl.peft.adapters import check_trainable, load_for_training, usable_length
 from thinkrl.registry import ROLLOUT_REGISTRY
@@ -43,26 +45,42 @@ from thinkrl.utils.memory import explaining_memory
 from thinkrl.utils.seeding import derive_seed
 
 _Open = Callable[..., Splits[Any]]
+_Load = Callable[[Workload], Algorithm[Any]]
 
 
 def build(
     config: Config, model: ModelSource, job: Job, cleanup: ExitStack, open_data: _Open = open_splits
 ) -> tuple[Algorithm[Any], BatchSource]:
     """Check all that can be checked, then load the model. `cleanup` gets what must be closed."""
-    check_pairing(model, asked_by_run(config, job.strategy))
-    check_trainable(
-        model, find_algorithm(config.algorithm.name).policy_class.head_kind, config.peft
-    )
-    config.algorithm.check_model(model)
-    load = partial(_load_algorithm, config, model, job, *job.plan(config, model))
+    load = algorithm_loader(config, model, job)
     if config.is_online:
         return _build_online(config, model, job.ranks, load, cleanup, open_data)
     renderer = example_renderer(config, model)
     examples = open_data(config.data, renderer, config.train.seed)
     cleanup.callback(examples.train.close)
     logger.info(describe_columns(config.data, renderer))
-    algorithm = load()
+    algorithm = load(Workload(renderer.max_tokens or 1))
     return algorithm, ExampleSource(examples, algorithm, config.train.batch_size)
+
+
+def algorithm_loader(config: Config, model: ModelSource, job: Job) -> _Load:
+    """Refuse what is known not to work, and return the function that loads the algorithm."""
+    check_pairing(model, asked_by_run(config, job.strategy))
+    check_trainable(
+        model, find_algorithm(config.algorithm.name).policy_class.head_kind, config.peft
+    )
+    config.algorithm.check_model(model)
+    return partial(_load_algorithm, config, model, job, *job.plan(config, model))
+
+
+def bytes_beside(model: ModelSource, others: Sequence[ModelSource]) -> int:
+    """Return the size of the other models' weights that will share a GPU with this one."""
+    card, total = accelerator_of(model.device), 0
+    for other in others:
+        if card and accelerator_of(other.device) is card and other.settings.device_map is None:
+            count = other.skeleton(AutoModel, other.architecture).num_parameters()
+            total += count * other.compute_dtype.itemsize
+    return total
 
 
 def load_policy(config: Config, model: ModelSource) -> TransformerPolicy:
@@ -133,7 +151,7 @@ def _build_online(
     config: Config,
     model: ModelSource,
     ranks: Ranks,
-    load: Callable[[], Algorithm[Any]],
+    load: _Load,
     cleanup: ExitStack,
     open_data: _Open,
 ) -> tuple[Algorithm[Any], BatchSource]:
@@ -144,9 +162,10 @@ def _build_online(
             "the distribution that is trained, which biases the gradient."
         )
     limit = config.train.max_reward_failure_rate
-    rewards = WeightedRewards(config.rewards, limit, ranks, num_steps=config.train.steps)
-    cleanup.callback(rewards.close)
-    rollouts, check_for_rollouts = run_rollouts(config, model, cleanup)
+    with noting_opened_models() as reward_models:
+        rewards = WeightedRewards(config.rewards, limit, ranks, num_steps=config.train.steps)
+        cleanup.callback(rewards.close)
+        rollouts, check_for_rollouts = run_rollouts(config, model, cleanup)
     renderer, lengths = rollouts.evaluate.renderer, {0}
 
     def check(task: Task) -> None:
@@ -160,12 +179,12 @@ def _build_online(
     rewards.finish_checks(
         warn_of_unscored_rows="unscored_rows" not in config.train.ignore_diagnoses
     )
+    longest = max(lengths) + rollout.max_new_tokens
     if rollout.sampler == "vllm":
-        longest = max(lengths) + rollout.max_new_tokens
         stored = quantization_method(model.architecture)
         ranks.on_main(partial(check_server, rollout.vllm, longest, stored), "connecting to vLLM")
 
-    algorithm = load()
+    algorithm = load(Workload(longest, bytes_beside(model, reward_models)))
     return algorithm, RolloutSource(
         tasks,
         rollouts,
@@ -202,7 +221,12 @@ def _build_runner(
 
 
 def _load_algorithm(
-    config: Config, model: ModelSource, job: Job, make_engine: EngineFactory, device: torch.device
+    config: Config,
+    model: ModelSource,
+    job: Job,
+    make_engine: EngineFactory,
+    device: torch.device,
+    workload: Workload,
 ) -> Algorithm[Any]:
     precision = str(model.compute_dtype).removeprefix("torch.")
     spread = "" if job.strategy == "single" else f" ({job.strategy}, {job.ranks.count} processes)"
@@ -219,10 +243,13 @@ def _load_algorithm(
             seed=config.train.seed,
             optimizer=config.optimizer.model_dump(),
             make_engine=make_engine,
+            workload=workload,
             **config.algorithm.model_dump(exclude_unset=True),
         )
     policy = algorithm.policy
     if (card := accelerator_of(policy.device)) and isinstance(policy, TransformerPolicy):
         kernels = " and ".join(policy.attention_kernels()) or "no kernel"
         logger.info(f"On the {card.name}, attention runs on {kernels}.")
+    if algorithm.memory_budget.offloads_reference:
+        logger.info("To make room, the reference waits on the host between its passes.")
     return algorithm

@@ -7,7 +7,7 @@ from typing import Literal
 
 import torch
 
-from thinkrl.utils.errors import ThinkRLError
+from thinkrl.utils.errors import InputError, ThinkRLError
 
 Phase = Literal["loading the model", "sampling or scoring", "updating the weights"]
 
@@ -26,6 +26,16 @@ _SIGNS = ("DefaultCPUAllocator", "out of memory", "ALLOC_FAILED", "std::bad_allo
 
 class OutOfMemoryError(ThinkRLError):
     """A device ran out of memory."""
+
+
+class DoesNotFitError(InputError):
+    """A run is sure to run out of memory."""
+
+
+def format_bytes(num_bytes: float) -> str:
+    """Write a size in binary units, in which a card's memory is sold."""
+    is_large = num_bytes >= 2**30
+    return f"{num_bytes / 2**30:,.1f} GiB" if is_large else f"{num_bytes / 2**20:,.1f} MiB"
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -13,12 +13,11 @@ import torch
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.config.run_layout import CONFIG, METRICS, MODEL
 from thinkrl.diagnostics.checking.result import Item, verdict
+from thinkrl.diagnostics.disk import run_folder_bytes
 from thinkrl.training.schema import Config
 from thinkrl.training.trackers import format_duration
 from thinkrl.utils.accelerator import accelerator_of
 
-# A float32 weight and AdamW's two moments.
-_CHECKPOINT_BYTES = 12
 _TIGHT = 0.9
 
 
@@ -75,24 +74,13 @@ def check_output(config: Config, algorithm: Algorithm[Any]) -> Item:
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         return Item("output", "fault", f"Cannot write in {existing}. Change train.output_dir.")
-    needed, free = _disk_bytes(config, algorithm), shutil.disk_usage(existing).free
+    needed, free = run_folder_bytes(config, algorithm), shutil.disk_usage(existing).free
     text = f"{folder} will take up to {_size(needed)}, logs aside, and {_size(free)} is free."
     if any((folder / name).exists() for name in (CONFIG, METRICS, MODEL)):
         advice = "It holds a run already: train with --resume, or change train.output_dir."
         return Item("output", "warning", f"{text}\n{advice}")
     advice = "Free some space, lower train.keep_checkpoints, or change train.output_dir."
     return verdict("output", text, needed <= free, "fault", advice)
-
-
-def _disk_bytes(config: Config, algorithm: Algorithm[Any]) -> int:
-    train, modules = config.train, (item.module for item in algorithm.trainables().values())
-    weights = {weight for module in modules for weight in module.parameters()}
-    # Under ZeRO-3 a weight is empty between passes, and DeepSpeed notes its size.
-    count = sum(getattr(w, "ds_numel", w.numel()) for w in weights if w.requires_grad)
-    num_saved = -(-train.steps // train.save_every) if train.save_every else 0
-    # An old checkpoint goes only once the new one is whole.
-    num_kept = train.keep_checkpoints + (train.keep_best and config.data.eval is not None) + 1
-    return count * (4 + _CHECKPOINT_BYTES * min(num_saved, num_kept))
 
 
 def _size(num_bytes: float) -> str:

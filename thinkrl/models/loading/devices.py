@@ -1,6 +1,7 @@
 """Where a model runs, in what precision, and where a device map has put its layers."""
 
 from collections.abc import Mapping
+from contextvars import ContextVar
 
 import torch
 from torch import nn
@@ -11,11 +12,14 @@ from thinkrl.utils.errors import InputError, first_line
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _OFFLOAD_PLACES = ("cpu", "disk")
 
+auto_device: ContextVar[str | None] = ContextVar("auto_device", default=None)
+"""While it is set, it is what `auto` means."""
+
 
 def choose_device(name: str) -> torch.device:
     """Resolve `model.device`."""
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        return torch.device(auto_device.get() or ("cuda" if torch.cuda.is_available() else "cpu"))
     return _open_device(name, "model.device", "Use auto or cpu.")
 
 

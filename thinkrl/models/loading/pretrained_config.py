@@ -2,11 +2,14 @@
 
 import json
 import os
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
+from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from thinkrl.data.processor import Processor
@@ -21,6 +24,11 @@ _CONTEXT_LENGTH_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_po
 Head = Literal["language", "scalar", "classifier"]
 """What sits on the trunk: the language-model head, one score (new if the checkpoint has none),
 or the checkpoint's own classification head."""
+
+stand_in_weights: ContextVar[Callable[[nn.Module], dict[str, Tensor]] | None] = ContextVar(
+    "stand_in_weights", default=None
+)
+"""While it is set, no checkpoint is read: it gives the tensors for a model on the meta device."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,13 @@ def _read_saved(settings: ModelConfig, key: str) -> ModelInfo:
         raise InputError(
             f"{key}: could not load '{location}' as a folder or a hub model: {first_line(error)}"
         ) from error
-    tokenizer = _tokenizer(tokenizer_location, settings)
+    try:
+        tokenizer = _tokenizer(tokenizer_location, settings)
+    except InputError:
+        # Sizes follow from the config alone.
+        if stand_in_weights.get() is None:
+            raise
+        tokenizer = _tokenizer(scratch.CHARACTERS, settings)
     return ModelInfo(settings, key, location, adapter_dir, architecture, tokenizer)
 
 
@@ -91,12 +105,7 @@ def _read_new(settings: ModelConfig, key: str) -> ModelInfo:
             f"model.from_scratch would discard the weights in {location}. To use them, set "
             "model.from_scratch=null; otherwise name a folder that holds only the tokenizer."
         )
-    if location == scratch.CHARACTERS:
-        with TemporaryDirectory() as folder:
-            scratch.character_tokenizer().save_pretrained(folder)
-            tokenizer = _tokenizer(folder, settings)
-    else:
-        tokenizer = _tokenizer(location, settings)
+    tokenizer = _tokenizer(location, settings)
     architecture = scratch.new_architecture(
         settings.from_scratch or {}, tokenizer, takes_images=settings.vision is not None
     )
@@ -104,6 +113,10 @@ def _read_new(settings: ModelConfig, key: str) -> ModelInfo:
 
 
 def _tokenizer(location: str, settings: ModelConfig) -> PreTrainedTokenizerBase:
+    if location == scratch.CHARACTERS:
+        with TemporaryDirectory() as folder:
+            scratch.character_tokenizer().save_pretrained(folder)
+            return _tokenizer(folder, settings)
     return load_tokenizer(
         location,
         chat_template=settings.chat_template,

@@ -2,8 +2,9 @@
 
 import copy
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -34,6 +35,7 @@ from thinkrl.models.loading.pretrained_config import (
     hub_options,
     read_adapter_config,
     read_model,
+    stand_in_weights,
 )
 from thinkrl.models.loading.quantization import ask_to_dequantize, dequantized
 from thinkrl.models.loading.quiet import expecting_a_new_head, hide_kernel_advice, without_bars
@@ -46,6 +48,8 @@ from thinkrl.utils.tokenizer import encode, find_stop_tokens, render_chat
 
 _Loaded = tuple[PreTrainedModel, set[str]]
 """A model, and the names of the tensors that its checkpoint lacks."""
+
+_opened: ContextVar[list["ModelSource"]] = ContextVar("opened_models")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +99,7 @@ class ModelSource(ModelInfo):
                     "model. Remove the section."
                 )
         source.family.settle(source)
+        _opened.get([]).append(source)
         return source
 
     @property
@@ -229,6 +234,15 @@ class ModelSource(ModelInfo):
         is_default = auto_class is AutoModelForCausalLM
         return AutoModelForImageTextToText if is_whole and is_default else auto_class
 
+    def skeleton(self, auto_class: Any, architecture: PreTrainedConfig) -> PreTrainedModel:
+        """Return the model on the meta device, in the precision of its checkpoint.
+
+        :meta private:
+        """
+        with torch.device("meta"):
+            trusts = self.settings.trust_remote_code
+            return auto_class.from_config(copy.deepcopy(architecture), trust_remote_code=trusts)
+
     def _read(self, head: Head, architecture: PreTrainedConfig, **options: Any) -> _Loaded:
         if head == "language":
             return self._read_as(self.language_class, architecture, **options)
@@ -263,6 +277,10 @@ class ModelSource(ModelInfo):
             architecture.update(options)
             with self.device:
                 return auto_class.from_config(architecture, dtype=dtype), set()
+        if (stand_in := stand_in_weights.get()) is not None:
+            skeleton = self.skeleton(auto_class, architecture)
+            read = partial(type(skeleton).from_pretrained, None, state_dict=stand_in(skeleton))
+            return self._place(partial(read, config=architecture, **options))
         options |= {"config": architecture, "use_safetensors": True, **hub_options(self.settings)}
         return self._place(partial(auto_class.from_pretrained, self.location, **options))
 
@@ -277,6 +295,16 @@ class ModelSource(ModelInfo):
             model, report = read(output_loading_info=True, use_kernels=False)
             weakref.finalize(model, cleanup.pop_all().close)
         return model, set(report["missing_keys"])
+
+
+@contextmanager
+def noting_opened_models() -> Iterator[list[ModelSource]]:
+    """Yield a list that gets every model that the block opens, as a reward does its own."""
+    token = _opened.set(opened := [])
+    try:
+        yield opened
+    finally:
+        _opened.reset(token)
 
 
 def _settle_generation_config(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:

@@ -10,7 +10,7 @@ from thinkrl.data.batch import Batch
 from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.config import LoopedConfig
 from thinkrl.models.patching import overridden
-from thinkrl.models.policies.base import Quantity, Scores
+from thinkrl.models.policies.base import ActivationBytes, Quantity, Scores
 from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.models.policies.transformer import before_trained_tokens
 
@@ -33,12 +33,13 @@ class LoopedPolicy(CausalPolicy):
         return int(self.model.config.depth)
 
     @property
-    def features_per_token(self) -> int:
+    def activation_bytes(self) -> ActivationBytes:
         """Every loop keeps activations of its own.
 
         :meta private:
         """
-        return super().features_per_token * self.depth
+        stored, checkpoints, layer = super().activation_bytes
+        return ActivationBytes(stored * self.depth, checkpoints * self.depth, layer)
 
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
         # The final norm ends every loop, on either path.

@@ -1,11 +1,12 @@
 """What an algorithm needs from a model."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +67,24 @@ class Scores:
         return self.quantities["ranks"]
 
 
+BYTES_PER_FEATURE = 3
+"""A layer stores about this much for each number that enters or leaves a matmul."""
+
+
+class ActivationBytes(NamedTuple):
+    """The memory of one token in a training pass.
+
+    Attributes:
+        stored: Without activation checkpointing.
+        checkpoints: With it, the layers' inputs, which can be offloaded to the host.
+        layer: With it, what one layer holds in the backward pass.
+    """
+
+    stored: int
+    checkpoints: int
+    layer: int
+
+
 ScoreHook = Callable[[Callable[[], dict[Quantity, Tensor]]], dict[Quantity, Tensor]]
 """Takes a function that scores a batch, calls it once, and returns its tensors."""
 
@@ -90,6 +109,7 @@ class Policy(nn.Module, ABC):
     """A model that scores token sequences. Logits and packing never leave it."""
 
     _token_budget: int | None = None
+    _room: float = math.inf
     _in_lockstep = False
     _score_hook: ScoreHook | None = None
 
@@ -117,12 +137,13 @@ class Policy(nn.Module, ABC):
         return None
 
     @property
-    def features_per_token(self) -> int:
-        """About how many numbers enter or leave a matmul for each token that is scored.
+    def activation_bytes(self) -> ActivationBytes:
+        """About what a training pass holds for each token.
 
         :meta private:
         """
-        return sum(sum(weight.shape) for weight in self.parameters() if weight.ndim > 1)
+        features = sum(sum(weight.shape) for weight in self.parameters() if weight.ndim > 1)
+        return ActivationBytes(BYTES_PER_FEATURE * features, 0, 0)
 
     def prepare(self, batch: Batch, seed: int) -> Batch:
         """Fix, as columns, whatever is random in scoring, such as a diffusion model's masks.
@@ -151,14 +172,17 @@ class Policy(nn.Module, ABC):
     def save_pretrained(self, folder: str | Path) -> None:
         """Write the weights for `from_pretrained`."""
 
-    def set_token_budget(self, tokens: int, *, in_lockstep: bool = False) -> None:
-        """Say how many tokens' activations a pass has room for.
+    def set_token_budget(
+        self, tokens: int, room: float = math.inf, *, in_lockstep: bool = False
+    ) -> None:
+        """Say how many tokens a pass should have, and how many bytes its activations may take.
 
         Ranks `in_lockstep` must all run a layer equally often, however long their own passes are.
 
         :meta private:
         """
         self._token_budget, self._in_lockstep = None if in_lockstep else tokens, in_lockstep
+        self._room = room
 
     def score_in_parts(
         self, batch: Batch, max_tokens: int, want: Sequence[Quantity] = ("logprobs",)

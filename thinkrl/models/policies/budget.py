@@ -1,35 +1,118 @@
-"""How many tokens a training pass takes, if the user does not say."""
+"""Fitting a training pass into a GPU's memory: its tokens, and what must wait on the host."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from thinkrl.models.policies.base import Policy
-from thinkrl.utils.accelerator import accelerator_of
+import torch
+
+from thinkrl.models.policies.base import ActivationBytes, Policy
+from thinkrl.utils.accelerator import Accelerator
+from thinkrl.utils.memory import DoesNotFitError, format_bytes
 
 CPU_BUDGET, GPU_BUDGET = 1280, 16384
 _LEAST_ON_A_GPU = 1024
-# A gradient and AdamW's two moments in float32, and the half-precision copy that autocast keeps.
-_BYTES_PER_TRAINED_WEIGHT = 14
-# A layer stores about this much for each number that enters or leaves a matmul.
-_BYTES_PER_FEATURE = 4
-_SHARE_OF_FREE_MEMORY = 0.75
+# The rest is for the chunks of logits, the batch's columns and gaps between allocations.
+_SHARE_FOR_ACTIVATIONS = 0.8
+# A run is refused only without room for this share of an estimate, which errs on the high side.
+_SURE_SHARE = 0.5
 
 
-def default_token_budget(policies: Sequence[Policy]) -> int:
-    """Return what should fit. A CPU is kept busy by small passes, and a GPU only by large ones.
+class Workload(NamedTuple):
+    """What a run knows of its needs, and an algorithm does not.
 
-    Args:
-        policies: All that an algorithm holds, with their weights loaded and nothing trained yet.
+    Attributes:
+        longest: The most tokens in one sequence.
+        reserved_bytes: What will be loaded onto the device later, such as a reward model.
     """
-    if (card := accelerator_of(policies[0].device)) is None:
-        return CPU_BUDGET
-    trained = {w for policy in policies for w in policy.parameters() if w.requires_grad}
-    free = card.free_memory() - _BYTES_PER_TRAINED_WEIGHT * sum(
-        weight.numel() for weight in trained
+
+    longest: int = 1
+    reserved_bytes: int = 0
+
+
+class MemoryBudget(NamedTuple):
+    """How a run uses its device.
+
+    Attributes:
+        tokens: The most in one pass, unless a row alone has more.
+        room: The bytes that the activations of a pass may take.
+        offloads_reference: Whether the reference's weights wait on the host between their passes.
+    """
+
+    tokens: int
+    room: float = math.inf
+    offloads_reference: bool = False
+
+
+@dataclass(frozen=True)
+class MemoryDemand:
+    """What training some policies takes beyond their weights, gradients and optimiser state.
+
+    Attributes:
+        per_token: The activations of those that are trained, which are all alive at once.
+        casts: The bytes of the half-precision copies that autocast keeps of trained weights.
+    """
+
+    per_token: ActivationBytes
+    casts: int
+
+    @classmethod
+    def of(cls, policies: Sequence[Policy]) -> "MemoryDemand":
+        """Measure the policies. It must come before they are sharded."""
+        trained = [p for p in policies if any(w.requires_grad for w in p.parameters())]
+        costs = [ActivationBytes(1, 0, 0), *(policy.activation_bytes for policy in trained)]
+        cast = {
+            weight
+            for policy in trained
+            if getattr(policy, "compute_dtype", None) in (torch.bfloat16, torch.float16)
+            for weight in policy.parameters()
+            if weight.requires_grad and weight.dtype == torch.float32
+        }
+        per_token = ActivationBytes(*map(sum, zip(*costs, strict=True)))
+        return cls(per_token, 2 * sum(weight.numel() for weight in cast))
+
+    def share_of(self, policy: Policy) -> float:
+        """Return the part of a pass's activations that is one policy's."""
+        return max(1, policy.activation_bytes.stored) / self.per_token.stored
+
+    def budget(
+        self, card: Accelerator, workload: Workload, to_come: int, movable: int
+    ) -> MemoryBudget:
+        """Divide the card's free memory.
+
+        Args:
+            card: With all the weights on it.
+            workload: What the run will ask.
+            to_come: The bytes that gradients and the optimiser's state will take.
+            movable: The bytes of the reference that could wait on the host.
+
+        Raises:
+            DoesNotFitError: The longest sequence cannot be trained, whatever is offloaded.
+        """
+        free, cost = card.free_memory(), self.per_token
+        left = free - to_come - self.casts - workload.reserved_bytes
+        checkpointed = max(workload.longest, _LEAST_ON_A_GPU) * (cost.layer + cost.checkpoints)
+        offloads = movable > 0 and _SHARE_FOR_ACTIVATIONS * left < checkpointed
+        left += movable * offloads
+        if left < (least := int(_SURE_SHARE * workload.longest * cost.layer)):
+            parts = {
+                "the weights": card.allocated_memory() - movable + self.casts,
+                "gradients and the optimiser's state": to_come,
+                "reward models": workload.reserved_bytes,
+                f"the activations of {workload.longest:,} tokens": least,
+            }
+            raise _refusal(card, parts, free + card.allocated_memory())
+        room = int(_SHARE_FOR_ACTIVATIONS * left)
+        # A power of two, so that a little more or less free memory does not change the passes.
+        fitting = max(_LEAST_ON_A_GPU, room // cost.stored)
+        return MemoryBudget(min(GPU_BUDGET, 1 << fitting.bit_length() - 1), room, offloads)
+
+
+def _refusal(card: Accelerator, parts: dict[str, int], available: int) -> DoesNotFitError:
+    listed = ", ".join(f"{format_bytes(size)} for {name}" for name, size in parts.items() if size)
+    return DoesNotFitError(
+        f"This run needs at least {format_bytes(sum(parts.values()))}, and the {card.name} has "
+        f"{format_bytes(available)} for it: {listed}. Train an adapter (peft.method=lora), choose "
+        "a smaller optimizer, or shorten the sequences. thinkrl plan finds settings that fit."
     )
-    per_token = _BYTES_PER_FEATURE * sum(
-        policy.features_per_token
-        for policy in policies
-        if any(weight.requires_grad for weight in policy.parameters())
-    )
-    fitting = max(_LEAST_ON_A_GPU, int(_SHARE_OF_FREE_MEMORY * free / max(1, per_token)))
-    return min(GPU_BUDGET, 1 << fitting.bit_length() - 1)

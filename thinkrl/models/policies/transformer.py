@@ -31,13 +31,21 @@ from thinkrl.models.patching import (
     dropout_off,
     forwards_replaced,
 )
-from thinkrl.models.policies.base import Policy, Quantity, Scores
+from thinkrl.models.policies.base import (
+    BYTES_PER_FEATURE,
+    ActivationBytes,
+    Policy,
+    Quantity,
+    Scores,
+)
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.memory import is_out_of_memory
 
 # Checkpointing costs a third more time, which a pass that is only just too long is not worth.
 _MOST_OF_THE_BUDGET = 1.25
+# A layer's backward pass holds its activations, and about as much again in their gradients.
+_LAYERS_ALIVE = 2
 
 
 class TransformerPolicy(Policy):
@@ -85,6 +93,8 @@ class TransformerPolicy(Policy):
         self._warn = WarnOnce()
         self.mixture = Mixture(model)
         self._exact_length = exact_length(model.config)
+        # Taken now, as sharding may leave the weights empty.
+        self._activation_bytes = self._estimate_activations()
         self.mixing_layers = MixingLayers()
         self.obstacle = self._find_obstacle() if fast_path else "it was turned off"
         if fast_path and self.obstacle:
@@ -134,20 +144,12 @@ class TransformerPolicy(Policy):
         return None if length is None else length - self.num_virtual_tokens
 
     @property
-    def features_per_token(self) -> int:
-        """As in `Policy`, but a token visits only a few of the experts, which are stacked.
+    def activation_bytes(self) -> ActivationBytes:
+        """See `Policy.activation_bytes`.
 
         :meta private:
         """
-        text = self.model.config.get_text_config()
-        visits = getattr(text, "num_experts_per_tok", None) or 1
-        # bitsandbytes stores a matrix as one column of bytes, and notes its shape.
-        shapes = (getattr(w, "quant_state", None) or w for w in self.parameters())
-        return sum(
-            sum(shape[-2:]) * (visits if len(shape) == 3 else 1)
-            for shape in (holder.shape for holder in shapes)
-            if len(shape) > 1 and text.vocab_size not in shape
-        )
+        return self._activation_bytes
 
     def attention_kernels(self) -> list[str]:
         """Name what computes attention on a GPU.
@@ -272,12 +274,40 @@ class TransformerPolicy(Policy):
         """Return what the probe compares, from the fast path's hidden states."""
         return hidden
 
-    def _within_budget(self, num_tokens: int) -> AbstractContextManager[None]:
-        """Checkpoint a pass that no split could make small enough, as with one long prompt."""
-        is_too_long = self._token_budget and num_tokens > _MOST_OF_THE_BUDGET * self._token_budget
-        if is_too_long and self.activation_checkpointing is None and torch.is_grad_enabled():
-            return checkpointed_layers(self.model)
-        return nullcontext()
+    def _estimate_activations(self) -> ActivationBytes:
+        """A token visits only a few of the experts, which are stacked."""
+        text = self.model.config.get_text_config()
+        visits = getattr(text, "num_experts_per_tok", None) or 1
+        # bitsandbytes stores a matrix as one column of bytes, and notes its shape.
+        holders = (getattr(weight, "quant_state", None) or weight for weight in self.parameters())
+        features = sum(
+            sum(shape[-2:]) * (visits if len(shape) == 3 else 1)
+            for shape in (holder.shape for holder in holders)
+            if len(shape) > 1 and text.vocab_size not in shape
+        )
+        stored, num_layers = BYTES_PER_FEATURE * features, len(checkpointable_layers(self.model))
+        embeddings = self.transformer.get_input_embeddings().weight
+        inputs = num_layers * embeddings.shape[1] * embeddings.itemsize
+        return ActivationBytes(stored, inputs, _LAYERS_ALIVE * stored // max(1, num_layers))
+
+    @contextmanager
+    def _within_budget(self, num_tokens: int) -> Iterator[None]:
+        """Checkpoint a pass that no split could make small enough, and offload it if need be."""
+        if not torch.is_grad_enabled() or self.activation_checkpointing is False:
+            yield
+            return
+        cost, limit = self.activation_bytes, self._token_budget
+        is_too_long = limit and (
+            num_tokens > _MOST_OF_THE_BUDGET * limit or num_tokens * cost.stored > self._room
+        )
+        with ExitStack() as stack:
+            if is_too_long and not self.activation_checkpointing:
+                stack.enter_context(checkpointed_layers(self.model))
+            is_checkpointed = is_too_long or self.activation_checkpointing
+            if is_checkpointed and num_tokens * (cost.checkpoints + cost.layer) > self._room:
+                # Inside a layer, checkpointing decides what is saved. So these are the inputs.
+                stack.enter_context(torch.autograd.graph.save_on_cpu())
+            yield
 
     def _run_trunk(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         output = self.transformer.base_model(
