@@ -12,6 +12,7 @@ from thinkrl.utils.version import __version__ as __version__
 if TYPE_CHECKING:
     from thinkrl.api import *
     from thinkrl.diagnostics.checking.result import CheckResult
+    from thinkrl.diagnostics.planning.result import Plan
     from thinkrl.peft.export import ExportCheck
     from thinkrl.training.result import TrainResult
     from thinkrl.training.schema import Config
@@ -21,6 +22,7 @@ __all__ = [
     "Config",
     "ExportCheck",
     "InputError",
+    "Plan",
     "StoppedError",
     "ThinkRLError",
     "TrainResult",
@@ -31,6 +33,7 @@ __all__ = [
     "label_steps",
     "load_config",
     "pairs",
+    "plan",
     "reason",
     "report",
     "rubrics",
@@ -42,6 +45,7 @@ _OUTSIDE_API = {
     "CheckResult": "thinkrl.diagnostics.checking.result",
     "Config": "thinkrl.training.schema",
     "ExportCheck": "thinkrl.peft.export",
+    "Plan": "thinkrl.diagnostics.planning.result",
     "TrainResult": "thinkrl.training.result",
 }
 

@@ -12,6 +12,7 @@ from thinkrl.utils.stopping import exit_as_error
 if TYPE_CHECKING:
     from thinkrl.data.records import Episode
     from thinkrl.diagnostics.checking.result import CheckResult
+    from thinkrl.diagnostics.planning.result import Plan
     from thinkrl.peft.export import ExportCheck
     from thinkrl.training.result import TrainResult
     from thinkrl.training.schema import Config
@@ -83,6 +84,34 @@ def check(config: ConfigSource, overrides: Overrides = ()) -> "CheckResult":
     from thinkrl.diagnostics.checking.result import CheckResult
 
     return CheckResult(tuple(rehearse(settings)))
+
+
+def plan(
+    config: ConfigSource,
+    overrides: Overrides = (),
+    *,
+    gpus: int = 1,
+    gpu_memory: float | None = None,
+    prompt_length: int | None = None,
+) -> "Plan":
+    """Tell whether a run fits some hardware, by simulating its largest step on sizes alone.
+
+    Only the model's config is read: no weights and no data. No GPU is needed.
+
+    Args:
+        config: As for `train`.
+        overrides: As for `train`.
+        gpus: The number of cards; 0 for this machine's CPU.
+        gpu_memory: The size of each card as it is sold, in units of 2^30 bytes.
+        prompt_length: The tokens of the longest prompt. By default 256.
+
+    Raises:
+        InputError: The config is not valid, or could not run on any card.
+    """
+    settings = load_config(config, overrides)
+    from thinkrl.diagnostics.planning.api import make_plan
+
+    return make_plan(settings, gpus=gpus, gpu_memory=gpu_memory, prompt_length=prompt_length)
 
 
 def evaluate(

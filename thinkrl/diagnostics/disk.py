@@ -6,11 +6,6 @@ from thinkrl.algorithms.base import Algorithm
 from thinkrl.training.schema import Config
 
 
-def checkpoint_bytes(algorithm: Algorithm[Any]) -> int:
-    """Return the size of the trained weights and the optimiser's state."""
-    return sum(algorithm.engine.saved_bytes())
-
-
 def run_folder_bytes(config: Config, algorithm: Algorithm[Any]) -> int:
     """Return the most that the checkpoints and the saved model take together."""
     train, (weights, state) = config.train, algorithm.engine.saved_bytes()

@@ -6,6 +6,7 @@ COMMANDS = {
     "generate": "thinkrl.scripts.generate",
     "export": "thinkrl.scripts.export",
     "check": "thinkrl.scripts.check",
+    "plan": "thinkrl.scripts.plan",
     "report": "thinkrl.scripts.report",
     "eval": "thinkrl.scripts.evaluate",
     "score": "thinkrl.scripts.score",

@@ -2,6 +2,7 @@
 
 import shlex
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from thinkrl.diagnostics.simulation.card import CONTEXT_BYTES
 from thinkrl.utils.memory import format_bytes
@@ -10,9 +11,16 @@ from thinkrl.utils.memory import format_bytes
 _FRAGMENTATION = 0.05
 
 
-def usable_bytes(gpu_memory: int) -> int:
-    """Return how much of a card tensors can count on."""
-    return int((1 - _FRAGMENTATION) * (gpu_memory - CONTEXT_BYTES))
+class Hardware(NamedTuple):
+    """The number of cards, and the bytes of each; or no cards, and the bytes of the host."""
+
+    gpus: int
+    memory: int
+
+    @property
+    def available(self) -> int:
+        """The bytes that tensors can count on, on one device."""
+        return max(0, int((1 - _FRAGMENTATION) * (self.memory - CONTEXT_BYTES)))
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,8 @@ def _address(tensor: Tensor) -> int:
 class SimulatedCard(Accelerator):
     """An Ampere card or a later one. `thinkrl.diagnostics.simulation.backend.simulate` makes one.
 
-    It never runs out of memory: `peak_memory` shows by how much a real one would.
+    Unless its `meter` gets a limit, it never runs out of memory: `peak_memory` shows by how much a
+    real one would.
 
     Args:
         total_memory: Its size in bytes.
@@ -72,6 +73,8 @@ class SimulatedCard(Accelerator):
 
     Attributes:
         num_syncs: How often the host has waited for it, as `torch.cuda.set_sync_debug_mode` counts.
+        meter: Counts its tensors.
+        host: Counts those that are copied from it to the host.
     """
 
     name = "simulated card"
@@ -81,7 +84,7 @@ class SimulatedCard(Accelerator):
     def __init__(self, total_memory: int, sizes: SizesOnly | None = None) -> None:
         super().__init__(torch.device(NAME, 0))
         self.num_syncs = 0
-        self.meter = Meter(_BLOCK_BYTES)
+        self.meter, self.host = Meter(_BLOCK_BYTES), Meter()
         self._total_memory = total_memory
         self._sizes = sizes or SizesOnly(most_values=2**62)
         self._execute = _compute if sizes is None else partial(sizes.run, compute=_compute)
@@ -136,8 +139,11 @@ class SimulatedCard(Accelerator):
         def lift(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
+            if kwargs.get("device") == _CPU:
+                self.host.count(storage := value.untyped_storage(), storage.nbytes())
+                return value
             if (original := originals.get(id(value))) is None:
-                return value if kwargs.get("device") == _CPU else on_card(value, self.meter)
+                return on_card(value, self.meter)
             is_same = original.shape == value.shape and original.stride() == value.stride()
             return original if is_same else on_card(value, self.meter, into=original)
 

@@ -1,8 +1,9 @@
 """Counting the bytes of live tensors."""
 
+import math
 import weakref
 
-from torch import UntypedStorage
+from torch import OutOfMemoryError, UntypedStorage
 
 
 class Meter:
@@ -14,12 +15,14 @@ class Meter:
     Attributes:
         live: The bytes now.
         peak: The most since `reset_peak`.
+        limit: Beyond this many, an allocation raises torch's `OutOfMemoryError`.
     """
 
     def __init__(self, granularity: int = 1) -> None:
         self._granularity = granularity
         self._sizes: dict[int, int] = {}
         self.live = self.peak = 0
+        self.limit = math.inf
 
     def count(self, storage: UntypedStorage, num_bytes: int) -> None:
         """Note the size of a new storage, or the new size of a known one."""
@@ -28,6 +31,8 @@ class Meter:
         size = num_bytes + -num_bytes % self._granularity
         self.live += size - self._sizes.get(key, 0)
         self._sizes[key], self.peak = size, max(self.peak, self.live)
+        if self.live > self.limit:
+            raise OutOfMemoryError(f"The simulated device ran out of memory, at {self.live} bytes.")
 
     def reset_peak(self) -> None:
         """Start measuring the peak anew."""

@@ -90,7 +90,9 @@ def _normalise(norm: Any, hidden: Tensor) -> Tensor:
         return type(norm).forward(norm, hidden)  # type: ignore[no-any-return]
 
     def run(states: Tensor) -> Tensor:
-        return nn.functional.rms_norm(states, weight.shape, weight, norm.variance_epsilon)
+        # CUDA's autocast would return float32, which quantised layers pass on to all activations.
+        with torch.autocast(states.device.type, enabled=False):
+            return nn.functional.rms_norm(states, weight.shape, weight, norm.variance_epsilon)
 
     return _storing_nothing(run, hidden) if hidden.is_cpu else run(hidden)
 

@@ -67,7 +67,7 @@ class Scores:
         return self.quantities["ranks"]
 
 
-BYTES_PER_FEATURE = 3
+BYTES_PER_FEATURE = 3.5
 """A layer stores about this much for each number that enters or leaves a matmul."""
 
 
@@ -143,7 +143,7 @@ class Policy(nn.Module, ABC):
         :meta private:
         """
         features = sum(sum(weight.shape) for weight in self.parameters() if weight.ndim > 1)
-        return ActivationBytes(BYTES_PER_FEATURE * features, 0, 0)
+        return ActivationBytes(int(BYTES_PER_FEATURE * features), 0, 0)
 
     def prepare(self, batch: Batch, seed: int) -> Batch:
         """Fix, as columns, whatever is random in scoring, such as a diffusion model's masks.

@@ -44,8 +44,10 @@ from thinkrl.utils.memory import is_out_of_memory
 
 # Checkpointing costs a third more time, which a pass that is only just too long is not worth.
 _MOST_OF_THE_BUDGET = 1.25
-# A layer's backward pass holds its activations, and about as much again in their gradients.
-_LAYERS_ALIVE = 2
+# A layer's backward pass holds its activations, and about half as much again in their gradients.
+_LAYERS_ALIVE = 1.5
+# An adapter also stores its layers' inputs in its own precision.
+_WITH_AN_ADAPTER = 1.2
 
 
 class TransformerPolicy(Policy):
@@ -279,16 +281,20 @@ class TransformerPolicy(Policy):
         text = self.model.config.get_text_config()
         visits = getattr(text, "num_experts_per_tok", None) or 1
         # bitsandbytes stores a matrix as one column of bytes, and notes its shape.
-        holders = (getattr(weight, "quant_state", None) or weight for weight in self.parameters())
+        base = (w for w in self.parameters() if not (self.is_adapted and w.requires_grad))
+        holders = (getattr(weight, "quant_state", None) or weight for weight in base)
         features = sum(
             sum(shape[-2:]) * (visits if len(shape) == 3 else 1)
             for shape in (holder.shape for holder in holders)
             if len(shape) > 1 and text.vocab_size not in shape
         )
-        stored, num_layers = BYTES_PER_FEATURE * features, len(checkpointable_layers(self.model))
+        stored = BYTES_PER_FEATURE * features * (_WITH_AN_ADAPTER if self.is_adapted else 1)
+        num_layers = len(checkpointable_layers(self.model))
         embeddings = self.transformer.get_input_embeddings().weight
         inputs = num_layers * embeddings.shape[1] * embeddings.itemsize
-        return ActivationBytes(stored, inputs, _LAYERS_ALIVE * stored // max(1, num_layers))
+        return ActivationBytes(
+            int(stored), inputs, int(_LAYERS_ALIVE * stored / max(1, num_layers))
+        )
 
     @contextmanager
     def _within_budget(self, num_tokens: int) -> Iterator[None]:
