@@ -7,6 +7,10 @@ from transformers import PreTrainedConfig
 from thinkrl.models.attention.interface import UnsupportedLayerError
 from thinkrl.utils.accelerator import accelerator_of
 
+# In half precision, rounding alone can change a token's whole output, on either path: by 130% for
+# one token of SmolLM2-135M. A layer that mixes the rows changes every token after a branch.
+_UNSTABLE_SHARE = 0.05
+
 
 def exact_length(config: PreTrainedConfig) -> int | None:
     """Return the length beyond which the model's rotary frequencies change, if they do.
@@ -29,10 +33,16 @@ def check_paths_agree(actual: Tensor, expected: Tensor, precision: torch.dtype) 
     """Raise an `UnsupportedLayerError` if the paths' outputs differ by more than rounding."""
     if actual.shape != expected.shape:
         raise UnsupportedLayerError("its outputs are not those of its trunk and head")
-    tolerance = 1e-4 if torch.finfo(precision).bits >= 32 else 5e-2
+    is_half = torch.finfo(precision).bits < 32
+    tolerance = 5e-2 if is_half else 1e-4
     if (card := accelerator_of(actual.device)) and card.uses_tf32:
         tolerance = max(tolerance, 1e-2)
-    gap = float((actual.float() - expected.float()).norm() / expected.float().norm())
+    errors = (actual.float() - expected.float()).norm(dim=-1).flatten()
+    if is_half:
+        ranked, count = errors.sort(descending=True).values, int(len(errors) * _UNSTABLE_SHARE)
+        # Multiplying keeps a NaN, which is never rounding.
+        errors = torch.cat([ranked[:count] * 0, ranked[count:]])
+    gap = float(errors.norm() / expected.float().norm())
     if not gap <= tolerance:
         raise UnsupportedLayerError(f"packed and padded outputs differ by {gap:.2%} on a probe")
 
