@@ -5,7 +5,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from thinkrl.algorithms.policy_gradient import PolicyGradient
 from thinkrl.algorithms.policy_gradient_config import Objective, PolicyGradientConfig
 from thinkrl.config.settings import Share
-from thinkrl.engine.base import Beta
+from thinkrl.engine.config import Beta
 
 
 class CISPOConfig(PolicyGradientConfig):

@@ -97,6 +97,14 @@ def test_only_another_optimiser_than_the_default_is_stored_and_none_may_change(c
         train(config, {}, resume=True)
 
 
+def test_the_other_commands_take_the_section(config, tmp_path, cli):
+    config["model"]["dtype"] = "bfloat16"
+    (tmp_path / "lean.yaml").write_text(json.dumps({**config, "optimizer": LEANEST}))
+    for command in (["check", "algorithm.learning_rate=1e-5"], ["generate", "--prompt", "1+1="]):
+        status, output, errors = cli(*command, "--config", tmp_path / "lean.yaml")
+        assert status == 0, output + errors
+
+
 def test_a_bare_name_can_be_extended(config, tmp_path):
     (tmp_path / "base.yaml").write_text(json.dumps({**config, "optimizer": "adamw_8bit"}))
     child = {"extends": tmp_path / "base.yaml", "optimizer": {"weights": "bfloat16"}}
@@ -187,7 +195,7 @@ def test_every_algorithm_trains_in_bfloat16(case, inputs, tmp_path):
 @pytest.mark.integration
 @pytest.mark.slow
 def test_two_ranks_stay_alike_and_resume_identically(inputs, wide_dir, tmp_path):
-    runs, shared = {}, {"model.name": wide_dir, **BFLOAT16}
+    runs, shared = {}, {"model.name": wide_dir, "algorithm.adam_eps": 1e-8, **BFLOAT16}
     for name in SETTINGS:
         for run, folder, steps in ((name, name, 3), ("first", "cut", 1), ("rest", "cut", 3)):
             settings = {**shared, "optimizer": SETTINGS[name], "train.steps": steps}

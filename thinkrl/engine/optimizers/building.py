@@ -58,10 +58,12 @@ class OptimizerFactory:
         """Return the size of the state that an optimiser from `build` will make for a weight."""
         if self.choice.is_default:
             return 2 * weight.nbytes
-        if isinstance(optimizer, ChunkedAdamW):
-            state = optimizer.new_state(weight, "meta")
-        else:
-            state = ImportedOptimizer(self.choice, self.config).state_of(weight)
+        state = (
+            optimizer.new_state(weight, "meta")
+            if isinstance(optimizer, ChunkedAdamW)
+            else ImportedOptimizer(self.choice, self.config).state_of(weight)
+        )
         if state is None:
+            # It would not run on a meta tensor, so it is taken to be like AdamW.
             return 2 * weight.nbytes
         return sum(tensor.nbytes for tensor in tensors_in(state) if tensor.is_meta)

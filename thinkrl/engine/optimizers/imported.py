@@ -86,7 +86,7 @@ def build_optimizer(
     try:
         optimizer: Optimizer = construct(partial(kind, groups), options)
     except InputError as error:
-        raise InputError(f"optimizer: {name}: {error}") from error
+        raise InputError(f"optimizer: {name}, given {', '.join(options)}: {error}") from error
     return optimizer
 
 
