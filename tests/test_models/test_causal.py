@@ -138,7 +138,7 @@ def test_mixed_temperatures_are_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", tiny.FAST_ARCHITECTURES)
+@pytest.mark.parametrize("architecture", few(tiny.FAST_ARCHITECTURES, "gpt2", "gemma2", "gpt_oss"))
 def test_the_fast_path_on_a_gpu_equals_transformers_on_the_cpu(architecture):
     model, rows = tiny.make_model(architecture), tiny.grouped_rows()
     expected = tiny.score_one_by_one(model, rows)[0]

@@ -7,6 +7,7 @@ from thinkrl import InputError
 from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading.devices import choose_dtype
 from thinkrl.models.loading.source import ModelSource
+from thinkrl.utils.accelerator import accelerator_of
 
 
 def open_model(name, **settings):
@@ -67,3 +68,14 @@ def test_faults_name_their_key(tmp_path, model_dir):
         open_model(tmp_path)
     with pytest.raises(InputError, match="tokenizer"):
         open_model(tmp_path / "model")
+
+
+def test_no_kernels_are_fetched_from_the_hub(model_dir):
+    assert not open_model(model_dir, device_map={"": "cpu"}).load(trainable=False).use_kernels
+
+
+def test_torchs_newer_tf32_switch_is_read(monkeypatch):
+    card = accelerator_of(torch.device("cuda:0"))
+    assert not card.uses_tf32
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    assert card.uses_tf32

@@ -200,3 +200,13 @@ def test_what_cannot_work_is_refused_before_the_model_loads(config, overrides, m
     with pytest.raises(InputError, match=message):
         thinkrl.train(config, overrides)
     assert not Path(config["train"]["output_dir"]).exists()
+
+
+def test_quantising_the_base_leaves_the_estimate_of_activations_as_it_is(model_dir):
+    pytest.importorskip("bitsandbytes")
+    source = ModelSource.open(ModelConfig(name=str(model_dir), device="cpu"))
+    lora, qlora = (
+        CausalPolicy(load_for_training(source, config=PeftConfig(method=method))).activation_bytes
+        for method in ("lora", "qlora")
+    )
+    assert lora == qlora

@@ -52,7 +52,8 @@ def build(
     config: Config, model: ModelSource, job: Job, cleanup: ExitStack, open_data: _Open = open_splits
 ) -> tuple[Algorithm[Any], BatchSource]:
     """Check all that can be checked, then load the model. `cleanup` gets what must be closed."""
-    load = algorithm_loader(config, model, job)
+    check_run(config, model, job)
+    load = partial(load_algorithm, config, model, job, *job.plan(config, model))
     if config.is_online:
         return _build_online(config, model, job.ranks, load, cleanup, open_data)
     renderer = example_renderer(config, model)
@@ -63,14 +64,13 @@ def build(
     return algorithm, ExampleSource(examples, algorithm, config.train.batch_size)
 
 
-def algorithm_loader(config: Config, model: ModelSource, job: Job) -> _Load:
-    """Refuse what is known not to work, and return the function that loads the algorithm."""
+def check_run(config: Config, model: ModelSource, job: Job) -> None:
+    """Refuse settings that do not suit the model. No weights are loaded."""
     check_pairing(model, asked_by_run(config, job.strategy))
     check_trainable(
         model, find_algorithm(config.algorithm.name).policy_class.head_kind, config.peft
     )
     config.algorithm.check_model(model)
-    return partial(_load_algorithm, config, model, job, *job.plan(config, model))
 
 
 def bytes_beside(model: ModelSource, others: Sequence[ModelSource]) -> int:
@@ -220,7 +220,7 @@ def _build_runner(
     return cleanup.enter_context(closing(runner))
 
 
-def _load_algorithm(
+def load_algorithm(
     config: Config,
     model: ModelSource,
     job: Job,
@@ -228,6 +228,7 @@ def _load_algorithm(
     device: torch.device,
     workload: Workload,
 ) -> Algorithm[Any]:
+    """Load the models onto `device`, from where the engine that `Job.plan` chose may move them."""
     precision = str(model.compute_dtype).removeprefix("torch.")
     spread = "" if job.strategy == "single" else f" ({job.strategy}, {job.ranks.count} processes)"
     logger.info(f"Loading {config.model.name} on {model.device}{spread}, computing in {precision}.")

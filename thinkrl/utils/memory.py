@@ -11,7 +11,10 @@ from thinkrl.utils.errors import InputError, ThinkRLError
 
 Phase = Literal["loading the model", "sampling or scoring", "updating the weights"]
 
-_FEWER_WEIGHTS = "set optimizer=adamw_8bit, train an adapter (peft.method=lora), or shard with train.distributed=fsdp"
+_FEWER_WEIGHTS = (
+    "set optimizer=adamw_8bit, train an adapter (peft.method=lora), or shard with "
+    "train.distributed=fsdp"
+)
 _ADVICE: dict[Phase, str] = {
     "loading the model": f"To hold fewer weights, {_FEWER_WEIGHTS}.",
     "sampling or scoring": "Lower rollout.max_concurrent or train.max_tokens_per_microbatch; "

@@ -108,7 +108,7 @@ def test_grpo_trains_an_adapter_that_exports_with_its_processor(run, saved, cli,
 
     base = AutoModelForImageTextToText.from_pretrained(saved("idefics3"))
     before = logprobs(base)
-    trained = logprobs(PeftModel.from_pretrained(base, tmp_path / "run/model"))
+    trained = logprobs(PeftModel.from_pretrained(base, tmp_path / "run/model", torch_device="cpu"))
     merged = logprobs(AutoModelForImageTextToText.from_pretrained(tmp_path / "merged"))
     torch.testing.assert_close(merged, trained, atol=1e-4, rtol=0)
     assert (merged - before).abs().max() > 1e-3

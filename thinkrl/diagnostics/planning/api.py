@@ -48,12 +48,7 @@ def make_plan(config: Config, **options: Any) -> Plan:
 
 def _simulate(request: dict[str, Any]) -> list[dict[str, Any]]:
     environment = {k: v for k, v in os.environ.items() if not k.startswith(_LAUNCHERS_VARIABLES)}
-    environment |= {
-        "CUDA_VISIBLE_DEVICES": "",
-        # The threads that load weights would not run on sizes.
-        "HF_DEACTIVATE_ASYNC_LOAD": "1",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
     with TemporaryDirectory() as folder:
         path = Path(folder, "reply.json")
         done = subprocess.run(  # nosec B603
@@ -66,9 +61,8 @@ def _simulate(request: dict[str, Any]) -> list[dict[str, Any]]:
         )
         if not path.exists():
             last_lines = "\n".join(done.stderr.splitlines()[-12:])
-            raise ThinkRLError(
-                f"This run could not be simulated. thinkrl check measures it on a card.\n{last_lines}"
-            )
+            advice = "On a card, thinkrl check measures its memory."
+            raise ThinkRLError(f"This run could not be simulated. {advice}\n{last_lines}")
         reply: str | list[dict[str, Any]] = json.loads(path.read_bytes())
     if isinstance(reply, str):
         raise InputError(reply)

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib import import_module
@@ -20,13 +21,14 @@ from thinkrl.diagnostics.planning.result import Hardware, Usage
 from thinkrl.diagnostics.simulation.backend import simulate
 from thinkrl.diagnostics.simulation.placeholders import HostOnSizes, SizesOnly, placeholder
 from thinkrl.diagnostics.simulation.storages import NAME
+from thinkrl.engine.base import Engine
 from thinkrl.models.compatibility import open_paired
 from thinkrl.models.loading.devices import auto_device
 from thinkrl.models.loading.pretrained_config import stand_in_weights
 from thinkrl.models.loading.source import ModelSource, noting_opened_models
 from thinkrl.models.policies.budget import Workload
 from thinkrl.peft.adapters import usable_length
-from thinkrl.training.building import algorithm_loader, bytes_beside
+from thinkrl.training.building import bytes_beside, check_run, load_algorithm
 from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.job import Job
 from thinkrl.training.schema import Config
@@ -54,6 +56,8 @@ def rehearse(
         overrides: Those that made `config` of the user's. It is then given up once it cannot fit.
     """
     gc.collect()
+    # In transformers' own threads, the weights would be converted for real.
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     stand_in_weights.set(_placeholders)
     auto_device.set(NAME if hardware.gpus else "cpu")
     try:
@@ -88,8 +92,7 @@ class _Rehearsal:
         reserved = bytes_beside(model, _reward_models(config))
         with ExitStack() as on_the_host:
             on_the_host.enter_context(HostOnSizes(self._sizes, self._host))
-            load = algorithm_loader(config, model, self._job)
-            algorithm = load(Workload(self._shape.length, reserved))
+            algorithm = self._load(Workload(self._shape.length, reserved))
             if gpus:
                 # From here on the host's own tensors are small, and following them is slow.
                 on_the_host.close()
@@ -111,6 +114,18 @@ class _Rehearsal:
             host=min(gpus, _PROCESSES_PER_NODE) * own,
             disk=run_folder_bytes(config, algorithm),
             notes=tuple(notes),
+        )
+
+    def _load(self, workload: Workload) -> Algorithm[Any]:
+        check_run(self._config, self._model, self._job)
+        make_engine, device = self._job.plan(self._config, self._model)
+
+        def after_the_probes(*arguments: Any) -> Engine:
+            self._sizes.most_values = _VALUES_IN_PASSES
+            return make_engine(*arguments)
+
+        return load_algorithm(
+            self._config, self._model, self._job, after_the_probes, device, workload
         )
 
     def _update(self, algorithm: Algorithm[Any]) -> int:
@@ -140,7 +155,8 @@ class _Rehearsal:
             f"Simulated, with {shape.num_rows:,} sequences of {shape.prompt_length:,} prompt "
             f"tokens and {shape.completion_length:,} completion tokens a step."
         )
-        yield f"A pass takes up to {max(algorithm.max_tokens_per_microbatch, shape.length):,} tokens."
+        tokens = max(algorithm.max_tokens_per_microbatch, shape.length)
+        yield f"A pass takes up to {tokens:,} tokens."
         if budget.offloads_reference:
             yield "The reference waits on the host between its passes."
         if self._model.processor is not None:

@@ -24,7 +24,7 @@ from thinkrl.diagnostics.simulation.autocast import register_autocast
 from thinkrl.diagnostics.simulation.card import SimulatedCard
 from thinkrl.diagnostics.simulation.kernels import STAND_INS, fused_attention
 from thinkrl.diagnostics.simulation.placeholders import SizesOnly
-from thinkrl.diagnostics.simulation.storages import NAME, clone_storage, set_data
+from thinkrl.diagnostics.simulation.storages import NAME, clone_storage, resize_storage, set_data
 from thinkrl.utils.accelerator import ACCELERATORS
 
 aten = torch.ops.aten
@@ -34,9 +34,12 @@ _WHOLE = ("_to_copy", "clone", "copy_", "convolution", "convolution_backward", "
 
 
 class _DeviceModule(_DummyBackendModule):
-    """`torch.simulated`. Random numbers come from the CPU's generator."""
+    """`torch.simulated`. Its streams and its random numbers are the CPU's."""
 
     card: SimulatedCard
+    Stream, Event = torch.cpu.Stream, torch.cpu.Event
+    current_stream = staticmethod(torch.cpu.current_stream)
+    stream = staticmethod(torch.cpu.stream)
 
     def get_amp_supported_dtype(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
@@ -74,6 +77,7 @@ def _add_device() -> None:
     _setup_privateuseone_for_python_backend(NAME, _MODULE)  # type: ignore[no-untyped-call]
     ACCELERATORS[NAME] = lambda _: _MODULE.card
     torch.UntypedStorage.clone = clone_storage  # type: ignore[method-assign]
+    torch.UntypedStorage.resize_ = resize_storage  # type: ignore[method-assign,assignment]
     torch.Tensor.data = property(torch._C.TensorBase.data.__get__, set_data)  # type: ignore
     # So that `Module.to` sets it, and tied weights stay tied.
     torch._has_compatible_shallow_copy_type = lambda *_: True

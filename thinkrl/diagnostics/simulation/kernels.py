@@ -125,11 +125,14 @@ def fused_attention(
         )
     takes_groups = attn_mask is None and query.dtype in _HALF_PRECISIONS
     is_fused = query.ndim == 4 and key.shape == value.shape and not dropout_p
+    is_fused &= attn_mask is None or not attn_mask.requires_grad
+    states = query, key, value
     if is_fused and (takes_groups or query.shape[1] == key.shape[1]):
-        if attn_mask is None or not attn_mask.requires_grad:
-            return aten._scaled_dot_product_flash_attention_for_cpu(  # type: ignore[no-any-return]
-                query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale
-            )[0]
-    return aten._scaled_dot_product_attention_math(  # type: ignore[no-any-return]
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )[0]
+        # It allocates as CUDA's kernels do, and has a backward pass.
+        kernel = aten._scaled_dot_product_flash_attention_for_cpu
+        output: Tensor = kernel(*states, 0.0, is_causal, attn_mask=attn_mask, scale=scale)[0]
+        return output
+    output, _ = aten._scaled_dot_product_attention_math(
+        *states, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+    return output

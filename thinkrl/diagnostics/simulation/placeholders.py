@@ -23,6 +23,7 @@ aten = torch.ops.aten
 # MAP_NORESERVE, without which Linux refuses a mapping that is larger than its memory.
 _MAP_FLAGS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | (0x4000 if sys.platform == "linux" else 0)
 _INDEX_TYPES = (torch.int64, torch.int32)
+_MATMULS = (aten.mm.default, aten.addmm.default)
 _UNINITIALISED = (aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty)
 
 
@@ -89,10 +90,9 @@ class SizesOnly:
         if not (is_large or any(map(is_placeholder, tensors_in((args, kwargs))))):
             return compute(operator, args, kwargs)
         outputs = self._make_all(results, args, kwargs)
-        if operator in (aten.mm.default, aten.addmm.default):
+        if operator in _MATMULS and not (is_placeholder(outputs) or is_placeholder(args[-2])):
             # The probes of a model follow a NaN through its layers, row by row.
-            if not is_placeholder(outputs) and not is_placeholder(rows := args[-2]):
-                outputs.masked_fill_(rows.isnan().any(1, keepdim=True), torch.nan)
+            outputs.masked_fill_(args[-2].isnan().any(1, keepdim=True), torch.nan)
         return outputs
 
     def skip(self, operator: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

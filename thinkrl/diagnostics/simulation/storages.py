@@ -45,6 +45,15 @@ def clone_storage(storage: UntypedStorage) -> UntypedStorage:
     return as_bytes.set_(storage, 0, (storage.nbytes(),), (1,)).clone().untyped_storage()
 
 
+def resize_storage(storage: UntypedStorage, size: int) -> UntypedStorage:
+    """Stand in for `UntypedStorage.resize_`, with which FSDP frees and regrows gathered weights."""
+    if "meter" not in (own := vars(storage)):
+        return torch._C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined,no-any-return]
+    own["meter"].count(storage, size)
+    own["size"] = lambda: size
+    return storage
+
+
 def set_data(tensor: Tensor, value: Tensor) -> None:
     """Stand in for setting `Tensor.data`, which crosses only between torch's own devices."""
     if tensor.device.type == value.device.type:
@@ -71,6 +80,7 @@ def _card_storage(storage: UntypedStorage, meter: Meter) -> UntypedStorage:
     if known is not None and (known.data_ptr(), known.nbytes()) == (address, size):
         return known
     new = torch._C._construct_storage_from_data_pointer(address, torch.device(NAME, 0), size)
-    vars(new)["on_host"], vars(storage)["on_card"] = storage, weakref.ref(new)
+    vars(new).update(on_host=storage, meter=meter)
+    vars(storage)["on_card"] = weakref.ref(new)
     meter.count(new, size)
     return new  # type: ignore[return-value]

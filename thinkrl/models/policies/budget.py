@@ -17,6 +17,8 @@ _LEAST_ON_A_GPU = 1024
 _SHARE_FOR_ACTIVATIONS = 0.8
 # A run is refused only without room for this share of an estimate, which errs on the high side.
 _SURE_SHARE = 0.5
+# Of the card. An adapter's reference is less, as it shares the base.
+_LEAST_OFFLOADED = 0.01
 
 
 class Workload(NamedTuple):
@@ -93,11 +95,12 @@ class MemoryDemand:
         free, cost = card.free_memory(), self.per_token
         left = free - to_come - self.casts - workload.reserved_bytes
         checkpointed = max(workload.longest, _LEAST_ON_A_GPU) * (cost.layer + cost.checkpoints)
-        offloads = movable > 0 and _SHARE_FOR_ACTIVATIONS * left < checkpointed
+        is_worth_moving = movable > _LEAST_OFFLOADED * card.total_memory()
+        offloads = is_worth_moving and _SHARE_FOR_ACTIVATIONS * left < checkpointed
         left += movable * offloads
         if left < (least := int(_SURE_SHARE * workload.longest * cost.layer)):
             parts = {
-                "the weights": card.allocated_memory() - movable + self.casts,
+                "the weights": card.allocated_memory() - movable * offloads + self.casts,
                 "gradients and the optimiser's state": to_come,
                 "reward models": workload.reserved_bytes,
                 f"the activations of {workload.longest:,} tokens": least,
