@@ -9,7 +9,7 @@ import thinkrl
 from tests import tiny
 from tests.test_rollouts.scripted import make_tokenizer
 from thinkrl.algorithms.base import Algorithm
-from thinkrl.sampling import LocalSampler
+from thinkrl.sampling.local_queue import LocalQueue
 
 CALL = '{"name": "look", "arguments": {}}'
 
@@ -50,12 +50,10 @@ def test_a_tool_task_is_learnt_from_exactly_the_sampled_tokens(
 ):
     sampled, num_second_turns = [], []
 
-    def sample(sampler, requests, original=LocalSampler.sample):
-        traces = original(sampler, requests)
-        sampled.extend(
-            t.token_ids[len(r.prompt_ids) :] for r, t in zip(requests, traces, strict=True)
-        )
-        return traces
+    def submit(queue, request, original=LocalQueue.submit):
+        future = original(queue, request)
+        future.add_done_callback(lambda done: sampled.append(tuple(done.result().completion_ids)))
+        return future
 
     def learn(algorithm, batch, original=Algorithm.learn):
         turns = []
@@ -70,7 +68,7 @@ def test_a_tool_task_is_learnt_from_exactly_the_sampled_tokens(
         sampled.clear()
         return original(algorithm, batch)
 
-    monkeypatch.setattr(LocalSampler, "sample", sample)
+    monkeypatch.setattr(LocalQueue, "submit", submit)
     monkeypatch.setattr(Algorithm, "learn", learn)
     config["model"]["name"], config["data"]["eval"] = str(beginner), None
     config["rewards"] = [looked_it_up]

@@ -20,7 +20,6 @@ from thinkrl.models.attention.layers import TokenMixing, TreeAttention
 from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.attention.tree_recurrence import TreeRecurrence
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
-from thinkrl.sampling.cache import SharedPrefixCache
 
 FAMILIES = [
     *("llama", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "gemma3_text"),
@@ -158,33 +157,6 @@ def test_a_shared_prompt_is_scanned_once(monkeypatch):
     policy.score(Batch.from_mapping(as_rows([[5] * 60 + [n] * 4 for n in range(6, 14)])))
 
     assert scanned == [(1, 60, False), (8, 4, True)]
-
-
-@pytest.fixture
-def caches(monkeypatch):
-    """The number of elements in the KV cache after each prefill."""
-    sizes, add = [], SharedPrefixCache.add_prompts
-
-    def logged(cache, *args):
-        add(cache, *args)
-        sizes.append(sum(s.numel() for x in cache._layers for s in (*x.prompts, *x.completions)))
-
-    monkeypatch.setattr(SharedPrefixCache, "add_prompts", logged)
-    return sizes
-
-
-def test_a_windowed_layers_cache_does_not_grow_beyond_its_window(caches):
-    sampler = make_sampler(tiny.make_model("mistral"), stop_tokens=range(tiny.VOCAB_SIZE))
-    for length in (5, 60):
-        sampler.sample([Request((5,) * length, SamplingParams(max_new_tokens=length))])
-    assert caches[0] == caches[1] > 0
-
-
-def test_keys_that_layers_share_are_stored_once(caches):
-    for count in (2, 0):
-        sampler = make_sampler(tiny.make_model("gemma4_text", num_kv_shared_layers=count))
-        sampler.sample([Request((5, 6), SamplingParams(max_new_tokens=2))])
-    assert 2 * caches[0] == caches[1] > 0
 
 
 def test_a_window_that_only_the_mask_knows_is_kept():

@@ -102,7 +102,8 @@ def test_each_prompt_is_computed_once_and_finished_rows_leave():
 
     prefixes = {r.prompt_ids[: n + 1] for r in requests for n in range(len(r.prompt_ids))}
     num_fed_back = sum(len(trace.completion_ids) - 1 for trace in traces)
-    assert sum(ids.numel() for ids in embedded) == len(prefixes) + num_fed_back
+    # The first pass finds the shapes of the cache.
+    assert sum(ids.numel() for ids in embedded[1:]) == len(prefixes) + num_fed_back
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,7 @@ _UNREAD_ROLLOUT_KEYS = (
     "vllm",
     "max_staleness",
     "max_concurrent",
+    "max_cache_gb",
 )
 # These change what the model is shown, but not the columns by which rows are paired.
 _PROMPT_KEYS = ("system_prompt", "examples", "chat", "chat_template_options")

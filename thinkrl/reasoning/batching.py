@@ -9,6 +9,7 @@ from collections.abc import Generator, Sequence
 from typing import Any, TypeVar
 
 from thinkrl.rewards.steps.base import Solution, StepScorer
+from thinkrl.sampling.queues import keeping_cache
 from thinkrl.sampling.sampler import Request, Sampler
 from thinkrl.utils.errors import InputError
 
@@ -35,16 +36,18 @@ def run_together(
 
     for index in range(len(works)):
         advance(index, None)
-    while needs:
-        for kind in (Request, Solution):
-            asking = {index: need for index, need in needs.items() if isinstance(need[0], kind)}
-            if not asking:
-                continue
-            items = [item for need in asking.values() for item in need]
-            if kind is Solution and scorer is None:
-                raise InputError("This search scores its steps. Set step_scorer.")
-            serve: Any = scorer.score if scorer and kind is Solution else sampler.sample
-            replies = iter(serve(items))
-            for index, need in asking.items():
-                advance(index, [next(replies) for _ in need])
+    # A deeper level goes on from the cache. A resumed command would lack that of earlier problems.
+    with keeping_cache(sampler):
+        while needs:
+            for kind in (Request, Solution):
+                asking = {index: need for index, need in needs.items() if isinstance(need[0], kind)}
+                if not asking:
+                    continue
+                items = [item for need in asking.values() for item in need]
+                if kind is Solution and scorer is None:
+                    raise InputError("This search scores its steps. Set step_scorer.")
+                serve: Any = scorer.score if scorer and kind is Solution else sampler.sample
+                replies = iter(serve(items))
+                for index, need in asking.items():
+                    advance(index, [next(replies) for _ in need])
     return [results[index] for index in range(len(works))]

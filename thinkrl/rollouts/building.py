@@ -38,7 +38,9 @@ def build_rollout(
     if config.method is not None:
         rollout = _CheckedRollout(renderer, config.method)
     elif environment is not None:
-        rollout = ROLLOUT_REGISTRY["multi_turn"](renderer, environment, config.max_turns)
+        rollout = ROLLOUT_REGISTRY["multi_turn"](
+            renderer, environment, config.max_turns, deterministic=config.deterministic
+        )
     else:
         rollout = ROLLOUT_REGISTRY["single_turn"](renderer)
     if budget := config.thinking_budget:

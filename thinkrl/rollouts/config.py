@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from thinkrl.config.components import ComponentConfig
 from thinkrl.environments.base import EnvironmentConfig
@@ -42,6 +42,9 @@ class RolloutConfig(SamplingParams):
     """What the model takes turns with. Without one, it writes one completion."""
     max_turns: PositiveInt = 8
     """With an environment, the most turns of the model. They share `max_new_tokens`."""
+    deterministic: bool = Field(default=True, exclude_if=lambda own: own)
+    """With an environment, turns join the local sampler's batch in an order that repeats exactly.
+    If false, each joins when it is ready, so a slow tool holds up no other episode."""
     thinking_budget: PositiveInt | None = None
     """After this many tokens, reasoning is closed and the final answer is asked for."""
     step_separator: Annotated[str, Field(min_length=1)] = "\n\n"
@@ -56,17 +59,23 @@ class RolloutConfig(SamplingParams):
     """With a server, sample up to this many steps ahead while training. 0 is synchronous."""
     max_concurrent: PositiveInt | None = None
     """The most completions generated at a time. By default 64 on a CPU and 256 on a GPU."""
+    max_cache_gb: PositiveFloat | None = Field(
+        default=None, allow_inf_nan=False, exclude_if=lambda own: own is None
+    )
+    """The most GiB for the local sampler's KV cache. By default it follows the free memory."""
 
     @model_validator(mode="after")
     def _reject_unused_keys(self) -> Self:
         if self.sampler == "local":
             self.reject_unused("unless sampler is vllm", "vllm", "max_staleness")
+        else:
+            self.reject_unused("unless sampler is local", "max_cache_gb", "deterministic")
         if self.method is not None:
             if key := _CHOSEN_BY.get(self.method.import_path):
                 raise ValueError(f"to get '{self.method.name}', set {key} and remove method.")
             self.reject_unused("with a method", "environment", "tree_width")
         if self.environment is None:
-            self.reject_unused("without an environment", "max_turns")
+            self.reject_unused("without an environment", "max_turns", "deterministic")
         else:
             self.reject_unused("with an environment", "tree_width")
         if self.tree_width is not None:

@@ -58,9 +58,14 @@ def load_sampler(model: ModelSource, config: CommandConfig, cleanup: ExitStack) 
     policy = model.family.make_policy(
         load_for_inference(model), model, fast_path=settings.fast_path, compile=settings.compile
     )
-    max_tokens = config.train.max_tokens_per_microbatch
     sampler = build_sampler(
-        policy, model, server, cleanup, max_concurrent=rollout.max_concurrent, max_tokens=max_tokens
+        policy,
+        model,
+        server,
+        cleanup,
+        max_concurrent=rollout.max_concurrent,
+        max_tokens=config.train.max_tokens_per_microbatch,
+        max_cache_gb=rollout.max_cache_gb,
     )
     if server:
         sampler.sync_weights(0)

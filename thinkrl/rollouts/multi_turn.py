@@ -1,9 +1,9 @@
 """The rollout in which the model and an environment take turns."""
 
 import math
-from collections.abc import Callable, Sequence
-from concurrent.futures import wait
-from contextlib import suppress
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,9 +16,10 @@ from thinkrl.data.records import Episode, Message, Task, Trace
 from thinkrl.environments.base import Environment, EnvironmentConfig, Step
 from thinkrl.environments.tools import ToolEnvironment
 from thinkrl.rollouts.base import Groups, Rollout, Seeds, completion_text
+from thinkrl.sampling.queues import RequestQueue, open_queue
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.awaiting import result_of
-from thinkrl.utils.deadlines import DeadlineError, call_on_workers
+from thinkrl.utils.deadlines import DeadlineError, WorkerCalls, call_on_workers
 from thinkrl.utils.errors import InputError, describe_exception
 from thinkrl.utils.limits import MAX_REWARD
 from thinkrl.utils.reasoning import end_of_reasoning
@@ -26,6 +27,8 @@ from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.workers import Worker
 
 _MAX_CONCURRENT_CALLS = 32
+# Waiting sooner would leave tools less time to overlap. Later, a long turn would hold up the rest.
+_STEPPING_PER_SAMPLING = 3
 _SECONDS_TO_CLOSE_ON_A_STOP = 2.0
 
 
@@ -36,31 +39,37 @@ class MultiTurnRollout(Rollout):
     start, and otherwise begins another trace, as where a template drops earlier reasoning.
     `max_new_tokens` is the model's budget for the whole episode. An episode that runs out of
     tokens, turns or context is truncated.
+
+    An episode's environment is stepped as soon as its turn ends, while others decode. Which rows
+    share a pass affects rounding. So if `deterministic`, the next turns join at points that depend
+    only on the tokens, where all steps under way are waited for. Otherwise each joins when ready.
     """
 
     def __init__(
-        self, renderer: PromptRenderer, environment: EnvironmentConfig, max_turns: int
+        self,
+        renderer: PromptRenderer,
+        environment: EnvironmentConfig,
+        max_turns: int,
+        *,
+        deterministic: bool = True,
     ) -> None:
         super().__init__(renderer)
+        self._deterministic = deterministic
         self.make_environment = partial(environment.resolve(), **environment.model_extra or {})
         self.max_turns, self._deadline = max_turns, environment.deadline
 
     def __call__(
         self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
     ) -> Groups:
-        """The next turns of all the episodes are sampled together."""
         groups = [
             [_EpisodeState(self, task, seed, own[0], params) for seed in own]
             for task, own in zip(tasks, seeds, strict=True)
         ]
         states = [state for group in groups for state in group]
         try:
-            self._call_environments(states, _EpisodeState.reset, _EpisodeState.begin)
-            while live := [state for state in states if not state.is_over]:
-                traces = sampler.sample([state.request() for state in live])
-                for state, trace in zip(live, traces, strict=True):
-                    state.add_turn(trace)
-                self._call_environments(live, _EpisodeState.step, _EpisodeState.observe)
+            calls = WorkerCalls(self._deadline, _MAX_CONCURRENT_CALLS)
+            with closing(calls), open_queue(sampler) as queue:
+                self._take_turns(states, queue, calls)
             # The episodes are complete by now, and a fault in cleaning up should not cost a score.
             closings = [(state.worker, state.close) for state in states if not state.is_stuck]
             call_on_workers(closings, self._deadline, _MAX_CONCURRENT_CALLS)
@@ -74,24 +83,34 @@ class MultiTurnRollout(Rollout):
                 state.worker.close()
         return [[state.episode() for state in group] for group in groups]
 
-    def _call_environments(
-        self,
-        states: Sequence["_EpisodeState"],
-        call: Callable[["_EpisodeState"], Any],
-        take_result: Callable[["_EpisodeState", Any], None],
+    def _take_turns(
+        self, states: Sequence["_EpisodeState"], queue: RequestQueue, calls: WorkerCalls
     ) -> None:
         """Results are taken in on this thread, so that one which comes too late changes nothing."""
-        live = [state for state in states if not state.is_over]
-        calls = [(state.worker, partial(call, state)) for state in live]
-        outcomes = call_on_workers(calls, self._deadline, _MAX_CONCURRENT_CALLS)
-        for state, outcome in zip(live, outcomes, strict=True):
-            if (error := outcome.exception()) is not None:
-                state.fail(error)
-                continue
-            try:
-                take_result(state, outcome.result())
-            except Exception as fault:
-                state.fail(fault)
+        is_ordered = self._deterministic and queue.is_repeatable
+        stepping = {state: calls.submit(state.worker, state.reset) for state in states}
+        sampling: dict[_EpisodeState, Future[Trace]] = {}
+        while stepping or sampling:
+            calls.poll()
+            if not is_ordered or len(stepping) >= _STEPPING_PER_SAMPLING * len(sampling):
+                if is_ordered:
+                    calls.finish()
+                for state, outcome in _take_done(stepping):
+                    state.take(outcome)
+                    if not state.is_over:
+                        sampling[state] = queue.submit(state.request())
+            if not queue.step():
+                calls.wait(sampling.values())
+            for state, sampled in _take_done(sampling):
+                state.add_turn(sampled.result())
+                if not state.is_over:
+                    stepping[state] = calls.submit(state.worker, state.step)
+
+
+def _take_done(
+    futures: dict["_EpisodeState", Future[Any]],
+) -> list[tuple["_EpisodeState", Future[Any]]]:
+    return [(state, futures.pop(state)) for state in list(futures) if futures[state].done()]
 
 
 class _EpisodeState:
@@ -130,6 +149,16 @@ class _EpisodeState:
     def reset(self) -> Any:
         self.environment = self.rollout.make_environment()
         return result_of(self.environment.reset(dict(self.task.row.columns), self.group_seed))
+
+    def take(self, outcome: Future[Any]) -> None:
+        """Take in what `reset` or `step` returned or raised."""
+        if (error := outcome.exception()) is not None:
+            self.fail(error)
+            return
+        try:
+            (self.observe if self.num_turns else self.begin)(outcome.result())
+        except Exception as fault:
+            self.fail(fault)
 
     def begin(self, opening: str | None) -> None:
         if opening is not None:

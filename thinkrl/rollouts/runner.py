@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from thinkrl.data.records import Task
 from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.integration.vllm_client import WeightsLostError
-from thinkrl.rollouts.base import Groups, Rollout, Seeds
+from thinkrl.rollouts.base import Groups, Rollout, Seeds, SingleTurnRollout
+from thinkrl.sampling.queues import keeping_cache
 from thinkrl.sampling.sampler import Sampler, SamplingParams
 from thinkrl.utils.logging import logger
 from thinkrl.utils.memory import explaining_memory
@@ -74,7 +75,10 @@ class Runner:
             work = partial(rollout, tasks[own], self.sampler, params, seeds[own])
             # Not as a callback of `ranks`, which would bury the sampler in tracebacks and profiles.
             try:
-                outcome.set_result(unless_stopped(work) if tasks[own] else [])
+                # A resumed run would lack the cache of an earlier rollout, and round otherwise.
+                is_reused = not isinstance(rollout, SingleTurnRollout)
+                with keeping_cache(self.sampler, is_reused=is_reused):
+                    outcome.set_result(unless_stopped(work) if tasks[own] else [])
             except (Exception, SystemExit) as error:
                 outcome.set_exception(error)
             return [

@@ -1,5 +1,6 @@
 """Building the sampler of a policy."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
 from typing import Any
@@ -25,6 +26,7 @@ def build_sampler(
     *,
     max_concurrent: int | None,
     max_tokens: int | None,
+    max_cache_gb: float | None,
     engine: Engine | None = None,
     logprobs: Callable[[Batch], Tensor] | None = None,
 ) -> Sampler:
@@ -34,10 +36,16 @@ def build_sampler(
     policy, and its own `logprobs`. `LocalSampler` and `VLLMSampler` describe the rest.
     """
     if server is None:
+        make_sampler = import_object(model.family.sampler)
+        limits: dict[str, Any] = {"max_concurrent": max_concurrent, "max_tokens": max_tokens}
+        if max_cache_gb is not None:
+            if "max_cache_gb" not in inspect.signature(make_sampler).parameters:
+                raise InputError(
+                    f"{model.family.sampler} has no KV cache to limit. Remove rollout.max_cache_gb."
+                )
+            limits["max_cache_gb"] = max_cache_gb
         with engine.unsharded(policy) if engine else nullcontext(policy) as unsharded:
-            sampler: Sampler = import_object(model.family.sampler)(
-                unsharded, model.tokenizer, max_concurrent=max_concurrent, max_tokens=max_tokens
-            )
+            sampler: Sampler = make_sampler(unsharded, model.tokenizer, **limits)
         return sampler
     if not isinstance(policy, CausalPolicy):
         raise InputError("vLLM serves only causal models. Set rollout.sampler=local.")

@@ -1,28 +1,18 @@
-"""The KV cache and recurrent states of a decoding batch: once per prompt, and once per slot."""
+"""The KV cache and the recurrent states of all sequences, in pages and within a byte budget."""
 
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from numpy.typing import NDArray
+from torch import Tensor
 
-from thinkrl.models.attention.interface import Attention, AttentionOptions
-from thinkrl.models.attention.packing import PrefixTree
-from thinkrl.models.attention.recurrent import Recurrence, RecurrentLayer, States
-from thinkrl.sampling.decode_attention import (
-    DecodeAttention,
-    KeysAndValues,
-    LayerCache,
-    PrefixGroupIndex,
-)
+from thinkrl.models.attention.recurrent import States
+from thinkrl.sampling.cache_layout import CacheLayout, LayerPlace
+from thinkrl.sampling.pages import Page, PagePool
 
-Prompt = tuple[int, ...]
-
-# A GPU's fused attention wants the rows of its mask to start at such multiples.
-ALIGNMENT = 16
+Counts = NDArray[np.int64]
+"""A number of pages for each of `PagedCache.pools`."""
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -30,191 +20,210 @@ def round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 
 
-class _Prefilled(NamedTuple):
-    """A layer's keys and values over a tree of prompts, each `[1, Hkv, N, D]`."""
-
-    keys: Tensor
-    values: Tensor
-    window: int | None
+def next_power_of_two(count: int) -> int:
+    """Return the least one that is no smaller than `count`."""
+    return 1 << max(0, count - 1).bit_length()
 
 
-@dataclass
-class Prefill:
-    """An `Attention` over a tree of prompts that records each layer's keys and values.
+@dataclass(eq=False)
+class Prefix:
+    """What is cached of the first tokens of a sequence.
 
     Attributes:
-        tree: The prompts.
-        attention: What computes the attention.
-        layers: The distinct keys and values so far.
-        sources: For each layer, its entry in `layers`. Some models reuse an earlier layer's.
+        length: How many tokens that is.
+        pages: For each pool of keys and values, the pages by number: token t is in page
+            `t // page_size`. Only full ones are shared. Those that a window has left are gone.
+        state: The recurrent layers' states after the last token.
+        hidden: `[1, hidden]`, the last token's hidden state, if it came from a prefill.
     """
 
-    tree: PrefixTree
-    attention: Attention
-    layers: list[_Prefilled] = field(default_factory=list)
-    sources: list[int] = field(default_factory=list)
-
-    def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
-    ) -> Tensor:
-        reused = (
-            index
-            for index, layer in enumerate(self.layers)
-            if layer.values is value and layer.window == options.window and layer.keys.equal(key)
-        )
-        self.sources.append(next(reused, len(self.layers)))
-        if self.sources[-1] == len(self.layers):
-            self.layers.append(_Prefilled(key, value, options.window))
-        return self.attention(query, key, value, options)
+    length: int
+    pages: list[dict[int, Page]]
+    state: Page | None = None
+    hidden: Tensor | None = None
 
 
-class SharedPrefixCache:
-    """Holds, for each attention layer, the prompts' keys and values and each completion's own.
+class PagedCache:
+    """Holds prefixes. Its pools grow with the tokens in them, and never beyond `max_bytes`.
 
-    The live completions always fill the first slots, so attention reads one dense block. A layer
-    with a window holds no more than that of a prompt, and of a completion.
+    Whatever takes pages must `reserve` them first.
+
+    Attributes:
+        kv_pools: For each window, the keys and values, each `[pages, page_size, Hkv, D]`.
+        state_pool: The recurrent layers' states, if there are any. A page is one sequence's.
+        pools: All of those.
+        num_resizes: How often tensors have been replaced.
     """
 
-    def __init__(self, max_concurrent: int, max_new_tokens: int, device: torch.device) -> None:
-        self.prompts: list[Prompt] = []
-        self.slot_length = round_up(max_new_tokens, ALIGNMENT)
-        self._max_concurrent = max_concurrent
-        self._device = device
-        self._layers: list[LayerCache] = []
-        self._sources: list[int] = []
-
-    def add_prompts(self, prompts: Sequence[Prompt], prefill: Prefill) -> None:
-        """Store the prompts of a finished prefill."""
-        if not self._layers:
-            self._layers = [self._new_layer(*layer) for layer in prefill.layers]
-            self._sources = prefill.sources
-        self.prompts += prompts
-        lengths = torch.tensor([[len(prompt)] for prompt in prompts], device=self._device)
-        for layer, (keys, values, window) in zip(self._layers, prefill.layers, strict=True):
-            width = self._prompt_width(window)
-            first = (lengths - (window or lengths)).clamp(min=0)
-            positions = (first + torch.arange(width, device=self._device)).minimum(lengths - 1)
-            nodes = prefill.tree.nodes.gather(1, positions)
-            keys, values = (
-                torch.cat([_lengthened(old, width), new[0][:, nodes].transpose(0, 1)])
-                for old, new in zip(layer.prompts, (keys, values), strict=True)
-            )
-            layer.prompts = keys, values
-
-    def keep_prompts(self, needed: Collection[Prompt]) -> None:
-        """Forget every other prompt."""
-        kept = [index for index, prompt in enumerate(self.prompts) if prompt in needed]
-        if len(kept) < len(self.prompts):
-            self.prompts = [self.prompts[index] for index in kept]
-            for layer in self._layers:
-                (keys, values), width = layer.prompts, self._prompt_width(layer.window)
-                layer.prompts = keys[kept, :, :width], values[kept, :, :width]
-
-    def move_row(self, source: int, target: int, length: int) -> None:
-        """Move the first `length` states of a completion to another slot."""
-        for states in self._slots():
-            states[target, :, :length] = states[source, :, :length]
-
-    def clear_rows(self, slots: Sequence[int]) -> None:
-        """Zero some slots. A mask hides what an earlier row left, unless that is not finite."""
-        index = torch.tensor(slots, device=self._device)
-        for states in self._slots():
-            states.index_fill_(0, index, 0)
-
-    def group_by_prompt(
-        self, prompts: Sequence[Prompt], num_rows: int, *, in_round_sizes: bool
-    ) -> PrefixGroupIndex:
-        """Group the live slots by their `prompts`, for `attention`. The further rows are idle.
-
-        `in_round_sizes` pads the groups, so that the shapes seldom change.
-        """
-        index = {prompt: number for number, prompt in enumerate(self.prompts)}
-        prompt_of_row = [index[prompt] for prompt in prompts]
-        taken: Counter[int] = Counter()
-        rank_in_group = []
-        for number in prompt_of_row:
-            rank_in_group.append(taken[number])
-            taken[number] += 1
-        group_size = max(taken.values())
-        grid = np.zeros((len(index), round_up(group_size, 16 if in_round_sizes else 1)), np.int64)
-        grid[prompt_of_row, rank_in_group] = np.arange(len(prompts))
-        idle = [0] * (num_rows - len(prompts))
-        parts = (grid, prompt_of_row + idle, rank_in_group + idle, [*map(len, self.prompts)])
-        return PrefixGroupIndex(*(torch.as_tensor(part, device=self._device) for part in parts))
-
-    def attention(self, newest: Tensor, width: int, groups: PrefixGroupIndex) -> Attention:
-        """Return the attention for one forward pass. `DecodeAttention` describes the arguments."""
-        return DecodeAttention([self._layers[i] for i in self._sources], newest, width, groups)
-
-    def _slots(self) -> Iterator[Tensor]:
-        return (states for layer in self._layers for states in layer.completions)
-
-    def _prompt_width(self, window: int | None) -> int:
-        longest = max(map(len, self.prompts), default=0)
-        return round_up(min(longest, window or longest), ALIGNMENT)
-
-    def _new_layer(self, keys: Tensor, values: Tensor, window: int | None) -> LayerCache:
-        def zeros(rows: int, length: int) -> KeysAndValues:
-            k, v = (s.new_zeros(rows, s.shape[1], length, s.shape[3]) for s in (keys, values))
-            return k, v
-
-        length = min(self.slot_length, round_up(window or self.slot_length, ALIGNMENT))
-        return LayerCache(zeros(0, 0), zeros(self._max_concurrent, length), window)
-
-
-def _lengthened(states: Tensor, length: int) -> Tensor:
-    return nn.functional.pad(states, (0, 0, 0, length - states.shape[2]))
-
-
-class RecurrentStates:
-    """Holds the states of each recurrent layer. Its slots are those of `SharedPrefixCache`."""
-
-    def __init__(self, max_concurrent: int) -> None:
-        self._max_concurrent = max_concurrent
-        self._layers: list[States] = []
-        self._after_prompt: dict[Prompt, list[Tensor]] = {}
-
-    def add_prompts(self, prompts: Sequence[Prompt], layers: Sequence[States]) -> None:
-        """Store each layer's states `[P, ...]` after these prompts."""
-        self._layers = self._layers or [
-            {name: s.new_zeros(self._max_concurrent, *s.shape[1:]) for name, s in layer.items()}
-            for layer in layers
+    def __init__(self, layout: CacheLayout, page_size: int, max_bytes: int) -> None:
+        self.layout, self.page_size, self.max_bytes = layout, page_size, max_bytes
+        self.kv_pools = [
+            PagePool([tensor.new_empty(0, page_size, *tensor.shape[1:]) for tensor in tensors])
+            for tensors in layout.keys_and_values
         ]
-        for row, prompt in enumerate(prompts):
-            self._after_prompt[prompt] = [states[row] for states in _tensors(layers)]
+        states = [tensor for layer in layout.states for tensor in layer.values()]
+        self.state_pool = PagePool(states) if states else None
+        self.pools = [*self.kv_pools, *([self.state_pool] if self.state_pool else [])]
+        self.num_resizes = 0
 
-    def keep_prompts(self, needed: Collection[Prompt]) -> None:
-        """Forget every other prompt."""
-        self._after_prompt = {p: s for p, s in self._after_prompt.items() if p in needed}
+    def counts(self, kv_pages: int | Sequence[int] = 0, states: int = 0) -> Counts:
+        """Return so many pages of each pool of keys and values, and so many states."""
+        counts = np.full(len(self.pools), states, dtype=np.int64)
+        counts[: len(self.kv_pools)] = kv_pages
+        return counts
 
-    def start_row(self, slot: int, prompt: Prompt) -> None:
-        """Put a slot into the state after a prompt."""
-        if self._layers:
-            torch._foreach_copy_(self._of_slot(slot), self._after_prompt[prompt])
+    def bytes_of(self, counts: Counts) -> int:
+        """Return the memory of so many pages."""
+        return sum(int(n) * pool.page_bytes for n, pool in zip(counts, self.pools, strict=True))
 
-    def move_row(self, source: int, target: int) -> None:
-        """Move a completion's states to another slot."""
-        if self._layers:
-            torch._foreach_copy_(self._of_slot(target), self._of_slot(source))
+    def has_room(self, counts: Counts) -> bool:
+        """Whether so many more pages are within the budget."""
+        return self.bytes_of(self._used() + counts) <= self.max_bytes
 
-    def recurrence(self) -> Recurrence:
-        """Return the recurrence for one forward pass, which moves each row on by a token."""
-        layers = iter(self._layers)
+    def reserve(self, counts: Counts) -> None:
+        """Grow the pools for so many more pages, for which there must be room."""
+        wanted = self._used() + counts
+        sizes = np.array([pool.capacity for pool in self.pools], dtype=np.int64)
+        if (wanted <= sizes).all():
+            return
+        # Sizes go up in large steps, as each change voids the CUDA graphs.
+        sizes = np.maximum(sizes, [round_up(n, max(1, _quarter(n))) for n in wanted.tolist()])
+        if self.bytes_of(sizes) > self.max_bytes:
+            sizes = wanted * self.max_bytes // self.bytes_of(wanted)
+        changes = zip(self.pools, sizes.tolist(), strict=True)
+        for pool, size in sorted(changes, key=lambda change: change[1] > change[0].capacity):
+            if size != pool.capacity:
+                pool.resize(size)
+        self.num_resizes += 1
 
-        def step(layer: RecurrentLayer, hidden: Tensor) -> Tensor:
-            slots = {name: states[: hidden.shape[1]] for name, states in next(layers).items()}
-            output, after = layer.run(hidden[0, :, None], slots)
-            # The slots stay where they are, for a CUDA graph to find.
-            for name, states in slots.items():
-                if after[name] is not states:
-                    states.copy_(after[name])
-            return output[None, :, 0]
+    def num_pages(self, length: int) -> int:
+        """Return the pages that so many tokens fill."""
+        return -(-length // self.page_size)
 
-        return step
+    def first_visible(self, pool: int, position: int) -> int:
+        """Return the first position that the token at `position` attends to."""
+        window = self.layout.windows[pool]
+        return 0 if window is None else max(0, position + 1 - window)
 
-    def _of_slot(self, slot: int) -> list[Tensor]:
-        return [states[slot] for states in _tensors(self._layers)]
+    def visible_pages(self, pool: int, start: int, stop: int) -> range:
+        """Return the numbers of the pages that the tokens from `start` to `stop` attend to."""
+        return range(self.first_visible(pool, start) // self.page_size, self.num_pages(stop))
+
+    def can_fork(self, prefix: Prefix, length: int) -> bool:
+        """Whether a prefix holds all that is needed to go on from its first `length` tokens."""
+        if self.state_pool and length != prefix.length:
+            return False
+        return all(
+            number in pages
+            for pool, pages in enumerate(prefix.pages)
+            for number in self.visible_pages(pool, length, length)[:1]
+        )
+
+    def empty(self) -> Prefix:
+        """Return a prefix without tokens."""
+        return Prefix(0, [{} for _ in self.kv_pools])
+
+    def fork(self, sources: Sequence[tuple[Prefix, int]]) -> list[Prefix]:
+        """Return the first so many tokens of each prefix. Each takes a page of every pool."""
+        forks = [Prefix(length, []) for _, length in sources]
+        for index, pool in enumerate(self.kv_pools):
+            originals, copies, lengths = [], [], []
+            for fork, (source, length) in zip(forks, sources, strict=True):
+                numbers = self.visible_pages(index, length, length)
+                pages = {number: source.pages[index][number] for number in numbers}
+                last, rest = divmod(length, self.page_size)
+                for number, page in pages.items():
+                    page.num_holders += number != last
+                if last in pages:
+                    originals.append(pages[last])
+                    pages[last] = pool.allocate()
+                    copies.append(pages[last])
+                    lengths.append(rest)
+                fork.pages.append(pages)
+            pool.copy(originals, copies, lengths)
+        if self.state_pool:
+            for fork in forks:
+                fork.state = self.state_pool.allocate()
+            self.state_pool.copy(states_of([source for source, _ in sources]), states_of(forks))
+        return forks
+
+    def share(self, source: Prefix, target: Prefix, count: int) -> None:
+        """Let `target` hold whichever of its first `count` pages `source` has. They are full."""
+        for own, pages in zip(target.pages, source.pages, strict=True):
+            for number in filter(pages.__contains__, range(count)):
+                own[number] = pages[number]
+                own[number].num_holders += 1
+
+    def missing(self, targets: Sequence[tuple[Prefix, int]]) -> Counts:
+        """Return the pages that `extend` would take."""
+        kv_pages = [
+            sum(len(self._missing(pool, *target)) for target in targets)
+            for pool in range(len(self.kv_pools))
+        ]
+        return self.counts(kv_pages, sum(prefix.state is None for prefix, _ in targets))
+
+    def extend(self, targets: Sequence[tuple[Prefix, int]], *, clear: bool = True) -> None:
+        """Give each prefix the pages to reach a length.
+
+        Decoding reads whole pages, so it needs them `clear`. A prefill reads only what it wrote.
+        """
+        for index, pool in enumerate(self.kv_pools):
+            added = []
+            for prefix, length in targets:
+                new = {number: pool.allocate() for number in self._missing(index, prefix, length)}
+                prefix.pages[index] |= new
+                added += new.values()
+            pool.zero(added if clear else [])
+        for prefix, _ in targets:
+            if self.state_pool and prefix.state is None:
+                prefix.state = self.state_pool.allocate()
+
+    def trim(self, prefix: Prefix, length: int) -> None:
+        """Give up the pages that a window has left, and those beyond `length`."""
+        for index, (pool, pages) in enumerate(zip(self.kv_pools, prefix.pages, strict=True)):
+            kept = self.visible_pages(index, prefix.length, length)
+            pool.release([pages.pop(number) for number in list(pages) if number not in kept])
+
+    def release(self, prefix: Prefix) -> None:
+        """Give up all of a prefix's pages."""
+        for pool, pages in zip(self.kv_pools, prefix.pages, strict=True):
+            pool.release(pages.values())
+        if self.state_pool:
+            self.state_pool.release(states_of([prefix]))
+
+    def places(self, pool: int, prefix: Prefix, start: int, stop: int) -> NDArray[np.int64]:
+        """Return where these positions are, among all the tokens of a pool's tensors."""
+        first, offset = divmod(start, self.page_size)
+        pages = [prefix.pages[pool][n].index for n in range(first, self.num_pages(stop))]
+        places = np.array(pages, np.int64)[:, None] * self.page_size + np.arange(self.page_size)
+        return places.ravel()[offset : offset + stop - start]
+
+    def keys_and_values(self, layer: LayerPlace) -> list[Tensor]:
+        """Return a layer's two tensors."""
+        return self.kv_pools[layer.pool].tensors[layer.keys : layer.keys + 2]
+
+    def store(self, layer: LayerPlace, places: Tensor, key: Tensor, value: Tensor) -> None:
+        """Write a layer's keys and values `[1, Hkv, N, D]` to `places` `[N]`."""
+        for pages, new in zip(self.keys_and_values(layer), (key, value), strict=True):
+            pages.flatten(0, 1).index_copy_(0, places, new[0].transpose(0, 1))
+
+    def states(self) -> Iterator[States]:
+        """Yield each recurrent layer's states, `[pages, ...]`."""
+        tensors = iter(self.state_pool.tensors if self.state_pool else ())
+        return ({name: next(tensors) for name in layer} for layer in self.layout.states)
+
+    def _missing(self, pool: int, prefix: Prefix, length: int) -> list[int]:
+        numbers = self.visible_pages(pool, prefix.length, length)
+        return [number for number in numbers if number not in prefix.pages[pool]]
+
+    def _used(self) -> Counts:
+        return np.array([pool.num_used for pool in self.pools], dtype=np.int64)
 
 
-def _tensors(layers: Sequence[States]) -> Iterator[Tensor]:
-    return (states for layer in layers for states in layer.values())
+def states_of(prefixes: Sequence[Prefix]) -> list[Page]:
+    """Return the pages of the prefixes' recurrent states, if the model has any."""
+    return [prefix.state for prefix in prefixes if prefix.state is not None]
+
+
+def _quarter(count: int) -> int:
+    return next_power_of_two(count) // 4

@@ -1,8 +1,6 @@
-"""Attention for one new token a row: over its prompt's shared keys, and over its own."""
+"""Attention for one new token a row, over the pages of the KV cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,126 +11,101 @@ from thinkrl.models.attention.interface import (
     apply_sinks,
     attend_unfused,
 )
+from thinkrl.sampling.cache import PagedCache
+from thinkrl.sampling.page_table import PageTable, Region
 from thinkrl.utils.accelerator import accelerator_of
 
-KeysAndValues = tuple[Tensor, Tensor]
-
-
-@dataclass(eq=False)
-class LayerCache:
-    """One layer's keys and values.
-
-    Attributes:
-        prompts: Each `[P, Hkv, L, D]`, with padding at the end. Under a window, a prompt's last
-            tokens.
-        completions: Each `[slots, Hkv, C, D]`. Token n is at `n % C`, so that under a window the
-            newest replaces one that is out of sight.
-        window: The layer's sliding window.
-    """
-
-    prompts: KeysAndValues
-    completions: KeysAndValues
-    window: int | None
-
-
-class PrefixGroupIndex(NamedTuple):
-    """The rows of a pass, grouped by prompt.
-
-    Attributes:
-        grid: `[P, G]`, the rows of each prompt. It is padded with row 0, which is not read there.
-        prompt_of_row: `[R]`, each row's first index in `grid`.
-        rank_in_group: `[R]`, its second.
-        lengths: `[P]`, of the prompts.
-    """
-
-    grid: Tensor
-    prompt_of_row: Tensor
-    rank_in_group: Tensor
-    lengths: Tensor
-
-
-class _Masks(NamedTuple):
-    """What the layers with one window share in a pass.
-
-    Attributes:
-        places: `[R]`, where each row's newest token goes in its slot.
-        own: `[R, 1, 1, places]`.
-        shared: `[P, 1, 1 or G * H / Hkv, L]`.
-        prompt_bias: `[R, 1, 1, 1]`, minus infinity for a row whose window has left its prompt.
-    """
-
-    places: Tensor
-    own: Tensor
-    shared: Tensor
-    prompt_bias: Tensor | None
+# Finite, even in float16, as a page may have no key in sight and a softmax over none is NaN.
+_MASKED = -3e4
 
 
 class DecodeAttention:
     """The `Attention` of one decoding pass. It stores the new keys, and never waits for the device.
 
+    Each page is read once and in place, by the queries of all the rows that hold it. A softmax over
+    a row's pages is then the pages' softmaxes, merged by log-sum-exp.
+
     Args:
-        layers: The cache of each attention layer, in order. Several may share one.
-        newest: `[R]`, the index in its completion of each row's token.
-        width: Above the largest of those.
-        groups: The rows by prompt.
+        cache: The keys and values.
+        positions: `[R]`, of each row's token.
+        places: For each pool, `[R]`, where that token goes.
+        tables: For each pool, who reads what.
     """
 
     def __init__(
-        self, layers: Sequence[LayerCache], newest: Tensor, width: int, groups: PrefixGroupIndex
+        self,
+        cache: PagedCache,
+        positions: Tensor,
+        places: Sequence[Tensor],
+        tables: Sequence[PageTable],
     ) -> None:
-        self._layers = iter(layers)
-        self._newest, self._width, self._groups = newest, width, groups
-        self._rows = torch.arange(len(newest), device=newest.device)
-        self._masks: dict[tuple[int | None, int], _Masks] = {}
+        self._cache, self._layers = cache, iter(cache.layout.layers)
+        self._positions, self._places, self._tables = positions, places, tables
+        self._masks: dict[tuple[int, int], tuple[list[Tensor], Tensor]] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        layer, (grid, prompt_of_row, rank_in_group, _) = next(self._layers), self._groups
+        layer = next(self._layers)
+        self._cache.store(layer, self._places[layer.pool], key, value)
+        table, stored = self._tables[layer.pool], self._cache.keys_and_values(layer)
+        regions = [region for region in table.regions if len(region.readers)]
         # [R, Hkv, H / Hkv, D]: the query heads that share a key head are rows of one matmul.
         queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
-        if (kind := (layer.window, queries.shape[2])) not in self._masks:
-            self._masks[kind] = self._make_masks(layer, queries.shape[2])
-        masks = self._masks[kind]
-        for states, new in zip(layer.completions, (key, value), strict=True):
-            states[self._rows, :, masks.places] = new[0].transpose(0, 1)
-        keys, values = (states[: len(queries), :, : self._width] for states in layer.completions)
-        output, lse = _attend(queries, keys, values, masks.own, options)
-        # [P, Hkv, G * H / Hkv, D]: so are all the completions of one prompt.
-        grouped = queries[grid].transpose(1, 2).flatten(2, 3)
-        shared_output, shared_lse = (
-            part.unflatten(2, (grid.shape[1], -1))[prompt_of_row, :, rank_in_group]
-            for part in _attend(grouped, *layer.prompts, masks.shared, options)
-        )
-        if masks.prompt_bias is not None:
-            shared_lse = shared_lse + masks.prompt_bias
-        # A softmax over both sets of keys is the two softmaxes, merged by log-sum-exp.
-        output = output.lerp(shared_output, (shared_lse - lse).sigmoid().to(output.dtype))
+        if (kind := (layer.pool, queries.shape[2])) not in self._masks:
+            columns = torch.arange(table.reads.shape[1], device=query.device)
+            padding = additive_mask(columns < table.num_reads[:, None], torch.float32)
+            masks = [self._mask(r, options.window, queries.shape[2], key.dtype) for r in regions]
+            self._masks[kind] = masks, padding[:, :, None, None]
+        masks, padding = self._masks[kind]
+        parts = [
+            _attend_to_region(queries, stored, region, mask, options)
+            for region, mask in zip(regions, masks, strict=True)
+        ]
+        # [R, W, H, D] and [R, W, H, 1].
+        outputs, lse = (_rows(torch.cat(part), table.reads) for part in zip(*parts, strict=True))
+        lse = lse + padding
+        output = outputs.mul_(lse.softmax(1)).sum(1).to(value.dtype)
         if options.sinks is not None:
-            sinks = options.sinks.view(*queries.shape[1:3], 1)
-            output = apply_sinks(output, lse.logaddexp(shared_lse), sinks)
-        return output.flatten(1, 2)[None]
+            output = apply_sinks(output, lse.logsumexp(1), options.sinks[:, None])
+        return output[None]
 
-    def _make_masks(self, layer: LayerCache, heads_per_key: int) -> _Masks:
-        own_keys, device = layer.completions[0], self._newest.device
-        window, capacity, dtype = layer.window, own_keys.shape[2], own_keys.dtype
-        newest, lengths = self._newest[:, None, None, None], self._groups.lengths
-        age = (newest - torch.arange(min(self._width, capacity), device=device)) % capacity
-        own = additive_mask(age <= newest.clamp(max=(window or capacity) - 1), dtype)
-        # How far each stored key lies before the end of its prompt. Padding is below 0.
-        stored = (lengths if window is None else lengths.clamp(max=window))[:, None, None, None]
-        distance = stored - 1 - torch.arange(layer.prompts[0].shape[2], device=device)
-        if window is None:
-            return _Masks(self._newest, own, additive_mask(distance >= 0, dtype), None)
-        reach = window - 1 - self._newest
-        grouped = reach[self._groups.grid][..., None].expand(-1, -1, heads_per_key).flatten(1)
-        # A softmax needs a key, so the last one stays in it, and the bias takes it out.
-        visible = (distance >= 0) & (distance < grouped.clamp(min=1)[:, None, :, None])
-        bias = additive_mask(reach[:, None, None, None] > 0, torch.float32)
-        return _Masks(self._newest % capacity, own, additive_mask(visible, dtype), bias)
+    def _mask(
+        self, region: Region, window: int | None, heads_per_key: int, dtype: torch.dtype
+    ) -> Tensor:
+        """Return `[P, 1, G * H / Hkv, page_size]`."""
+        offsets = torch.arange(self._cache.page_size, device=region.starts.device)
+        age = (self._positions[region.readers] - region.starts[:, None])[:, :, None] - offsets
+        hidden = age < 0 if window is None else (age < 0) | (age >= window)
+        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, _MASKED)
+        return (
+            mask[:, None, :, None].expand(-1, -1, -1, heads_per_key, -1).flatten(2, 3).contiguous()
+        )
 
 
-def _attend(
+def _rows(tensor: Tensor, index: Tensor) -> Tensor:
+    """Return `tensor[index]`, by a kernel that is several times as fast on a CPU."""
+    return tensor.index_select(0, index.flatten()).view(*index.shape, *tensor.shape[1:])
+
+
+def _attend_to_region(
+    queries: Tensor,
+    stored: Sequence[Tensor],
+    region: Region,
+    mask: Tensor,
+    options: AttentionOptions,
+) -> list[Tensor]:
+    """Return the output `[P * G, H, D]` and the log-sum-exp `[P * G, H, 1]` of each read."""
+    (count, width), first = region.readers.shape, len(region.before)
+    keys, values = (pages[first : first + count].transpose(1, 2) for pages in stored)
+    grouped = _rows(queries, region.readers).transpose(1, 2).flatten(2, 3)
+    return [
+        part.unflatten(2, (width, -1)).transpose(1, 2).reshape(count * width, -1, part.shape[3])
+        for part in attend_with_lse(grouped, keys, values, mask, options)
+    ]
+
+
+def attend_with_lse(
     queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, options: AttentionOptions
 ) -> tuple[Tensor, Tensor]:
     """Return attention's output, and the log-sum-exp of its scores."""

@@ -1,30 +1,44 @@
 """Sampling in the trainer's own process, from the very weights that it trains."""
 
-import math
-from collections.abc import Sequence
-from contextlib import nullcontext
-from functools import cached_property
-from typing import Any
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import closing, contextmanager
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.records import Trace
-from thinkrl.models.patching import overridden
+from thinkrl.models.policies.caches import release_before_training
 from thinkrl.models.policies.causal import CausalPolicy
-from thinkrl.models.vision.policy import VisionPolicy
+from thinkrl.sampling.budget import default_cache_bytes, plain_cache_bytes
+from thinkrl.sampling.cache import PagedCache
+from thinkrl.sampling.cache_layout import CacheLayout, find_layout
+from thinkrl.sampling.fingerprint import checksum, settings_of
 from thinkrl.sampling.in_process import InProcessSampler
-from thinkrl.sampling.prepacking import prepacked_linears
+from thinkrl.sampling.local_queue import LocalQueue
+from thinkrl.sampling.padding_probe import Batching, probe_batching
+from thinkrl.sampling.plain import generate_with, plain_batches
+from thinkrl.sampling.prefix_cache import PrefixCache
+from thinkrl.sampling.queues import RequestQueue
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.sampling.shared_prefix import SharedPrefixDecoder
-from thinkrl.sampling.token_sampler import SequenceState, draw_next
-from thinkrl.utils.errors import InputError
+from thinkrl.sampling.token_sampler import SequenceState, TokenSampler
+from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.tokenizer import decode
+
+# Tokens in a page. Attention has a cost for each page, and a row leaves half of its last one empty.
+_CPU_PAGE_SIZE, _GPU_PAGE_SIZE = 32, 128
 
 
 class LocalSampler(InProcessSampler[CausalPolicy]):
     """A `Sampler` that runs the policy itself, on the fast path where the policy takes it.
+
+    There the KV cache outlives a call, so a prompt that goes on from an earlier prompt or
+    completion computes only its new tokens. The cache is dropped when the weights or the adapters
+    change, with or without `sync_weights`, and when the policy scores with gradients.
 
     Args:
         policy: The model.
@@ -32,112 +46,177 @@ class LocalSampler(InProcessSampler[CausalPolicy]):
         stop_tokens: The ids that end a completion, in place of those that the model declares.
         max_concurrent: The most completions in flight. By default it suits the device.
         max_tokens: The most prompt tokens in one forward pass of the fast path. Likewise.
+        max_cache_gb: The most GiB for the KV cache. By default it follows the free memory.
     """
+
+    def __init__(
+        self,
+        policy: CausalPolicy,
+        tokenizer: PreTrainedTokenizerBase,
+        *,
+        stop_tokens: Collection[int] | None = None,
+        max_concurrent: int | None = None,
+        max_tokens: int | None = None,
+        max_cache_gb: float | None = None,
+    ) -> None:
+        super().__init__(
+            policy,
+            tokenizer,
+            stop_tokens=stop_tokens,
+            max_concurrent=max_concurrent,
+            max_tokens=max_tokens,
+        )
+        self._max_cache_gb, self._is_reused = max_cache_gb, True
+        self._prefixes: PrefixCache | None = None
+        self._layout: CacheLayout | None = None
+        self._checksum: Tensor | None = None
+        self._settings: list[object] = []
+        self._lock, self._warn = threading.RLock(), WarnOnce()
+        release_before_training(policy, self)
 
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
         self._check(requests)
-        seqs = [SequenceState(request, self._stop_tokens, self._decode) for request in requests]
-        if not seqs:
+        if not requests:
             return []
-        longest = max(len(r.prompt_ids) + r.params.max_new_tokens for r in requests)
-        with torch.no_grad(), self._policy.running():
-            if self._policy.is_fast_for(longest):
-                self._decode_fast(seqs)
-            else:
-                for batch in self._plain_batches(seqs):
-                    _decode_plain(self._policy, batch)
-        return [seq.to_trace(self._version) for seq in seqs]
+        failed: list[Future[Trace]] = []
+        with self.serving() as queue:
+            futures = [queue.submit(request) for request in requests]
+            for future in futures:
+                future.add_done_callback(lambda done: done.exception() and failed.append(done))
+            while not failed and queue.step():
+                pass
+            return [future.result() for future in failed or futures]
 
-    def _decode(self, token_ids: Sequence[int]) -> str:
-        return decode(self._tokenizer, token_ids)
+    def sync_weights(self, version: int) -> dict[str, float]:
+        """Mark later traces with `version`. The weights are shared, so nothing is copied."""
+        self.release_cache()
+        return super().sync_weights(version)
 
-    def _decode_fast(self, seqs: Sequence[SequenceState]) -> None:
-        policy, num_passes = self._policy, max(s.request.params.max_new_tokens for s in seqs)
-        # Packing costs about as much as it saves in five passes, and cannot be compiled.
-        packs = num_passes >= 8 and not policy.compiles
-        with prepacked_linears(policy.model) if packs else nullcontext():
-            SharedPrefixDecoder(policy, seqs, self._max_concurrent, self._max_tokens).run()
+    def release_cache(self) -> None:
+        """Free the memory of the KV cache."""
+        self._prefixes = self._checksum = None
 
-    def _plain_batches(self, seqs: Sequence[SequenceState]) -> list[list[SequenceState]]:
-        alike: dict[tuple[int, int], list[SequenceState]] = {}
-        for seq in sorted(seqs, key=lambda seq: len(seq.request.prompt_ids)):
-            length = 0 if self._can_pad else len(seq.request.prompt_ids)
-            # With one limit per batch, no finished row is carried beyond the model's context.
-            alike.setdefault((length, seq.request.params.max_new_tokens), []).append(seq)
-        size = self._max_concurrent if self._can_batch else 1
-        return [rows[i : i + size] for rows in alike.values() for i in range(0, len(rows), size)]
+    @contextmanager
+    def serving(self) -> Iterator[RequestQueue]:
+        """Yield a queue that requests join while others decode. The weights must stay as they are.
+
+        :meta private:
+        """
+        with self._lock:
+            if settings_of(self._policy) != self._settings:
+                self._layout = self._prefixes = None
+            queue = LocalQueue(
+                self._policy, self._version, self._start, self._decoder, self._batches
+            )
+            try:
+                with torch.no_grad(), self._policy.running(), closing(queue):
+                    yield queue
+            except BaseException:
+                # A signal or a failed allocation may have come in the middle of a change.
+                self.release_cache()
+                self._settings = []
+                raise
+            if not self._is_reused:
+                self.release_cache()
+            # Taken afterwards, as some modules set attributes in their first pass.
+            self._settings = settings_of(self._policy)
+
+    @contextmanager
+    def keeping_cache(self, *, is_reused: bool = True) -> Iterator[None]:
+        """Begin and end a block without a cache, so that nothing before it affects its rounding.
+
+        Unless the cache `is_reused`, each call frees it, which spares the checksum of the weights.
+
+        :meta private:
+        """
+        self.release_cache()
+        before, self._is_reused = self._is_reused, is_reused
+        try:
+            yield
+        finally:
+            self._is_reused = before
+            self.release_cache()
+
+    def rehearse(
+        self, prompt_length: int, num_prompts: int, group_size: int, completion_length: int
+    ) -> int:
+        """Take the memory that such a step takes at its peak, in a few passes, and free it again.
+
+        Returns:
+            The completions that are in flight then, each at its full length.
+
+        :meta private:
+        """
+        params = SamplingParams(max_new_tokens=completion_length)
+        seq = self._start(Request((0,) * prompt_length, params))
+        with self.keeping_cache(is_reused=False), self.serving():
+            if self._policy.is_fast_for(prompt_length + completion_length):
+                return self._decoder().rehearse(seq, num_prompts, group_size)
+            return self._rehearse_plain([seq] * (num_prompts * group_size))
+
+    def _rehearse_plain(self, seqs: Sequence[SequenceState]) -> int:
+        """`generate` cannot skip ahead, so a tensor stands for the rest of its cache."""
+        policy, request, held = self._policy, seqs[0].request, []
+        batch = next(
+            plain_batches(policy, seqs, self._max_concurrent, self._budget(), can_pad=True)
+        )
+        width = len(request.prompt_ids)
+        rest = plain_cache_bytes(policy, width + request.params.max_new_tokens)
+        rest -= plain_cache_bytes(policy, width)
+
+        def choose(logits: Tensor) -> list[int]:
+            if not held:
+                held.append(logits.new_empty(len(batch) * rest // logits.element_size()))
+            TokenSampler(batch, 1, logits.device).draw(logits)
+            return [0] * len(batch)
+
+        num_tokens = min(2, request.params.max_new_tokens)
+        generate_with(policy, [request.prompt_ids] * len(batch), choose, max_new_tokens=num_tokens)
+        return len(batch)
+
+    def _start(self, request: Request) -> SequenceState:
+        self._check([request])
+        return SequenceState(request, self._stop_tokens, partial(decode, self._tokenizer))
+
+    def _decoder(self) -> SharedPrefixDecoder:
+        policy, earlier = self._policy, self._checksum
+        self._checksum = checksum(policy) if self._is_reused else None
+        if earlier is None or self._checksum is None or not earlier.equal(self._checksum):
+            self._prefixes = None
+        if self._prefixes is None:
+            # Before the first pass, in which autocast makes the copies that the budget allows for.
+            max_bytes = self._budget()
+            self._layout = self._layout or find_layout(policy)
+            page_size = _CPU_PAGE_SIZE if policy.device.type == "cpu" else _GPU_PAGE_SIZE
+            self._prefixes = PrefixCache(PagedCache(self._layout, page_size, max_bytes))
+        return SharedPrefixDecoder(
+            policy,
+            self._prefixes,
+            self._max_concurrent,
+            self._max_tokens,
+            keeps_completions=self._is_reused,
+            when_full=partial(self._note_full_cache, self._prefixes.cache.max_bytes),
+        )
+
+    def _batches(self, seqs: Sequence[SequenceState]) -> Iterator[list[SequenceState]]:
+        max_bytes, (can_batch, can_pad) = self._budget(), self._batching
+        max_rows = self._max_concurrent if can_batch else 1
+        return plain_batches(self._policy, seqs, max_rows, max_bytes, can_pad=can_pad)
 
     @cached_property
-    def _can_pad(self) -> bool:
-        """Left padding disturbs some recurrent models, and adapters with virtual tokens."""
-        return self._is_undisturbed_by((5, 6, 7, 8, 9, 3, 4))
+    def _batching(self) -> Batching:
+        return probe_batching(self._policy)
 
-    @cached_property
-    def _can_batch(self) -> bool:
-        return self._can_pad or self._is_undisturbed_by((5, 6))
+    def _budget(self) -> int:
+        if self._max_cache_gb is not None:
+            return int(self._max_cache_gb * 2**30)
+        return default_cache_bytes(self._policy, self._max_concurrent, self._max_tokens)
 
-    def _is_undisturbed_by(self, other_prompt: tuple[int, ...]) -> bool:
-        params = SamplingParams(max_new_tokens=2, temperature=0)
-        alone, other, beside = (
-            SequenceState(Request(prompt, params), (), self._decode)
-            for prompt in ((3, 4), other_prompt, (3, 4))
-        )
-        _decode_plain(self._policy, [alone])
-        _decode_plain(self._policy, [other, beside])
-        tolerance = 1e-4 if torch.finfo(self._policy.precision).bits >= 32 else 5e-2
-        pairs = zip(alone.logprobs, beside.logprobs, strict=True)
-        return all(math.isclose(a, b, abs_tol=tolerance) for a, b in pairs)
-
-
-def _decode_plain(policy: CausalPolicy, seqs: Sequence[SequenceState]) -> None:
-    """Decode by `generate`, which knows every model's own cache, in a batch for each image prompt.
-
-    It only runs the model, on left-padded rows. Tokens are drawn as on the fast path, and handed
-    back to it as the single possible choice.
-    """
-    alike: dict[object, list[SequenceState]] = {}
-    for seq in seqs:
-        request = seq.request
-        alike.setdefault(request.images and (request.images, request.prompt_ids), []).append(seq)
-    for batch in alike.values():
-        _generate(policy, batch)
-
-
-def _image_inputs(policy: CausalPolicy, seqs: Sequence[SequenceState]) -> dict[str, Tensor]:
-    request = seqs[0].request
-    if not request.images:
-        return {}
-    if not isinstance(policy, VisionPolicy):
-        raise InputError("A request has images, but the model takes only text.")
-    input_ids = torch.tensor([request.prompt_ids] * len(seqs), device=policy.device)
-    return policy.image_inputs(input_ids, request.images)
-
-
-def _generate(policy: CausalPolicy, seqs: Sequence[SequenceState]) -> None:
-    prompts = [list(seq.request.prompt_ids) for seq in seqs]
-    width = max(map(len, prompts))
-    input_ids = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
-    attention_mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-
-    def choose(_: Tensor, logits: Tensor) -> Tensor:
-        live = [row for row, seq in enumerate(seqs) if seq.finish_reason is None]
-        if live:
-            draw_next([seqs[row] for row in live], logits[live])
-        chosen = torch.tensor([[seq.tokens[-1]] for seq in seqs], device=logits.device)
-        return torch.full_like(logits, -torch.inf).scatter_(1, chosen, 0.0)
-
-    def is_finished(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
-        return torch.tensor([s.finish_reason is not None for s in seqs], device=tokens.device)
-
-    # `generate` fills unset options from the model's stored ones, which may hold penalties.
-    with overridden([(policy.transformer, "generation_config", GenerationConfig(pad_token_id=0))]):
-        policy.model.generate(
-            input_ids=torch.tensor(input_ids, device=policy.device),
-            attention_mask=torch.tensor(attention_mask, device=policy.device),
-            max_new_tokens=max(seq.request.params.max_new_tokens for seq in seqs),
-            do_sample=False,
-            use_cache=True,
-            logits_processor=[choose],
-            stopping_criteria=[is_finished],
-            **_image_inputs(policy, seqs),
-        )
+    def _note_full_cache(self, max_bytes: int) -> None:
+        if self._max_cache_gb is None:
+            self._warn(
+                "full",
+                f"The KV cache is full at {max_bytes / 2**30:.3g} GiB, so some completions wait. "
+                "That figure follows the free memory. To repeat this run exactly whatever is free, "
+                "set rollout.max_cache_gb.",
+            )

@@ -30,6 +30,7 @@ class SequenceState:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.finish_reason: FinishReason | None = None
+        self.error: Exception | None = None
         self.rng = np.random.default_rng(request.seed)
         self._stop_tokens = stop_tokens
         self._decode = decode

@@ -44,7 +44,8 @@ class VisionSampler(LocalSampler):
             replace(request, prompt_ids=tuple(prompt), images=())
             for request, prompt in zip(requests, prompts, strict=True)
         ]
-        with torch.no_grad(), self._policy.showing(rows):
+        # In another call, the same virtual ids stand for other images.
+        with self.keeping_cache(is_reused=False), torch.no_grad(), self._policy.showing(rows):
             return super().sample(virtual)
 
 

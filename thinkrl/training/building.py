@@ -188,6 +188,7 @@ def _build_runner(
         cleanup,
         max_concurrent=rollout.max_concurrent,
         max_tokens=config.train.max_tokens_per_microbatch,
+        max_cache_gb=rollout.max_cache_gb,
         engine=engine,
         logprobs=algorithm.logprobs,
     )

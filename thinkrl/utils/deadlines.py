@@ -5,7 +5,8 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -13,7 +14,7 @@ from typing import Any, TypeVar
 
 from thinkrl.utils.errors import StoppedError, ThinkRLError
 from thinkrl.utils.stopping import watch_for_a_stop
-from thinkrl.utils.workers import Interrupted, Worker
+from thinkrl.utils.workers import Interrupted, Worker, fulfil
 
 Result = TypeVar("Result")
 Caller = Callable[[Callable[[], Any]], Any]
@@ -78,44 +79,73 @@ def deadline_for_each(seconds: float) -> Iterator[Caller]:
         yield within
 
 
-def call_on_workers(
-    calls: Sequence[tuple[Worker, Callable[[], Any]]], seconds: float, max_concurrent: int
-) -> list[Future[Any]]:
-    """Make each call on its worker, and return a finished future for each.
+class WorkerCalls:
+    """Makes calls on workers, up to `max_concurrent` at a time, for as long as it is polled.
 
     A call's time runs from its start. One that is late is interrupted, and not waited for.
     """
-    outcomes: list[Future[Any]] = []
-    running: dict[int, float] = {}
-    num_late = 0
-    try:
-        while True:
-            room = max_concurrent - len(running) if num_late < 2 * max_concurrent else 0
-            for worker, call in calls[len(outcomes) : len(outcomes) + room]:
-                running[len(outcomes)] = time.monotonic() + seconds
-                outcomes.append(worker.submit(call))
-            if not running:
-                break
-            wait([outcomes[i] for i in running], min(seconds, _POLL_SECONDS), FIRST_COMPLETED)
-            for index, expiry in list(running.items()):
-                if outcomes[index].done():
-                    del running[index]
-                    num_late = 0
-                elif time.monotonic() >= expiry:
-                    del running[index]
-                    calls[index][0].interrupt()
-                    outcomes[index], num_late = _failed(DeadlineError.after(seconds)), num_late + 1
-    finally:
-        for (worker, _), outcome in zip(calls, outcomes, strict=False):
-            if outcome.running():
+
+    def __init__(self, seconds: float, max_concurrent: int) -> None:
+        self._seconds, self._max_concurrent = seconds, max_concurrent
+        self._queued: deque[tuple[Worker, Callable[[], Any], Future[Any]]] = deque()
+        self._running: dict[Future[Any], tuple[Worker, float, Future[Any]]] = {}
+        self._num_late = 0
+
+    def submit(self, worker: Worker, call: Callable[[], Any]) -> Future[Any]:
+        """Queue a call. Only `poll` finishes its future."""
+        outcome: Future[Any] = Future()
+        self._queued.append((worker, call, outcome))
+        return outcome
+
+    def poll(self) -> None:
+        """Take in the calls that have ended or are late, and start others."""
+        for made, (worker, expiry, outcome) in list(self._running.items()):
+            if made.done():
+                self._num_late = 0
+                fulfil(made.result, outcome)
+            elif time.monotonic() >= expiry:
                 worker.interrupt()
-    return outcomes + [_failed(DeadlineError.skipped(num_late)) for _ in calls[len(outcomes) :]]
+                self._num_late += 1
+                outcome.set_exception(DeadlineError.after(self._seconds))
+            else:
+                continue
+            del self._running[made]
+        if self._num_late < 2 * self._max_concurrent:
+            while self._queued and len(self._running) < self._max_concurrent:
+                worker, call, outcome = self._queued.popleft()
+                expiry = time.monotonic() + self._seconds
+                self._running[worker.submit(call)] = worker, expiry, outcome
+        elif not self._running:
+            while self._queued:
+                self._queued.popleft()[2].set_exception(DeadlineError.skipped(self._num_late))
+            self._num_late = 0
+
+    def wait(self, others: Iterable[Future[Any]] = ()) -> None:
+        """Sleep until a call or one of `others` ends, or it is time to poll."""
+        wait([*self._running, *others], min(self._seconds, _POLL_SECONDS), FIRST_COMPLETED)
+
+    def finish(self) -> None:
+        """Poll until every future is done."""
+        self.poll()
+        while self._running:
+            self.wait()
+            self.poll()
+
+    def close(self) -> None:
+        """Interrupt the calls that are running."""
+        for made, (worker, _, _) in self._running.items():
+            if made.running():
+                worker.interrupt()
 
 
-def _failed(error: Exception) -> Future[Any]:
-    future: Future[Any] = Future()
-    future.set_exception(error)
-    return future
+def call_on_workers(
+    calls: Sequence[tuple[Worker, Callable[[], Any]]], seconds: float, max_concurrent: int
+) -> list[Future[Any]]:
+    """Make each call on its worker, as `WorkerCalls` does, and return their finished futures."""
+    with closing(WorkerCalls(seconds, max_concurrent)) as making:
+        outcomes = [making.submit(worker, call) for worker, call in calls]
+        making.finish()
+    return outcomes
 
 
 def _call_on_a_new_worker(seconds: float, call: Callable[[], Any]) -> Any:

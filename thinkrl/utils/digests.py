@@ -20,6 +20,7 @@ _FREE_KEYS = frozenset(
         "cache",
         "device",
         "device_map",
+        "max_cache_gb",
         "max_concurrent",
         "max_tokens_per_microbatch",
         "retries",

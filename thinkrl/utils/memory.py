@@ -14,8 +14,9 @@ Phase = Literal["loading the model", "sampling or scoring", "updating the weight
 _FEWER_WEIGHTS = "train an adapter (peft.method=lora), or shard with train.distributed=fsdp"
 _ADVICE: dict[Phase, str] = {
     "loading the model": f"To hold fewer weights, {_FEWER_WEIGHTS}.",
-    "sampling or scoring": "Lower rollout.max_concurrent or train.max_tokens_per_microbatch; "
-    "neither changes the result. Or sample on other GPUs, with rollout.sampler=vllm.",
+    "sampling or scoring": "Lower rollout.max_concurrent, rollout.max_cache_gb or "
+    "train.max_tokens_per_microbatch; none changes the result. Or sample on other GPUs, with "
+    "rollout.sampler=vllm.",
     "updating the weights": "Lower train.max_tokens_per_microbatch, or set "
     "train.activation_checkpointing=true; neither changes the result. If the weights and the "
     f"optimiser's state do not fit, {_FEWER_WEIGHTS}.",

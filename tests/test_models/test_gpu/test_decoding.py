@@ -227,8 +227,8 @@ def test_python_runs_only_until_a_pass_is_recorded_unless_it_waits_for_the_devic
 
     traces = sampler.sample(endless_requests())
 
-    # The prefill, a rehearsal and the recording; or the prefill and all 16 passes.
-    assert len(calls) == (17 if waits else 3)
+    # The cache's probe and the prefill. Then a warm-up and the recording, or all 16 passes.
+    assert len(calls) == (18 if waits else 4)
     assert [trace.token_ids for trace in traces] == [trace.token_ids for trace in expected]
 
 

@@ -32,6 +32,7 @@ from thinkrl.models.patching import (
     forwards_replaced,
 )
 from thinkrl.models.policies.base import Policy, Quantity, Scores
+from thinkrl.models.policies.caches import release_caches
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.logging import WarnOnce
 
@@ -196,6 +197,8 @@ class TransformerPolicy(Policy):
 
         :meta private:
         """
+        if torch.is_grad_enabled() and not is_sampling:
+            release_caches(self)
         with ExitStack() as stack:
             stack.enter_context(dropout_off(self.model))
             stack.enter_context(self._autocast())
