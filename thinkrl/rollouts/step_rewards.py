@@ -8,6 +8,7 @@ from thinkrl.rewards.base import Failure
 from thinkrl.rewards.steps.base import Solution, StepScorer
 from thinkrl.rollouts.base import Groups, Rollout, Seeds
 from thinkrl.rollouts.steps import Span, split_steps
+from thinkrl.sampling.queues import keeping_cache
 from thinkrl.sampling.sampler import Sampler, SamplingParams
 from thinkrl.utils.errors import InputError
 
@@ -23,7 +24,9 @@ class StepScoredRollout(Rollout):
         self, tasks: Sequence[Task], sampler: Sampler, params: SamplingParams, seeds: Seeds
     ) -> Groups:
         """An episode that the scorer fails on has failed."""
-        groups = self._inner(tasks, sampler, params, seeds)
+        # The scorer may need the KV cache's memory.
+        with keeping_cache(sampler):
+            groups = self._inner(tasks, sampler, params, seeds)
         episodes = [episode for group in groups for episode in group]
         if any(len(episode.traces) != 1 for episode in episodes):
             raise InputError("step_scorer needs one trace an episode. Remove it or rollout.method.")

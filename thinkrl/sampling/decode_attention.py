@@ -1,9 +1,12 @@
 """Attention for one new token a row, over the pages of the KV cache."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from thinkrl.models.attention.interface import (
     AttentionOptions,
@@ -17,6 +20,20 @@ from thinkrl.utils.accelerator import accelerator_of
 
 # Finite, even in float16, as a page may have no key in sight and a softmax over none is NaN.
 _MASKED = -3e4
+
+
+class _Plan(NamedTuple):
+    """What the layers of one pool share in a pass.
+
+    Attributes:
+        regions: Those with pages, each with its mask `[P, 1, G * H / Hkv, tokens]`.
+        reads: `[R, H, W]`, where each head's results for its row's pages are, in all the regions'.
+        padding: `[R, 1, W]`, minus infinity beyond a row's pages.
+    """
+
+    regions: list[tuple[Region, Tensor]]
+    reads: Tensor
+    padding: Tensor
 
 
 class DecodeAttention:
@@ -41,68 +58,57 @@ class DecodeAttention:
     ) -> None:
         self._cache, self._layers = cache, iter(cache.layout.layers)
         self._positions, self._places, self._tables = positions, places, tables
-        self._masks: dict[tuple[int, int], tuple[list[Tensor], Tensor]] = {}
+        self._plans: dict[tuple[int, int, int], _Plan] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
-        layer = next(self._layers)
+        layer, (_, num_heads, num_rows, _) = next(self._layers), query.shape
         self._cache.store(layer, self._places[layer.pool], key, value)
-        table, stored = self._tables[layer.pool], self._cache.keys_and_values(layer)
-        regions = [region for region in table.regions if len(region.readers)]
-        # [R, Hkv, H / Hkv, D]: the query heads that share a key head are rows of one matmul.
-        queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
-        if (kind := (layer.pool, queries.shape[2])) not in self._masks:
-            columns = torch.arange(table.reads.shape[1], device=query.device)
-            padding = additive_mask(columns < table.num_reads[:, None], torch.float32)
-            masks = [self._mask(r, options.window, queries.shape[2], key.dtype) for r in regions]
-            self._masks[kind] = masks, padding[:, :, None, None]
-        masks, padding = self._masks[kind]
-        parts = [
-            _attend_to_region(queries, stored, region, mask, options)
-            for region, mask in zip(regions, masks, strict=True)
-        ]
-        # [R, W, H, D] and [R, W, H, 1].
-        outputs, lse = (_rows(torch.cat(part), table.reads) for part in zip(*parts, strict=True))
-        lse = lse + padding
-        output = outputs.mul_(lse.softmax(1)).sum(1).to(value.dtype)
-        if options.sinks is not None:
-            output = apply_sinks(output, lse.logsumexp(1), options.sinks[:, None])
-        return output[None]
+        if (kind := (layer.pool, num_heads, key.shape[1])) not in self._plans:
+            self._plans[kind] = self._plan(*kind, key.dtype)
+        plan, stored = self._plans[kind], self._cache.keys_and_values(layer)
+        # [R, H / Hkv, Hkv, D]: the query heads that share a key head are rows of one matmul. The
+        # kernels keep this order of dimensions in memory, so their outputs need no copy.
+        queries = query[0].unflatten(0, (key.shape[1], -1)).permute(2, 1, 0, 3).contiguous()
+        outputs, sums = [], []
+        for region, mask in plan.regions:
+            keys, values = map(region.blocks, stored)
+            grouped = queries.index_select(0, region.readers.flatten())
+            grouped = grouped.view(len(keys), -1, *queries.shape[2:]).transpose(1, 2)
+            output, lse = attend_with_lse(grouped, keys, values, mask, options)
+            outputs.append(output.transpose(1, 2).flatten(0, 2))
+            sums.append(lse.transpose(1, 2).flatten())
+        lse = torch.cat(sums)[plan.reads] + plan.padding
+        # A weighted sum of gathered rows in one kernel, which holds no copy of them.
+        output = embedding_bag(
+            plan.reads.flatten(0, 1),
+            torch.cat(outputs),
+            mode="sum",
+            per_sample_weights=lse.softmax(2).flatten(0, 1).to(outputs[0].dtype),
+        ).view(1, num_rows, num_heads, -1)
+        if options.sinks is None:
+            return output
+        return apply_sinks(output, lse.logsumexp(2, keepdim=True), options.sinks[:, None])
 
-    def _mask(
-        self, region: Region, window: int | None, heads_per_key: int, dtype: torch.dtype
-    ) -> Tensor:
-        """Return `[P, 1, G * H / Hkv, page_size]`."""
-        offsets = torch.arange(self._cache.page_size, device=region.starts.device)
-        age = (self._positions[region.readers] - region.starts[:, None])[:, :, None] - offsets
-        hidden = age < 0 if window is None else (age < 0) | (age >= window)
-        mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, _MASKED)
-        return (
-            mask[:, None, :, None].expand(-1, -1, -1, heads_per_key, -1).flatten(2, 3).contiguous()
-        )
-
-
-def _rows(tensor: Tensor, index: Tensor) -> Tensor:
-    """Return `tensor[index]`, by a kernel that is several times as fast on a CPU."""
-    return tensor.index_select(0, index.flatten()).view(*index.shape, *tensor.shape[1:])
-
-
-def _attend_to_region(
-    queries: Tensor,
-    stored: Sequence[Tensor],
-    region: Region,
-    mask: Tensor,
-    options: AttentionOptions,
-) -> list[Tensor]:
-    """Return the output `[P * G, H, D]` and the log-sum-exp `[P * G, H, 1]` of each read."""
-    (count, width), first = region.readers.shape, len(region.before)
-    keys, values = (pages[first : first + count].transpose(1, 2) for pages in stored)
-    grouped = _rows(queries, region.readers).transpose(1, 2).flatten(2, 3)
-    return [
-        part.unflatten(2, (width, -1)).transpose(1, 2).reshape(count * width, -1, part.shape[3])
-        for part in attend_with_lse(grouped, keys, values, mask, options)
-    ]
+    def _plan(self, pool: int, num_heads: int, num_key_heads: int, dtype: torch.dtype) -> _Plan:
+        table, window = self._tables[pool], self._cache.layout.windows[pool]
+        count = partial(torch.arange, device=self._positions.device)
+        regions = []
+        for region in table.regions:
+            if len(region.readers):
+                newest = self._positions[region.readers] - region.starts[:, None]
+                age = newest[:, None, :, None, None] - count(
+                    region.extent.shape[1] * self._cache.page_size
+                )
+                hidden = age < 0 if window is None else (age < 0) | (age >= window)
+                mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, _MASKED)
+                mask = mask.repeat(1, 1, 1, num_heads // num_key_heads, 1).flatten(2, 3)
+                regions.append((region, mask))
+        heads = count(num_heads).view(-1, num_key_heads).T.flatten()
+        is_read = count(table.reads.shape[1]) < table.num_reads[:, None, None]
+        reads = table.reads[:, None] * num_heads + heads[:, None]
+        return _Plan(regions, reads, additive_mask(is_read, torch.float32))
 
 
 def attend_with_lse(

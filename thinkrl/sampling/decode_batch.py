@@ -51,12 +51,14 @@ class DecodeBatch:
             rows = sorted(rows, key=lambda row: states_of([row])[0].index)
         self.rows = rows
         self._tables: list[Tensor] = []
+        self._num_regions: list[int] = []
         # For each step, the rows' positions, and their places in each pool.
         steps = np.zeros((num_steps, 1 + len(cache.kv_pools), num_rows), np.int64)
         steps[:, 0, : len(rows)] = np.arange(num_steps)[:, None] + [row.length for row in rows]
         for index, pool in enumerate(cache.kv_pools):
             table = arrange_pages(cache, index, rows, num_rows, in_round_sizes=graphs.is_on)
             self._tables += table.tensors()
+            self._num_regions.append(len(table.regions))
             places = [cache.places(index, r, r.length, r.length + num_steps) for r in rows]
             steps[:, 1 + index, : len(rows)] = np.stack(places, axis=1)
             if num_idle:
@@ -88,6 +90,6 @@ class DecodeBatch:
                     states.copy_(after[name])
             return output[None, :, 0]
 
-        tables = [PageTable.take(rest) for _ in places]
+        tables = [PageTable.take(rest, count) for count in self._num_regions]
         attention = DecodeAttention(self._cache, positions, places, tables)
         return self._policy.hidden_states(tokens, positions, TokenMixing(attention, recur))

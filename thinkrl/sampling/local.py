@@ -26,7 +26,7 @@ from thinkrl.sampling.queues import RequestQueue
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.sampling.shared_prefix import SharedPrefixDecoder
 from thinkrl.sampling.token_sampler import SequenceState, TokenSampler
-from thinkrl.utils.logging import WarnOnce
+from thinkrl.utils.logging import logger
 from thinkrl.utils.tokenizer import decode
 
 # Tokens in a page. Attention has a cost for each page, and a row leaves half of its last one empty.
@@ -71,7 +71,7 @@ class LocalSampler(InProcessSampler[CausalPolicy]):
         self._layout: CacheLayout | None = None
         self._checksum: Tensor | None = None
         self._settings: list[object] = []
-        self._lock, self._warn = threading.RLock(), WarnOnce()
+        self._lock, self._has_been_full = threading.RLock(), False
         release_before_training(policy, self)
 
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
@@ -213,10 +213,10 @@ class LocalSampler(InProcessSampler[CausalPolicy]):
         return default_cache_bytes(self._policy, self._max_concurrent, self._max_tokens)
 
     def _note_full_cache(self, max_bytes: int) -> None:
-        if self._max_cache_gb is None:
-            self._warn(
-                "full",
+        if self._max_cache_gb is None and not self._has_been_full:
+            self._has_been_full = True
+            logger.info(
                 f"The KV cache is full at {max_bytes / 2**30:.3g} GiB, so some completions wait. "
                 "That figure follows the free memory. To repeat this run exactly whatever is free, "
-                "set rollout.max_cache_gb.",
+                "set rollout.max_cache_gb."
             )

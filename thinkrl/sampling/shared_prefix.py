@@ -196,6 +196,10 @@ class SharedPrefixDecoder:
             self._cache.trim(row, row.length + _STEPS_AT_A_TIME)
         while self._live:
             num_steps = min(_STEPS_AT_A_TIME, *map(self._room, self._live.values()))
+            if self._interval == 1:
+                # A CPU would lose more by reading pages ahead of need than by a new page table.
+                size = self._cache.page_size
+                num_steps = min(num_steps, *(size - row.length % size for row in self._live))
             targets = [(row, row.length + num_steps) for row in self._live]
             needed = self._cache.missing(targets) + self._spare(len(targets))
             if self._prefixes.make_room(needed):

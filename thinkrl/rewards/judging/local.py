@@ -136,7 +136,9 @@ class LocalJudge(Judge):
             limits = [min(self._max_new_tokens, self._context - len(prompt)) for prompt in fitting]
             params = [SamplingParams(max_new_tokens=limit, temperature=0) for limit in limits]
             requests = list(map(Request, fitting, params))
-            traces = LocalSampler(self._policy, self._tokenizer).sample(requests)
+            sampler = LocalSampler(self._policy, self._tokenizer)
+            with sampler.keeping_cache(is_reused=False):
+                traces = sampler.sample(requests)
             for prompt, trace in zip(fitting, traces, strict=True):
                 self.usage.add_call(len(prompt), len(trace.completion_ids))
                 yield self._read(trace, form)
