@@ -1,10 +1,12 @@
 """Episodes that do not move in lockstep, on the local sampler."""
 
+import random
 import threading
 import time
 
 import pytest
 
+import thinkrl
 from tests import tiny
 from tests.test_sampling.test_cache import assert_as_transformers, count_tokens, make_model
 from tests.test_sampling.test_local import make_sampler
@@ -69,9 +71,8 @@ def test_a_slow_tool_holds_up_only_its_own_episode(wrap, settings):
     assert_as_transformers(model, traces)
 
 
-@pytest.mark.parametrize("architecture", ["gemma3_text", "qwen3_5_text"])
-def test_neither_the_speed_of_tools_nor_an_earlier_rollout_changes_a_bit(architecture):
-    model = make_model(architecture)
+def test_neither_the_speed_of_tools_nor_an_earlier_rollout_changes_a_bit():
+    model = make_model("lfm2")
     sampler, passes = make_sampler(model), count_tokens(model)
     runner, results = Runner(lambda: sampler), []
     sampler.rehearse(2, 1, 1, 2)
@@ -91,6 +92,30 @@ def test_a_long_turn_holds_up_no_other_episode():
     Runner(lambda: sampler).run(request)
     turns = [turn for _, turn in sorted(steps)]
     assert turns != sorted(turns)
+
+
+class Dawdling(Environment):
+    def reset(self, row, seed):
+        return None
+
+    def step(self, message):
+        time.sleep(random.SystemRandom().random() / 100)
+        return Step("no")
+
+
+def test_a_run_with_an_environment_resumes_exactly_even_after_an_evaluation(config, tmp_path):
+    config["rollout"] |= {"environment": Dawdling, "max_turns": 3, "max_new_tokens": 12}
+    config["rollout"] |= {"stop": list("0123456789abcdef"), "max_concurrent": 8}
+    config["train"] |= {"steps": 2, "save_every": 1, "eval_every": 1}
+    whole = thinkrl.train(config, {"train.output_dir": tmp_path / "whole"}, progress=False)
+
+    thinkrl.train(config, {"train.steps": 1}, progress=False)
+    resumed = thinkrl.train(config, resume=True, progress=False)
+
+    assert whole.metrics[-1]["rollout/turns"] > 2
+    assert tiny.without_times(resumed.metrics) == tiny.without_times(whole.metrics)
+    last = "checkpoints/step-000002/tensors-00001-of-00001.safetensors"
+    assert (resumed.output_dir / last).read_bytes() == (whole.output_dir / last).read_bytes()
 
 
 def test_the_new_keys_are_stored_only_when_set_and_refused_where_they_do_nothing():

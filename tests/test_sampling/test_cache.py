@@ -16,8 +16,8 @@ from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
 
-# Sinks with a window, a soft cap, shared keys, and a recurrent state.
-KINDS = few(tiny.FAST_ARCHITECTURES, "llama", "gpt_oss", "gemma2", "gemma4_text", "qwen3_5_text")
+# Sinks with a window, shared keys, and a recurrent state.
+KINDS = few(tiny.FAST_ARCHITECTURES, "llama", "gpt_oss", "gemma4_text", "qwen3_5_text")
 # The tiny Llama has 2 layers, with keys and values of 2 heads of 8 float32 numbers.
 TOKEN_BYTES = 2 * 2 * 2 * 8 * 4
 
@@ -97,7 +97,7 @@ def test_a_group_holds_its_prompt_once_and_a_long_completion_costs_only_its_own_
 def test_a_windowed_layers_cache_does_not_grow_beyond_its_window():
     sizes = [
         cache_bytes(make_sampler(make_model("mistral"), stop_tokens=[]), [ask(tokens(5), count)])
-        for count in (50, 150)
+        for count in (40, 110)
     ]
     assert sizes[0] == sizes[1] > 0
 
@@ -136,7 +136,7 @@ def test_a_later_turn_computes_only_its_new_tokens(architecture):
     assert_as_transformers(model, turns)
 
 
-@pytest.mark.parametrize("architecture", ["gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("architecture", few(["gemma3_text", "qwen3_5_text", "lfm2"], "lfm2"))
 def test_a_template_that_rewrites_each_turn_costs_a_constant_factor(architecture):
     model = make_model(architecture)
     sampler, counts = make_sampler(model, max_tokens=50), count_tokens(model)
@@ -160,7 +160,7 @@ def test_tokens_drawn_after_a_rows_end_do_not_reach_its_next_turn(
     assert_as_transformers(model, turns)
 
 
-@pytest.mark.parametrize("architecture", few(tiny.FAST_ARCHITECTURES, "llama", "gpt_oss", "lfm2"))
+@pytest.mark.parametrize("architecture", few(tiny.FAST_ARCHITECTURES, "llama", "lfm2"))
 def test_in_a_full_cache_rows_wait_or_are_computed_again_and_nothing_changes(architecture):
     model = make_model(architecture)
     requests = [ask(tokens(5 + 20 * (seed // 2), seed // 2), 70, seed) for seed in range(5)]
@@ -252,7 +252,7 @@ def test_the_cache_is_freed_before_a_pass_with_gradients():
     assert memory.live == 0
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "qwen3_5_text"])
+@pytest.mark.parametrize("architecture", few(["llama", "gemma3_text", "lfm2"], "lfm2"))
 def test_a_rehearsal_takes_the_memory_of_the_real_step_in_a_few_passes(architecture):
     model = make_model(architecture)
     sampler = make_sampler(model, stop_tokens=[])

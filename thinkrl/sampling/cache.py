@@ -168,7 +168,7 @@ class PagedCache:
         Decoding reads whole pages, so it needs them `clear`. A prefill reads only what it wrote.
         """
         for index, pool in enumerate(self.kv_pools):
-            added = []
+            added: list[Page] = []
             for prefix, length in targets:
                 new = {number: pool.allocate() for number in self._missing(index, prefix, length)}
                 prefix.pages[index] |= new

@@ -82,7 +82,9 @@ class LocalSampler(InProcessSampler[CausalPolicy]):
         with self.serving() as queue:
             futures = [queue.submit(request) for request in requests]
             for future in futures:
-                future.add_done_callback(lambda done: done.exception() and failed.append(done))
+                future.add_done_callback(
+                    lambda done: failed.append(done) if done.exception() else None
+                )
             while not failed and queue.step():
                 pass
             return [future.result() for future in failed or futures]
@@ -156,7 +158,7 @@ class LocalSampler(InProcessSampler[CausalPolicy]):
 
     def _rehearse_plain(self, seqs: Sequence[SequenceState]) -> int:
         """`generate` cannot skip ahead, so a tensor stands for the rest of its cache."""
-        policy, request, held = self._policy, seqs[0].request, []
+        policy, request, held = self._policy, seqs[0].request, list[Tensor]()
         batch = next(
             plain_batches(policy, seqs, self._max_concurrent, self._budget(), can_pad=True)
         )
@@ -171,7 +173,8 @@ class LocalSampler(InProcessSampler[CausalPolicy]):
             return [0] * len(batch)
 
         num_tokens = min(2, request.params.max_new_tokens)
-        generate_with(policy, [request.prompt_ids] * len(batch), choose, max_new_tokens=num_tokens)
+        prompts = [request.prompt_ids] * len(batch)
+        generate_with(policy, prompts, choose, padding=0, max_new_tokens=num_tokens)
         return len(batch)
 
     def _start(self, request: Request) -> SequenceState:

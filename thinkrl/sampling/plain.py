@@ -82,6 +82,7 @@ def _generate(policy: CausalPolicy, seqs: Sequence[SequenceState]) -> None:
         policy,
         [seq.request.prompt_ids for seq in seqs],
         choose,
+        padding=0,
         max_new_tokens=max(seq.request.params.max_new_tokens for seq in seqs),
         stopping_criteria=[is_finished],
         **_image_inputs(policy, seqs),
@@ -92,7 +93,7 @@ def generate_with(
     policy: CausalPolicy,
     prompts: Sequence[Sequence[int]],
     choose: Callable[[Tensor], list[int]],
-    padding: int = 0,
+    padding: int,
     **options: Any,
 ) -> None:
     """Call `generate` with `options`. `choose` turns logits `[R, vocabulary]` into next tokens."""

@@ -140,6 +140,21 @@ def test_prompts_are_prefilled_by_the_kernel(install):
     torch.testing.assert_close(batch["sampler_logprobs"], expected, atol=2e-4, rtol=0)
 
 
+def test_a_prompt_that_goes_on_from_the_cache_is_prefilled_by_the_kernel(install):
+    calls, model = install(), tiny.make_model("gemma2")
+    sampler = LocalSampler(CausalPolicy(model), tiny.make_tokenizer(), stop_tokens=[])
+    params = SamplingParams(max_new_tokens=4)
+    firsts = sampler.sample([Request(p, params) for p in [(5, 6, 7) * 12, (4, 5) * 20]])
+    calls.clear()
+
+    traces = sampler.sample([Request(t.token_ids + (8,) * n, params) for n, t in enumerate(firsts)])
+
+    assert [call["cu_seqlens_q"].tolist() for call in calls] == [[0, 2, 3]] * 2
+    batch = Batch.from_traces(traces)
+    expected = tiny.score_one_by_one(model, batch)[0]
+    torch.testing.assert_close(batch["sampler_logprobs"], expected, atol=2e-4, rtol=0)
+
+
 def test_many_answers_to_a_long_prompt_take_memory_linear_in_the_pack():
     tree = PrefixTree.build([[0] * 100 + [answer] for answer in range(50)], CPU)
     states = [torch.randn(1, 1, 150, 4, requires_grad=True) for _ in range(3)]
