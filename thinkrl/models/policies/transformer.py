@@ -38,6 +38,7 @@ from thinkrl.models.policies.base import (
     Quantity,
     Scores,
 )
+from thinkrl.models.policies.caches import release_caches
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.memory import is_out_of_memory
@@ -201,6 +202,8 @@ class TransformerPolicy(Policy):
 
         :meta private:
         """
+        if torch.is_grad_enabled() and not is_sampling:
+            release_caches(self)
         with ExitStack() as stack:
             stack.enter_context(dropout_off(self.model))
             stack.enter_context(self._autocast())
