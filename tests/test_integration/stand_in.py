@@ -80,8 +80,14 @@ class Engine:
             "device_config": {"device": self.settings["device"]},
             "cache_config": {"cache_dtype": "auto"},
             "weight_transfer_config": backend and {"backend": backend},
+            "parallel_config": {"worker_extension_cls": self.settings.get("extension", "")},
         }
         return {"vllm_config": config}
+
+    def post_collective_rpc(self, method):
+        if method != "thinkrl_gpu_uuid":
+            raise Refusal(500, f"the worker has no method {method}")
+        return {"results": self.settings["gpus"]}
 
     def get_get_world_size(self):
         return {"world_size": 1}

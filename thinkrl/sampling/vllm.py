@@ -47,7 +47,7 @@ def check_server(
             info = client.info()
         except ThinkRLError as error:
             raise InputError(str(error)) from error
-    choose_bridge(config, info.transport)
+    choose_bridge(config, info)
     if info.logprobs_mode != "processed_logprobs":
         raise InputError(
             f"The vLLM server at {config.url} reports {info.logprobs_mode}, which ignore the "

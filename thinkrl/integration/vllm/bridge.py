@@ -1,9 +1,10 @@
 """The transports that carry weights to vLLM's workers, apart from any group of the trainer's."""
 
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any, Protocol
+from operator import itemgetter
+from typing import Any, ClassVar, Protocol
 from urllib.parse import urlsplit
 
 import torch
@@ -11,12 +12,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from thinkrl.integration.vllm.config import VLLMConfig
+from thinkrl.integration.vllm.info import ServerInfo
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.imports import require_extra
 
 
 class Bridge(Protocol):
-    """A group in which the trainer is rank 0. `join` and `send` block, on any thread."""
+    """A group in which the trainer is rank 0. `join` and `send` block, on any thread.
+
+    Attributes:
+        options: What the workers must be told of the protocol when they join.
+    """
+
+    options: ClassVar[Mapping[str, Any]]
 
     def join(self, listener: socket.socket, world_size: int, timeout: float) -> None:
         """Meet the workers on `listener`, which the bridge takes over."""
@@ -32,16 +40,29 @@ class Bridge(Protocol):
 
 
 class NCCLBridge:
-    """A `Bridge` from GPU to GPU, to the transfer engine that vLLM ships."""
+    """A `Bridge` from GPU to GPU, to the transfer engine that vLLM ships.
 
-    def __init__(self) -> None:
+    Args:
+        server_gpus: The UUIDs of the workers' GPUs.
+    """
+
+    # Unpacked, vLLM makes a broadcast and a call of load_weights for every single tensor.
+    options: ClassVar[Mapping[str, Any]] = {"packed": True}
+
+    def __init__(self, server_gpus: Sequence[str]) -> None:
         if not torch.cuda.is_available():
             raise InputError(
                 "The vLLM server takes weights over NCCL, but the trainer has no GPU. "
                 "Start the server with: thinkrl serve MODEL --transport gloo"
             )
-        require_extra("vllm", extra="vllm")
         self._device = torch.device("cuda", torch.cuda.current_device())
+        if str(torch.cuda.get_device_properties(self._device).uuid) in server_gpus:
+            raise InputError(
+                f"The vLLM server runs on the trainer's own GPU ({self._device}), and NCCL cannot "
+                "connect two processes on one GPU. Give each its own with CUDA_VISIBLE_DEVICES. To "
+                "share this one, stop the server and set rollout.vllm.colocate=true."
+            )
+        require_extra("vllm", extra="vllm")
         self._communicator: Any = None
 
     def join(self, listener: socket.socket, world_size: int, timeout: float) -> None:
@@ -68,12 +89,13 @@ class NCCLBridge:
         return staged
 
     def send(self, tensors: Sequence[Tensor]) -> None:
+        from vllm.distributed.weight_transfer.packed_tensor import packed_nccl_broadcast_producer
+
         torch.cuda.set_device(self._device)
-        # On a stream of its own, a broadcast to a dead server does not hold up training's kernels.
-        stream = torch.cuda.Stream(self._device)
-        for tensor in tensors:
-            self._communicator.broadcast(tensor, src=0, stream=stream)
-        stream.synchronize()
+        # The layout differs between releases, so vLLM packs. It broadcasts on streams of its own,
+        # where a dead server holds up none of training's kernels, and it reads no names.
+        unnamed = (("", tensor) for tensor in tensors)
+        packed_nccl_broadcast_producer(unnamed, self._communicator, 0, itemgetter(1))
 
     def close(self) -> None:
         """It aborts a broadcast that is stuck."""
@@ -84,6 +106,8 @@ class NCCLBridge:
 
 class GlooBridge:
     """A `Bridge` through host memory, to the engine in `plugin`."""
+
+    options: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self) -> None:
         self._group: Any = None
@@ -112,8 +136,9 @@ class GlooBridge:
         self._group = None
 
 
-def choose_bridge(config: VLLMConfig, offered: str | None) -> Bridge:
+def choose_bridge(config: VLLMConfig, info: ServerInfo) -> Bridge:
     """Return a bridge, not yet joined, for the transport that the server offers."""
+    offered = info.transport
     if offered not in ("nccl", "gloo"):
         raise InputError(
             f"The vLLM server at {config.url} takes weights over neither NCCL nor gloo. "
@@ -124,7 +149,7 @@ def choose_bridge(config: VLLMConfig, offered: str | None) -> Bridge:
             f"rollout.vllm.transport is {config.transport}, but the server takes weights over "
             f"{offered}. Remove the key, or start the server with --transport {config.transport}."
         )
-    return NCCLBridge() if offered == "nccl" else GlooBridge()
+    return NCCLBridge(info.gpus) if offered == "nccl" else GlooBridge()
 
 
 def listen(config: VLLMConfig, port: int) -> socket.socket:

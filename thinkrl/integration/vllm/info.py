@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from thinkrl.integration.vllm.connection import Connection
+from thinkrl.integration.vllm.server import NCCL_EXTENSION
 from thinkrl.utils.errors import InputError
 
 
@@ -19,6 +20,7 @@ class ServerInfo:
         is_quantized: Whether it rounds its weights or its cache further.
         transport: How it receives weights, or None if it does not.
         logprobs_mode: vLLM's name for the stage at which log-probs are taken.
+        gpus: The UUIDs of its GPUs, if `thinkrl serve` started it for NCCL.
     """
 
     context_length: int
@@ -27,6 +29,7 @@ class ServerInfo:
     is_quantized: bool
     transport: str | None
     logprobs_mode: str
+    gpus: tuple[str, ...] = ()
 
     @classmethod
     def read(cls, connection: Connection) -> "ServerInfo":
@@ -38,6 +41,10 @@ class ServerInfo:
         served = connection.call("GET /v1/models", phase)["data"][0]
         config = connection.call("GET /server_info?config_format=json", phase)["vllm_config"]
         model, cache = config["model_config"], config["cache_config"]["cache_dtype"]
+        gpus = ()
+        if config["parallel_config"]["worker_extension_cls"] == NCCL_EXTENSION:
+            method = {"method": "thinkrl_gpu_uuid"}
+            gpus = connection.call("POST /collective_rpc", phase, method)["results"]
         return cls(
             context_length=served["max_model_len"],
             device=str(config["device_config"]["device"]),
@@ -45,6 +52,7 @@ class ServerInfo:
             is_quantized=bool(model["quantization"]) or cache not in ("auto", "bfloat16"),
             transport=(config["weight_transfer_config"] or {}).get("backend"),
             logprobs_mode=model["logprobs_mode"],
+            gpus=tuple(gpus),
         )
 
     def check_length(self, length: int) -> None:

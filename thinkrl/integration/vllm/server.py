@@ -12,6 +12,8 @@ from thinkrl.integration.vllm.config import KEY_VARIABLE
 from thinkrl.utils.errors import InputError, suggest
 
 _TRANSPORTS = ("auto", "nccl", "gloo")
+NCCL_EXTENSION = "thinkrl_worker.WorkerExtension"
+_WORKER_EXTENSIONS = {"nccl": NCCL_EXTENSION, "gloo": "thinkrl_gloo.WorkerExtension"}
 _PLUGIN_FOLDER = Path(__file__).with_name("plugin")
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 _MULTI_NODE_FLAGS = {"--nnodes", "--data-parallel-address", "--distributed-executor-backend"}
@@ -55,9 +57,8 @@ def serve(
         "--generation-config": "vllm",
         "--logprobs-mode": "processed_logprobs",
         "--weight-transfer-config": json.dumps({"backend": transport}),
+        "--worker-extension-cls": _WORKER_EXTENSIONS[transport],
     }
-    if transport == "gloo":
-        flags["--worker-extension-cls"] = "thinkrl_gloo.WorkerExtension"
     given = {a.partition("=")[0].partition(".")[0].replace("_", "-") for a in extra}
     _check_flags(given, reserved=[*flags, "--grpc"])
     program = shutil.which(executable)

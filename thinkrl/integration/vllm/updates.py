@@ -117,11 +117,11 @@ class Updater:
     def _attach(self, info: ServerInfo) -> Bridge:
         self._detach()
         config, phase = self._connection.config, "joining the weight bridge"
-        bridge = choose_bridge(config, info.transport)
+        bridge = choose_bridge(config, info)
         world_size = 1 + self._connection.call("GET /get_world_size", phase)["world_size"]
         listener = self._listen()
         address, port = listener.getsockname()
-        place = {"master_address": address, "master_port": port}
+        place = {"master_address": address, "master_port": port, **bridge.options}
         self._exchange(
             "POST /init_weight_transfer_engine",
             f"{phase} at {address}:{port}",
