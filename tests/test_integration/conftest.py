@@ -1,9 +1,12 @@
 import os
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from tests import tiny
+from tests.test_integration.fake_vllm import FakeVLLM
 from tests.test_integration.servers import KEY, RealServer
 from tests.test_integration.stand_in import StandIn
 
@@ -50,3 +53,18 @@ def background():
     pool = ThreadPoolExecutor(8)
     yield pool.submit
     pool.shutdown(wait=False)
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """The folder for temporary files, here and in child processes."""
+    (folder := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+@pytest.fixture
+def fake_vllm(tmp_path, scratch):
+    with closing(FakeVLLM(tmp_path / "bin")) as fake:
+        yield fake

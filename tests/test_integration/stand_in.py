@@ -7,6 +7,10 @@
 - An aborted answer is a 200, and so is one that was cut at the context.
 - The prompts of one request share its seed.
 - The key guards only /v1, unless the server is `guarded`.
+- Asleep, it neither samples nor loads weights, and after level 2 it has lost them. A request to
+  wake is ignored if one of its tags is awake.
+- An adapter is read from a folder. Layers with unknown names are passed over, a request that does
+  not name it gets the base, and the prefix cache knows it only by its path.
 
 It shares no code with ThinkRL.
 """
@@ -42,10 +46,13 @@ class Engine:
         self.settings = settings
         self.config = transformers.AutoConfig.from_pretrained(folder)
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-        self.tensors = load_file(Path(folder) / "model.safetensors")
         self.model_class = getattr(transformers, self.config.architectures[0])
+        if settings.get("load_format") == "dummy":
+            self.tensors = self.model_class(self.config).state_dict()
+        else:
+            self.tensors = load_file(Path(folder) / "model.safetensors")
         if self.config.tie_word_embeddings and settings["device"] == "cpu":
-            embeddings = self.model_class.from_pretrained(folder).get_input_embeddings()
+            embeddings = self.build(self.tensors).get_input_embeddings()
             self.tensors["lm_head.weight"] = embeddings.weight.detach().clone()
             self.config.tie_word_embeddings = False
         self.model = self.build(self.tensors)
@@ -55,6 +62,7 @@ class Engine:
         self.label, self.group, self.received = "default", None, None
         self.is_paused = self.is_broken = False
         self.prefixes, self.running = {}, []
+        self.sleeping_tags, self.adapters = set(), {}
 
     def build(self, tensors):
         dtype = getattr(torch, self.settings["dtype"])
@@ -74,12 +82,13 @@ class Engine:
             "quantization": self.settings.get("quantization"),
             "logprobs_mode": self.settings["logprobs_mode"],
         }
-        backend = self.settings["backend"]
+        backend, rank = self.settings["backend"], self.settings.get("max_lora_rank")
         config = {
             "model_config": model,
             "device_config": {"device": self.settings["device"]},
             "cache_config": {"cache_dtype": "auto"},
             "weight_transfer_config": backend and {"backend": backend},
+            "lora_config": rank and {"max_lora_rank": rank, "target_modules": None},
             "parallel_config": {"worker_extension_cls": self.settings.get("extension", "")},
         }
         return {"vllm_config": config}
@@ -116,6 +125,56 @@ class Engine:
             self.is_paused = False
             self.turn.notify_all()
 
+    def post_sleep(self, level="1"):
+        self.post_pause()
+        if level == "2":
+            self.tensors = {name: torch.zeros_like(t) for name, t in self.tensors.items()}
+            self.rebuild()
+        self.sleeping_tags = {"weights", "kv_cache"}
+
+    def post_wake_up(self, tags=None):
+        self.sleeping_tags -= {tags} if tags else {"weights", "kv_cache"}
+        if not self.sleeping_tags:
+            self.post_resume()
+
+    def need_awake(self, *tags):
+        if self.sleeping_tags & {*tags}:
+            raise Refusal(400, "CUDA error: an illegal memory access was encountered")
+
+    def post_v1_load_lora_adapter(self, lora_name, lora_path, load_inplace=False):
+        self.need_awake("weights")
+        if not (limit := self.settings.get("max_lora_rank")):
+            raise Refusal(404, "Not Found")
+        if lora_name in self.adapters and not load_inplace:
+            raise Refusal(400, "the adapter has already been loaded")
+        config = json.loads((Path(lora_path) / "adapter_config.json").read_text())
+        if config["r"] > limit or not config["target_modules"]:
+            raise Refusal(500, "the rank is greater than max_lora_rank")
+        factors = load_file(Path(lora_path) / "adapter_model.safetensors")
+        deltas = {}
+        for name in self.tensors:
+            layer = self.settings.get("lora_prefix", "base_model.model.") + name[: -len(".weight")]
+            if name.endswith(".weight") and f"{layer}.lora_A.weight" in factors:
+                a, b = (factors[f"{layer}.lora_{letter}.weight"] for letter in "AB")
+                assert len(a) == config["r"]
+                deltas[name] = b @ a * config["lora_alpha"] / config["r"]
+        self.adapters[lora_name] = {"path": lora_path, "deltas": deltas}
+        self.adapt(self.adapters[lora_name])
+        return b"Success"
+
+    def post_v1_unload_lora_adapter(self, lora_name):
+        del self.adapters[lora_name]
+        return b"Success"
+
+    def adapt(self, adapter):
+        sums = {name: self.tensors[name] + delta for name, delta in adapter["deltas"].items()}
+        adapter["model"] = self.build(self.tensors | sums)
+
+    def rebuild(self):
+        self.model = self.build(self.tensors)
+        for adapter in self.adapters.values():
+            self.adapt(adapter)
+
     def post_abort_requests(self):
         with self.turn:
             for request in self.running:
@@ -137,6 +196,7 @@ class Engine:
         self.group = None
 
     def post_start_weight_update(self):
+        self.need_awake("weights")
         if self.received is not None:
             raise Refusal(500, "an update is already active")
         self.received, self.is_broken = {}, True
@@ -160,10 +220,14 @@ class Engine:
             raise Refusal(500, "no update is active")
         lost = {n: t.flip(-1) for n, t in self.tensors.items() if n != "lm_head.weight"}
         self.tensors = self.tensors | lost | received
-        self.model, self.is_broken = self.build(self.tensors), False
+        self.rebuild()
+        self.is_broken = False
         self.label = weight_version or self.label
 
     def post_v1_completions(self, prompt, **options):
+        self.need_awake("weights", "kv_cache")
+        if options.get("model") not in (None, "tiny", *self.adapters):
+            raise Refusal(404, "the model does not exist")
         prompts = prompt if prompt and isinstance(prompt[0], list) else [prompt]
         for tokens in prompts:
             if not 0 < len(tokens) < self.context or max(tokens) >= self.text.vocab_size:
@@ -172,6 +236,7 @@ class Engine:
 
     def complete(self, prompt, options):
         request = {"cache": None, "is_aborted": False, "id": object()}
+        request["adapter"] = options.get("model")
         generator = torch.Generator().manual_seed(options.get("seed") or 0)
         stop_ids = set(options.get("stop_token_ids", ()))
         stop_ids |= set() if options.get("ignore_eos") else {self.text.eos_token_id}
@@ -201,13 +266,15 @@ class Engine:
 
     @torch.no_grad()
     def next_logits(self, tokens, request, salt):
+        adapter = self.adapters.get(request["adapter"], {"model": self.model, "path": None})
+        model = adapter["model"]
         if request["cache"] is None and len(tokens) > BLOCK:
-            key = (None if self.settings["keeps_cache"] else salt, *tokens[:BLOCK])
+            key = (None if self.settings["keeps_cache"] else salt, adapter["path"], *tokens[:BLOCK])
             if key not in self.prefixes:
-                self.prefixes[key] = self.model(torch.tensor([tokens[:BLOCK]])).past_key_values
+                self.prefixes[key] = model(torch.tensor([tokens[:BLOCK]])).past_key_values
             request["cache"] = copy.deepcopy(self.prefixes[key])
         seen = 0 if request["cache"] is None else request["cache"].get_seq_length()
-        output = self.model(torch.tensor([tokens[seen:]]), past_key_values=request["cache"])
+        output = model(torch.tensor([tokens[seen:]]), past_key_values=request["cache"])
         request["cache"] = output.past_key_values
         logits = output.logits[:, -1].float()
         return logits.flip(-1) if self.is_broken else logits
@@ -246,7 +313,8 @@ class Handler(BaseHTTPRequestHandler):
             status, reply = 200, route(**arguments)
         except Exception as error:
             status, reply = getattr(error, "status", 500), {"error": {"message": str(error)}}
-        content = b"" if reply is None else json.dumps(reply).encode()
+        content = b"" if reply is None else reply
+        content = content if isinstance(content, bytes) else json.dumps(content).encode()
         with suppress(OSError):
             self.send_response(status)
             self.send_header("Content-Length", str(len(content)))
@@ -277,7 +345,7 @@ class StandIn:
         settings: How it was started. `keeps_cache` ignores both clearing and salting.
     """
 
-    def __init__(self, folder, *, key=None, guarded=True, **settings):
+    def __init__(self, folder, *, key=None, guarded=True, port=0, **settings):
         self.folder, self.key, self.guarded = folder, key, guarded
         self.settings = {
             "device": "cpu",
@@ -288,7 +356,7 @@ class StandIn:
             "keeps_cache": False,
             **settings,
         }
-        self.before, self.requests, self.port, self.listener = {}, [], 0, None
+        self.before, self.requests, self.port, self.listener = {}, [], port, None
         self.start()
         self.url = f"http://127.0.0.1:{self.port}"
 

@@ -30,7 +30,7 @@ def open_completions(config: EvalConfig, cleanup: ExitStack) -> tuple[Renderer[T
         client = cleanup.enter_context(closing(ChatClient(config.server)))
         return ServerRenderer(config.data), partial(_ask_server, client, params, WarnOnce())
     assert config.model is not None  # nosec B101
-    rollout, runner = open_runner(config.model, config)
+    rollout, runner = open_runner(config.model, config, cleanup)
 
     def complete(tasks: Sequence[Task], seeds: Seeds) -> list[list[Sample]]:
         return [

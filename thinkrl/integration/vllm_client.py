@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Any, Literal, Self, TypeVar
 
 from tenacity import wait_exponential
 from torch import Tensor
 
+from thinkrl.integration.vllm.adapters import ADAPTER_NAME
 from thinkrl.integration.vllm.config import VLLMConfig
 from thinkrl.integration.vllm.connection import Connection, ServerError
 from thinkrl.integration.vllm.info import ServerInfo
-from thinkrl.integration.vllm.updates import Updater, WeightsLostError
+from thinkrl.integration.vllm.process import ServerProcess
+from thinkrl.integration.vllm.updates import Updater, Weights, WeightsLostError
+from thinkrl.peft.lora_factors import Factors
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 
@@ -80,12 +84,20 @@ class VLLMClient:
     Args:
         config: The server and the deadlines. The key is read from VLLM_API_KEY.
         max_concurrent: The most completions that are asked for at a time.
+        process: Internal. The server, if ThinkRL has started it.
     """
 
-    def __init__(self, config: VLLMConfig | None = None, *, max_concurrent: int = 256) -> None:
+    def __init__(
+        self,
+        config: VLLMConfig | None = None,
+        *,
+        max_concurrent: int = 256,
+        process: ServerProcess | None = None,
+    ) -> None:
         self.config = config or VLLMConfig()
-        self._connection = Connection(self.config, max_concurrent)
-        self._updater = Updater(self._connection)
+        self._connection = Connection(self.config, max_concurrent, process)
+        self._updater = Updater(self._connection, process.scratch if process else None)
+        self._sleeping_tags: list[str] = []
         self._info: ServerInfo | None = None
 
     def __enter__(self) -> Self:
@@ -114,7 +126,7 @@ class VLLMClient:
         for prompt in prompts:
             _check(prompt)
         info = self._info or self.info()
-        info.check_length(max(len(p.token_ids) + p.max_new_tokens for p in prompts))
+        info.check_length(max(len(p.token_ids) + p.max_new_tokens for p in prompts), self.config)
         completions: dict[int, Completion] = {}
         self._with_retries(lambda: self._fill(completions, prompts, urgent))
         return [completions[index] for index in range(len(prompts))]
@@ -130,7 +142,58 @@ class VLLMClient:
         Raises:
             ServerError: The update failed. Nothing is sampled until another one succeeds.
         """
-        self._updater.update(tensors, version, self.info())
+        self._updater.update(tensors, None, version, self.info(), is_asleep=self.is_asleep)
+
+    def update_adapter(
+        self, adapter: Factors, base: Iterable[tuple[str, Tensor]] | None, version: int
+    ) -> None:
+        """Like `update_weights`, for a LoRA adapter. Its `base` is needed unless `holds_base`.
+
+        :meta private:
+        """
+        self._updater.update(base, adapter, version, self.info(), is_asleep=self.is_asleep)
+
+    def holds_base(self) -> bool:
+        """Return whether the server has the weights that lie under this client's adapters.
+
+        :meta private:
+        """
+        return self._updater.holds_base()
+
+    def take_weights_as_base(self) -> None:
+        """Count the weights that the server has now as those.
+
+        :meta private:
+        """
+        self._updater.take_weights_as_base()
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether the server needs `wake_up` before it samples.
+
+        :meta private:
+        """
+        return bool(self._sleeping_tags)
+
+    def sleep(self) -> None:
+        """Have the server drop its KV cache, and move its weights to the host.
+
+        :meta private:
+        """
+        # Level 2 would drop the weights too, and each further rollout of a step would resend them.
+        self._with_retries(lambda: self._connection.call("POST /sleep?level=1", "falling asleep"))
+        self._sleeping_tags = ["weights", "kv_cache"]
+
+    def wake_up(self, *, with_cache: bool) -> None:
+        """Have the server take its memory back. Without the cache, it can only be sent weights.
+
+        :meta private:
+        """
+        # vLLM ignores a whole request if one of its tags is awake.
+        for tag in [tag for tag in self._sleeping_tags if with_cache or tag == "weights"]:
+            route = f"POST /wake_up?tags={tag}"
+            self._with_retries(partial(self._connection.call, route, "waking up"))
+            self._sleeping_tags.remove(tag)
 
     def close(self) -> None:
         """Leave the server. Calls that are waiting on other threads end with an error."""
@@ -158,7 +221,7 @@ class VLLMClient:
             index: connection.submit(
                 "POST /v1/completions",
                 "sampling",
-                _body(prompt, weights.label),
+                _body(prompt, weights),
                 timeout=self.config.sample_timeout,
                 queued=not urgent,
             )
@@ -170,6 +233,10 @@ class VLLMClient:
             connection.wait(replies.values(), "sampling")
         except ServerError as error:
             failure = error
+        except InputError:
+            # A server that has just restarted refuses the adapter's name.
+            if self._updater.current().era == weights.era:
+                raise
         # A restart can fall between two requests, and a restarted server answers without a fault.
         if self._updater.current().era != weights.era:
             raise ServerError(f"{connection.name} lost its weights for a time while sampling.")
@@ -196,8 +263,9 @@ def _check(prompt: Prompt) -> None:
         )
 
 
-def _body(prompt: Prompt, weights_label: str) -> dict[str, Any]:
+def _body(prompt: Prompt, weights: Weights) -> dict[str, Any]:
     return {
+        **({"model": ADAPTER_NAME} if weights.has_adapter else {}),
         "prompt": list(prompt.token_ids),
         "max_tokens": prompt.max_new_tokens,
         "temperature": prompt.temperature,
@@ -213,5 +281,5 @@ def _body(prompt: Prompt, weights_label: str) -> dict[str, Any]:
         "spaces_between_special_tokens": False,
         "logprobs": 0,
         **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), True),
-        "cache_salt": weights_label,
+        "cache_salt": weights.label,
     }

@@ -87,9 +87,20 @@ def merged_tensors(
         with_tied_head: Also yield a head that is tied to the embeddings, which checkpoints omit.
     """
     check_mergeable(model)
+    yield from _checkpoint_tensors(model, whole, with_tied_head, merge=True)
+
+
+def base_tensors(model: PreTrainedModel, *, whole: Whole, with_tied_head: bool) -> NamedTensors:
+    """Like `merged_tensors`, but without the adapter. A quantised base comes dequantised."""
+    return _checkpoint_tensors(model, whole, with_tied_head, merge=False)
+
+
+def _checkpoint_tensors(
+    model: PreTrainedModel, whole: Whole, with_tied_head: bool, *, merge: bool
+) -> NamedTensors:
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     omitted = None if with_tied_head else _tied_head(base)
-    tensors = (item for item in _walk(base, "", whole) if item[0] != omitted)
+    tensors = (item for item in _walk(base, "", whole, merge) if item[0] != omitted)
     # A conversion may fuse several tensors, but only within a layer.
     for _, layer in groupby(tensors, key=lambda item: _layer_of(item[0])):
         yield from revert_weight_conversion(base, dict(layer)).items()
@@ -132,13 +143,16 @@ def _is_adapted(module: nn.Module) -> bool:
     return hasattr(module, "base_layer")
 
 
-def _walk(module: Any, prefix: str, whole: Whole) -> NamedTensors:
+def _walk(module: Any, prefix: str, whole: Whole, merge: bool) -> NamedTensors:
     if _is_adapted(module):
-        yield from _walk(_merged_copy(module, whole), prefix, identity)
+        if merge:
+            yield from _walk(_merged_copy(module, whole), prefix, identity, merge)
+        else:
+            yield from _walk(module.base_layer, prefix, whole, merge)
         return
     if hasattr(module, "original_module"):
         # peft trains a full copy of such a module, beside the original.
-        yield from _walk(module.modules_to_save[module.active_adapters[0]], prefix, whole)
+        yield from _walk(module.modules_to_save[module.active_adapters[0]], prefix, whole, merge)
         return
     for name, parameter in module.named_parameters(recurse=False):
         yield prefix + name, _read(parameter, whole)
@@ -146,7 +160,7 @@ def _walk(module: Any, prefix: str, whole: Whole) -> NamedTensors:
         if name not in module._non_persistent_buffers_set:
             yield prefix + name, buffer
     for name, child in module.named_children():
-        yield from _walk(child, f"{prefix}{name}.", whole)
+        yield from _walk(child, f"{prefix}{name}.", whole, merge)
 
 
 @torch.no_grad()

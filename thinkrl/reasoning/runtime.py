@@ -74,7 +74,7 @@ class ReasoningConfig(CommandConfig):
 def open_search(config: ReasoningConfig, cleanup: ExitStack) -> tuple[SearchContext, Runner]:
     """Check the config and the model, whose weights load later. `cleanup` gets what to close."""
     asked: Asked = {"tree_search": "A search over steps"}
-    rollout, runner = open_runner(config.model, config, asked, cleanup)
+    rollout, runner = open_runner(config.model, config, cleanup, asked, is_search=True)
     problem = cleanup.enter_context(closing(config.problem.build()))
     params, separator = config.rollout.params(), config.rollout.step_separator
     return SearchContext(problem, rollout.renderer, params, separator, config.train.seed), runner

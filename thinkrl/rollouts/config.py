@@ -61,6 +61,11 @@ class RolloutConfig(SamplingParams):
     def _reject_unused_keys(self) -> Self:
         if self.sampler == "local":
             self.reject_unused("unless sampler is vllm", "vllm", "max_staleness")
+        if self.vllm.colocate and self.max_staleness:
+            raise ValueError(
+                "max_staleness samples during updates, when a colocated server is asleep. Remove "
+                "it, or remove vllm.colocate and run 'thinkrl serve' on another GPU."
+            )
         if self.method is not None:
             if key := _CHOSEN_BY.get(self.method.import_path):
                 raise ValueError(f"to get '{self.method.name}', set {key} and remove method.")

@@ -1,6 +1,7 @@
 """`thinkrl.generate`: completions outside training, with the model and settings of a config."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ from thinkrl.data.readers.sources import read_rows
 from thinkrl.data.records import Episode, Row, Task, row_id
 from thinkrl.data.splits import usable_rows
 from thinkrl.models.config import ModelConfig
-from thinkrl.rollouts.base import Groups, Seeds, episode_seeds
+from thinkrl.rollouts.base import Groups, Rollout, Seeds, episode_seeds
 from thinkrl.rollouts.command_config import CommandConfig, recorded_settings, trained_model
 from thinkrl.rollouts.inference import open_runner
-from thinkrl.rollouts.runner import RolloutRequest
+from thinkrl.rollouts.runner import RolloutRequest, Runner
 from thinkrl.rollouts.stored_episodes import restore_groups, store_groups
 from thinkrl.utils.digests import digest_of_job
 from thinkrl.utils.errors import InputError
@@ -48,9 +49,20 @@ def sample_completions(
         data = data.for_bare_prompts()
     elif data.eval is not None:
         rows = list(read_rows(data.eval, "eval"))
-    rollout, runner = open_runner(config.model, config)
-    tasks = [task for _, task in usable_rows(rows, rollout.renderer)]
+    with ExitStack() as cleanup:
+        rollout, runner = open_runner(config.model, config, cleanup)
+        tasks = [task for _, task in usable_rows(rows, rollout.renderer)]
+        yield from _generate(config, rollout, runner, tasks, samples_per_prompt, out)
 
+
+def _generate(
+    config: GenerationConfig,
+    rollout: Rollout,
+    runner: Runner,
+    tasks: Sequence[Task],
+    samples_per_prompt: int,
+    out: Path | None,
+) -> Iterator[Episode]:
     def answer(part: Sequence[Task], seeds: Seeds) -> Groups:
         return runner.run(RolloutRequest(rollout, part, config.rollout.params(), seeds))
 

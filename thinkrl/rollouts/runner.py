@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from thinkrl.data.records import Task
 from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.integration.vllm_client import WeightsLostError
 from thinkrl.rollouts.base import Groups, Rollout, Seeds
+from thinkrl.sampling.colocated import ColocatedSampler
 from thinkrl.sampling.sampler import Sampler, SamplingParams
 from thinkrl.utils.logging import logger
 from thinkrl.utils.memory import explaining_memory
@@ -93,6 +94,20 @@ class Runner:
             self._version = None
             self.sync_metrics = self.sampler.sync_weights(version)
             self._version = version
+
+
+class ColocatedRunner(Runner):
+    """A `Runner` of a `ColocatedSampler`, whose server has the GPU's memory only in a rollout."""
+
+    def run(
+        self, request: RolloutRequest, version: int = 0, started: Future[Groups] | None = None
+    ) -> Groups:
+        sampler = cast(ColocatedSampler, self.sampler)
+        if self._ranks.on_main(sampler.restart_if_crowded, "restarting vLLM"):
+            self._version = None
+        groups = super().run(request, version, started)
+        self._ranks.on_main(sampler.sleep, "putting vLLM to sleep")
+        return groups
 
 
 class ServerRunner(Runner):

@@ -11,6 +11,8 @@ from thinkrl.engine.base import Engine
 from thinkrl.integration.vllm_client import VLLMConfig
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.peft.merging import identity
+from thinkrl.sampling.colocated import ColocatedSampler
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.sampling.vllm import VLLMSampler
 from thinkrl.utils.errors import InputError
@@ -27,11 +29,13 @@ def build_sampler(
     max_tokens: int | None,
     engine: Engine | None = None,
     logprobs: Callable[[Batch], Tensor] | None = None,
+    max_length: int = 0,
+    bytes_to_come: Callable[[], int] | None = None,
 ) -> Sampler:
     """Return a sampler on the vLLM server, or without one, that of the model's family.
 
     `cleanup` gets what must be closed. Only training passes `engine`, which may have sharded the
-    policy, and its own `logprobs`. `LocalSampler` and `VLLMSampler` describe the rest.
+    policy, and what follows it. `LocalSampler` and `ColocatedSampler` describe the rest.
     """
     if server is None:
         with engine.unsharded(policy) if engine else nullcontext(policy) as unsharded:
@@ -41,6 +45,18 @@ def build_sampler(
         return sampler
     if not isinstance(policy, CausalPolicy):
         raise InputError("vLLM serves only causal models. Set rollout.sampler=local.")
+    if server.colocate:
+        colocated = ColocatedSampler(
+            policy,
+            model,
+            server,
+            max_length=max_length,
+            bytes_to_come=bytes_to_come,
+            whole=engine.whole if engine else identity,
+            logprobs=logprobs,
+            max_concurrent=max_concurrent,
+        )
+        return cleanup.enter_context(colocated)
     sharding: dict[str, Any] = {"ranks": engine.ranks, "whole": engine.whole} if engine else {}
     remote = VLLMSampler(
         policy,

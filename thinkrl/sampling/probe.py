@@ -1,12 +1,14 @@
 """The proof that a server samples from the trainer's weights: both score the same completions."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from thinkrl.data.batch import Batch
+from thinkrl.data.records import Trace
+from thinkrl.peft.lora_factors import Factors
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.utils.errors import ThinkRLError
 
@@ -36,6 +38,26 @@ def explained_gap(dtypes: Iterable[torch.dtype], is_quantized: bool) -> float:
     if is_quantized:
         return _QUANTIZED_LIMIT
     return max(_LIMITS.get(dtype, _FLOAT32_LIMIT) for dtype in dtypes)
+
+
+def random_adapter(like: Factors) -> Factors:
+    """Return an adapter on the same layers that changes their outputs by about a third."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(factor: Tensor) -> Tensor:
+        return torch.randn(factor.shape, generator=generator) / (3 * factor.shape[1]) ** 0.5
+
+    return {name: (draw(a), draw(b)) for name, (a, b) in like.items()}
+
+
+def are_alike(first: Sequence[Trace], second: Sequence[Trace], limit: float) -> bool:
+    """Return whether two probes could be of the same weights. Rounding may flip a few tokens."""
+    alike = [
+        one.token_ids == other.token_ids
+        and np.allclose(one.sampler_logprobs or (), other.sampler_logprobs or (), 0, limit)
+        for one, other in zip(first, second, strict=True)
+    ]
+    return 2 * sum(alike) >= len(alike)
 
 
 def compare(probe: Batch, logprobs: Tensor, limit: float) -> dict[str, float]:

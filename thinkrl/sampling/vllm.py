@@ -8,23 +8,33 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Trace
 from thinkrl.engine.ranks import ALONE, Ranks
+from thinkrl.integration.vllm.adapters import LORA_RANKS, AdapterError
 from thinkrl.integration.vllm.bridge import choose_bridge
 from thinkrl.integration.vllm_client import (
     Completion,
     Prompt,
     ServerError,
+    ServerInfo,
     VLLMClient,
     VLLMConfig,
     WeightsLostError,
 )
 from thinkrl.models.policies.causal import CausalPolicy
-from thinkrl.peft.merging import check_mergeable, identity, merged_tensors
-from thinkrl.sampling.probe import PROBE_PARAMS, compare, explained_gap, probe_requests
+from thinkrl.peft.lora_factors import Factors, lora_factors, lora_rank, why_not_plain_lora
+from thinkrl.peft.merging import base_tensors, check_mergeable, identity, merged_tensors
+from thinkrl.sampling.probe import (
+    PROBE_PARAMS,
+    are_alike,
+    compare,
+    explained_gap,
+    probe_requests,
+    random_adapter,
+)
 from thinkrl.sampling.sampler import Request, refuse_images
 from thinkrl.sampling.token_sampler import SequenceState
 from thinkrl.utils.errors import InputError, ThinkRLError
@@ -59,7 +69,7 @@ def check_server(
             "but it would be sent dequantised weights. Write those with 'thinkrl export FOLDER "
             "--out DIR', and serve and train DIR."
         )
-    info.check_length(max_length or 0)
+    info.check_length(max_length or 0, config)
 
 
 class VLLMSampler:
@@ -67,6 +77,8 @@ class VLLMSampler:
 
     Under top-p, top-k or a repetition penalty, traces have no `sampler_logprobs`. vLLM gives them
     only after those steps, where an importance weight would take the cut for a mismatch.
+
+    A plain LoRA adapter is sent alone, if the server takes adapters. Any other is merged.
 
     Args:
         policy: The model whose weights are sent.
@@ -98,7 +110,11 @@ class VLLMSampler:
         self._stop_tokens = find_stop_tokens(tokenizer, [policy.model.generation_config])
         self._decode = partial(decode, tokenizer)
         self._vocab_size = len(tokenizer)
-        self._client = VLLMClient(config, max_concurrent=max_concurrent or 256)
+        self._max_concurrent = max_concurrent or 256
+        self._client = VLLMClient(config, max_concurrent=self._max_concurrent)
+        self._why_merged: str | None = None
+        self._way: str | None = None
+        self._applies_adapters = False
 
     def sample(self, requests: Sequence[Request]) -> list[Trace]:
         """See `Sampler.sample`. Threads of the main rank may call it, even during a sync.
@@ -115,17 +131,32 @@ class VLLMSampler:
         Raises:
             ThinkRLError: On all ranks, if the server's log-probs are not the trainer's.
         """
-        started, attempt = time.perf_counter(), 0
+        started = time.perf_counter()
+        try:
+            metrics = self._sync(version)
+        except AdapterError as error:
+            logger.warning(str(error))
+            self._why_merged = "vLLM could not sample with the adapter"
+            metrics = self._sync(version)
+        return metrics | {"time/sync": time.perf_counter() - started}
+
+    def close(self) -> None:
+        """Leave the server. Calls of `sample` that are in flight end with an error."""
+        self._client.close()
+
+    def _sync(self, version: int) -> dict[str, float]:
+        attempt = 0
         while True:
             # While a server restarts, the other ranks wait here and not inside a gather.
             info = self._ranks.on_main(self._client.info, "waiting for vLLM")
-            context = min(info.context_length, self._policy.context_length or info.context_length)
-            requests = probe_requests(self._vocab_size, context)
+            dtypes = [info.dtype, self._policy.compute_dtype or self._policy.model.dtype]
+            rounding = explained_gap(dtypes, info.is_quantized)
+            adapter = self._adapter_for(info)
             try:
-                # On a CPU, vLLM keeps a tied head apart. Elsewhere, some models have none to load.
-                self._push(version, with_tied_head=info.device == "cpu")
-                ask = partial(self._sample, requests, (), urgent=True)
-                traces = self._ranks.on_main(ask, "probing vLLM")
+                if adapter is not None and not self._applies_adapters:
+                    traces = self._try_adapter(version, info, adapter, rounding)
+                else:
+                    traces = self._probe(version, info, adapter)
                 break
             except (ServerError, WeightsLostError) as error:
                 if attempt == self._config.retries:
@@ -134,28 +165,74 @@ class VLLMSampler:
                 attempt += 1
         temperatures = torch.full((len(traces),), PROBE_PARAMS.temperature)
         probe = Batch.from_traces(traces, temperature=temperatures)
-        dtypes = [info.dtype, self._policy.compute_dtype or self._policy.model.dtype]
-        limit = self._config.max_gap or explained_gap(dtypes, info.is_quantized)
-        judge = partial(compare, probe, self._logprobs(probe), limit)
-        metrics = self._ranks.on_main(judge, "checking vLLM's weights")
-        return metrics | {"time/sync": time.perf_counter() - started}
+        logprobs = self._score(probe)
 
-    def close(self) -> None:
-        """Leave the server. Calls of `sample` that are in flight end with an error."""
-        self._client.close()
+        def judge() -> dict[str, float]:
+            try:
+                return compare(probe, logprobs, self._config.max_gap or rounding)
+            except ThinkRLError as error:
+                if adapter is None:
+                    raise
+                raise AdapterError("With the adapter, vLLM has failed the probe.") from error
 
-    def _push(self, version: int, *, with_tied_head: bool) -> None:
-        tensors = merged_tensors(
-            self._policy.model, whole=self._whole, with_tied_head=with_tied_head
-        )
+        return self._ranks.on_main(judge, "checking vLLM's weights")
+
+    def _adapter_for(self, info: ServerInfo) -> Factors | None:
+        """Return the adapter, if it can be sent alone. Say which it is whenever that changes."""
+        model = self._policy.model
+        if not hasattr(model, "get_base_model"):
+            return None
+        reason = self._why_merged or why_not_plain_lora(model) or _why_no_room(model, info)
+        way = f"merged weights, as {reason}" if reason else "only the adapter"
+        if way != self._way:
+            self._way = way
+            logger.info(f"After each update, vLLM is sent {way}.")
+        return None if reason else lora_factors(model, self._whole)
+
+    def _try_adapter(
+        self, version: int, info: ServerInfo, adapter: Factors, rounding: float
+    ) -> list[Trace]:
+        """Probe with a random adapter first.
+
+        vLLM passes over layers whose names it does not know. A new adapter changes nothing and a
+        young one less than rounding does, so the probe alone would not notice for a long time.
+        """
+        disturbed = self._probe(version, info, random_adapter(adapter))
+        traces = self._probe(version, info, adapter)
+        if are_alike(disturbed, traces, rounding):
+            raise AdapterError("vLLM loads adapters for this model, but they have no effect.")
+        self._applies_adapters = True
+        return traces
+
+    def _probe(self, version: int, info: ServerInfo, adapter: Factors | None) -> list[Trace]:
+        self._push(version, info, adapter)
+        context = min(info.context_length, self._policy.context_length or info.context_length)
+        ask = partial(self._sample, probe_requests(self._vocab_size, context), (), urgent=True)
+        return self._ranks.on_main(ask, "probing vLLM")
+
+    def _score(self, probe: Batch) -> Tensor:
+        return self._logprobs(probe)
+
+    def _push(self, version: int, info: ServerInfo, adapter: Factors | None) -> None:
+        # On a CPU, vLLM keeps a tied head apart. Elsewhere, some models have none to load.
+        client, model, with_tied_head = self._client, self._policy.model, info.device == "cpu"
+        tensors = None
+        if adapter is None:
+            tensors = merged_tensors(model, whole=self._whole, with_tied_head=with_tied_head)
+            send = partial(client.update_weights, tensors, version)
+        else:
+            # The server may hold an earlier run's weights, and under QLoRA the base is rounded.
+            if not self._ranks.on_main(client.holds_base, "asking vLLM for its weights"):
+                tensors = base_tensors(model, whole=self._whole, with_tied_head=with_tied_head)
+            send = partial(client.update_adapter, adapter, tensors, version)
         failure = None
         if self._ranks.is_main:
             try:
-                self._client.update_weights(tensors, version)
+                send()
             # Any other error may have broken a gather, after which the ranks cannot meet again.
             except ThinkRLError as error:
                 failure = error
-        if self._ranks.count > 1:
+        if self._ranks.count > 1 and tensors is not None:
             # Every rank must join every gather, even those after a failure.
             deque(tensors, maxlen=0)
 
@@ -174,6 +251,16 @@ class VLLMSampler:
             _trace(SequenceState(request, stop_tokens, self._decode), completion)
             for request, completion in zip(requests, completions, strict=True)
         ]
+
+
+def _why_no_room(model: PreTrainedModel, info: ServerInfo) -> str | None:
+    rank = lora_rank(model)
+    if rank <= info.max_lora_rank:
+        return None
+    if rank > LORA_RANKS[-1]:
+        return f"vLLM takes no adapter of a rank above {LORA_RANKS[-1]}"
+    enough = min(limit for limit in LORA_RANKS if limit >= rank)
+    return f"the server does not run with --enable-lora --max-lora-rank {enough}"
 
 
 def as_prompt(request: Request, stop_tokens: Collection[int]) -> Prompt:

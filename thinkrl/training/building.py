@@ -26,9 +26,10 @@ from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.rollouts.base import Rollout
 from thinkrl.rollouts.building import build_rollout
 from thinkrl.rollouts.hinted import HintedRollout
-from thinkrl.rollouts.runner import Runner, ServerRunner
+from thinkrl.rollouts.runner import ColocatedRunner, Runner, ServerRunner
 from thinkrl.rollouts.step_rewards import StepScoredRollout
 from thinkrl.sampling.building import build_sampler
+from thinkrl.sampling.colocated import check_colocation
 from thinkrl.sampling.vllm import check_server
 from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.job import Job
@@ -156,8 +157,10 @@ def _build_online(
     rewards.finish_checks(
         warn_of_unscored_rows="unscored_rows" not in config.train.ignore_diagnoses
     )
-    if rollout.sampler == "vllm":
-        longest = max(lengths) + rollout.max_new_tokens
+    longest = max(lengths) + rollout.max_new_tokens
+    if rollout.vllm.colocate:
+        check_colocation(rollout.vllm, model, ranks.count)
+    elif rollout.sampler == "vllm":
         stored = quantization_method(model.architecture)
         ranks.on_main(partial(check_server, rollout.vllm, longest, stored), "connecting to vLLM")
 
@@ -165,7 +168,7 @@ def _build_online(
     return algorithm, RolloutSource(
         tasks,
         rollouts,
-        _build_runner(config, model, algorithm, cleanup),
+        _build_runner(config, model, algorithm, longest, cleanup),
         rewards,
         rollout,
         config.train,
@@ -176,7 +179,7 @@ def _build_online(
 
 
 def _build_runner(
-    config: Config, model: ModelSource, algorithm: Algorithm[Any], cleanup: ExitStack
+    config: Config, model: ModelSource, algorithm: Algorithm[Any], longest: int, cleanup: ExitStack
 ) -> Runner:
     policy, engine, rollout = algorithm.policy, algorithm.engine, config.rollout
     if algorithm.policy_class.head_kind != "language":
@@ -190,9 +193,12 @@ def _build_runner(
         max_tokens=config.train.max_tokens_per_microbatch,
         engine=engine,
         logprobs=algorithm.logprobs,
+        max_length=longest,
     )
     if rollout.server is None:
         return Runner(lambda: sampler, engine.ranks, partial(engine.unsharded, policy))
+    if rollout.server.colocate:
+        return ColocatedRunner(lambda: sampler)
     runner = ServerRunner(sampler, engine.ranks, rollout.max_staleness + 1)
     return cleanup.enter_context(closing(runner))
 

@@ -9,7 +9,7 @@ from thinkrl.diagnostics.checking import completions, costs
 from thinkrl.diagnostics.checking.data import DataAudit
 from thinkrl.diagnostics.checking.model import SelfTests
 from thinkrl.diagnostics.checking.result import Item, without_warnings
-from thinkrl.diagnostics.checking.server import try_server
+from thinkrl.diagnostics.checking.server import colocated_server, try_server
 from thinkrl.diagnostics.checking.tokens import show_tokens
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.sampling.in_process import default_max_concurrent
@@ -54,7 +54,9 @@ class DryRun:
         yield from self._run(tests)
         num_sampled = metrics["rollout/groups"] * rollout.samples_per_prompt
         sampling, num_prompts = metrics["time/sample"], self._small.rollout.prompts_per_step
-        if rollout.sampler == "vllm":
+        if rollout.vllm.colocate:
+            yield colocated_server(metrics)
+        elif rollout.sampler == "vllm":
             tasks = [episode.task for group in groups[:num_prompts] for episode in group]
             longest = self._audit.longest
             item, seconds_each = try_server(rollout, self._model, self._algorithm, tasks, longest)
@@ -104,9 +106,10 @@ def _scaled_down(config: Config, model: ModelSource, num_ranks: int) -> Config:
     changes = {"prompts_per_step": min(rollout.prompts_per_step, num_prompts)}
     # So that failures are counted, where a run would stop, and what the audit found is said once.
     lenient = {"max_reward_failure_rate": 1.0, "ignore_diagnoses": ("unscored_rows",)}
+    # A server would need the policy's weights, and another run may be using it.
+    local = {} if rollout.vllm.colocate else {"sampler": "local", "max_staleness": 0}
     sections = {
-        # A server would need the policy's weights, and another run may be using it.
-        "rollout": rollout.model_copy(update={**changes, "sampler": "local", "max_staleness": 0}),
+        "rollout": rollout.model_copy(update={**changes, **local}),
         "train": train.model_copy(update=lenient),
     }
     return config.model_copy(update=sections)

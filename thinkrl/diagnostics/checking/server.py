@@ -1,7 +1,7 @@
-"""Trying a vLLM server without sending it weights: another run may be using it."""
+"""The verdict on vLLM. Only a colocated server is sent weights: others may be in use."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,15 @@ from thinkrl.utils.tokenizer import find_stop_tokens
 
 _STARTUP_TIMEOUT = 15.0
 _NUM_COMPARED = 8
+
+
+def colocated_server(metrics: Mapping[str, float]) -> Item:
+    """Report on the server that has sampled the step. Any fault of it would have ended that."""
+    text = (
+        f"It started, took the weights in {metrics['time/sync']:.1f} s, sampled, and fell asleep. "
+        f"On the probe, its log-probs and the trainer's differ by {metrics['sync/gap']:.1e}."
+    )
+    return Item("vLLM", "ok", text)
 
 
 def try_server(

@@ -1,9 +1,9 @@
 """The `rollout.vllm` section of a config."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, field_validator, model_validator
 
 from thinkrl.config.settings import Settings
 
@@ -13,6 +13,15 @@ KEY_VARIABLE = "VLLM_API_KEY"
 class VLLMConfig(Settings):
     """Where the vLLM server is, and how long to wait for it. Its key is read from VLLM_API_KEY."""
 
+    # At their defaults these three are not stored, so that older runs keep their stored form.
+    colocate: bool = Field(default=False, exclude_if=lambda is_on: not is_on)
+    """Start a server on the trainer's own GPU, for the run. It sleeps during updates."""
+    executable: str = Field(default="vllm", exclude_if=lambda command: command == "vllm")
+    """Under `colocate`, vLLM's command, which may be in another environment."""
+    args: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = Field(
+        default=(), exclude_if=lambda args: not args
+    )
+    """Under `colocate`, more arguments for `vllm serve`, such as `[--max-num-seqs, 64]`."""
     url: str = "http://127.0.0.1:8000"
     """The server, without /v1."""
     transport: Literal["auto", "nccl", "gloo"] = "auto"
@@ -33,6 +42,17 @@ class VLLMConfig(Settings):
     """How often a failed request or update is tried again."""
     max_gap: PositiveFloat | None = None
     """The mean log-prob gap on the probe at which a run stops. By default, set by the precision."""
+
+    @model_validator(mode="after")
+    def _check_colocation(self) -> Self:
+        if not self.colocate:
+            self.reject_unused("without colocate", "executable", "args")
+            return self
+        reason = "with colocate, under which ThinkRL starts a server of its own"
+        self.reject_unused(reason, "url", "bridge_address", "bridge_port")
+        if self.transport == "nccl":
+            raise ValueError("NCCL cannot connect two processes on one GPU. Remove 'transport'.")
+        return self
 
     @field_validator("url")
     @classmethod

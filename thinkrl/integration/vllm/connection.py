@@ -13,8 +13,11 @@ import httpx
 
 from thinkrl.integration.http.session import POLL_SECONDS, Session
 from thinkrl.integration.vllm.config import KEY_VARIABLE, VLLMConfig
+from thinkrl.integration.vllm.process import ServerProcess
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import logger
+
+LOAD_ADAPTER, UNLOAD_ADAPTER = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
 
 class ServerError(ThinkRLError):
@@ -27,17 +30,22 @@ class Connection(Session):
     Args:
         config: The server and the deadlines.
         max_queued: How many of the requests sent with `queued` are in flight at a time.
+        process: The server, if ThinkRL has started it.
     """
 
-    def __init__(self, config: VLLMConfig, max_queued: int) -> None:
-        key = os.environ.get(KEY_VARIABLE, "")
+    def __init__(
+        self, config: VLLMConfig, max_queued: int, process: ServerProcess | None = None
+    ) -> None:
+        key = process.key if process else os.environ.get(KEY_VARIABLE, "")
         if not (key.isascii() and key.isprintable()) or key != key.strip():
             # httpx would refuse it too, but with the key in the message.
             raise InputError(f"{KEY_VARIABLE} must be plain ASCII, without spaces at its ends.")
         # A proxy in the environment must not be handed the key.
         super().__init__(config.url, key, config.timeout, use_proxy=False)
         self.config = config
-        self.name = f"The vLLM server at {config.url}"
+        self._process = process
+        place = f"(whose log is {process.log})" if process else f"at {config.url}"
+        self.name = f"The vLLM server {place}"
         self._slots = asyncio.Semaphore(max_queued)
 
     def submit(
@@ -87,18 +95,21 @@ class Connection(Session):
 
     def wait_until_up(self) -> None:
         """Wait for a server that is starting or restarting."""
-        limit, reason = self.config.startup_timeout, ""
+        limit, reason, process = self.config.startup_timeout, "", self._process
         for left in self.polls(limit):
+            if process is not None:
+                process.check_alive()
             try:
                 self.call("GET /health", "starting", timeout=min(left, self.config.timeout))
                 return
             except ServerError as error:
-                if not reason:
+                if not reason and process is None:
                     logger.info(f"{self.name} is not up. Waiting {limit:g} s for it.")
-                    reason = str(error)
+                reason = reason or str(error)
+        advice = "Start it with 'thinkrl serve MODEL', correct rollout.vllm.url, or raise"
         raise ThinkRLError(
-            f"{reason} It did not come up within {limit:g} s. Start it with 'thinkrl serve MODEL', "
-            "correct rollout.vllm.url, or raise rollout.vllm.startup_timeout."
+            f"{reason} It did not come up within {limit:g} s. {'Raise' if process else advice} "
+            "rollout.vllm.startup_timeout."
         )
 
     async def _request(
@@ -117,7 +128,8 @@ class Connection(Session):
         if not reply.is_success:
             raise self._refusal(reply, phase)
         try:
-            return reply.json() if reply.content else None
+            is_json = reply.content and path not in (LOAD_ADAPTER, UNLOAD_ADAPTER)
+            return reply.json() if is_json else None
         except ValueError:
             raise InputError(
                 f"{self.config.url} does not answer {path} as vLLM does. Check rollout.vllm.url."
@@ -130,7 +142,8 @@ class Connection(Session):
                 f"{self.name} refused the API key. Set {KEY_VARIABLE} to the key that it was "
                 "started with."
             )
-        if status in (404, 405):
+        # This route's 404 is for a folder that the server cannot see.
+        if status in (404, 405) and reply.url.path != LOAD_ADAPTER:
             return InputError(
                 f"{self.name} lacks the route {reply.url.path}. Start it with 'thinkrl serve', "
                 "which turns the control routes on, on vLLM 0.32 or newer."

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from thinkrl.integration.vllm.config import VLLMConfig
 from thinkrl.integration.vllm.connection import Connection
 from thinkrl.integration.vllm.server import NCCL_EXTENSION
 from thinkrl.utils.errors import InputError
@@ -21,6 +22,7 @@ class ServerInfo:
         transport: How it receives weights, or None if it does not.
         logprobs_mode: vLLM's name for the stage at which log-probs are taken.
         gpus: The UUIDs of its GPUs, if `thinkrl serve` started it for NCCL.
+        max_lora_rank: The highest rank of an adapter that it applies to all layers, or 0.
     """
 
     context_length: int
@@ -30,6 +32,7 @@ class ServerInfo:
     transport: str | None
     logprobs_mode: str
     gpus: tuple[str, ...] = ()
+    max_lora_rank: int = 0
 
     @classmethod
     def read(cls, connection: Connection) -> "ServerInfo":
@@ -41,7 +44,7 @@ class ServerInfo:
         served = connection.call("GET /v1/models", phase)["data"][0]
         config = connection.call("GET /server_info?config_format=json", phase)["vllm_config"]
         model, cache = config["model_config"], config["cache_config"]["cache_dtype"]
-        gpus = ()
+        lora, gpus = config["lora_config"], ()
         if config["parallel_config"]["worker_extension_cls"] == NCCL_EXTENSION:
             method = {"method": "thinkrl_gpu_uuid"}
             gpus = connection.call("POST /collective_rpc", phase, method)["results"]
@@ -53,16 +56,21 @@ class ServerInfo:
             transport=(config["weight_transfer_config"] or {}).get("backend"),
             logprobs_mode=model["logprobs_mode"],
             gpus=tuple(gpus),
+            # Under --lora-target-modules, it would pass over the rest of an adapter in silence.
+            max_lora_rank=lora["max_lora_rank"] if lora and not lora.get("target_modules") else 0,
         )
 
-    def check_length(self, length: int) -> None:
+    def check_length(self, length: int, config: VLLMConfig) -> None:
         """Refuse a sequence that does not fit: vLLM would silently truncate its completion.
 
         :meta private:
         """
         if length > self.context_length:
+            more = "Start it with a larger --max-model-len"
+            if config.colocate:
+                more = "That is the most that the model and its KV cache hold. Free some memory"
             raise InputError(
                 f"A prompt and its completion may take {length} tokens, but the vLLM server's "
-                f"context is {self.context_length}. Start it with a larger --max-model-len, or "
-                "lower rollout.max_new_tokens or the length of the prompts."
+                f"context is {self.context_length}. {more}, or lower rollout.max_new_tokens or "
+                "the length of the prompts."
             )

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import shutil
+import sysconfig
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -51,6 +52,28 @@ def serve(
         )
     if transport == "auto":
         transport = "nccl" if _has_gpu() else "gloo"
+    program = find_program(executable, "--executable")
+    # No shell is involved, and the program is the one that the user named.
+    os.execve(program, *server_command(program, model, host, port, transport, extra))  # nosec B606
+
+
+def find_program(executable: str, setting: str) -> str:
+    """Return the path of vLLM's command, which the flag or key `setting` has named."""
+    name = os.path.expanduser(executable)
+    # ThinkRL's own environment need not be activated.
+    program = shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
+    if program is None:
+        raise InputError(
+            f"{setting}: '{executable}' was not found. Install vLLM, in this environment or in "
+            "one of its own, and name its vllm command."
+        )
+    return os.path.abspath(program)
+
+
+def server_command(
+    program: str, model: str, host: str, port: int, transport: str, extra: Sequence[str]
+) -> tuple[list[str], dict[str, str]]:
+    """Return the command and the environment of a server. `serve` describes the arguments."""
     flags = {
         "--host": host,
         "--port": str(port),
@@ -61,17 +84,12 @@ def serve(
     }
     given = {a.partition("=")[0].partition(".")[0].replace("_", "-") for a in extra}
     _check_flags(given, reserved=[*flags, "--grpc"])
-    program = shutil.which(executable)
-    if program is None:
-        raise InputError(
-            f"--executable: '{executable}' was not found. Install vLLM, in this environment or in "
-            "one of its own, and name its vllm command."
-        )
     command = [program, "serve", model, *extra, "--middleware", "thinkrl_guard.KeyGuard"]
     command += [word for flag in flags.items() for word in flag]
-    is_local = _is_loopback(host) and not given & _MULTI_NODE_FLAGS
-    # No shell is involved, and the program is the one that the user named.
-    os.execve(program, command, _environment(is_local))  # nosec B606
+    environment = _environment(program, _is_loopback(host) and not given & _MULTI_NODE_FLAGS)
+    if "--enable-lora" in given:
+        environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+    return command, environment
 
 
 def _check_flags(given: set[str], reserved: Sequence[str]) -> None:
@@ -85,13 +103,15 @@ def _check_flags(given: set[str], reserved: Sequence[str]) -> None:
             raise InputError(f"{flag} is thinkrl serve's to set, as training needs it. Remove it.")
 
 
-def _environment(is_local: bool) -> dict[str, str]:
+def _environment(program: str, is_local: bool) -> dict[str, str]:
     # vLLM's own sockets would otherwise listen on the address that faces the network.
     defaults = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"} if is_local else {}
     paths = [str(_PLUGIN_FOLDER), os.environ.get("PYTHONPATH")]
     return {
         **defaults,
         **os.environ,
+        # vLLM compiles kernels with tools, such as ninja, that are installed beside it.
+        "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), os.path.dirname(program)]),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "VLLM_SERVER_DEV_MODE": "1",
         # The key guard is Python, so it needs the Python front end.

@@ -6,13 +6,16 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from thinkrl.integration.vllm.adapters import AdapterError, AdapterLoader
 from thinkrl.integration.vllm.bridge import Bridge, choose_bridge, listen
 from thinkrl.integration.vllm.connection import Connection, ServerError
 from thinkrl.integration.vllm.info import ServerInfo
+from thinkrl.peft.lora_factors import Factors
 from thinkrl.utils.errors import InputError, ThinkRLError, first_line
 
 # The server's weight version from the start of an update to its end, for every client to see.
@@ -31,18 +34,28 @@ class Weights(NamedTuple):
         label: The server's name for them. Each update has its own, so no restart can imitate it.
         version: The number that this client sent them under, or None if it has sent none.
         era: Two sightings with the same era have only this client's whole weights between them.
+        has_adapter: Whether a request must name the adapter to get them.
     """
 
     label: str
     version: int | None
     era: int
+    has_adapter: bool
 
 
 class Updater:
-    """Sends weights over vLLM's transfer routes. The server is paused until they are whole."""
+    """Sends weights over vLLM's transfer routes. The server is paused until they are whole.
 
-    def __init__(self, connection: Connection) -> None:
+    Args:
+        connection: The server.
+        scratch: Where adapters are written. By default, the system's temporary folder.
+    """
+
+    def __init__(self, connection: Connection, scratch: Path | None = None) -> None:
         self._connection = connection
+        self._adapters = AdapterLoader(connection, scratch)
+        self._has_adapter = False
+        self._base_label: str | None = None
         self._lock = threading.Lock()
         self._bridge: Bridge | None = None
         self._has_listened = False
@@ -66,56 +79,115 @@ class Updater:
                         "restarted, an update failed, or another trainer uses it."
                     )
                 if label != _INCOMPLETE:
-                    return Weights(label, self._version, self._era)
+                    return Weights(label, self._version, self._era, self._has_adapter)
                 self._era += 1
         raise ThinkRLError(
             f"{connection.name} is still in the middle of a weight update after "
             f"{connection.config.timeout:g} s. Send it whole weights, or restart it."
         )
 
-    def update(self, tensors: Iterable[tuple[str, Tensor]], version: int, info: ServerInfo) -> None:
-        """Try once to replace all the weights. After a failure, the server stays paused."""
+    def holds_base(self) -> bool:
+        """Return whether an adapter alone would make the server's weights whole."""
+        return self._base_label == self._read_label()
+
+    def take_weights_as_base(self) -> None:
+        """Count the weights that the server has now as those under the adapters to come."""
+        self._base_label = self._read_label()
+
+    def update(
+        self,
+        tensors: Iterable[tuple[str, Tensor]] | None,
+        adapter: Factors | None,
+        version: int,
+        info: ServerInfo,
+        *,
+        is_asleep: bool,
+    ) -> None:
+        """Try once to replace the weights. After a failure, the server stays paused.
+
+        Args:
+            tensors: All of the model's, or None to keep the base that the server holds.
+            adapter: What to sample with on top of them, if anything.
+            version: Later completions carry it.
+            info: The server.
+            is_asleep: Its KV cache is gone. Then it is paused already, and waking resumes it.
+        """
         call = self._connection.call
         with self._lock:
             expected, self._label = self._label, f"{version}-{uuid.uuid4().hex}"
+            base, self._base_label = self._base_label, None
             try:
                 held = self._read_label()
-                if held != expected or self._bridge is None:
+                if tensors is None and held != base:
+                    raise WeightsLostError(f"{self._connection.name} has lost the adapter's base.")
+                # Completions in flight name the adapter or do not, whatever the weights become.
+                if held != expected or self._has_adapter != (adapter is not None):
                     self._era += 1
+                if held != expected:
+                    self._detach()
+                if tensors is not None and self._bridge is None:
                     self._bridge = self._attach(info)
-                # Completions in flight are kept, and their cache is rebuilt with the new weights.
-                call("POST /pause?mode=keep&clear_cache=true", "pausing")
+                if not is_asleep:
+                    # Completions in flight are kept, and their cache is rebuilt with new weights.
+                    call("POST /pause?mode=keep&clear_cache=true", "pausing")
                 call("POST /update_weight_version", "pausing", {"new_version": _INCOMPLETE})
                 if held == _INCOMPLETE:
                     self._end_abandoned_update()
-                call("POST /start_weight_update", "starting a weight update")
-                for bucket in _buckets(tensors, info, self._connection.config.bucket_mb * 2**20):
-                    self._send(self._bridge, bucket)
-                label = {"weight_version": self._label}
-                call("POST /finish_weight_update", "finishing a weight update", label)
-                call("POST /resume", "resuming")
+                if tensors is not None and self._bridge is not None:
+                    self._transfer(self._bridge, tensors, info)
+                if adapter is not None:
+                    self._load(adapter)
+                call("POST /update_weight_version", "resuming", {"new_version": self._label})
+                if not is_asleep:
+                    call("POST /resume", "resuming")
             except BaseException:
                 # The server may hold the label and yet be paused, so the label must not count.
                 self._label = uuid.uuid4().hex
                 self._detach()
                 raise
-            self._version = version
+            self._version, self._has_adapter = version, adapter is not None
+            self._base_label = self._label if self._has_adapter else None
 
     def close(self) -> None:
         """Leave the bridge, and free the server's end unless another trainer has taken it."""
-        if self._bridge is not None and not self._lock.locked():
+        if (self._bridge is not None or self._has_adapter) and not self._lock.locked():
             with suppress(ThinkRLError):
                 if self._read_label(_FAREWELL_SECONDS) == self._label:
-                    route = "POST /shutdown_weight_transfer_engine"
-                    self._connection.call(route, "closing the bridge", timeout=_FAREWELL_SECONDS)
+                    self._say_farewell()
         self._detach()
+        self._adapters.remove_files()
+
+    def _say_farewell(self) -> None:
+        if self._has_adapter:
+            self._adapters.unload(_FAREWELL_SECONDS)
+        if self._bridge is not None:
+            route = "POST /shutdown_weight_transfer_engine"
+            self._connection.call(route, "closing the bridge", timeout=_FAREWELL_SECONDS)
+
+    def _transfer(
+        self, bridge: Bridge, tensors: Iterable[tuple[str, Tensor]], info: ServerInfo
+    ) -> None:
+        self._connection.call("POST /start_weight_update", "starting a weight update")
+        for bucket in _buckets(tensors, info, self._connection.config.bucket_mb * 2**20):
+            self._send(bridge, bucket)
+        label = {"weight_version": _INCOMPLETE}
+        self._connection.call("POST /finish_weight_update", "finishing a weight update", label)
+
+    def _load(self, adapter: Factors) -> None:
+        self._adapters.write(adapter)
+        try:
+            self._adapters.load()
+        except (ServerError, InputError) as error:
+            # A server that is gone, or has restarted, has said nothing about the adapter.
+            if self._read_label() != _INCOMPLETE:
+                raise ServerError(str(error)) from error
+            raise AdapterError(str(error)) from error
 
     def _read_label(self, timeout: float = 0) -> str:
         reply = self._connection.call("GET /weight_info", "naming its weights", timeout=timeout)
         return str(reply["weight_version"])
 
     def _attach(self, info: ServerInfo) -> Bridge:
-        self._detach()
         config, phase = self._connection.config, "joining the weight bridge"
         bridge = choose_bridge(config, info)
         world_size = 1 + self._connection.call("GET /get_world_size", phase)["world_size"]

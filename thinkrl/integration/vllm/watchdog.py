@@ -1,0 +1,43 @@
+"""Runs a server, and ends it with all its processes once its owner is gone, even by SIGKILL.
+
+`ServerProcess` runs this file as the leader of a new process group, with the owner's process id,
+a folder to remove at the end, and the server's command. It imports only the standard library.
+"""
+
+import os
+import shutil
+import signal
+import subprocess  # nosec B404
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+GRACE_SECONDS = 5
+_POLL_SECONDS = 0.1
+
+
+def watch(owner: int, scratch: str, command: Sequence[str]) -> None:
+    """Wait for SIGTERM, or for the end of the owner or the server. Then kill the whole group."""
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    try:
+        server = subprocess.Popen(command)  # nosec B603
+        # A pipe would stay open in the owner's forks, and the kernel's death signal follows a
+        # thread, not a process.
+        while not signals and os.getppid() == owner and server.poll() is None:
+            time.sleep(_POLL_SECONDS)
+        if server.returncode is not None:
+            print(f"vLLM exited with status {server.returncode}.", flush=True)
+        os.killpg(0, signal.SIGTERM)
+        with suppress(subprocess.TimeoutExpired):
+            server.wait(GRACE_SECONDS)
+    except OSError as error:
+        print(f"{type(error).__name__}: {error}", flush=True)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    watch(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
