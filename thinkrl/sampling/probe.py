@@ -1,5 +1,6 @@
 """The proof that a server samples from the trainer's weights: both score the same completions."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -45,7 +46,7 @@ def random_adapter(like: Factors) -> Factors:
     generator = torch.Generator().manual_seed(0)
 
     def draw(factor: Tensor) -> Tensor:
-        return torch.randn(factor.shape, generator=generator) / (3 * factor.shape[1]) ** 0.5
+        return torch.randn(factor.shape, generator=generator) / math.sqrt(3 * factor.shape[1])
 
     return {name: (draw(a), draw(b)) for name, (a, b) in like.items()}
 

@@ -53,8 +53,9 @@ def serve(
     if transport == "auto":
         transport = "nccl" if _has_gpu() else "gloo"
     program = find_program(executable, "--executable")
+    command, environment = server_command(program, model, host, port, transport, extra)
     # No shell is involved, and the program is the one that the user named.
-    os.execve(program, *server_command(program, model, host, port, transport, extra))  # nosec B606
+    os.execve(program, command, environment)  # nosec B606
 
 
 def find_program(executable: str, setting: str) -> str:
