@@ -218,9 +218,9 @@ def test_a_failed_start_quotes_the_log_and_keeps_it(config, fake_vllm, scratch):
 
 def test_a_run_whose_server_dies_is_saved_and_names_the_log(config, fake_vllm):
     def reward(completion, **row):
-        for pid in fake_vllm.running()[:1]:
-            os.kill(pid, signal.SIGKILL)
-        wait_for(lambda: not any(start["server"].listener for start in fake_vllm.starts))
+        if fake_vllm.starts and fake_vllm.server.listener:
+            os.kill(fake_vllm.starts[0]["pids"][0], signal.SIGKILL)
+            wait_for(lambda: not fake_vllm.server.listener)
         return alphabet_position(completion)
 
     with pytest.raises(ThinkRLError, match=r"(?s)status -9.*Its log is .*Step 1 is saved"):
