@@ -75,7 +75,7 @@ def test_neither_the_speed_of_tools_nor_an_earlier_rollout_changes_a_bit():
     model = make_model("lfm2")
     sampler, passes = make_sampler(model), count_tokens(model)
     runner, results = Runner(lambda: sampler), []
-    sampler.rehearse(2, 1, 1, 2)
+    sampler.sample([Request((5, 6), SamplingParams(max_new_tokens=2))])
 
     for slow in (0, 4):
         passes.clear()

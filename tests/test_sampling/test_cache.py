@@ -262,7 +262,7 @@ def test_a_rehearsal_takes_the_memory_of_the_real_step_in_a_few_passes(architect
     counts = count_tokens(model)
 
     with CacheMemory() as rehearsed:
-        assert sampler.rehearse(70, 4, 3, 60) == 12
+        assert sampler.rehearse(ask(tokens(70), 60), 4, 3) == 12
 
     assert rehearsed.peak == pytest.approx(real.peak, rel=0.15)
     assert (rehearsed.live, len(counts)) == (0, 3)
@@ -272,4 +272,4 @@ def test_a_rehearsal_takes_the_memory_of_the_real_step_in_a_few_passes(architect
 def test_a_rehearsal_counts_the_completions_that_fit(fast_path):
     size = 3500 * TOKEN_BYTES / 2**30
     sampler = make_sampler(make_model(), fast_path=fast_path, max_cache_gb=size)
-    assert sampler.rehearse(10, 4, 2, 1000) == 3
+    assert sampler.rehearse(ask(tokens(10), 1000), 4, 2) == 3

@@ -10,6 +10,7 @@ from transformers import (
 )
 
 from tests import tiny
+from tests.devices import on_each_device
 from tests.test_models.cases import TYPICAL, few
 from thinkrl import InputError, ThinkRLError
 from thinkrl.data import Batch
@@ -182,7 +183,7 @@ def test_faults_are_named():
         sampler.sample(make_requests())
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@on_each_device
 def test_sampling_in_bfloat16_stays_near_the_trainer(device):
     model = tiny.make_model(initializer_range=0.05).to(device)
     policy = CausalPolicy(model, compute_dtype=torch.bfloat16)

@@ -70,6 +70,11 @@ class RolloutConfig(SamplingParams):
             self.reject_unused("unless sampler is vllm", "vllm", "max_staleness")
         else:
             self.reject_unused("unless sampler is local", "max_cache_gb", "deterministic")
+        if self.vllm.colocate and self.max_staleness:
+            raise ValueError(
+                "max_staleness samples during updates, when a colocated server is asleep. Remove "
+                "it, or remove vllm.colocate and run 'thinkrl serve' on another GPU."
+            )
         if self.method is not None:
             if key := _CHOSEN_BY.get(self.method.import_path):
                 raise ValueError(f"to get '{self.method.name}', set {key} and remove method.")

@@ -12,6 +12,8 @@ from thinkrl.engine.base import Engine
 from thinkrl.integration.vllm_client import VLLMConfig
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.peft.merging import identity
+from thinkrl.sampling.colocated import ColocatedSampler
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.sampling.vllm import VLLMSampler
 from thinkrl.utils.errors import InputError
@@ -29,11 +31,12 @@ def build_sampler(
     max_cache_gb: float | None,
     engine: Engine | None = None,
     logprobs: Callable[[Batch], Tensor] | None = None,
+    max_length: int = 0,
 ) -> Sampler:
     """Return a sampler on the vLLM server, or without one, that of the model's family.
 
     `cleanup` gets what must be closed. Only training passes `engine`, which may have sharded the
-    policy, and its own `logprobs`. `LocalSampler` and `VLLMSampler` describe the rest.
+    policy, and what follows it. `LocalSampler` and `ColocatedSampler` describe the rest.
     """
     if server is None:
         make_sampler = import_object(model.family.sampler)
@@ -49,6 +52,18 @@ def build_sampler(
         return sampler
     if not isinstance(policy, CausalPolicy):
         raise InputError("vLLM serves only causal models. Set rollout.sampler=local.")
+    if server.colocate:
+        colocated = ColocatedSampler(
+            policy,
+            model,
+            server,
+            max_length=max_length,
+            bytes_to_come=engine.bytes_to_come if engine else None,
+            whole=engine.whole if engine else identity,
+            logprobs=logprobs,
+            max_concurrent=max_concurrent,
+        )
+        return cleanup.enter_context(colocated)
     sharding: dict[str, Any] = {"ranks": engine.ranks, "whole": engine.whole} if engine else {}
     remote = VLLMSampler(
         policy,

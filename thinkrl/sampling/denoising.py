@@ -1,6 +1,7 @@
 """Sampling from a masked diffusion model, in the trainer's own process."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -50,6 +51,18 @@ class DenoisingSampler(InProcessSampler[DiffusionPolicy]):
                 self._fill(group)
         filler = next(iter(self._policy.end_tokens), mask)
         return [canvas.to_trace(filler, self._version) for canvas in canvases]
+
+    def rehearse(self, request: Request, num_prompts: int, group_size: int) -> int:
+        """See `LocalSampler.rehearse`. Every step takes the memory of the first.
+
+        :meta private:
+        """
+        mask, count = self._policy.mask_token, min(self._max_concurrent, num_prompts * group_size)
+        canvas = partial(Canvas, request, self._tokenizer, mask, self._stop_tokens)
+        part, *_ = split_as_rectangles([[canvas().sequence]] * count, self._max_tokens)
+        with torch.no_grad(), self._policy.running():
+            self._step([canvas() for _ in part])
+        return count
 
     def _configs_with_stop_tokens(self) -> list[Any]:
         return [self._policy.model.config, *super()._configs_with_stop_tokens()]

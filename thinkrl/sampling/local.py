@@ -23,7 +23,7 @@ from thinkrl.sampling.padding_probe import Batching, probe_batching
 from thinkrl.sampling.plain import generate_with, plain_batches
 from thinkrl.sampling.prefix_cache import PrefixCache
 from thinkrl.sampling.queues import RequestQueue
-from thinkrl.sampling.sampler import Request, SamplingParams
+from thinkrl.sampling.sampler import Request
 from thinkrl.sampling.shared_prefix import SharedPrefixDecoder
 from thinkrl.sampling.token_sampler import SequenceState, TokenSampler
 from thinkrl.utils.logging import logger
@@ -139,20 +139,17 @@ class LocalSampler(InProcessSampler[CausalPolicy]):
             self._is_reused = before
             self.release_cache()
 
-    def rehearse(
-        self, prompt_length: int, num_prompts: int, group_size: int, completion_length: int
-    ) -> int:
-        """Take the memory that such a step takes at its peak, in a few passes, and free it again.
+    def rehearse(self, request: Request, num_prompts: int, group_size: int) -> int:
+        """Take the peak memory of a step of such requests, in a few passes, and free it again.
 
         Returns:
             The completions that are in flight then, each at its full length.
 
         :meta private:
         """
-        params = SamplingParams(max_new_tokens=completion_length)
-        seq = self._start(Request((0,) * prompt_length, params))
+        seq = self._start(request)
         with self.keeping_cache(is_reused=False), self.serving():
-            if self._policy.is_fast_for(prompt_length + completion_length):
+            if self._policy.is_fast_for(len(request.prompt_ids) + request.params.max_new_tokens):
                 return self._decoder().rehearse(seq, num_prompts, group_size)
             return self._rehearse_plain([seq] * (num_prompts * group_size))
 

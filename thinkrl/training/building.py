@@ -28,9 +28,11 @@ from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.rollouts.base import Rollout
 from thinkrl.rollouts.building import build_rollout
 from thinkrl.rollouts.hinted import HintedRollout
-from thinkrl.rollouts.runner import Runner, ServerRunner
+from thinkrl.rollouts.runner import ColocatedRunner, Runner, ServerRunner
 from thinkrl.rollouts.step_rewards import StepScoredRollout
 from thinkrl.sampling.building import build_sampler
+from thinkrl.sampling.colocated import check_colocation
+from thinkrl.sampling.sampler import Sampler
 from thinkrl.sampling.vllm import check_server
 from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.job import Job
@@ -180,7 +182,9 @@ def _build_online(
         warn_of_unscored_rows="unscored_rows" not in config.train.ignore_diagnoses
     )
     longest = max(lengths) + rollout.max_new_tokens
-    if rollout.sampler == "vllm":
+    if rollout.vllm.colocate:
+        check_colocation(rollout.vllm, model, ranks.count)
+    elif rollout.sampler == "vllm":
         stored = quantization_method(model.architecture)
         ranks.on_main(partial(check_server, rollout.vllm, longest, stored), "connecting to vLLM")
 
@@ -188,7 +192,7 @@ def _build_online(
     return algorithm, RolloutSource(
         tasks,
         rollouts,
-        _build_runner(config, model, algorithm, cleanup),
+        _build_runner(config, model, algorithm, longest, cleanup),
         rewards,
         rollout,
         config.train,
@@ -198,13 +202,14 @@ def _build_online(
     )
 
 
-def _build_runner(
-    config: Config, model: ModelSource, algorithm: Algorithm[Any], cleanup: ExitStack
-) -> Runner:
+def build_run_sampler(
+    config: Config, model: ModelSource, algorithm: Algorithm[Any], longest: int, cleanup: ExitStack
+) -> Sampler:
+    """Return the sampler of an online run, whose sequences have at most `longest` tokens."""
     policy, engine, rollout = algorithm.policy, algorithm.engine, config.rollout
     if algorithm.policy_class.head_kind != "language":
         raise InputError(f"{config.algorithm.name} takes prompts, but its policy cannot generate.")
-    sampler = build_sampler(
+    return build_sampler(
         policy,
         model,
         rollout.server,
@@ -214,9 +219,19 @@ def _build_runner(
         max_cache_gb=rollout.max_cache_gb,
         engine=engine,
         logprobs=algorithm.logprobs,
+        max_length=longest,
     )
+
+
+def _build_runner(
+    config: Config, model: ModelSource, algorithm: Algorithm[Any], longest: int, cleanup: ExitStack
+) -> Runner:
+    policy, engine, rollout = algorithm.policy, algorithm.engine, config.rollout
+    sampler = build_run_sampler(config, model, algorithm, longest, cleanup)
     if rollout.server is None:
         return Runner(lambda: sampler, engine.ranks, partial(engine.unsharded, policy))
+    if rollout.server.colocate:
+        return ColocatedRunner(lambda: sampler)
     runner = ServerRunner(sampler, engine.ranks, rollout.max_staleness + 1)
     return cleanup.enter_context(closing(runner))
 

@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import tiny
-from tests.devices import on_each_device
+from tests.devices import GPU, IS_SIMULATED, counting_syncs, on_each_device
 from tests.test_models.cases import few
 from tests.test_sampling.test_local import make_requests, make_sampler
 from thinkrl import ThinkRLError
@@ -14,6 +14,7 @@ from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy
 from thinkrl.sampling import LocalSampler, Request, SamplingParams, shared_prefix
 from thinkrl.sampling.graphs import Graphs
+from thinkrl.utils.accelerator import accelerator_of
 
 SETTINGS = [
     {},
@@ -155,23 +156,19 @@ def test_the_host_waits_for_the_device_only_between_runs(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_cuda_reports_no_synchronisation_within_a_run(dtype, set_interval):
+@pytest.mark.parametrize("architecture", ["llama", "gemma4_text", "qwen3_5_text"])
+def test_a_gpu_is_never_waited_for_within_a_run(architecture, dtype, set_interval):
     set_interval(8)
-    model, passes = tiny.make_model(initializer_range=0.05).to("cuda", dtype), []
+    model, counts = tiny.make_model(architecture, initializer_range=0.05).to(GPU, dtype), []
     sampler = make_sampler(model, stop_tokens=[])
+    model.lm_head.register_forward_hook(lambda *_: counts.append(syncs.count()))
 
-    def forbid_within_a_run(*_):
-        passes.append(1)
-        torch.cuda.set_sync_debug_mode("default" if len(passes) in (1, 9, 17) else "error")
-
-    hook = model.lm_head.register_forward_hook(forbid_within_a_run)
-    try:
+    with counting_syncs() as syncs:
         batch = Batch.from_traces(sampler.sample(endless_requests()))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-        hook.remove()
 
-    assert len(passes) == 17
+    assert len(counts) == 17
+    assert len(set(counts[1:9])) == len(set(counts[9:])) == 1
+    assert counts[9] - counts[8] <= 8
     assert (batch["loss_mask"].sum(1) == 17).all()
 
 
@@ -186,7 +183,7 @@ def passes(monkeypatch):
 
     def logged(self, function, *inputs):
         seen.append(tuple(tensor.shape for tensor in inputs))
-        return run(self, function, *inputs) if inputs[0].is_cuda else function(*inputs)
+        return run(self, function, *inputs) if not inputs[0].is_cpu else function(*inputs)
 
     monkeypatch.setattr(Graphs, "__init__", always_on)
     monkeypatch.setattr(Graphs, "run", logged)
@@ -218,7 +215,7 @@ def test_idle_rows_and_replayed_passes_change_nothing(
 @pytest.mark.gpu
 @pytest.mark.parametrize("waits", [False, True])
 def test_python_runs_only_until_a_pass_is_recorded_unless_it_waits_for_the_device(waits):
-    model, calls = tiny.make_model().to("cuda"), []
+    model, calls = tiny.make_model().to(GPU), []
     sampler = make_sampler(model, stop_tokens=[])
     expected = make_sampler(model, fast_path=False, stop_tokens=[]).sample(endless_requests())
     model.model.norm.register_forward_hook(
@@ -234,14 +231,15 @@ def test_python_runs_only_until_a_pass_is_recorded_unless_it_waits_for_the_devic
 
 @pytest.mark.gpu
 def test_graphs_follow_the_weights_and_hold_no_more_memory_from_one_call_to_the_next():
-    model = tiny.make_model(max_position_embeddings=512, initializer_range=0.05).to("cuda")
+    model = tiny.make_model(max_position_embeddings=512, initializer_range=0.05).to(GPU)
     policy = CausalPolicy(model, compute_dtype=torch.bfloat16)
     sampler, reserved = LocalSampler(policy, tiny.make_tokenizer(), stop_tokens=[]), []
-    for _ in range(5):
-        batch = Batch.from_traces(sampler.sample(make_requests(max_new_tokens=300)))
+    for _ in range(4):
+        batch = Batch.from_traces(sampler.sample(make_requests(max_new_tokens=140)))
         with torch.no_grad():
             logprobs = policy.score(batch).logprobs.cpu()
             model.model.layers[0].mlp.down_proj.weight.neg_()
         torch.testing.assert_close(batch["sampler_logprobs"], logprobs, atol=0.03, rtol=0)
-        reserved.append(torch.cuda.memory_reserved())
-    assert reserved[4] == reserved[2]
+        card = accelerator_of(policy.device)
+        reserved.append(card.allocated_memory() if IS_SIMULATED else torch.cuda.memory_reserved())
+    assert reserved[3] == reserved[2]

@@ -18,6 +18,7 @@ from thinkrl.diagnostics.disk import run_folder_bytes
 from thinkrl.diagnostics.planning.batches import StepShape, made_up_batch
 from thinkrl.diagnostics.planning.ranks import simulated_ranks
 from thinkrl.diagnostics.planning.result import Hardware, Usage
+from thinkrl.diagnostics.planning.sampling import rehearse_sampling
 from thinkrl.diagnostics.simulation.backend import simulate
 from thinkrl.diagnostics.simulation.placeholders import HostOnSizes, SizesOnly, placeholder
 from thinkrl.diagnostics.simulation.storages import NAME
@@ -28,6 +29,7 @@ from thinkrl.models.loading.pretrained_config import stand_in_weights
 from thinkrl.models.loading.source import ModelSource, noting_opened_models
 from thinkrl.models.policies.budget import Workload
 from thinkrl.peft.adapters import usable_length
+from thinkrl.sampling.colocated import check_sharing
 from thinkrl.training.building import bytes_beside, check_run, load_algorithm
 from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.job import Job
@@ -100,24 +102,27 @@ class _Rehearsal:
             columns = self._update(algorithm)
             updating = self._device.peak + columns
             self._device.reset_peak()
-            notes = [*self._notes(algorithm), *self._sample(algorithm)]
-            sampling = self._device.peak if config.is_online else 0
+            sampling = rehearse_sampling(config, model, algorithm, self._shape)
+            peak = self._device.peak + sampling.server_awake if sampling.is_here else 0
+            updating += sampling.server_asleep.gpu
             del reward_models
         saved = sum(algorithm.engine.saved_bytes()) if config.train.save_every else 0
         # A checkpoint is written from a copy on the host, of which each process holds a share.
         own = max(self._host.peak, self._host.live + saved // self._job.ranks.count)
         return Usage(
             self._overrides,
-            fits=max(sampling, updating) <= self._hardware.available,
-            sampling=sampling,
+            fits=max(peak, updating) <= self._hardware.available,
+            sampling=peak,
             updating=updating,
-            host=min(gpus, _PROCESSES_PER_NODE) * own,
+            host=min(gpus, _PROCESSES_PER_NODE) * own + sampling.server_asleep.host,
             disk=run_folder_bytes(config, algorithm),
-            notes=tuple(notes),
+            notes=(*self._notes(algorithm), *sampling.notes),
         )
 
     def _load(self, workload: Workload) -> Algorithm[Any]:
         check_run(self._config, self._model, self._job)
+        if self._config.rollout.vllm.colocate:
+            check_sharing(self._model, self._job.ranks.count)
         make_engine, device = self._job.plan(self._config, self._model)
 
         def after_the_probes(*arguments: Any) -> Engine:
@@ -145,9 +150,6 @@ class _Rehearsal:
         batch = algorithm.prepare(made_up_batch(config, shape, num_rows, vocab_size))
         algorithm.training_step(batch)
         return _COPIES_OF_A_COLUMN * _bytes_per_row(batch) * (shape.num_rows - num_rows)
-
-    def _sample(self, algorithm: Algorithm[Any]) -> Iterator[str]:
-        yield from ()
 
     def _notes(self, algorithm: Algorithm[Any]) -> Iterator[str]:
         shape, budget = self._shape, algorithm.memory_budget
