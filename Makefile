@@ -6,7 +6,7 @@ TRL := trl==1.20.0
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable
 
-.PHONY: quickstart test test-all test-oldest lint format docs surface dist benchmark
+.PHONY: quickstart test test-all test-oldest lint format docs surface dist benchmark gpu-check
 
 # Overrides go in ARGS: make quickstart ARGS="train.seed=1 train.output_dir=runs/seed1"
 quickstart: $(VENV)/.base
@@ -46,6 +46,9 @@ dist: $(VENV)/.dev
 
 benchmark: $(VENV)/.base
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+gpu-check: $(VENV)/.dev
+	$(BIN)/python benchmarks/gpu_check.py $(ARGS)
 
 # The lower bounds of torch and transformers. pip chooses the libraries whose versions follow theirs.
 build/oldest.txt: pyproject.toml constraints.txt

@@ -236,4 +236,9 @@ def test_on_a_gpu_each_family_samples_and_scores_as_on_the_cpu(architecture):
     expected = tiny.score_one_by_one(model.cpu(), batch)[0]
     for actual in (logprobs, batch["sampler_logprobs"]):
         assert (actual - expected).abs().max() < 0.08
-    tiny.assert_same_direction(gradient, tiny.gradient_of(expected.sum(), model), 0.05)
+    exact = tiny.gradient_of(expected.sum(), model)
+    with torch.autocast("cpu", torch.bfloat16):
+        rounded = tiny.score_one_by_one(model, batch)[0].sum()
+    # bfloat16 costs transformers' own pass from 1% of the gradient in Llama to 13% in Gemma 4.
+    noise = (tiny.gradient_of(rounded, model) - exact).norm() / exact.norm()
+    tiny.assert_same_direction(gradient, exact, max(0.05, 2 * noise))

@@ -17,6 +17,7 @@ from thinkrl.environments import Environment, Step
 from thinkrl.rollouts.building import build_rollout
 from thinkrl.rollouts.config import RolloutConfig
 from thinkrl.rollouts.runner import RolloutRequest, Runner
+from thinkrl.sampling import Request, SamplingParams
 
 
 def request_for(on_step, **settings):

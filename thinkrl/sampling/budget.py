@@ -11,8 +11,6 @@ _SHARE_OF_A_CARD = 0.8
 _SHARE_OF_THE_HOST = 0.5
 # A draw with top-p holds about eight float32 copies of the logits.
 _BYTES_PER_LOGIT = 32
-# Each feature of a layer may be alive twice, and in float32 within a norm or a scan.
-_BYTES_PER_FEATURE = 4
 
 
 def default_cache_bytes(policy: CausalPolicy, max_concurrent: int, max_tokens: int) -> int:
@@ -26,15 +24,10 @@ def default_cache_bytes(policy: CausalPolicy, max_concurrent: int, max_tokens: i
     usable = int(
         (free >> dropped << dropped) * (_SHARE_OF_A_CARD if is_card else _SHARE_OF_THE_HOST)
     )
-    working = max_tokens * activation_bytes(policy) + max_concurrent * logit_bytes(policy)
+    # In a prefill, only one layer's activations exist at a time.
+    working = max_tokens * policy.activation_bytes.layer + max_concurrent * logit_bytes(policy)
     # The working memory is that of the largest pass, which short prompts never reach.
     return max(usable // 8, usable - working - _autocast_bytes(policy))
-
-
-def activation_bytes(policy: CausalPolicy) -> int:
-    """Return what a prefill holds for each token. Only one layer's activations exist at a time."""
-    num_layers = getattr(policy.model.config.get_text_config(), "num_hidden_layers", 1)
-    return _BYTES_PER_FEATURE * policy.features_per_token // num_layers
 
 
 def logit_bytes(policy: CausalPolicy) -> int:

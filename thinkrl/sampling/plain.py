@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from thinkrl.models.patching import overridden
 from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.models.vision.policy import VisionPolicy
-from thinkrl.sampling.budget import activation_bytes, plain_cache_bytes
+from thinkrl.sampling.budget import plain_cache_bytes
 from thinkrl.sampling.token_sampler import SequenceState, draw_next
 from thinkrl.utils.errors import InputError
 
@@ -30,7 +30,8 @@ def plain_batches(
         length = 0 if can_pad else len(seq.request.prompt_ids)
         # With one limit per batch, no finished row is carried beyond the model's context.
         alike.setdefault((length, seq.request.params.max_new_tokens), []).append(seq)
-    activations, cache_bytes = activation_bytes(policy), cache(partial(plain_cache_bytes, policy))
+    activations = policy.activation_bytes.layer
+    cache_bytes = cache(partial(plain_cache_bytes, policy))
     for (_, limit), rows in alike.items():
         batch: list[SequenceState] = []
         for seq in rows:

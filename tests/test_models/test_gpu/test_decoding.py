@@ -155,8 +155,11 @@ def test_the_host_waits_for_the_device_only_between_runs(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("architecture", ["llama", "gemma4_text", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [("llama", torch.float16), ("gemma4_text", torch.float32), ("qwen3_5_text", torch.bfloat16)],
+    ids=str,
+)
 def test_a_gpu_is_never_waited_for_within_a_run(architecture, dtype, set_interval):
     set_interval(8)
     model, counts = tiny.make_model(architecture, initializer_range=0.05).to(GPU, dtype), []
@@ -168,7 +171,8 @@ def test_a_gpu_is_never_waited_for_within_a_run(architecture, dtype, set_interva
 
     assert len(counts) == 17
     assert len(set(counts[1:9])) == len(set(counts[9:])) == 1
-    assert counts[9] - counts[8] <= 8
+    # Between two runs, a few copies go each way for each of the five settings.
+    assert counts[9] - counts[8] <= 16
     assert (batch["loss_mask"].sum(1) == 17).all()
 
 

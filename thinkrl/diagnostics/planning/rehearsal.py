@@ -129,9 +129,14 @@ class _Rehearsal:
             self._sizes.most_values = _VALUES_IN_PASSES
             return make_engine(*arguments)
 
-        return load_algorithm(
+        algorithm = load_algorithm(
             self._config, self._model, self._job, after_the_probes, device, workload
         )
+        if not self._hardware.gpus:
+            # No operator has made the weights that are used as the checkpoint has them.
+            for weight in algorithm.policy.parameters():
+                self._host.count(storage := weight.untyped_storage(), storage.nbytes())
+        return algorithm
 
     def _update(self, algorithm: Algorithm[Any]) -> int:
         """Make the largest update, and return the bytes of the rows that it could leave out."""

@@ -94,10 +94,18 @@ def _histogram(values: Tensor, *args: Any) -> Tensor:
     return torch.histc(values.double(), *args).to(values.dtype)
 
 
+def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *args: Any) -> Any:
+    """CUDA's also returns each index's bag, where the CPU's leaves that out."""
+    _require(all(w.dtype == weight.dtype for w in args if isinstance(w, Tensor)), "differing dtypes")
+    output, *_ = aten._embedding_bag_forward_only(weight, indices, offsets, *args)
+    return output, torch.zeros_like(indices), torch.zeros_like(offsets), offsets.new_empty(0)
+
+
 STAND_INS: dict[OpOverload, Callable[..., Any]] = {
     aten._flash_attention_forward.default: _flash_forward,
     aten._flash_attention_backward.default: _flash_backward,
     aten._scaled_dot_product_efficient_attention.default: _efficient_attention,
+    aten._embedding_bag_forward_only.default: _embedding_bag,
     aten.histc.default: _histogram,
     **{
         operator: torch._decomp.decomposition_table[operator]
