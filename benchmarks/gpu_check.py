@@ -79,7 +79,9 @@ def main() -> None:
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} finds no CUDA device, so there is nothing to check.")
-    heading = f"ThinkRL {thinkrl.__version__}, {describe_machine('cuda')}, CUDA {torch.version.cuda}"
+    heading = (
+        f"ThinkRL {thinkrl.__version__}, {describe_machine('cuda')}, CUDA {torch.version.cuda}"
+    )
     has_passed = check(PARTS, heading, options.output)
     print(f"Wrote {options.output}. Please attach it to an issue, whether or not it passed.")
     sys.exit(0 if has_passed else 1)

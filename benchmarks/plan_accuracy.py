@@ -99,7 +99,9 @@ def compare(model: str, method: str, device: str) -> float:
 def main() -> None:
     """Compare each model under each method."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", action="store_true", help="use random weights in the shape of 0.5B")
+    parser.add_argument(
+        "--gpu", action="store_true", help="use random weights in the shape of 0.5B"
+    )
     parser.add_argument("--models", nargs="+", help="hub ids or folders")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     options = parser.parse_args()

@@ -92,7 +92,7 @@ def test_sizes_follow_the_arithmetic_of_a_large_model(tmp_path):
     assert grown["colocated"] == pytest.approx(2 * WEIGHTS + GIB, rel=0.05)
     assert usage["colocated"]["updating"] - usage["served"]["updating"] == GIB
     assert 9 * GIB < grown["long"] < 13 * GIB
-    assert f" {10 * GIB // (30_008 * TOKEN_BYTES)} completions" in usage["long"]["notes"][-1]
+    assert usage["long"]["notes"][-1].endswith(f": {10 * GIB // (30_008 * TOKEN_BYTES)}.")
 
 
 def test_each_kind_of_run_and_model_is_simulated(tmp_path):

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter
 
 from thinkrl.config.components import ComponentConfig
 from thinkrl.config.settings import Settings
@@ -39,10 +39,8 @@ def make_plan(config: Config, **options: Any) -> Plan:
     memory = int(asked.gpu_memory * 2**30) if asked.gpu_memory else psutil.virtual_memory().total
     hardware = Hardware(asked.gpus, memory)
     request = {"config": _what_takes_memory(config), "hardware": hardware}
-    usage, *alternatives = (
-        Usage(**{key: tuple(v) if isinstance(v, list) else v for key, v in fields.items()})
-        for fields in _simulate({**request, "prompt_length": asked.prompt_length})
-    )
+    reply = _simulate({**request, "prompt_length": asked.prompt_length})
+    usage, *alternatives = TypeAdapter(list[Usage]).validate_python(reply)
     return Plan(hardware.gpus, hardware.available, usage, tuple(alternatives))
 
 

@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import FakeProcessGroup
+from torch._C._distributed_c10d import FakeProcessGroup, HashStore
 
 from thinkrl.diagnostics.simulation.storages import NAME
 from thinkrl.engine.ranks import ALONE, Ranks
@@ -25,8 +25,9 @@ def simulated_ranks(count: int) -> Ranks:
         return ALONE
 
     def make_group(common: Any, options: Any) -> Any:
-        return FakeProcessGroup._create_internal(common.group_rank, common.group_size, options)
+        create: Callable[..., Any] = FakeProcessGroup._create_internal
+        return create(common.group_rank, common.group_size, options)
 
     dist.Backend.register_backend(NAME, make_group, extended_api=True, devices=["cpu", NAME])
-    dist.init_process_group(NAME, rank=0, world_size=count, store=dist.HashStore())
+    dist.init_process_group(NAME, rank=0, world_size=count, store=HashStore())
     return _IdenticalRanks(0, count)

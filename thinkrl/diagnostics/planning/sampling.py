@@ -60,4 +60,4 @@ def rehearse_sampling(
     with engine.unsharded(algorithm.policy):
         request = Request((0,) * shape.prompt_length, params)
         count = sampler.rehearse(request, num_prompts, shape.group_size)
-    return Sampling(True, (f"At their full length, {count:,} completions are sampled at a time.",))
+    return Sampling(True, (f"Completions in flight, each at its full length: {count:,}.",))

@@ -56,7 +56,8 @@ def _clear_caches(clear_own: Callable[[], None]) -> None:
 
 
 def _below_autocast(rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastPrivateUse1)):
+    key = DispatchKey.AutocastPrivateUse1  # type: ignore[attr-defined]
+    with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(key)):
         return rule(*args, **kwargs)
 
 

@@ -74,9 +74,9 @@ def simulate(total_memory: int, sizes: SizesOnly | None = None) -> SimulatedCard
 
 @cache
 def _add_device() -> None:
-    _setup_privateuseone_for_python_backend(NAME, _MODULE)  # type: ignore[no-untyped-call]
+    _setup_privateuseone_for_python_backend(NAME, _MODULE)
     ACCELERATORS[NAME] = lambda _: _MODULE.card
-    torch.UntypedStorage.clone = clone_storage  # type: ignore[method-assign]
+    torch.UntypedStorage.clone = clone_storage  # type: ignore[method-assign,assignment]
     torch.UntypedStorage.resize_ = resize_storage  # type: ignore[method-assign,assignment]
     torch.Tensor.data = property(torch._C.TensorBase.data.__get__, set_data)  # type: ignore
     # So that `Module.to` sets it, and tied weights stay tied.

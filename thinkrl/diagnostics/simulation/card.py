@@ -147,7 +147,7 @@ class SimulatedCard(Accelerator):
             is_same = original.shape == value.shape and original.stride() == value.stride()
             return original if is_same else on_card(value, self.meter, into=original)
 
-        call: Call = (operator, *map_values(lower, (args, kwargs)))
+        call: Call = (operator, map_values(lower, args), map_values(lower, kwargs))
         if self._capturing is None:
             return map_values(lift, self._execute(*call))
         self._capturing.add(call, results := self._sizes.skip(*call))

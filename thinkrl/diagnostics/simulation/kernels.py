@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -96,7 +96,9 @@ def _histogram(values: Tensor, *args: Any) -> Tensor:
 
 def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *args: Any) -> Any:
     """CUDA's also returns each index's bag, where the CPU's leaves that out."""
-    _require(all(w.dtype == weight.dtype for w in args if isinstance(w, Tensor)), "differing dtypes")
+    _require(
+        all(w.dtype == weight.dtype for w in args if isinstance(w, Tensor)), "differing dtypes"
+    )
     output, *_ = aten._embedding_bag_forward_only(weight, indices, offsets, *args)
     return output, torch.zeros_like(indices), torch.zeros_like(offsets), offsets.new_empty(0)
 
@@ -143,4 +145,4 @@ def fused_attention(
     output, _ = aten._scaled_dot_product_attention_math(
         *states, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
-    return output
+    return cast(Tensor, output)

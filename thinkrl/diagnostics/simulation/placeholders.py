@@ -124,7 +124,7 @@ class SizesOnly:
             else:
                 tensor = torch.empty_strided(result.shape, result.strides, dtype=result.dtype)
                 tensor.fill_(result.dtype.is_floating_point or result.dtype == torch.bool)
-            return tensor if written is None else written.set_(tensor)
+            return tensor if written is None else aten.set_(written, tensor)
 
         return map_values(make, results.nested)
 

@@ -5,6 +5,7 @@ subclasses treat them as they do a GPU's.
 """
 
 import weakref
+from typing import cast
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -79,8 +80,9 @@ def _card_storage(storage: UntypedStorage, meter: Meter) -> UntypedStorage:
     address, size = storage.data_ptr(), storage.nbytes()
     if known is not None and (known.data_ptr(), known.nbytes()) == (address, size):
         return known
-    new = torch._C._construct_storage_from_data_pointer(address, torch.device(NAME, 0), size)
+    made = torch._C._construct_storage_from_data_pointer(address, torch.device(NAME, 0), size)
+    new = cast(UntypedStorage, made)
     vars(new).update(on_host=storage, meter=meter)
     vars(storage)["on_card"] = weakref.ref(new)
     meter.count(new, size)
-    return new  # type: ignore[return-value]
+    return new

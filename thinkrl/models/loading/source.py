@@ -300,7 +300,7 @@ class ModelSource(ModelInfo):
 @contextmanager
 def noting_opened_models() -> Iterator[list[ModelSource]]:
     """Yield a list that gets every model that the block opens, as a reward does its own."""
-    token = _opened.set(opened := [])
+    token = _opened.set(opened := list[ModelSource]())
     try:
         yield opened
     finally:
