@@ -71,11 +71,16 @@ def test_faults_name_their_key(tmp_path, model_dir):
 
 
 def test_no_kernels_are_fetched_from_the_hub(model_dir):
-    assert not open_model(model_dir, device_map={"": "cpu"}).load(trainable=False).use_kernels
+    source = ModelSource.open(ModelConfig(name=str(model_dir), device_map={"": "cpu"}))
+    assert not source.load(trainable=False).use_kernels
 
 
-def test_torchs_newer_tf32_switch_is_read(monkeypatch):
+def test_torchs_newer_tf32_switch_is_read():
     card = accelerator_of(torch.device("cuda:0"))
     assert not card.uses_tf32
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    assert card.uses_tf32
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        assert card.uses_tf32
+    finally:
+        matmul.fp32_precision = before

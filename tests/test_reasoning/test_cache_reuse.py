@@ -21,7 +21,7 @@ def test_a_deeper_level_of_a_search_computes_only_its_new_tokens(architecture):
     # Every fourth token or so ends a step.
     separator = tokenizer.convert_tokens_to_ids("\n")
     model.lm_head.register_forward_hook(
-        lambda _, __, logits: logits.index_fill(1, torch.tensor(separator), 3.5)
+        lambda _, __, logits: logits.index_fill(-1, torch.tensor(separator), 3.5)
     )
     sampler, counts = make_sampler(model, stop_tokens=[]), count_tokens(model)
     renderer = PromptRenderer(tokenizer, DataConfig(), None, 400)

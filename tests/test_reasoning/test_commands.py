@@ -30,7 +30,7 @@ def adder(monkeypatch):
         return [f"{total} + {number} = {total + number + slip}{ending}" for slip in (0, 0, 1)]
 
     sampler = ScriptedSampler(options, in_turn=False)
-    monkeypatch.setattr("thinkrl.rollouts.inference.load_sampler", lambda *_: sampler)
+    monkeypatch.setattr("thinkrl.rollouts.inference.load_sampler", lambda *_, **__: sampler)
     return sampler
 
 
