@@ -185,6 +185,20 @@ def test_the_share_leaves_room_for_what_is_to_come(source, fake_vllm, card):
     assert len(fake_vllm.starts) == 1
 
 
+def test_the_share_leaves_room_for_the_moments_and_not_the_gradients(
+    config, fake_vllm, card, monkeypatch
+):
+    asked = []
+    monkeypatch.setattr(
+        "thinkrl.sampling.colocated.server_share",
+        lambda total, resident: asked.append(resident - card.held) or total // 2,
+    )
+    del config["data"]["eval"]
+    config["train"]["steps"] = 1
+    train(config)
+    assert asked == [2 * sum(weight.nbytes for weight in tiny.make_model().parameters())]
+
+
 def test_a_reward_model_that_loads_late_gets_its_room(config, fake_vllm, card, caplog):
     def reward(completion, **row):
         card.held = (36 if fake_vllm.starts else 20) * GIB

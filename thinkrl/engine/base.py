@@ -125,15 +125,17 @@ class Engine(ABC):
         self._losses.clear()
         self.optimizer.zero_grad()
 
-    def bytes_to_come(self) -> int:
+    def bytes_to_come(self, *, with_gradients: bool = True) -> int:
         """Return the memory that this rank's gradients and optimiser state have yet to take.
+
+        Gradients are freed after each update, so what lives between updates leaves them out.
 
         :meta private:
         """
         total = 0
         for weight in self._named_weights().values():
             local = self._local(weight)
-            if weight.grad is None:
+            if with_gradients and weight.grad is None:
                 total += local.nbytes
             if not self.optimizer.state.get(weight):
                 total += self._factory.state_bytes(self.optimizer, local)

@@ -63,9 +63,9 @@ class DeepSpeedEngine(ShardedEngine):
         with self._deepspeed.zero.GatheredParameters(weight):
             return weight.detach().clone()
 
-    def bytes_to_come(self) -> int:
+    def bytes_to_come(self, *, with_gradients: bool = True) -> int:
         # DeepSpeed has made the moments by now, and ZeRO-3 its buffer of gradients too.
-        if self._shards_weights:
+        if self._shards_weights or not with_gradients:
             return 0
         return sum(weight.nbytes for weight in self._named_weights().values()) // self.ranks.count
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -58,7 +59,7 @@ def build_sampler(
             model,
             server,
             max_length=max_length,
-            bytes_to_come=engine.bytes_to_come if engine else None,
+            bytes_to_come=partial(engine.bytes_to_come, with_gradients=False) if engine else None,
             whole=engine.whole if engine else identity,
             logprobs=logprobs,
             max_concurrent=max_concurrent,
