@@ -206,6 +206,20 @@ def test_the_plain_path_chooses_its_batches_within_the_budget():
     assert max(rows) == 3
 
 
+def test_the_plain_path_batches_different_limits_as_far_as_the_context_allows():
+    model, rows = tiny.make_model(max_position_embeddings=32).eval(), []
+    sampler = make_sampler(model, fast_path=False, stop_tokens=())
+    sampler.sample([ask(tokens(5), 1), ask(tokens(6), 1)])
+    model.lm_head.register_forward_hook(lambda _, hidden, __: rows.append(len(hidden[0])))
+    requests = [ask(tokens(5), limit, limit) for limit in (2, 3, 4)] + [ask(tokens(30), 2)]
+
+    traces = sampler.sample(requests)
+
+    assert rows == [3] * 4 + [1] * 2
+    assert [len(trace.completion_ids) for trace in traces] == [2, 3, 4, 2]
+    assert_as_transformers(model, traces)
+
+
 def fused_step(model):
     for weight in model.parameters():
         weight.grad = torch.randn_like(weight)

@@ -1,5 +1,6 @@
 """The plain decoding path: the model's own `generate`, over padded batches."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
@@ -26,10 +27,13 @@ def plain_batches(
 ) -> Iterator[list[SequenceState]]:
     """Yield batches of prompts of similar lengths, each within `max_bytes` or of a single row."""
     alike: dict[tuple[int, int], list[SequenceState]] = {}
+    highest = max((seq.request.params.max_new_tokens for seq in seqs), default=0)
     for seq in sorted(seqs, key=lambda seq: len(seq.request.prompt_ids)):
-        length = 0 if can_pad else len(seq.request.prompt_ids)
-        # With one limit per batch, no finished row is carried beyond the model's context.
-        alike.setdefault((length, seq.request.params.max_new_tokens), []).append(seq)
+        length, limit = len(seq.request.prompt_ids), seq.request.params.max_new_tokens
+        # A finished row is carried until the last ends, which must be within the model's context.
+        if length + highest <= (policy.context_length or math.inf):
+            limit = highest
+        alike.setdefault((0 if can_pad else length, limit), []).append(seq)
     activations = policy.activation_bytes.layer
     cache_bytes = cache(partial(plain_cache_bytes, policy))
     for (_, limit), rows in alike.items():
