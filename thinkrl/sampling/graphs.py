@@ -16,6 +16,7 @@ from torch import Tensor
 from thinkrl.utils.accelerator import Accelerator, Graph, accelerator_of
 from thinkrl.utils.errors import first_line
 from thinkrl.utils.logging import logger
+from thinkrl.utils.memory import is_out_of_memory
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Graphs:
         self._card = accelerator_of(device)
         self.is_on = self._card is not None
         self._identity = object()
+        self._was_out_of_memory = False
 
     def forget(self) -> None:
         """Never replay the graphs so far, because a tensor that they read has been replaced."""
@@ -88,8 +90,15 @@ class Graphs:
             graph, output = card.capture(partial(function, *places))
         except RuntimeError as error:
             # A capture runs no kernel, so the pass can still be made in the usual way.
-            self._turn_off(card, f"a pass could not be recorded ({first_line(error)})")
+            if is_out_of_memory(error) and not self._was_out_of_memory:
+                # During a capture, the allocator cannot hand back the blocks that it caches.
+                self._was_out_of_memory = True
+                card.release_cached_memory()
+                self.forget()
+            else:
+                self._turn_off(card, f"a pass could not be recorded ({first_line(error)})")
             return None
+        self._was_out_of_memory = False
         _log_once(card, logging.INFO, "Decoding passes are replayed as CUDA graphs.")
         return _Recording(graph, places, output)
 

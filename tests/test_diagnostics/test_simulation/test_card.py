@@ -91,6 +91,23 @@ def test_a_pass_that_cannot_be_recorded_goes_on_without_graphs(caplog, monkeypat
     assert caplog.text.count("without CUDA graphs") == 1
 
 
+@pytest.mark.parametrize("is_cured", [True, False])
+def test_a_capture_that_lacks_memory_is_tried_again_with_an_empty_cache(is_cured, monkeypatch):
+    card, releases = accelerator_of(torch.device(GPU)), []
+    real_capture = card.capture
+
+    def capture(function):
+        if not (releases and is_cured):
+            raise torch.OutOfMemoryError
+        return real_capture(function)
+
+    monkeypatch.setattr(card, "capture", capture)
+    monkeypatch.setattr(card, "release_cached_memory", lambda: releases.append(1))
+    graphs, ones = Graphs(card.device), torch.ones(1, device=GPU)
+    assert [graphs.run(torch.neg, n * ones).item() for n in range(6)] == [0, -1, -2, -3, -4, -5]
+    assert (graphs.is_on, releases) == (is_cured, [1])
+
+
 @pytest.mark.skipif(not IS_SIMULATED, reason="a real card would read whatever is there")
 def test_a_graph_that_reads_a_freed_tensor_is_caught():
     graphs, cache = Graphs(torch.device(GPU)), [torch.zeros(2, device=GPU)]
