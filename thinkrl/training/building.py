@@ -18,7 +18,7 @@ from thinkrl.data.splits import Splits, open_splits
 from thinkrl.engine.base import EngineFactory
 from thinkrl.engine.ranks import Ranks
 from thinkrl.models.compatibility import check_pairing
-from thinkrl.models.loading.quantization import quantization_method
+from thinkrl.models.loading.quantization import quantization_method, quantized_bits
 from thinkrl.models.loading.source import ModelSource, noting_opened_models
 from thinkrl.models.policies.budget import Workload
 from thinkrl.models.policies.transformer import TransformerPolicy
@@ -80,8 +80,13 @@ def bytes_beside(model: ModelSource, others: Sequence[ModelSource]) -> int:
     card, total = accelerator_of(model.device), 0
     for other in others:
         if card and accelerator_of(other.device) is card and other.settings.device_map is None:
-            count = other.skeleton(AutoModel, other.architecture).num_parameters()
-            total += count * other.compute_dtype.itemsize
+            trunk = other.skeleton(AutoModel, other.architecture)
+            layers, full = (
+                trunk.num_parameters(exclude_embeddings=True),
+                other.compute_dtype.itemsize,
+            )
+            total += (trunk.num_parameters() - layers) * full
+            total += layers * (quantized_bits(other.architecture) or 8 * full) // 8
     return total
 
 

@@ -1,5 +1,6 @@
 """Fitting a run into a card: the token budget, offloading, and the refusal at load."""
 
+import json
 from contextlib import contextmanager
 
 import pytest
@@ -51,11 +52,12 @@ def size_of(model):
     return sum(weight.nbytes for weight in model.parameters())
 
 
-def test_offloaded_activations_leave_the_card_and_change_no_gradient(card):
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_offloaded_activations_leave_the_card_and_change_no_gradient(fast_path, card):
     model = tiny.make_model(num_hidden_layers=12, max_position_embeddings=256)
     rows, peaks = long_rows(256), []
     expected = tiny.gradient_of(tiny.score_one_by_one(model, rows)[0].sum(), model)
-    policy = CausalPolicy(model.to(GPU))
+    policy = CausalPolicy(model.to(GPU), fast_path=fast_path)
     cost = policy.activation_bytes
     for room in (cost.stored, cost.checkpoints + cost.layer, cost.layer):
         policy.set_token_budget(256, 256 * room)
@@ -100,16 +102,21 @@ def test_what_cannot_fit_is_refused_at_load_with_its_sizes(config, shrink, tmp_p
     assert not (tmp_path / "run/metrics.jsonl").exists()
 
 
-def test_a_reward_model_that_loads_later_is_counted(config, shrink, tmp_path):
+@pytest.mark.parametrize(("bits", "size"), [(None, r"6\.\d"), (8, r"3\.\d"), (4, r"1\.5")])
+def test_a_reward_model_that_loads_later_is_counted(bits, size, config, shrink, tmp_path):
     from transformers import AutoModelForSequenceClassification as Classifier
 
     folder = tiny.save_model(
         tmp_path / "rm", auto_class=Classifier, num_labels=1, intermediate_size=2**14
     )
+    if bits:
+        stored = json.loads((path := folder / "config.json").read_text())
+        settings = {"quant_method": "bitsandbytes", f"load_in_{bits}bit": True}
+        path.write_text(json.dumps(stored | {"quantization_config": settings}))
     config["model"]["device"] = GPU
     config["rewards"] = [{"name": "reward_model", "model": str(folder), "device": GPU}]
-    shrink(4 * 2**20)
-    with pytest.raises(thinkrl.InputError, match=r"6\.\d MiB for reward models"):
+    shrink(2**20)
+    with pytest.raises(thinkrl.InputError, match=f"{size} MiB for reward models"):
         thinkrl.train(config, progress=False)
 
 

@@ -91,7 +91,7 @@ class DiffusionPolicy(TransformerPolicy):
 
     def split(self, batch: Batch, max_tokens: int) -> list[list[int]]:
         """See `Policy.split`. A row counts once for each of its passes."""
-        num_passes = _scored(self._with_masks(batch)).any(1).sum(1).clamp(min=1).tolist()
+        num_passes = _num_passes(self._with_masks(batch)).tolist()
         return split_rows(batch, split_as_rectangles, max_tokens, num_passes)
 
     def set_up_masking(self, masking: MaskingConfig) -> None:
@@ -156,6 +156,9 @@ class DiffusionPolicy(TransformerPolicy):
             batch = batch.with_columns(noise_seeds=batch["input_ids"].new_tensor(seeds))
         return self.prepare(batch, seed=0)
 
+    def _plain_tokens(self, batch: Batch) -> int:
+        return int(_num_passes(batch).sum()) * batch["input_ids"].shape[1]
+
     def _score_plain(self, batch: Batch, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
         scored = _scored(batch)
         is_run = scored.any(1)
@@ -185,6 +188,11 @@ class DiffusionPolicy(TransformerPolicy):
 
     def _score_packed(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(f"A diffusion model is never packed: {self.obstacle}.")
+
+
+def _num_passes(batch: Batch) -> Tensor:
+    """Return `[B]`: how often the model runs on each row."""
+    return _scored(batch).any(1).sum(1).clamp(min=1)
 
 
 def _scored(batch: Batch) -> Tensor:

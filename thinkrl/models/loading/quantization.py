@@ -16,6 +16,15 @@ def quantization_method(architecture: PreTrainedConfig) -> str | None:
     return BITSANDBYTES if is_bitsandbytes else str(settings.get("quant_method"))
 
 
+def quantized_bits(architecture: PreTrainedConfig) -> int | None:
+    """Return the bits of a checkpoint's quantised weights, 4 unless it says; None without any."""
+    if not (settings := _settings(architecture)):
+        return None
+    has_eight = settings.get("load_in_8bit") or settings.get("quant_method") == "fp8"
+    bits = settings.get("bits")
+    return bits if isinstance(bits, int) else 8 if has_eight else 4
+
+
 def ask_to_dequantize(architecture: PreTrainedConfig) -> None:
     """Change a config so that `from_pretrained` gives plain weights, if its method allows that."""
     if quantization_method(architecture) in DEQUANTIZED_AT_LOAD:

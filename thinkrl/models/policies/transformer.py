@@ -1,6 +1,7 @@
 """What the policies that wrap a transformers decoder share: running its trunk on either path."""
 
 import copy
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -63,7 +64,8 @@ class TransformerPolicy(Policy):
         fast_path: False forces the plain path.
         compute_dtype: Run matmuls in this precision, under autocast.
         activation_checkpointing: Recompute activations in the backward pass, to save memory. By
-            default, the fast path does so in a pass that is well over an algorithm's token budget.
+            default, a pass does so if it would not fit, or on the fast path if it is well over an
+            algorithm's token budget.
         compile: Run the MLPs and norms through `torch.compile`.
 
     Attributes:
@@ -231,11 +233,15 @@ class TransformerPolicy(Policy):
             if self.is_fast_for(_longest(batch)):
                 tree = PrefixTree.build(batch.sequences(), self.device)
                 mixing = TokenMixing(TreeAttention(tree, self.precision), TreeRecurrence(tree))
-                with self._within_budget(len(tree.token_ids)), self.mixture.scoring(batch, tree):
+                within_budget = self._within_budget(len(tree.token_ids), _MOST_OF_THE_BUDGET)
+                with within_budget, self.mixture.scoring(batch, tree):
                     hidden = self.hidden_states(tree.token_ids, tree.positions, mixing)
                 per_token = self._score_packed(batch, tree, hidden, want)
             else:
-                with self.mixture.scoring(batch, None):
+                with (
+                    self._within_budget(self._plain_tokens(batch)),
+                    self.mixture.scoring(batch, None),
+                ):
                     per_token = self._score_plain(batch, want)
         if missing := [name for name in want if name not in per_token]:
             raise InputError(f"This {type(self).__name__} gives no {missing[0]}.")
@@ -266,6 +272,10 @@ class TransformerPolicy(Policy):
     @abstractmethod
     def _score_plain(self, batch: Batch, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
         """Return the same from the model's own forward pass."""
+
+    def _plain_tokens(self, batch: Batch) -> int:
+        """Return how many tokens `_score_plain` runs the model on, with the padding."""
+        return batch["input_ids"].numel() + batch.num_rows * self.num_virtual_tokens
 
     def _plain_outputs(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
         """Return what the probe compares, `[B, T, width]`, by the model's own forward pass."""
@@ -300,14 +310,17 @@ class TransformerPolicy(Policy):
         )
 
     @contextmanager
-    def _within_budget(self, num_tokens: int) -> Iterator[None]:
-        """Checkpoint a pass that no split could make small enough, and offload it if need be."""
-        if not torch.is_grad_enabled() or self.activation_checkpointing is False:
+    def _within_budget(self, num_tokens: int, most_budgets: float = math.inf) -> Iterator[None]:
+        """Checkpoint a pass that would not fit or is over `most_budgets`; offload it if need be."""
+        adapter = self.model.active_peft_config if self.is_adapted else None
+        # Its prefix is a KV cache, to which a recomputed layer would append once more.
+        has_cache = getattr(adapter, "peft_type", None) == "PREFIX_TUNING"
+        if not torch.is_grad_enabled() or self.activation_checkpointing is False or has_cache:
             yield
             return
         cost, limit = self.activation_bytes, self._token_budget
         is_too_long = limit and (
-            num_tokens > _MOST_OF_THE_BUDGET * limit or num_tokens * cost.stored > self._room
+            num_tokens > most_budgets * limit or num_tokens * cost.stored > self._room
         )
         with ExitStack() as stack:
             if is_too_long and not self.activation_checkpointing:
