@@ -102,7 +102,7 @@ def plan(
         config: As for `train`.
         overrides: As for `train`.
         gpus: The number of cards; 0 for this machine's CPU.
-        gpu_memory: The size of each card as it is sold, in units of 2^30 bytes.
+        gpu_memory: The size of each card in GiB, as `nvidia-smi` has it.
         prompt_length: The tokens of the longest prompt. By default 256.
 
     Raises:

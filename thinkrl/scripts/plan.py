@@ -13,7 +13,7 @@ def command(
     overrides: Annotated[list[str] | None, overrides_like("peft.method=lora")] = None,
     gpus: Annotated[int, typer.Option(help="The number of cards; 0 for this machine's CPU.")] = 1,
     gpu_memory: Annotated[
-        float | None, typer.Option(metavar="GB", help="The size of each card, as it is sold.")
+        float | None, typer.Option(metavar="GB", help="Each card's GiB, as nvidia-smi has it.")
     ] = None,
     prompt_length: Annotated[
         int | None, typer.Option(help="The tokens of the longest prompt. By default 256.")

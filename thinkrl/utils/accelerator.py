@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Protocol
 
-import psutil
 import torch
 from torch import Tensor
+
+from thinkrl.utils.host_memory import free_host_memory
 
 
 class Graph(Protocol):
@@ -133,4 +134,4 @@ def accelerator_of(device: torch.device) -> Accelerator | None:
 def free_memory(device: torch.device) -> int:
     """Return the bytes that new tensors can take on a card, or else on the host."""
     card = accelerator_of(device)
-    return card.free_memory() if card else int(psutil.virtual_memory().available)
+    return card.free_memory() if card else free_host_memory()

@@ -37,7 +37,7 @@ class DoesNotFitError(InputError):
 
 
 def format_bytes(num_bytes: float) -> str:
-    """Write a size in binary units, in which a card's memory is sold."""
+    """Write a size in binary units."""
     is_large = num_bytes >= 2**30
     return f"{num_bytes / 2**30:,.1f} GiB" if is_large else f"{num_bytes / 2**20:,.1f} MiB"
 

@@ -108,6 +108,9 @@ def test_each_kind_of_run_and_model_is_simulated(tmp_path):
         "labelled": make_config(llama, "kto", train=short),
         "steps": make_config(llama, "prm", train=short),
         "plain path": make_config(llama, model={"fast_path": False}),
+        "episodes": make_config(
+            llama, rollout={"environment": "calculator", "max_turns": 2, "deterministic": False}
+        ),
         "recurrent": make_config(saved("qwen3_5_text")),
         "experts": make_config(saved("gpt_oss")),
         "looped": make_config(ouro.save_model(tmp_path / "looped", total_ut_steps=2), "rltt"),

@@ -9,7 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import psutil
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, TypeAdapter
 
 from thinkrl.config.components import ComponentConfig
@@ -17,6 +16,7 @@ from thinkrl.config.settings import Settings
 from thinkrl.diagnostics.planning.result import Hardware, Plan, Usage
 from thinkrl.training.schema import Config, find_algorithm
 from thinkrl.utils.errors import InputError, ThinkRLError
+from thinkrl.utils.host_memory import total_host_memory
 
 _SECTIONS = {"model", "algorithm", "optimizer", "peft", "rollout", "train"}
 _LAUNCHERS_VARIABLES = ("ACCELERATE_", "WORLD_SIZE", "RANK", "LOCAL_RANK")
@@ -36,7 +36,7 @@ def make_plan(config: Config, **options: Any) -> Plan:
             "Give the size of each card, such as --gpu-memory 80. For a run on this machine's CPU, "
             "give --gpus 0 and no size."
         )
-    memory = int(asked.gpu_memory * 2**30) if asked.gpu_memory else psutil.virtual_memory().total
+    memory = int(asked.gpu_memory * 2**30) if asked.gpu_memory else total_host_memory()
     hardware = Hardware(asked.gpus, memory)
     request = {"config": _what_takes_memory(config), "hardware": hardware}
     reply = _simulate({**request, "prompt_length": asked.prompt_length})
@@ -72,7 +72,7 @@ def _what_takes_memory(config: Config) -> dict[str, Any]:
     values = config.model_dump(mode="json", include=_SECTIONS, exclude_unset=True, fallback=repr)
     values["algorithm"]["name"] = _importable_name(config.algorithm.name)
     values["data"] = {"eval": None} if config.data.eval is None else {}
-    for key in ("environment", "method", "max_turns"):
+    for key in ("environment", "method", "max_turns", "deterministic"):
         values.get("rollout", {}).pop(key, None)
     if config.is_online:
         values["rewards"] = [_described(reward, "math") for reward in config.rewards]

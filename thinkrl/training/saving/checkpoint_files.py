@@ -5,15 +5,12 @@ checkpoint does not depend on how many ranks there were, or on how they sharded 
 """
 
 import json
-import os
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -21,13 +18,13 @@ from torch import Tensor
 from thinkrl.engine.ranks import Ranks
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import flush_to_disk
+from thinkrl.utils.host_memory import free_host_memory, ranks_on_this_node
 
 FORMAT_VERSION = 1
 STATE_FILE = "state.json"
 _INDEX_FILE, _CHECKSUMS_FILE = "tensors.safetensors.index.json", "checksums.json"
 _TENSOR_MARK = "$tensor"
 _CHUNK_BYTES = 2**24
-_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 class ChecksumError(Exception):
@@ -105,13 +102,7 @@ class Snapshot:
 
 def has_room_for(num_bytes: int) -> bool:
     """Return whether that much for each rank of this node is at most half of its free memory."""
-    num_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    free: int = psutil.virtual_memory().available
-    for limit in _CONTAINER_LIMITS:
-        with suppress(OSError, ValueError):
-            used = num_ranks * psutil.Process().memory_info().rss
-            free = min(free, int(Path(limit).read_text(encoding="ascii")) - used)
-    return num_ranks * num_bytes <= free / 2
+    return ranks_on_this_node() * num_bytes <= free_host_memory() / 2
 
 
 def verify_checkpoint(folder: Path) -> None:
