@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -26,6 +27,18 @@ from thinkrl.utils.logging import logger
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+# Tracing makes a test two thirds slower, and these reach few lines that others do not.
+UNTRACED = (
+    "test_docs/",
+    "test_examples/",
+    "test_real_templates.py",
+    "test_experts/test_runs.py",
+    "test_optimizers/test_runs.py",
+    "test_every_algorithm.py::test_reward_rises",
+    "test_every_algorithm.py::test_held_out",
+    "test_gpu/test_compile.py",
+    "_training.py",
+)
 CHROMIUM_FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -37,6 +50,8 @@ CHROMIUM_FLAGS = [
 
 
 def pytest_configure():
+    # At the default of 700, walking the libraries' objects takes a sixteenth of the tests' time.
+    gc.set_threshold(100_000)
     if IS_SIMULATED:
         import bitsandbytes  # noqa: F401
 
@@ -51,6 +66,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
         if item.get_closest_marker("exhaustive") and not os.environ.get("THINKRL_TEST_ALL"):
             item.add_marker(pytest.mark.skip(reason="runs under make test-all"))
+        if item.get_closest_marker("slow") or any(name in item.nodeid for name in UNTRACED):
+            item.add_marker(pytest.mark.no_cover)
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,10 @@ def set_interval(monkeypatch):
 
 
 @on_each_device
-@pytest.mark.parametrize(("interval", "max_concurrent"), [(3, 5), (8, 12), (8, 64)])
+@pytest.mark.parametrize(
+    ("interval", "max_concurrent"),
+    [(3, 5), pytest.param(8, 12, marks=pytest.mark.exhaustive), (8, 64)],
+)
 @pytest.mark.parametrize(
     "architecture", few(["gpt2", "llama", "gpt_oss", "qwen3_5_text"], "gpt_oss", "qwen3_5_text")
 )
