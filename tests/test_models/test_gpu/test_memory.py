@@ -1,5 +1,6 @@
 """Fitting a run into a card: the token budget, offloading, and the refusal at load."""
 
+import gc
 import json
 from contextlib import contextmanager
 
@@ -20,6 +21,8 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def card():
+    # An earlier test's tensors would be freed in the middle of a measurement.
+    gc.collect()
     return accelerator_of(torch.device(GPU))
 
 
