@@ -17,11 +17,13 @@ from thinkrl.data.loader import RowLoader
 from thinkrl.engine.base import Engine
 from thinkrl.models.kernels import fusing
 from thinkrl.models.kernels import onednn_linear as products
+from thinkrl.training import job
 from thinkrl.training.trainer import Trainer
 
 FILE_LIMITS = resource.getrlimit(resource.RLIMIT_FSIZE)
 facts = {}
 scored = []
+joined = []
 
 
 def share_of_digits(completion, **row):
@@ -97,6 +99,8 @@ def local_size(tensor):
 def fit_and_measure(trainer, trackers, fit=Trainer.fit):
     fit(trainer, trackers)
     algorithm = trainer._algorithm
+    if algorithm.engine.ranks.count > 1:
+        joined.append(algorithm.engine.ranks)
     states = algorithm.engine.optimizer.state.values()
     facts.update(
         processes=dist.get_world_size() if dist.is_initialized() else 1,
@@ -130,3 +134,6 @@ if __name__ == "__main__":
         print(f"Starting {name}", file=sys.stderr, flush=True)
         results[name] = train(run)
     plan.with_name(f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))
+    # A thread of gloo that outlives the interpreter now and then aborts the process.
+    job._disconnect()
+    assert not any(ranks.messages() or ranks.background_messages() for ranks in joined)

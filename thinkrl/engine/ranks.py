@@ -32,7 +32,7 @@ class Ranks:
     Attributes:
         index: This process's rank.
         count: The number of processes.
-        messages: The group that carries Python objects, on the CPU.
+        messages: A weak reference to the group that carries Python objects, on the CPU.
         background_messages: A second such group, for one other thread.
     """
 
@@ -73,7 +73,7 @@ class Ranks:
             shared_error = RankError(f"Rank {self.index} failed while {phase}: {reason}")
         outcomes: list[Any] = [None] * self.count
         with _waiting(phase):
-            dist.all_gather_object(outcomes, (result, shared_error), group=self.messages)
+            dist.all_gather_object(outcomes, (result, shared_error), group=self.messages())
         # All ranks follow the same failure, so that they all take the same way out.
         for index, (_, first_error) in enumerate(outcomes):
             if first_error is not None:

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -161,8 +162,10 @@ def _connect(on_cpu: bool, timeout_seconds: float) -> Ranks:
         ) from error
     if not dist.is_initialized():
         return ALONE
-    messages, background = (dist.new_group(backend="gloo", timeout=timeout) for _ in range(2))
-    return Ranks(dist.get_rank(), dist.get_world_size(), messages, background)
+    # Gloo's threads end only with the last reference to their group. One that is still freeing
+    # the last message when Python shuts down aborts the process, so torch alone holds the groups.
+    groups = (weakref.ref(dist.new_group(backend="gloo", timeout=timeout)) for _ in range(2))
+    return Ranks(dist.get_rank(), dist.get_world_size(), *groups)
 
 
 def _deepspeed_request(config: Config) -> tuple[Any, int | None]:
