@@ -37,7 +37,8 @@ UNTRACED = (
     "test_every_algorithm.py::test_reward_rises",
     "test_every_algorithm.py::test_held_out",
     "test_gpu/test_compile.py",
-    "_training.py",
+    "test_environments/test_training.py",
+    "test_vllm_training.py",
 )
 CHROMIUM_FLAGS = [
     "--disable-gpu",
