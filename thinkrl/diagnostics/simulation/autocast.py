@@ -10,8 +10,9 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 from torch.library import Library, fallthrough_kernel
 
-from thinkrl.diagnostics.simulation.arguments import map_values, tensors_in
+from thinkrl.diagnostics.simulation.arguments import map_values
 from thinkrl.diagnostics.simulation.storages import NAME
+from thinkrl.utils.tensors import tensors_in
 
 # From "CUDA Op-Specific Behavior" in torch's documentation: the operators that models use.
 _TO_HALF = (

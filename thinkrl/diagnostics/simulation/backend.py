@@ -19,13 +19,13 @@ from torch.utils.backend_registration import (
     _setup_privateuseone_for_python_backend,
 )
 
-from thinkrl.diagnostics.simulation.arguments import tensors_in
 from thinkrl.diagnostics.simulation.autocast import register_autocast
 from thinkrl.diagnostics.simulation.card import SimulatedCard
 from thinkrl.diagnostics.simulation.kernels import STAND_INS, fused_attention
 from thinkrl.diagnostics.simulation.placeholders import SizesOnly
 from thinkrl.diagnostics.simulation.storages import NAME, clone_storage, resize_storage, set_data
 from thinkrl.utils.accelerator import ACCELERATORS
+from thinkrl.utils.tensors import tensors_in
 
 aten = torch.ops.aten
 

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from thinkrl.diagnostics.simulation.arguments import map_values, tensors_in
+from thinkrl.diagnostics.simulation.arguments import map_values
 from thinkrl.diagnostics.simulation.kernels import STAND_INS
 from thinkrl.diagnostics.simulation.meter import Meter
 from thinkrl.diagnostics.simulation.placeholders import SizesOnly
 from thinkrl.diagnostics.simulation.storages import NAME, is_freed, is_on_card, on_card, on_host
 from thinkrl.utils.accelerator import Accelerator, Graph
+from thinkrl.utils.tensors import tensors_in
 
 aten = torch.ops.aten
 

@@ -15,8 +15,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from thinkrl.diagnostics.simulation.arguments import map_values, tensors_in
+from thinkrl.diagnostics.simulation.arguments import map_values
 from thinkrl.diagnostics.simulation.meter import Meter
+from thinkrl.utils.tensors import tensors_in
 
 aten = torch.ops.aten
 

@@ -12,7 +12,7 @@ from thinkrl.engine.optimizers.adamw import ChunkedAdamW, Group, has_fused_adamw
 from thinkrl.engine.optimizers.imported import ImportedOptimizer, rehearse
 from thinkrl.engine.optimizers.muon import MuonWithAdamW, hidden_matrices, muon_options
 from thinkrl.engine.optimizers.precision import rounded_weights
-from thinkrl.engine.optimizers.state import tensors_in
+from thinkrl.utils.tensors import tensors_in
 
 
 @dataclass(frozen=True)

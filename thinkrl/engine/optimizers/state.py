@@ -1,6 +1,6 @@
 """Any optimiser's state as nested dicts of tensors and JSON values, so that nothing is pickled."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -35,12 +35,3 @@ def from_saved(value: Any, place: Callable[[Tensor], Tensor]) -> Any:
         if mark in value:
             return kind(from_saved(item, place) for item in value[mark].values())
     return {key: from_saved(item, place) for key, item in value.items()}
-
-
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    """Yield the tensors in a part of the state."""
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(item)
