@@ -76,7 +76,7 @@ class Routing:
         self._losses = {m: m.loss for m in mixtures if m.loss and m.name not in frozen}
         self._tallies = {m: Tally(self._losses.get(m)) for m in mixtures}
         self._counts: dict[TrainedMixture, Tensor] = {}
-        numbers = torch.arange(batch.num_rows, device=batch["input_ids"].device)
+        numbers = torch.arange(batch.num_rows, device=batch.device)
         self.batch = batch.with_columns(**{ROW_NUMBERS: numbers}) if mixtures else batch
 
     def without_repeats(self, weighed: Batch) -> Batch:

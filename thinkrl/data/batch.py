@@ -63,6 +63,30 @@ class Batch(Mapping[str, Tensor]):
         return len(self["input_ids"])
 
     @property
+    def shape(self) -> torch.Size:
+        """`[B, T]`.
+
+        :meta private:
+        """
+        return self["input_ids"].shape
+
+    @property
+    def device(self) -> torch.device:
+        """Where the columns are.
+
+        :meta private:
+        """
+        return self["input_ids"].device
+
+    @property
+    def lengths(self) -> Tensor:
+        """`[B]` on the CPU: the number of tokens in each row.
+
+        :meta private:
+        """
+        return self["attention_mask"].sum(1).cpu()
+
+    @property
     def images(self) -> tuple[tuple[Image, ...], ...]:
         """Each row's images, in the order of its placeholder tokens. They travel with the row."""
         return self._images or ((),) * self.num_rows
@@ -103,6 +127,13 @@ class Batch(Mapping[str, Tensor]):
         """Return each row's tokens, without padding."""
         lengths = self["attention_mask"].sum(1).tolist()
         return [row[:n] for row, n in zip(self["input_ids"].tolist(), lengths, strict=True)]
+
+    def token_arrays(self) -> Sequence[Sequence[int]]:
+        """Return what `sequences` does, in the form that is quickest to pack.
+
+        :meta private:
+        """
+        return self.sequences()
 
     @classmethod
     def from_traces(cls, traces: Sequence[Trace], **columns: Tensor) -> "Batch":

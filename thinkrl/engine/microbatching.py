@@ -40,7 +40,7 @@ def split_for_rank(batch: Batch, policy: Policy, max_tokens: int, engine: Engine
     ranks = engine.ranks
     if ranks.count == 1 or batch.num_rows == 0:
         return MicroBatches(policy.split(batch, max_tokens), [])
-    lengths = batch["attention_mask"].sum(1).cpu()
+    lengths = batch.lengths
     unit_of_row = batch.get("unit_ids", torch.arange(batch.num_rows)).cpu()
     unit_of_row = unit_of_row.unique(return_inverse=True)[1]
     costs = torch.bincount(unit_of_row, lengths.double())

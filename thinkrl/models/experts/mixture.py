@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
+from thinkrl.models.attention.context_parallel import ContextParallel
 from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.experts.balancing import BalancingLoss, asked_loss, count_choices, is_own_loss
 from thinkrl.models.experts.finding import find_experts, find_routers, takes_choices
@@ -31,6 +32,8 @@ class Mixture:
         self._model = model
         self._experts = list(find_experts(model).values())
         self._choosing = list(filter(takes_choices, self._experts))
+        # Under expert parallelism, a module comes to count only those that its rank holds.
+        self._num_experts = {module: getattr(module, "num_experts", 0) for module in self._experts}
         self._routers = find_routers(model)
         self._tally: Tally | None = None
 
@@ -61,8 +64,13 @@ class Mixture:
             yield
 
     @contextmanager
-    def scoring(self, batch: Batch, tree: PrefixTree | None) -> Iterator[None]:
-        """Enclose the pass that scores `batch`: as `tree`, or without one as padded rows."""
+    def scoring(
+        self, batch: Batch, tree: PrefixTree | None, context: ContextParallel
+    ) -> Iterator[None]:
+        """Enclose the pass that scores `batch`: as `tree`, or without one as padded rows.
+
+        The layers see only the slice of the tree's nodes that `context` gives this rank.
+        """
         tally = self._tally
         rows = None if tally is None else tally.claim(batch)
         if tally is None or rows is None:
@@ -71,11 +79,14 @@ class Mixture:
         routers = self._routers if tally.loss or not self._choosing else {}
         with _recording(self._choosing, routers) as notes:
             yield
+        if tree is not None:
+            length = len(tree.token_ids)
+            notes = {m: [context.gather(c, length) for c in calls] for m, calls in notes.items()}
         repeats_of = cache(partial(_token_repeats, batch, tree, rows))
         # The load goes by what the experts got: a bias or a group can overrule a router's logits.
         for layer, module in enumerate(self._choosing or self._routers):
             if (calls := notes.get(module)) and module not in routers:
-                num_experts = int(module.num_experts)  # type: ignore[arg-type]
+                num_experts = self._num_experts[module]
             elif calls and isinstance(top_k := getattr(module, "top_k", None), int):
                 num_experts, calls = calls[0].shape[1], [c.topk(top_k).indices for c in calls]
             else:

@@ -37,7 +37,9 @@ def expert_forwards(model: nn.Module, modules: Collection[nn.Module], keep: bool
     forwards: Forwards = {}
     for module in modules:
         # Under a device map, accelerate's own forward pass fetches the weights.
-        if hasattr(module, "_hf_hook") or not (wrappers[module] or takes_choices(module)):
+        # Under expert parallelism, that of transformers exchanges the tokens.
+        is_wrapped = hasattr(module, "_hf_hook") or getattr(module, "_is_hooked", False)
+        if is_wrapped or not (wrappers[module] or takes_choices(module)):
             continue
         forwards[module] = partial(_forward, module, wrappers[module], {} if keep else None)
         # The module is still called, so that the hooks which gather sharded weights fire.

@@ -198,7 +198,7 @@ class Policy(nn.Module, ABC):
 
         :meta private:
         """
-        shape, device = batch["input_ids"].shape, batch["input_ids"].device
+        shape, device = batch.shape, batch.device
         whole: dict[Quantity, Tensor] = {}
         for rows in parts:
             for name, part in self.score(batch.select(rows), want).quantities.items():

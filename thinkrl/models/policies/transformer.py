@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
+from thinkrl.models.attention.context_parallel import ContextParallel
 from thinkrl.models.attention.fast_path_check import check_paths_agree, exact_length, probe_rows
 from thinkrl.models.attention.flash import find_kernel, kernel_name
 from thinkrl.models.attention.inspection import inspect_layers
@@ -101,6 +102,7 @@ class TransformerPolicy(Policy):
         # Taken now, as sharding may leave the weights empty.
         self._activation_bytes = self._estimate_activations()
         self.mixing_layers = MixingLayers()
+        self.context_parallel = ContextParallel()
         self.obstacle = self._find_obstacle() if fast_path else "it was turned off"
         if fast_path and self.obstacle:
             self._explain_fallback(self.obstacle)
@@ -231,16 +233,18 @@ class TransformerPolicy(Policy):
         batch = Batch.from_mapping(batch).to(self.device)
         with self.running(is_sampling=False):
             if self.is_fast_for(_longest(batch)):
-                tree = PrefixTree.build(batch.sequences(), self.device)
+                tree = PrefixTree.build(batch.token_arrays(), self.device)
                 mixing = TokenMixing(TreeAttention(tree, self.precision), TreeRecurrence(tree))
                 within_budget = self._within_budget(len(tree.token_ids), _MOST_OF_THE_BUDGET)
-                with within_budget, self.mixture.scoring(batch, tree):
-                    hidden = self.hidden_states(tree.token_ids, tree.positions, mixing)
-                per_token = self._score_packed(batch, tree, hidden, want)
+                context, length = self.context_parallel, len(tree.token_ids)
+                inputs = context.own(tree.token_ids), context.own(tree.positions)
+                with within_budget, self.mixture.scoring(batch, tree, context):
+                    hidden = self.hidden_states(*inputs, context.mixing(mixing, length))
+                per_token = self._score_packed(batch, tree, context.gather(hidden, length), want)
             else:
                 with (
                     self._within_budget(self._plain_tokens(batch)),
-                    self.mixture.scoring(batch, None),
+                    self.mixture.scoring(batch, None, ContextParallel()),
                 ):
                     per_token = self._score_plain(batch, want)
         if missing := [name for name in want if name not in per_token]:
@@ -388,7 +392,7 @@ def split_rows(
     rows_by_unit: dict[int, list[int]] = {}
     for row, unit_id in enumerate(unit_ids):
         rows_by_unit.setdefault(unit_id, []).append(row)
-    units, sequences = list(rows_by_unit.values()), batch.sequences()
+    units, sequences = list(rows_by_unit.values()), batch.token_arrays()
     costs = [[sequences[row] for row in unit for _ in range(copies[row])] for unit in units]
     return [[row for index in part for row in units[index]] for part in split(costs, max_tokens)]
 
@@ -413,4 +417,4 @@ def apply_scalar_head(head: nn.Module, hidden: Tensor) -> Tensor:
 
 
 def _longest(batch: Batch) -> int:
-    return int(max(batch["attention_mask"].sum(1).tolist(), default=0))
+    return int(max(batch.lengths.tolist(), default=0))
