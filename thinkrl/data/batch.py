@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -29,7 +30,8 @@ class Batch(Mapping[str, Tensor]):
     score), `group_ids`, `episode_ids`, `truncated`, `temperature` and `max_new_tokens`, each `[B]`.
     An episode has several rows if its turns do not extend each other. Traces
     that are divided into steps add `step_ids`, `step_ends` and any `step_rewards`, each `[B, T]`.
-    Denoised traces add `commit_steps` `[B, T]`.
+    Denoised traces add `commit_steps` `[B, T]`. Traces that hold their sampler's experts add
+    `routed_experts` `[B, T, layers, k]`, which is -1 where there are none.
 
     Args:
         columns: The tensors, taken as they are. `from_mapping` checks them first.
@@ -148,6 +150,13 @@ class Batch(Mapping[str, Tensor]):
             if any(getattr(trace, name) is not None for trace in traces):
                 rows = [getattr(trace, name) or (0,) * len(trace.token_ids) for trace in traces]
                 columns[name] = _pad(rows, dtype)
+        if given := [t.routed_experts for t in traces if t.routed_experts is not None]:
+            shape = *columns["input_ids"].shape, *given[0].shape[1:]
+            experts = np.full(shape, -1, np.result_type(*{array.dtype for array in given}))
+            for row, trace in zip(experts, traces, strict=True):
+                if trace.routed_experts is not None:
+                    row[: len(trace.routed_experts)] = trace.routed_experts
+            columns["routed_experts"] = torch.from_numpy(experts)
         if (ids := columns.get("step_ids")) is not None:
             # The numbers rise along a row, and a step may have untrained tokens in its middle.
             later = nn.functional.pad(ids.masked_fill(ids == 0, 2**62), (0, 1), value=2**62)[:, 1:]

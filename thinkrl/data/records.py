@@ -7,6 +7,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from thinkrl.data.images import Image
 from thinkrl.utils.reasoning import reply_of, split_thought
 
@@ -68,6 +71,8 @@ class Trace:
         commit_steps: The denoising step, from 1, at which each token was written; 0 in the prompt.
             Such a trace holds the whole canvas, which may go on after the completion's end.
         images: The images that its placeholder tokens stand for, in order.
+        routed_experts: `[T, layers, k]` integers: the experts that the sampler chose when token t
+            was its input, or -1 where it reported none.
     """
 
     token_ids: tuple[int, ...]
@@ -80,6 +85,7 @@ class Trace:
     step_rewards: tuple[float, ...] | None = None
     commit_steps: tuple[int, ...] | None = None
     images: tuple[Image, ...] = ()
+    routed_experts: NDArray[np.signedinteger] | None = field(default=None, compare=False)
 
     @property
     def completion_ids(self) -> list[int]:
@@ -100,7 +106,22 @@ class Trace:
             policy_version=version,
             finish_reason=later.finish_reason,
             images=later.images,
+            routed_experts=_joined_experts(self.routed_experts, later),
         )
+
+
+def _joined_experts(
+    earlier: NDArray[np.signedinteger] | None, later: Trace
+) -> NDArray[np.signedinteger] | None:
+    """A token's log-prob came from the experts of the call that sampled it, so those are kept."""
+    if earlier is None:
+        return later.routed_experts
+    if later.routed_experts is None:
+        joined = np.full((len(later.token_ids), *earlier.shape[1:]), -1, earlier.dtype)
+    else:
+        joined = later.routed_experts.astype(np.result_type(earlier, later.routed_experts))
+    np.copyto(joined[: len(earlier)], earlier, where=earlier >= 0)
+    return joined
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,12 @@
 """Episodes that were sampled ahead, as JSON for a checkpoint. Their tasks are rendered again."""
 
+import base64
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
+
+import numpy as np
 
 from thinkrl.data.records import Episode, Task, Trace
 
@@ -43,14 +46,28 @@ def _stored(episode: Episode, task: Task) -> dict[str, Any]:
     for trace in traces:
         if trace["images"] == task.images:
             del trace["images"]
+        if (experts := trace.pop("routed_experts")) is not None:
+            data = base64.b64encode(experts.tobytes()).decode()
+            trace["routed_experts"] = {
+                "dtype": experts.dtype.str,
+                "shape": experts.shape,
+                "data": data,
+            }
     return _values(episode) | {"task": changes, "messages": episode.turns, "traces": traces}
 
 
 def _restored(values: Mapping[str, Any], task: Task) -> Episode:
-    traces = [Trace(**_with_tuples({"images": task.images, **t})) for t in values["traces"]]
+    traces = [_restored_trace({"images": task.images, **t}) for t in values["traces"]]
     task = replace(task, **_with_tuples(values["task"]))
     own = {"task": task, "messages": (*task.messages, *values["messages"]), "traces": traces}
     return Episode(**_with_tuples({**values, **own}))
+
+
+def _restored_trace(values: dict[str, Any]) -> Trace:
+    if (stored := values.get("routed_experts")) is not None:
+        experts = np.frombuffer(base64.b64decode(stored["data"]), stored["dtype"])
+        values["routed_experts"] = experts.reshape(stored["shape"]).copy()
+    return Trace(**_with_tuples(values))
 
 
 def _values(record: Episode | Task | Trace) -> dict[str, Any]:
