@@ -15,7 +15,9 @@
 It shares no code with ThinkRL.
 """
 
+import base64
 import copy
+import io
 import json
 import socket
 import threading
@@ -25,6 +27,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
@@ -89,7 +92,13 @@ class Engine:
             "cache_config": {"cache_dtype": "auto"},
             "weight_transfer_config": backend and {"backend": backend},
             "lora_config": rank and {"max_lora_rank": rank, "target_modules": None},
-            "parallel_config": {"worker_extension_cls": self.settings.get("extension", "")},
+            "parallel_config": {
+                "worker_extension_cls": self.settings.get("extension", ""),
+                "data_parallel_size": self.settings["num_engines"],
+                "data_parallel_size_local": 1,
+                "data_parallel_external_lb": self.settings.get("external_lb", False),
+                "data_parallel_hybrid_lb": False,
+            },
         }
         return {"vllm_config": config}
 
@@ -262,7 +271,16 @@ class Engine:
         with self.turn:
             self.running.remove(request)
         scores = {"token_logprobs": logprobs}
-        return {"token_ids": tokens, "logprobs": scores, "finish_reason": reason}
+        choice = {"token_ids": tokens, "logprobs": scores, "finish_reason": reason}
+        return choice | {"routed_experts": self.routed_experts(prompt + tokens, options)}
+
+    def routed_experts(self, tokens, options):
+        """The setting `experts` makes them up from the tokens that have been through the model."""
+        if "experts" not in self.settings:
+            return None
+        experts = self.settings["experts"](tokens[:-1]).astype(np.uint8)
+        np.save(file := io.BytesIO(), experts[options.get("routed_experts_prompt_start", 0) :])
+        return base64.b64encode(file.getvalue()).decode()
 
     @torch.no_grad()
     def next_logits(self, tokens, request, salt):
@@ -309,6 +327,11 @@ class Handler(BaseHTTPRequestHandler):
                 raise Refusal(401, "Unauthorized")
             if route is None or not (is_public or stand_in.settings["dev_mode"]):
                 raise Refusal(404, "Not Found")
+            if url.path == "/v1/completions":
+                rank = self.headers["X-data-parallel-rank"]
+                if rank is not None and not 0 <= int(rank) < stand_in.settings["num_engines"]:
+                    raise Refusal(400, f"data_parallel_rank {rank} is out of range")
+                stand_in.sampled.append((rank, arguments))
             stand_in.before.get(url.path, lambda: None)()
             status, reply = 200, route(**arguments)
         except Exception as error:
@@ -342,7 +365,9 @@ class StandIn:
         url: Where it listens.
         before: By path, a function to call before the route. It may block, or raise a `Refusal`.
         requests: The path and arguments of each request so far.
-        settings: How it was started. `keeps_cache` ignores both clearing and salting.
+        sampled: The data-parallel rank that each completion has asked for, and its arguments.
+        settings: How it was started. `keeps_cache` ignores both clearing and salting. One model
+            stands for all `num_engines`.
     """
 
     def __init__(self, folder, *, key=None, guarded=True, port=0, **settings):
@@ -354,8 +379,10 @@ class StandIn:
             "logprobs_mode": "processed_logprobs",
             "dev_mode": True,
             "keeps_cache": False,
+            "num_engines": 1,
             **settings,
         }
+        self.sampled = []
         self.before, self.requests, self.port, self.listener = {}, [], port, None
         self.start()
         self.url = f"http://127.0.0.1:{self.port}"

@@ -1,22 +1,25 @@
-"""A client for a vLLM server: token ids in and out, and new weights."""
+"""A client for vLLM servers: token ids in and out, and new weights."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+import resource
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, suppress
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import Self
 
-from tenacity import wait_exponential
 from torch import Tensor
 
-from thinkrl.integration.vllm.adapters import ADAPTER_NAME
+from thinkrl.integration.vllm.balancer import Balancer
+from thinkrl.integration.vllm.completions import Completion, Prompt, check_prompt
 from thinkrl.integration.vllm.config import VLLMConfig
-from thinkrl.integration.vllm.connection import Connection, ServerError
+from thinkrl.integration.vllm.connection import ServerError
 from thinkrl.integration.vllm.info import ServerInfo
 from thinkrl.integration.vllm.process import ServerProcess
-from thinkrl.integration.vllm.updates import Updater, Weights, WeightsLostError
+from thinkrl.integration.vllm.remote import Engine, RemoteServer, retrying
+from thinkrl.integration.vllm.updates import Weights, WeightsLostError, update_servers
 from thinkrl.peft.lora_factors import Factors
 from thinkrl.utils.errors import InputError
-from thinkrl.utils.logging import logger
 
 __all__ = [
     "Completion",
@@ -28,62 +31,18 @@ __all__ = [
     "WeightsLostError",
 ]
 
-Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """One sequence to continue. The defaults stored with the model are never used.
-
-    Attributes:
-        token_ids: The tokens so far.
-        max_new_tokens: The most tokens in the completion.
-        temperature: 0 is greedy. Otherwise from 0.01 to 2, which is what vLLM offers.
-        top_p: Draw from the fewest tokens whose probabilities reach this sum.
-        top_k: Draw from this many of the likeliest tokens. 0 is off.
-        repetition_penalty: Above 1, discourages tokens that have occurred.
-        stop_tokens: The ids that end the completion. By default, the model's EOS.
-        stop: Up to four strings that end it.
-        seed: Makes the draw repeatable.
-    """
-
-    token_ids: Sequence[int]
-    _: KW_ONLY
-    max_new_tokens: int = 256
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    repetition_penalty: float = 1.0
-    stop_tokens: Sequence[int] | None = None
-    stop: Sequence[str] = ()
-    seed: int | None = None
-
-
-@dataclass(frozen=True)
-class Completion:
-    """One completion.
-
-    Attributes:
-        token_ids: The new tokens, with the one that stopped it.
-        logprobs: Theirs, in the distribution that they were drawn from: after temperature, top-k,
-            top-p and the penalty.
-        finish_reason: Why it ended.
-        policy_version: The oldest weights that may have written it. None if this client has sent
-            none.
-    """
-
-    token_ids: tuple[int, ...]
-    logprobs: tuple[float, ...]
-    finish_reason: Literal["stop", "length"]
-    policy_version: int | None
+_FILES_BESIDES_SOCKETS = 512
 
 
 class VLLMClient:
-    """Talks to a server that `thinkrl serve` started. Threads may share it.
+    """Talks to one or several servers that `thinkrl serve` started. Threads may share it.
+
+    All of them get the weights. A group of prompts stays on one server, and there on one
+    data-parallel engine.
 
     Args:
-        config: The server and the deadlines. The key is read from VLLM_API_KEY.
-        max_concurrent: The most completions that are asked for at a time.
+        config: The servers and the deadlines. The key is read from VLLM_API_KEY.
+        max_concurrent: The most completions that each engine is asked for at a time.
         process: Internal. The server, if ThinkRL has started it.
     """
 
@@ -94,11 +53,13 @@ class VLLMClient:
         max_concurrent: int = 256,
         process: ServerProcess | None = None,
     ) -> None:
-        self.config = config or VLLMConfig()
-        self._connection = Connection(self.config, max_concurrent, process)
-        self._updater = Updater(self._connection, process.scratch if process else None)
+        self.config, self._max_concurrent = config or VLLMConfig(), max_concurrent
+        self._servers = [
+            RemoteServer(own, max_concurrent, process) for own in self.config.for_each_server()
+        ]
+        self._balancer = Balancer[Engine]((), max_concurrent)
+        self._describing = threading.Lock()
         self._sleeping_tags: list[str] = []
-        self._info: ServerInfo | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -107,32 +68,58 @@ class VLLMClient:
         self.close()
 
     def info(self) -> ServerInfo:
-        """Wait for the server to be up, and return how it was started."""
-        self._info = self._with_retries(lambda: ServerInfo.read(self._connection))
-        return self._info
+        """Wait for the servers to be up, and return how they were started: the lowest limits."""
+        with self._describing:
+            engines = tuple(engine for server in self._servers for engine in server.describe())
+            info = ServerInfo.common({str(s.config.url): s.info for s in self._servers})
+            if engines != self._balancer.engines:
+                _allow_sockets(len(engines) * self._max_concurrent)
+                self._balancer = Balancer(engines, self._max_concurrent)
+            return info
 
-    def generate(self, prompts: Sequence[Prompt], *, urgent: bool = False) -> list[Completion]:
+    @property
+    def engines(self) -> tuple[Engine, ...]:
+        """Those of all the servers, in order. It waits for servers that were never described.
+
+        :meta private:
+        """
+        if not self._balancer.engines:
+            self.info()
+        return self._balancer.engines
+
+    def generate(
+        self, prompts: Sequence[Prompt], *, urgent: bool = False, everywhere: bool = False
+    ) -> list[Completion]:
         """Return a completion of each prompt, in order. It may overlap with `update_weights`.
 
         Args:
             prompts: What to continue, and how.
             urgent: Internal. Do not wait behind other threads' prompts for a place.
+            everywhere: Internal. Return such a list from each of `engines`, laid end to end.
 
         Raises:
-            WeightsLostError: The server does not hold the weights that this client sent last.
+            WeightsLostError: A server does not hold the weights that this client sent last.
         """
         if not prompts:
             return []
         for prompt in prompts:
-            _check(prompt)
-        info = self._info or self.info()
-        info.check_length(max(len(p.token_ids) + p.max_new_tokens for p in prompts), self.config)
+            check_prompt(prompt)
+        engines, longest = self.engines, max(len(p.token_ids) + p.max_new_tokens for p in prompts)
+        for server in self._servers:
+            server.info.check_length(longest, server.config)
+        pinned = [engine for engine in engines for _ in prompts] if everywhere else []
+        wanted = dict(enumerate([*prompts] * (len(engines) if everywhere else 1)))
         completions: dict[int, Completion] = {}
-        self._with_retries(lambda: self._fill(completions, prompts, urgent))
-        return [completions[index] for index in range(len(prompts))]
+
+        def fill() -> None:
+            missing = {index: p for index, p in wanted.items() if index not in completions}
+            self._fill(completions, missing, pinned, urgent)
+
+        retrying(self._servers[0].connection, fill)
+        return [completions[index] for index in wanted]
 
     def update_weights(self, tensors: Iterable[tuple[str, Tensor]], version: int = 0) -> None:
-        """Replace the server's weights. Completions in flight wait, and go on with the new ones.
+        """Replace the servers' weights. Completions in flight wait, and go on with the new ones.
 
         Args:
             tensors: Every tensor of the model under its checkpoint name. A server on a CPU needs a
@@ -142,7 +129,7 @@ class VLLMClient:
         Raises:
             ServerError: The update failed. Nothing is sampled until another one succeeds.
         """
-        self._updater.update(tensors, None, version, self.info(), is_asleep=self.is_asleep)
+        self._update(tensors, None, version)
 
     def update_adapter(
         self, adapter: Factors, base: Iterable[tuple[str, Tensor]] | None, version: int
@@ -151,21 +138,22 @@ class VLLMClient:
 
         :meta private:
         """
-        self._updater.update(base, adapter, version, self.info(), is_asleep=self.is_asleep)
+        self._update(base, adapter, version)
 
     def holds_base(self) -> bool:
-        """Return whether the server has the weights that lie under this client's adapters.
+        """Return whether every server has the weights that lie under this client's adapters.
 
         :meta private:
         """
-        return self._updater.holds_base()
+        return all(server.updater.holds_base() for server in self._servers)
 
     def take_weights_as_base(self) -> None:
-        """Count the weights that the server has now as those.
+        """Count the weights that the servers have now as those.
 
         :meta private:
         """
-        self._updater.take_weights_as_base()
+        for server in self._servers:
+            server.updater.take_weights_as_base()
 
     @property
     def is_asleep(self) -> bool:
@@ -181,7 +169,7 @@ class VLLMClient:
         :meta private:
         """
         # Level 2 would drop the weights too, and each further rollout of a step would resend them.
-        self._with_retries(lambda: self._connection.call("POST /sleep?level=1", "falling asleep"))
+        self._tell_all("POST /sleep?level=1", "falling asleep")
         self._sleeping_tags = ["weights", "kv_cache"]
 
     def wake_up(self, *, with_cache: bool) -> None:
@@ -191,95 +179,106 @@ class VLLMClient:
         """
         # vLLM ignores a whole request if one of its tags is awake.
         for tag in [tag for tag in self._sleeping_tags if with_cache or tag == "weights"]:
-            route = f"POST /wake_up?tags={tag}"
-            self._with_retries(partial(self._connection.call, route, "waking up"))
+            self._tell_all(f"POST /wake_up?tags={tag}", "waking up")
             self._sleeping_tags.remove(tag)
 
     def close(self) -> None:
-        """Leave the server. Calls that are waiting on other threads end with an error."""
-        self._updater.close()
-        self._connection.close()
+        """Leave the servers. Calls that are waiting on other threads end with an error."""
+        with ExitStack() as stack:
+            # The first is closed first, as every call waits on it.
+            for server in reversed(self._servers):
+                stack.callback(server.close)
 
-    def _with_retries(self, work: Callable[[], Result]) -> Result:
-        def attempt() -> Result:
-            self._connection.wait_until_up()
-            return work()
+    def _tell_all(self, route: str, phase: str) -> None:
+        for server in self._servers:
+            server.with_retries(partial(server.connection.call, route, phase))
 
-        def warn(state: Any) -> None:
-            logger.warning(f"{state.outcome.exception()} Trying again.")
-
-        retries, wait = self.config.retries, wait_exponential(0.1, max=10, exp_base=4)
-        return self._connection.retry(attempt, ServerError, retries, wait=wait, before_sleep=warn)
+    def _update(
+        self, tensors: Iterable[tuple[str, Tensor]] | None, adapter: Factors | None, version: int
+    ) -> None:
+        self.info()
+        update_servers(
+            {server.updater: server.info for server in self._servers},
+            tensors,
+            adapter,
+            version,
+            bucket_mb=self.config.bucket_mb,
+            is_asleep=self.is_asleep,
+        )
+        self._balancer.forget_prompts()
 
     def _fill(
-        self, completions: dict[int, Completion], prompts: Sequence[Prompt], urgent: bool
+        self,
+        completions: dict[int, Completion],
+        prompts: Mapping[int, Prompt],
+        pinned: Sequence[Engine],
+        urgent: bool,
     ) -> None:
-        """Ask once for each missing completion, and add those that whole, known weights wrote."""
-        connection, weights = self._connection, self._updater.current()
-        # One request each, because the prompts of a request would share its seed.
-        replies = {
-            index: connection.submit(
-                "POST /v1/completions",
-                "sampling",
-                _body(prompt, weights),
-                timeout=self.config.sample_timeout,
-                queued=not urgent,
-            )
-            for index, prompt in enumerate(prompts)
-            if index not in completions
-        }
-        failure = ServerError(f"{connection.name} aborted a completion while sampling.")
+        """Ask once for each prompt, and add the completions that whole, known weights wrote."""
+        held: dict[RemoteServer, Weights] = {}
+        replies: dict[int, tuple[Engine, Future[Completion | None]]] = {}
+        failure: ServerError | InputError | None = None
         try:
-            connection.wait(replies.values(), "sampling")
-        except ServerError as error:
+            self._ask(prompts, pinned, urgent, held, replies)
+            self._servers[0].connection.wait([reply for _, reply in replies.values()], "sampling")
+        except (ServerError, InputError) as error:
             failure = error
-        except InputError:
-            # A server that has just restarted refuses the adapter's name.
-            if self._updater.current().era == weights.era:
-                raise
-        # A restart can fall between two requests, and a restarted server answers without a fault.
-        if self._updater.current().era != weights.era:
-            raise ServerError(f"{connection.name} lost its weights for a time while sampling.")
-        for index, reply in replies.items():
+        finally:
+            for _, reply in replies.values():
+                reply.cancel()
+        # A restart can fall between two requests. A restarted server answers without a fault, or
+        # refuses the adapter's name.
+        for server, weights in held.items():
+            if server.updater.current().era != weights.era:
+                name = server.connection.name
+                raise ServerError(f"{name} lost its weights for a time while sampling.")
+        for index, (engine, reply) in replies.items():
             if reply.cancelled() or reply.exception():
                 continue
-            (choice,) = reply.result()["choices"]
-            tokens, reason = tuple(choice["token_ids"] or ()), choice["finish_reason"]
-            is_full = len(tokens) == prompts[index].max_new_tokens
-            if reason == "stop" or (reason == "length" and is_full):
-                logprobs = tuple(choice["logprobs"]["token_logprobs"])
-                completions[index] = Completion(tokens, logprobs, reason, weights.version)
-        if len(completions) < len(prompts):
+            if (completion := reply.result()) is not None:
+                completions[index] = completion
+            elif failure is None:
+                name = engine.connection.name
+                failure = ServerError(f"{name} aborted a completion while sampling.")
+        if failure is not None:
             raise failure
 
+    def _ask(
+        self,
+        prompts: Mapping[int, Prompt],
+        pinned: Sequence[Engine],
+        urgent: bool,
+        held: dict[RemoteServer, Weights],
+        replies: dict[int, tuple[Engine, Future[Completion | None]]],
+    ) -> None:
+        """Add the requests to `replies`, and to `held` what each server had before its first."""
+        balancer, has_failed = self._balancer, threading.Event()
 
-def _check(prompt: Prompt) -> None:
-    if not prompt.token_ids:
-        raise InputError("A prompt needs at least one token.")
-    # vLLM would raise a lower one to 0.01, and report log-probs at that.
-    if prompt.temperature != 0 and not 0.01 <= prompt.temperature <= 2:
-        raise InputError(
-            f"vLLM cannot sample at temperature {prompt.temperature}. Use 0, or from 0.01 to 2."
-        )
+        def note_failure(reply: Future[Completion | None]) -> None:
+            if not reply.cancelled() and reply.exception():
+                has_failed.set()
+
+        places = ((pinned[i], [i]) for i in prompts) if pinned else balancer.place(prompts)
+        with closing(places):
+            for engine, indices in places:
+                # A dead server always has room, and would be given every group.
+                if has_failed.is_set():
+                    return
+                if (server := engine.server) not in held:
+                    server.connection.wait_until_up()
+                    held[server] = server.updater.current()
+                for index in indices:
+                    reply = engine.ask(prompts[index], held[server], urgent=urgent)
+                    replies[index] = engine, reply
+                    reply.add_done_callback(note_failure)
+                    balancer.track(engine, reply)
 
 
-def _body(prompt: Prompt, weights: Weights) -> dict[str, Any]:
-    return {
-        **({"model": ADAPTER_NAME} if weights.has_adapter else {}),
-        "prompt": list(prompt.token_ids),
-        "max_tokens": prompt.max_new_tokens,
-        "temperature": prompt.temperature,
-        "top_p": prompt.top_p,
-        "top_k": prompt.top_k,
-        "min_p": 0.0,
-        "repetition_penalty": prompt.repetition_penalty,
-        "seed": prompt.seed,
-        "stop_token_ids": list(prompt.stop_tokens or ()),
-        "ignore_eos": prompt.stop_tokens is not None,
-        "stop": list(prompt.stop),
-        "skip_special_tokens": False,
-        "spaces_between_special_tokens": False,
-        "logprobs": 0,
-        **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), True),
-        "cache_salt": weights.label,
-    }
+def _allow_sockets(count: int) -> None:
+    """Each completion in flight has a socket, and the usual soft limit is 1,024 open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = count + _FILES_BESIDES_SOCKETS
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        with suppress(ValueError, OSError):
+            limit = needed if hard == resource.RLIM_INFINITY else min(needed, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))

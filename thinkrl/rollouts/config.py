@@ -54,11 +54,12 @@ class RolloutConfig(SamplingParams):
     sampler: Literal["local", "vllm"] = "local"
     """Where completions are generated: in the trainer's processes, or on a vLLM server."""
     vllm: VLLMConfig = VLLMConfig()
-    """That server, and the bridge that carries weights to it."""
+    """That server or several, and the bridge that carries weights to them."""
     max_staleness: NonNegativeInt = 0
     """With a server, sample up to this many steps ahead while training. 0 is synchronous."""
     max_concurrent: PositiveInt | None = None
-    """The most completions generated at a time. By default 64 on a CPU and 256 on a GPU."""
+    """The most completions generated at a time. By default 64 on a CPU and 256 on a GPU. Under
+    vLLM it counts for each server, or each data-parallel engine, and is 256 by default."""
     max_cache_gb: PositiveFloat | None = Field(
         default=None, allow_inf_nan=False, exclude_if=lambda own: own is None
     )

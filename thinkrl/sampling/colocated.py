@@ -220,10 +220,10 @@ class ColocatedSampler(VLLMSampler):
         super()._push(version, info, adapter)
 
     def _sample(
-        self, requests: Sequence[Request], stop_tokens: Collection[int], *, urgent: bool
+        self, requests: Sequence[Request], stop_tokens: Collection[int], *, is_probe: bool
     ) -> list[Trace]:
         self._wake(with_cache=True)
-        return super()._sample(requests, stop_tokens, urgent=urgent)
+        return super()._sample(requests, stop_tokens, is_probe=is_probe)
 
     def _score(self, probe: Batch) -> Tensor:
         """Beside the server if the pass fits there, as sleeping and waking take seconds."""

@@ -51,6 +51,11 @@ def random_adapter(like: Factors) -> Factors:
     return {name: (draw(a), draw(b)) for name, (a, b) in like.items()}
 
 
+def by_engine(num_traces: int) -> list[slice]:
+    """Return where each engine's completions are, if each has answered `probe_requests` in turn."""
+    return [slice(i, i + _NUM_COMPLETIONS) for i in range(0, num_traces, _NUM_COMPLETIONS)]
+
+
 def are_alike(first: Sequence[Trace], second: Sequence[Trace], limit: float) -> bool:
     """Return whether two probes could be of the same weights. Rounding may flip a few tokens."""
     alike = [
@@ -61,23 +66,27 @@ def are_alike(first: Sequence[Trace], second: Sequence[Trace], limit: float) -> 
     return 2 * sum(alike) >= len(alike)
 
 
-def compare(probe: Batch, logprobs: Tensor, limit: float) -> dict[str, float]:
-    """Return the gap between the server's log-probs in `probe` and the trainer's `logprobs`.
+def compare(
+    probe: Batch, logprobs: Tensor, limit: float, engines: Sequence[str]
+) -> dict[str, float]:
+    """Return the gap between vLLM's log-probs in `probe` and the trainer's, on the worst engine.
 
     Raises:
-        ThinkRLError: Its mean is above `limit`.
+        ThinkRLError: Its mean is above `limit` on one of the `engines`, which are named.
     """
-    gaps = (logprobs.detach().cpu() - probe["sampler_logprobs"])[probe["loss_mask"]].abs()
-    if not gaps.isfinite().all():
+    mask, gaps = probe["loss_mask"], (logprobs.detach().cpu() - probe["sampler_logprobs"]).abs()
+    if not gaps[mask].isfinite().all():
         raise ThinkRLError(
             "The model's log-probs are not finite. If this came during training, "
             "lower algorithm.learning_rate."
         )
-    if (gap := float(gaps.mean())) > limit:
+    means = [float(gaps[rows][mask[rows]].mean()) for rows in by_engine(probe.num_rows)]
+    gap, engine = max(zip(means, engines, strict=True))
+    if gap > limit:
         raise ThinkRLError(
-            f"After a weight update, vLLM's log-probs differ from the trainer's by {gap:.3g} on "
-            f"average, and the limit is {limit:g}. Check that the server runs the same "
-            "architecture and config as model.name. If the gap is expected, raise "
-            "rollout.vllm.max_gap."
+            f"{engine} has failed the probe. After a weight update, vLLM's log-probs differ from "
+            f"the trainer's by {gap:.3g} on average, and the limit is {limit:g}. Check that the "
+            "server runs the same architecture and config as model.name. If the gap is expected, "
+            "raise rollout.vllm.max_gap."
         )
-    return {"sync/gap": gap, "sync/max_gap": float(gaps.max())}
+    return {"sync/gap": gap, "sync/max_gap": float(gaps[mask].max())}

@@ -94,6 +94,8 @@ class Request:
         params: How the completion's tokens are drawn.
         seed: Decides the random numbers.
         images: The pictures that the prompt's placeholder tokens stand for, in order.
+        group: Requests with the same number go to the same vLLM server and engine. Without one, a
+            request follows an earlier one whose prompt it equals or continues.
     """
 
     prompt_ids: tuple[int, ...]
@@ -101,6 +103,7 @@ class Request:
     seed: int = 0
     _: KW_ONLY
     images: tuple[Image, ...] = ()
+    group: int | None = None
 
 
 class Sampler(Protocol):

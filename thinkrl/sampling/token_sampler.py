@@ -10,6 +10,7 @@ from torch import Tensor
 from thinkrl.data.records import FinishReason, Trace
 from thinkrl.models.kernels.head import at_least_float32
 from thinkrl.sampling.sampler import Request, SamplingParams
+from thinkrl.sampling.stops import wrote_stop_string
 from thinkrl.utils.errors import ThinkRLError
 
 NOT_FINITE = (
@@ -39,9 +40,10 @@ class SequenceState:
         """Add a token, which may finish the completion."""
         self.tokens.append(token)
         self.logprobs.append(logprob)
+        stops = self.request.params.stop
         if token in self._stop_tokens:
             self.finish_reason = "stop_token"
-        elif any(self._just_wrote(stop) for stop in self.request.params.stop):
+        elif stops and wrote_stop_string(self.tokens, len(self.tokens), stops, self._decode):
             self.finish_reason = "stop_string"
         elif len(self.tokens) == self.request.params.max_new_tokens:
             self.finish_reason = "length"
@@ -56,10 +58,6 @@ class SequenceState:
             policy_version=policy_version,
             finish_reason=self.finish_reason,
         )
-
-    def _just_wrote(self, stop: str) -> bool:
-        # A token is at least a byte. One more is decoded, as decoding may trim a leading space.
-        return stop in self._decode(self.tokens[-len(stop.encode()) - 1 :])
 
 
 class TokenSampler:

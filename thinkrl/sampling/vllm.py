@@ -1,10 +1,10 @@
-"""Sampling on a vLLM server, which is sent the policy's weights."""
+"""Sampling on vLLM servers, which are sent the policy's weights."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 from functools import partial
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -30,13 +30,14 @@ from thinkrl.peft.merging import base_tensors, check_mergeable, identity, merged
 from thinkrl.sampling.probe import (
     PROBE_PARAMS,
     are_alike,
+    by_engine,
     compare,
     explained_gap,
     probe_requests,
     random_adapter,
 )
 from thinkrl.sampling.sampler import Request, refuse_images
-from thinkrl.sampling.token_sampler import SequenceState
+from thinkrl.sampling.stops import find_end
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.tokenizer import decode, find_stop_tokens
@@ -48,10 +49,15 @@ _MAX_STOP_STRINGS = 4
 def check_server(
     config: VLLMConfig, max_length: int | None = None, quantization: str | None = None
 ) -> None:
-    """Wait for the server, and check that it can be trained against.
+    """Wait for each server, and check that it can be trained against.
 
     It needs room for `max_length` tokens. `quantization` is that of the trainer's checkpoint.
     """
+    servers = config.for_each_server()
+    ServerInfo.common({str(own.url): _checked(own, max_length, quantization) for own in servers})
+
+
+def _checked(config: VLLMConfig, max_length: int | None, quantization: str | None) -> ServerInfo:
     with VLLMClient(config) as client:
         try:
             info = client.info()
@@ -70,10 +76,11 @@ def check_server(
             "--out DIR', and serve and train DIR."
         )
     info.check_length(max_length or 0, config)
+    return info
 
 
 class VLLMSampler:
-    """A `Sampler` that has a vLLM server write the completions. Only the main rank talks to it.
+    """A `Sampler` that has vLLM servers write the completions. Only the main rank talks to them.
 
     Under top-p, top-k or a repetition penalty, traces have no `sampler_logprobs`. vLLM gives them
     only after those steps, where an importance weight would take the cut for a mismatch.
@@ -83,11 +90,11 @@ class VLLMSampler:
     Args:
         policy: The model whose weights are sent.
         tokenizer: Its tokenizer, for stop tokens and stop strings.
-        config: The server.
+        config: The server, or several.
         ranks: The processes of the job. Only the trainer passes this, and the next two.
         whole: Gives the full tensor of a parameter that may be sharded. All ranks call it together.
         logprobs: Gives the trainer's `[B, T]` log-probs of a batch. All ranks call it together.
-        max_concurrent: The most completions that are asked for at a time.
+        max_concurrent: The most completions that each engine is asked for at a time.
     """
 
     def __init__(
@@ -123,7 +130,7 @@ class VLLMSampler:
             WeightsLostError: The server needs `sync_weights` first.
         """
         refuse_images(requests)
-        return self._sample(requests, self._stop_tokens, urgent=False)
+        return self._sample(requests, self._stop_tokens, is_probe=False)
 
     def sync_weights(self, version: int) -> dict[str, float]:
         """Send the policy's weights, check them on a probe, and return the gap. All ranks call it.
@@ -168,8 +175,9 @@ class VLLMSampler:
         logprobs = self._score(probe)
 
         def judge() -> dict[str, float]:
+            engines = [engine.connection.name for engine in self._client.engines]
             try:
-                return compare(probe, logprobs, self._config.max_gap or rounding)
+                return compare(probe, logprobs, self._config.max_gap or rounding, engines)
             except ThinkRLError as error:
                 if adapter is None:
                     raise
@@ -199,7 +207,7 @@ class VLLMSampler:
         """
         disturbed = self._probe(version, info, random_adapter(adapter))
         traces = self._probe(version, info, adapter)
-        if are_alike(disturbed, traces, rounding):
+        if any(are_alike(disturbed[own], traces[own], rounding) for own in by_engine(len(traces))):
             raise AdapterError("vLLM loads adapters for this model, but they have no effect.")
         self._applies_adapters = True
         return traces
@@ -207,7 +215,7 @@ class VLLMSampler:
     def _probe(self, version: int, info: ServerInfo, adapter: Factors | None) -> list[Trace]:
         self._push(version, info, adapter)
         context = min(info.context_length, self._policy.context_length or info.context_length)
-        ask = partial(self._sample, probe_requests(self._vocab_size, context), (), urgent=True)
+        ask = partial(self._sample, probe_requests(self._vocab_size, context), (), is_probe=True)
         return self._ranks.on_main(ask, "probing vLLM")
 
     def _score(self, probe: Batch) -> Tensor:
@@ -243,14 +251,33 @@ class VLLMSampler:
         self._ranks.on_main(report, "sending weights to vLLM")
 
     def _sample(
-        self, requests: Sequence[Request], stop_tokens: Collection[int], *, urgent: bool
+        self, requests: Sequence[Request], stop_tokens: Collection[int], *, is_probe: bool
     ) -> list[Trace]:
         prompts = [as_prompt(request, stop_tokens) for request in requests]
-        completions = self._client.generate(prompts, urgent=urgent)
+        completions = self._client.generate(prompts, urgent=is_probe, everywhere=is_probe)
         return [
-            _trace(SequenceState(request, stop_tokens, self._decode), completion)
-            for request, completion in zip(requests, completions, strict=True)
+            self._trace(request, completion, stop_tokens)
+            for request, completion in zip(cycle(requests), completions)
         ]
+
+    def _trace(
+        self, request: Request, completion: Completion, stop_tokens: Collection[int]
+    ) -> Trace:
+        if completion.policy_version is None:
+            raise WeightsLostError(
+                "vLLM has not been sent the policy's weights. Call sync_weights."
+            )
+        prompt, params = tuple(request.prompt_ids), request.params
+        length, reason = find_end(completion.token_ids, params, stop_tokens, self._decode)
+        logprobs = (0.0,) * len(prompt) + completion.logprobs[:length]
+        return Trace(
+            prompt + completion.token_ids[:length],
+            (False,) * len(prompt) + (True,) * length,
+            None if params.reshapes_distribution else logprobs,
+            policy_version=completion.policy_version,
+            # Otherwise the server found a stop string, in text that it spaces differently.
+            finish_reason=reason or "stop_string",
+        )
 
 
 def _why_no_room(model: PreTrainedModel, info: ServerInfo) -> str | None:
@@ -276,20 +303,5 @@ def as_prompt(request: Request, stop_tokens: Collection[int]) -> Prompt:
         stop_tokens=sorted(stop_tokens),
         stop=params.stop[:_MAX_STOP_STRINGS],
         seed=request.seed,
+        group=request.group,
     )
-
-
-def _trace(seq: SequenceState, completion: Completion) -> Trace:
-    if completion.policy_version is None:
-        raise WeightsLostError("vLLM has not been sent the policy's weights. Call sync_weights.")
-    # Replaying the tokens ends the completion exactly where the in-process sampler would.
-    for token, logprob in zip(completion.token_ids, completion.logprobs, strict=True):
-        seq.append(token, logprob)
-        if seq.finish_reason:
-            break
-    else:
-        # The server found a stop string, in text that it spaces differently.
-        seq.finish_reason = "stop_string"
-    trace = seq.to_trace(completion.policy_version)
-    is_reshaped = seq.request.params.reshapes_distribution
-    return replace(trace, sampler_logprobs=None) if is_reshaped else trace

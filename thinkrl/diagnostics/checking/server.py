@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Task, Trace
 from thinkrl.diagnostics.checking.result import Item, verdict
-from thinkrl.integration.vllm_client import VLLMClient
+from thinkrl.integration.vllm_client import Completion, VLLMClient
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.rollouts.config import RolloutConfig
 from thinkrl.sampling.probe import explained_gap
@@ -39,10 +40,10 @@ def try_server(
     tasks: Sequence[Task],
     longest: int,
 ) -> tuple[Item, float | None]:
-    """Check how the server was started, sample a completion of each task, and score some of them.
+    """Check how the servers were started, have each engine complete each task, and score some.
 
     Returns:
-        The verdict, and the seconds per completion if it wrote any.
+        The verdict on the worst engine, and the seconds per completion if they wrote any.
     """
     timeout = min(rollout.vllm.startup_timeout, _STARTUP_TIMEOUT)
     settings = rollout.vllm.model_copy(update={"startup_timeout": timeout})
@@ -55,20 +56,17 @@ def try_server(
     requests = [Request(task.prompt_ids, params, seed) for seed, task in enumerate(tasks)]
     prompts = [as_prompt(request, stop_tokens) for request in requests]
 
-    def ask() -> tuple[list[Trace], float, float]:
+    def ask() -> tuple[dict[str, list[Trace]], float, float]:
         check_server(settings, longest + rollout.max_new_tokens)
         with VLLMClient(settings, max_concurrent=rollout.max_concurrent or 256) as client:
             info, started = client.info(), time.perf_counter()
-            completions = client.generate(prompts)
-            seconds = (time.perf_counter() - started) / len(prompts)
-        traces = [
-            Trace(
-                task.prompt_ids + completion.token_ids,
-                (False,) * len(task.prompt_ids) + (True,) * len(completion.token_ids),
-                (0.0,) * len(task.prompt_ids) + completion.logprobs,
-            )
-            for task, completion in zip(tasks[:_NUM_COMPARED], completions, strict=False)
-        ]
+            completions = client.generate(prompts, everywhere=True)
+            seconds = (time.perf_counter() - started) / len(completions)
+            names = [engine.connection.name for engine in client.engines]
+        traces = {
+            name: list(map(_trace, tasks[:_NUM_COMPARED], completions[place * len(tasks) :]))
+            for place, name in enumerate(names)
+        }
         limit = explained_gap([info.dtype, model.compute_dtype], info.is_quantized)
         return traces, seconds, settings.max_gap or limit
 
@@ -77,15 +75,28 @@ def try_server(
     except ThinkRLError as error:
         return Item("vLLM", "fault", str(error)), None
     vocab_size = max(len(model.tokenizer), text_config.vocab_size)
-    if max(max(trace.token_ids) for trace in traces) >= vocab_size:
-        text = "The server writes tokens that model.name lacks. Serve that model."
-        return Item("vLLM", "fault", text), None
-    rows = Batch.from_traces(traces, temperature=torch.full((len(traces),), rollout.temperature))
-    gaps = algorithm.logprobs(rows).cpu() - rows["sampler_logprobs"]
-    gap = float(gaps[rows["loss_mask"]].abs().mean())
+    gaps = {}
+    for name, own in traces.items():
+        if max(max(trace.token_ids) for trace in own) >= vocab_size:
+            text = f"{name} writes tokens that model.name lacks. Serve that model."
+            return Item("vLLM", "fault", text), None
+        rows = Batch.from_traces(own, temperature=torch.full((len(own),), rollout.temperature))
+        differences = algorithm.logprobs(rows).cpu() - rows["sampler_logprobs"]
+        gaps[name] = float(differences[rows["loss_mask"]].abs().mean())
+    worst, gap = max(gaps.items(), key=itemgetter(1))
     text = f"Its log-probs and the trainer's differ by {gap:.1e} per token; the limit is {limit:g}."
+    if len(gaps) > 1:
+        text = f"{worst} has the largest gap of {len(gaps)} engines. {text}"
     advice = (
         "That is harmless if it holds other weights of the same model, such as an earlier run's: "
         "a run sends its own, and stops if a gap remains. Otherwise, serve model.name."
     )
     return verdict("vLLM", text, gap <= limit, "warning", advice), seconds
+
+
+def _trace(task: Task, completion: Completion) -> Trace:
+    return Trace(
+        task.prompt_ids + completion.token_ids,
+        (False,) * len(task.prompt_ids) + (True,) * len(completion.token_ids),
+        (0.0,) * len(task.prompt_ids) + completion.logprobs,
+    )

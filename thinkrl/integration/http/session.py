@@ -5,7 +5,7 @@ import json
 import os
 import ssl
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
@@ -48,13 +48,22 @@ class Session:
         key: Its API key, or "".
         timeout: The usual deadline of a request, in seconds.
         use_proxy: Use a proxy that the environment names.
+        headers: Sent with every request.
     """
 
-    def __init__(self, url: str, key: str, timeout: float, *, use_proxy: bool) -> None:
+    def __init__(
+        self,
+        url: str,
+        key: str,
+        timeout: float,
+        *,
+        use_proxy: bool,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
         self._url, self._key = url, key
         remember_keys(key)
         self._http = httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {key}"} if key else {},
+            headers={**(headers or {}), **({"Authorization": f"Bearer {key}"} if key else {})},
             # A kept connection may be closed by the server just as it is used again.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             # Shorter than the deadline, so that an unreachable host is told from a slow one.

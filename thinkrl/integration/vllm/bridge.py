@@ -43,24 +43,26 @@ class NCCLBridge:
     """A `Bridge` from GPU to GPU, to the transfer engine that vLLM ships.
 
     Args:
+        url: The server.
         server_gpus: The UUIDs of the workers' GPUs.
     """
 
     # Unpacked, vLLM makes a broadcast and a call of load_weights for every single tensor.
     options: ClassVar[Mapping[str, Any]] = {"packed": True}
 
-    def __init__(self, server_gpus: Sequence[str]) -> None:
+    def __init__(self, url: str, server_gpus: Sequence[str]) -> None:
         if not torch.cuda.is_available():
             raise InputError(
-                "The vLLM server takes weights over NCCL, but the trainer has no GPU. "
+                f"The vLLM server at {url} takes weights over NCCL, but the trainer has no GPU. "
                 "Start the server with: thinkrl serve MODEL --transport gloo"
             )
         self._device = torch.device("cuda", torch.cuda.current_device())
         if str(torch.cuda.get_device_properties(self._device).uuid) in server_gpus:
             raise InputError(
-                f"The vLLM server runs on the trainer's own GPU ({self._device}), and NCCL cannot "
-                "connect two processes on one GPU. Give each its own with CUDA_VISIBLE_DEVICES. To "
-                "share this one, stop the server and set rollout.vllm.colocate=true."
+                f"The vLLM server at {url} runs on the trainer's own GPU ({self._device}), and "
+                "NCCL cannot connect two processes on one GPU. Give each its own with "
+                "CUDA_VISIBLE_DEVICES. To share this one, stop the server and set "
+                "rollout.vllm.colocate=true."
             )
         require_extra("vllm", extra="vllm")
         self._communicator: Any = None
@@ -139,6 +141,12 @@ class GlooBridge:
 def choose_bridge(config: VLLMConfig, info: ServerInfo) -> Bridge:
     """Return a bridge, not yet joined, for the transport that the server offers."""
     offered = info.transport
+    if info.has_other_engines:
+        raise InputError(
+            f"The vLLM server at {config.url} holds only some ranks of a data-parallel group, and "
+            "cannot pass weights to the others. Start it without external or hybrid load "
+            "balancing, or start separate servers and list them in rollout.vllm.url."
+        )
     if offered not in ("nccl", "gloo"):
         raise InputError(
             f"The vLLM server at {config.url} takes weights over neither NCCL nor gloo. "
@@ -147,9 +155,10 @@ def choose_bridge(config: VLLMConfig, info: ServerInfo) -> Bridge:
     if config.transport not in ("auto", offered):
         raise InputError(
             f"rollout.vllm.transport is {config.transport}, but the server takes weights over "
-            f"{offered}. Remove the key, or start the server with --transport {config.transport}."
+            f"{offered} at {config.url}. Remove the key, or start the server with --transport "
+            f"{config.transport}."
         )
-    return NCCLBridge(info.gpus) if offered == "nccl" else GlooBridge()
+    return NCCLBridge(str(config.url), info.gpus) if offered == "nccl" else GlooBridge()
 
 
 def listen(config: VLLMConfig, port: int) -> socket.socket:
@@ -158,6 +167,6 @@ def listen(config: VLLMConfig, port: int) -> socket.socket:
     if address is None:
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as route:
             # Connecting a datagram socket picks a route, and sends nothing.
-            route.connect((urlsplit(config.url).hostname, 1))
+            route.connect((urlsplit(str(config.url)).hostname, 1))
             address = route.getsockname()[0]
     return socket.create_server((address, port))

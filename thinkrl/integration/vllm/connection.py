@@ -1,12 +1,14 @@
 """Requests to a vLLM server's routes, and what their faults mean for a run."""
 
 import asyncio
+import json
 import math
 import os
+import queue
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent import futures
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import httpx
@@ -28,28 +30,41 @@ class Connection(Session):
     """A session with vLLM.
 
     Args:
-        config: The server and the deadlines.
+        config: One server, and the deadlines.
         max_queued: How many of the requests sent with `queued` are in flight at a time.
         process: The server, if ThinkRL has started it.
+        engine: The data-parallel rank that is to sample. By default vLLM chooses.
     """
 
     def __init__(
-        self, config: VLLMConfig, max_queued: int, process: ServerProcess | None = None
+        self,
+        config: VLLMConfig,
+        max_queued: int,
+        process: ServerProcess | None = None,
+        engine: int | None = None,
     ) -> None:
         key = process.key if process else os.environ.get(KEY_VARIABLE, "")
         if not (key.isascii() and key.isprintable()) or key != key.strip():
             # httpx would refuse it too, but with the key in the message.
             raise InputError(f"{KEY_VARIABLE} must be plain ASCII, without spaces at its ends.")
+        headers = {} if engine is None else {"X-data-parallel-rank": str(engine)}
         # A proxy in the environment must not be handed the key.
-        super().__init__(config.url, key, config.timeout, use_proxy=False)
+        super().__init__(str(config.url), key, config.timeout, use_proxy=False, headers=headers)
         self.config = config
         self._process = process
         place = f"(whose log is {process.log})" if process else f"at {config.url}"
-        self.name = f"The vLLM server {place}"
+        self.name = f"{'The' if engine is None else f'Engine {engine} of the'} vLLM server {place}"
         self._slots = asyncio.Semaphore(max_queued)
 
     def submit(
-        self, route: str, phase: str, body: Any, timeout: float = 0, *, queued: bool = False
+        self,
+        route: str,
+        phase: str,
+        body: Any,
+        timeout: float = 0,
+        *,
+        queued: bool = False,
+        read: Callable[[bytes], Any] = json.loads,
     ) -> futures.Future[Any]:
         """Start a request, whose result is the reply's JSON.
 
@@ -59,9 +74,10 @@ class Connection(Session):
             body: Sent as JSON.
             timeout: Seconds from when it is sent, in place of the config's `timeout`.
             queued: It asks for a completion, and waits for its turn.
+            read: Parses the reply, as soon as it arrives.
         """
         timeout = timeout or self.config.timeout
-        return self._start(lambda: self._request(route, phase, body, timeout, queued))
+        return self._start(lambda: self._request(route, phase, body, timeout, queued, read))
 
     def call(self, route: str, phase: str, body: Any = None, *, timeout: float = 0) -> Any:
         """Send a request once, and return the reply's JSON."""
@@ -74,11 +90,18 @@ class Connection(Session):
     ) -> None:
         """Wait for all of `work`. At the first failure, cancel the rest and raise it."""
         deadline, pending = time.monotonic() + timeout, set(work)
+        # `futures.wait` would go through thousands of pending completions at every poll.
+        done: queue.SimpleQueue[futures.Future[Any]] = queue.SimpleQueue()
+        for future in pending:
+            future.add_done_callback(done.put)
         try:
             while pending:
-                done, pending = futures.wait(pending, POLL_SECONDS, futures.FIRST_EXCEPTION)
+                finished = None
+                with suppress(queue.Empty):
+                    finished = done.get(timeout=POLL_SECONDS)
                 self._check_open()
-                for finished in done:
+                if finished is not None:
+                    pending.remove(finished)
                     finished.result()
                 if pending and time.monotonic() > deadline:
                     raise self._too_slow(phase, timeout, "timeout")
@@ -113,12 +136,18 @@ class Connection(Session):
         )
 
     async def _request(
-        self, route: str, phase: str, body: Any, timeout: float, queued: bool
+        self,
+        route: str,
+        phase: str,
+        body: Any,
+        timeout: float,
+        queued: bool,
+        read: Callable[[bytes], Any],
     ) -> Any:
         method, path = route.split()
         try:
             async with self._slots if queued else nullcontext():
-                reply = await self._send(method, self.config.url + path, body, timeout)
+                reply = await self._send(method, self._url + path, body, timeout)
         except TimeoutError:
             key = "sample_timeout" if path == "/v1/completions" else "timeout"
             raise self._too_slow(phase, timeout, key) from None
@@ -129,7 +158,7 @@ class Connection(Session):
             raise self._refusal(reply, phase)
         try:
             is_json = reply.content and path not in (LOAD_ADAPTER, UNLOAD_ADAPTER)
-            return reply.json() if is_json else None
+            return read(reply.content) if is_json else None
         except ValueError:
             raise InputError(
                 f"{self.config.url} does not answer {path} as vLLM does. Check rollout.vllm.url."

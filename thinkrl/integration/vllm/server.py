@@ -84,6 +84,9 @@ def server_command(
         "--worker-extension-cls": _WORKER_EXTENSIONS[transport],
     }
     given = {a.partition("=")[0].partition(".")[0].replace("_", "-") for a in extra}
+    if "--enable-lora" in given and given & {"--data-parallel-size", "-dp"}:
+        # By default each engine gets an API process, and only one of them would hear of an adapter.
+        flags["--api-server-count"] = "1"
     _check_flags(given, reserved=[*flags, "--grpc"])
     command = [program, "serve", model, *extra, "--middleware", "thinkrl_guard.KeyGuard"]
     command += [word for flag in flags.items() for word in flag]

@@ -1,14 +1,16 @@
-"""Replacing a vLLM server's weights, and knowing whether it still holds them."""
+"""Replacing vLLM servers' weights, and knowing whether they still hold them."""
 
 import socket
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from thinkrl.integration.vllm.adapters import AdapterError, AdapterLoader
@@ -21,6 +23,8 @@ from thinkrl.utils.errors import InputError, ThinkRLError, first_line
 # The server's weight version from the start of an update to its end, for every client to see.
 _INCOMPLETE = "incomplete"
 _FAREWELL_SECONDS = 2
+
+_Bucket = dict[str, Tensor]
 
 
 class WeightsLostError(ThinkRLError):
@@ -94,23 +98,19 @@ class Updater:
         """Count the weights that the server has now as those under the adapters to come."""
         self._base_label = self._read_label()
 
-    def update(
+    @contextmanager
+    def updating(
         self,
-        tensors: Iterable[tuple[str, Tensor]] | None,
         adapter: Factors | None,
         version: int,
         info: ServerInfo,
         *,
+        keeps_base: bool,
         is_asleep: bool,
-    ) -> None:
-        """Try once to replace the weights. After a failure, the server stays paused.
+    ) -> Iterator[Callable[[_Bucket], None] | None]:
+        """Pause the server, and yield what sends it a bucket, unless it `keeps_base`.
 
-        Args:
-            tensors: All of the model's, or None to keep the base that the server holds.
-            adapter: What to sample with on top of them, if anything.
-            version: Later completions carry it.
-            info: The server.
-            is_asleep: Its KV cache is gone. Then it is paused already, and waking resumes it.
+        `update_servers` describes the rest.
         """
         call = self._connection.call
         with self._lock:
@@ -118,14 +118,14 @@ class Updater:
             base, self._base_label = self._base_label, None
             try:
                 held = self._read_label()
-                if tensors is None and held != base:
+                if keeps_base and held != base:
                     raise WeightsLostError(f"{self._connection.name} has lost the adapter's base.")
                 # Completions in flight name the adapter or do not, whatever the weights become.
                 if held != expected or self._has_adapter != (adapter is not None):
                     self._era += 1
                 if held != expected:
                     self._detach()
-                if tensors is not None and self._bridge is None:
+                if not keeps_base and self._bridge is None:
                     self._bridge = self._attach(info)
                 if not is_asleep:
                     # Completions in flight are kept, and their cache is rebuilt with new weights.
@@ -133,8 +133,13 @@ class Updater:
                 call("POST /update_weight_version", "pausing", {"new_version": _INCOMPLETE})
                 if held == _INCOMPLETE:
                     self._end_abandoned_update()
-                if tensors is not None and self._bridge is not None:
-                    self._transfer(self._bridge, tensors, info)
+                if keeps_base or self._bridge is None:
+                    yield None
+                else:
+                    call("POST /start_weight_update", "starting a weight update")
+                    yield partial(self._send, self._bridge)
+                    label = {"weight_version": _INCOMPLETE}
+                    call("POST /finish_weight_update", "finishing a weight update", label)
                 if adapter is not None:
                     self._load(adapter)
                 call("POST /update_weight_version", "resuming", {"new_version": self._label})
@@ -163,15 +168,6 @@ class Updater:
         if self._bridge is not None:
             route = "POST /shutdown_weight_transfer_engine"
             self._connection.call(route, "closing the bridge", timeout=_FAREWELL_SECONDS)
-
-    def _transfer(
-        self, bridge: Bridge, tensors: Iterable[tuple[str, Tensor]], info: ServerInfo
-    ) -> None:
-        self._connection.call("POST /start_weight_update", "starting a weight update")
-        for bucket in _buckets(tensors, info, self._connection.config.bucket_mb * 2**20):
-            self._send(bridge, bucket)
-        label = {"weight_version": _INCOMPLETE}
-        self._connection.call("POST /finish_weight_update", "finishing a weight update", label)
 
     def _load(self, adapter: Factors) -> None:
         self._adapters.write(adapter)
@@ -229,8 +225,10 @@ class Updater:
             with suppress(ServerError):
                 self._connection.call(route, "ending an abandoned weight update")
 
-    def _send(self, bridge: Bridge, bucket: dict[str, Tensor]) -> None:
+    def _send(self, bridge: Bridge, bucket: _Bucket) -> None:
         tensors = bridge.stage(list(bucket.values()))
+        # The next server needs no second copy to the host.
+        bucket.update(zip(list(bucket), tensors, strict=True))
         contents = {
             "names": list(bucket),
             "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors],
@@ -253,7 +251,8 @@ class Updater:
             try:
                 own_part()
             except Exception as error:
-                reason = f"The bridge to vLLM broke while {phase} ({first_line(error)})."
+                cause = first_line(error)
+                reason = f"{self._connection.name}: the bridge broke while {phase} ({cause})."
                 done.set_exception(error if isinstance(error, InputError) else ServerError(reason))
             else:
                 done.set_result(None)
@@ -263,15 +262,47 @@ class Updater:
         self._connection.wait([reply, done], phase, self._connection.config.timeout)
 
 
+def update_servers(
+    servers: Mapping[Updater, ServerInfo],
+    tensors: Iterable[tuple[str, Tensor]] | None,
+    adapter: Factors | None,
+    version: int,
+    *,
+    bucket_mb: float,
+    is_asleep: bool,
+) -> None:
+    """Try once to replace the weights. After a failure, those that are not whole stay paused.
+
+    Args:
+        servers: They compute in the same dtype.
+        tensors: All of the model's, read once, or None to keep the base that the servers hold.
+        adapter: What to sample with on top of them, if anything.
+        version: Later completions carry it.
+        bucket_mb: About how much is sent at a time.
+        is_asleep: The KV cache is gone. Then a server is paused already, and waking resumes it.
+    """
+    with ExitStack() as stack:
+        options = {"keeps_base": tensors is None, "is_asleep": is_asleep}
+        senders = [
+            stack.enter_context(updater.updating(adapter, version, info, **options))
+            for updater, info in servers.items()
+        ]
+        dtype = next(iter(servers.values())).dtype
+        for bucket in _buckets(() if tensors is None else tensors, dtype, bucket_mb * 2**20):
+            # In turn, so that a server which dies leaves no other waiting inside a broadcast.
+            for send in filter(None, senders):
+                send(bucket)
+
+
 def _buckets(
-    tensors: Iterable[tuple[str, Tensor]], info: ServerInfo, max_bytes: float
-) -> Iterator[dict[str, Tensor]]:
-    bucket: dict[str, Tensor] = {}
+    tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype, max_bytes: float
+) -> Iterator[_Bucket]:
+    bucket: _Bucket = {}
     size = 0
     for name, tensor in tensors:
         # The server would round matrices anyway. Vectors are small, and it keeps some in float32.
         is_matrix = tensor.is_floating_point() and tensor.ndim > 1
-        bucket[name] = tensor.detach().to(info.dtype if is_matrix else tensor.dtype)
+        bucket[name] = tensor.detach().to(dtype if is_matrix else tensor.dtype)
         size += bucket[name].nbytes
         if size >= max_bytes:
             yield bucket
