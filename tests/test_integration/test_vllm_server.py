@@ -25,8 +25,8 @@ def launch(monkeypatch):
     monkeypatch.setattr(os, "execve", lambda _, *given: calls.append(given))
     monkeypatch.delenv("VLLM_HOST_IP", raising=False)
 
-    def run(**options):
-        serve("a/model", **{"executable": sys.executable, **options})
+    def run(model="a/model", **options):
+        serve(model, **{"executable": sys.executable, **options})
         return calls.pop()
 
     return run
@@ -55,6 +55,35 @@ def test_without_a_gpu_the_gloo_plugin_is_loaded(launch, monkeypatch):
     for flag in ("--worker-extension-cls", "--middleware"):
         module, name = value_of(flag, arguments).split(".")
         assert f"class {name}:" in (folder / f"{module}.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "extra", "count"),
+    [
+        ({"num_experts": 8}, ["--tensor-parallel-size", "2"], 1),
+        ({"text_config": {"num_local_experts": 8}}, [], 1),
+        ({"num_experts": 8}, ["--enable-return-routed-experts"], 1),
+        ({"num_experts": None}, [], 0),
+        ({"num_experts": 8, "quantization_config": {"quant_method": "fp8"}}, [], 0),
+        ({"num_experts": 8}, ["-pp", "2"], 0),
+        ({"num_experts": 8}, ["--no_enable_prefix_caching"], 0),
+    ],
+)
+def test_a_mixture_reports_its_experts_where_vllm_allows_it(
+    launch, monkeypatch, tmp_path, config, extra, count
+):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    exists = Path.exists
+    monkeypatch.setattr(Path, "exists", lambda path: path.name == "nvidiactl" or exists(path))
+    arguments, _ = launch(str(tmp_path), extra=extra)
+    assert arguments.count("--enable-return-routed-experts") == count
+    assert "--enable-return-routed-experts" not in launch(str(tmp_path / "missing"))[0]
+
+
+def test_data_parallel_engines_hear_of_an_adapter_through_one_api_process(launch):
+    arguments, _ = launch(extra=["--enable-lora", "--data-parallel-size=2"])
+    assert value_of("--api-server-count", arguments) == "1"
 
 
 def test_a_public_address_needs_a_key(launch, monkeypatch):

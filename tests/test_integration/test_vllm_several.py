@@ -92,6 +92,7 @@ def test_numbered_groups_hold_whatever_their_tokens():
     assert place(prompt(5), prompt(group=7)) == "ba"
 
 
+@pytest.mark.exhaustive
 def test_a_restarted_server_is_named_and_brought_back(servers):
     prompts, model = [prompt(task) for task in (4, 5, 6)], trained(servers[0], 1)
     with VLLMClient(both(servers)) as client:

@@ -64,6 +64,9 @@ class RolloutConfig(SamplingParams):
         default=None, allow_inf_nan=False, exclude_if=lambda own: own is None
     )
     """The most GiB for the local sampler's KV cache. By default it follows the free memory."""
+    router_replay: bool = True
+    """A mixture of experts is trained with the experts that the sampler chose, if it reports
+    them."""
 
     @model_validator(mode="after")
     def _reject_unused_keys(self) -> Self:

@@ -33,12 +33,16 @@ def build_sampler(
     engine: Engine | None = None,
     logprobs: Callable[[Batch], Tensor] | None = None,
     max_length: int = 0,
+    router_replay: bool = False,
 ) -> Sampler:
     """Return a sampler on the vLLM server, or without one, that of the model's family.
 
     `cleanup` gets what must be closed. Only training passes `engine`, which may have sharded the
-    policy, and what follows it. `LocalSampler` and `ColocatedSampler` describe the rest.
+    policy, and what follows it. `LocalSampler` and `ColocatedSampler` describe the rest. Under
+    `router_replay`, the sampler reports a mixture's experts, and the policy scores with them.
     """
+    if router_replay:
+        _turn_replay_on(policy)
     if server is None:
         make_sampler = import_object(model.family.sampler)
         limits: dict[str, Any] = {"max_concurrent": max_concurrent, "max_tokens": max_tokens}
@@ -49,6 +53,8 @@ def build_sampler(
                 )
             limits["max_cache_gb"] = max_cache_gb
         with engine.unsharded(policy) if engine else nullcontext(policy) as unsharded:
+            if router_replay:
+                _turn_replay_on(unsharded)
             sampler: Sampler = make_sampler(unsharded, model.tokenizer, **limits)
         return sampler
     if not isinstance(policy, CausalPolicy):
@@ -75,3 +81,8 @@ def build_sampler(
         **sharding,
     )
     return cleanup.enter_context(closing(remote))
+
+
+def _turn_replay_on(policy: Any) -> None:
+    if isinstance(policy, CausalPolicy):
+        policy.mixture.replay.turn_on()

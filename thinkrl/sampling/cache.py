@@ -35,12 +35,14 @@ class Prefix:
             `t // page_size`. Only full ones are shared. Those that a window has left are gone.
         state: The recurrent layers' states after the last token.
         hidden: `[1, hidden]`, the last token's hidden state, if it came from a prefill.
+        experts: Under router replay, `[tokens, layers, k]`, for the rows that go on from it.
     """
 
     length: int
     pages: list[dict[int, Page]]
     state: Page | None = None
     hidden: Tensor | None = None
+    experts: NDArray[np.signedinteger] | None = None
 
 
 class PagedCache:
@@ -126,6 +128,8 @@ class PagedCache:
     def fork(self, sources: Sequence[tuple[Prefix, int]]) -> list[Prefix]:
         """Return the first so many tokens of each prefix. Each takes a page of every pool."""
         forks = [Prefix(length, []) for _, length in sources]
+        for fork, (source, length) in zip(forks, sources, strict=True):
+            fork.experts = None if source.experts is None else source.experts[:length]
         for index, pool in enumerate(self.kv_pools):
             originals, copies, lengths = [], [], []
             for fork, (source, length) in zip(forks, sources, strict=True):

@@ -1,5 +1,6 @@
 """Sampling on a vLLM server that ThinkRL starts on the trainer's own GPU."""
 
+import re
 import threading
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Trace
+from thinkrl.integration.vllm.expert_reports import REPORT_EXPERTS, allows_reports
 from thinkrl.integration.vllm.memory import server_share
 from thinkrl.integration.vllm.process import ServerExitError, ServerProcess, check_startable
 from thinkrl.integration.vllm_client import ServerInfo, VLLMClient, VLLMConfig
@@ -32,6 +34,7 @@ from thinkrl.utils.memory import DoesNotFitError
 
 _GIB = 2**30
 _LACKS_LORA = "does not support LoRA"
+_LACKS_EXPERT_REPORTS = re.compile(r"routed.expert|AuxOutput", re.IGNORECASE)
 
 
 def check_colocation(config: VLLMConfig, model: ModelSource, num_ranks: int = 1) -> None:
@@ -116,6 +119,7 @@ class ColocatedSampler(VLLMSampler):
         self._card = accelerator_of(policy.device)
         if self._card is not None and source.compute_dtype == torch.float32:
             self._why_merged = "vLLM's LoRA kernels do not compute in float32"
+        self._reports_experts = policy.mixture.replay.is_on and allows_reports(config.args)
         self._process: ServerProcess | None = None
         self._waking = threading.Lock()
         self._bytes_to_wake = 0
@@ -161,19 +165,29 @@ class ColocatedSampler(VLLMSampler):
         try:
             self._launch()
         except BaseException as error:
-            lacks_lora = isinstance(error, ServerExitError) and _LACKS_LORA in str(error)
-            can_retry = lacks_lora and self._why_merged is None
+            can_retry = isinstance(error, ServerExitError) and self._do_without(str(error))
             self._stop(keep_log=isinstance(error, Exception) and not can_retry)
             if not can_retry:
                 raise
-            self._why_merged = "vLLM has no LoRA for this architecture"
             self._start()
+
+    def _do_without(self, cause: str) -> bool:
+        """Drop the optional flag that a server has refused, and return whether there was one."""
+        if self._why_merged is None and _LACKS_LORA in cause:
+            self._why_merged = "vLLM has no LoRA for this architecture"
+        elif self._reports_experts and _LACKS_EXPERT_REPORTS.search(cause):
+            self._reports_experts = False
+            logger.warning("vLLM cannot report this model's experts, so they are not replayed.")
+        else:
+            return False
+        return True
 
     def _launch(self) -> None:
         model, config = self._policy.model, self._config
         sharing = self._sharing_flags(self._card) if self._card else []
         self._process = process = ServerProcess()
         served, *flags = model_flags(self._source, model, process.scratch)
+        flags += [REPORT_EXPERTS] if self._reports_experts else []
         # Of two values for one flag, vLLM takes the later.
         flags += [*sharing, *([] if self._why_merged else lora_flags(model)), *config.args]
         process.start(config.executable, served, flags, device_variables(self._policy.device))

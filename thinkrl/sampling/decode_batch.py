@@ -13,6 +13,7 @@ from thinkrl.sampling.cache import PagedCache, Prefix, states_of
 from thinkrl.sampling.decode_attention import DecodeAttention
 from thinkrl.sampling.graphs import Graphs
 from thinkrl.sampling.page_table import PageTable, arrange_pages
+from thinkrl.sampling.routed_experts import ExpertLog
 
 
 class DecodeBatch:
@@ -23,6 +24,7 @@ class DecodeBatch:
         cache: It must have the rows' pages for those steps. Idle rows take a page of each pool of
             keys and values, and a state each.
         graphs: What runs the passes.
+        log: What notes their experts. It goes with `graphs`.
         rows: The prefixes.
         num_rows: The size of a pass. Further rows are idle.
         num_steps: The most calls.
@@ -36,11 +38,12 @@ class DecodeBatch:
         policy: CausalPolicy,
         cache: PagedCache,
         graphs: Graphs,
+        log: ExpertLog,
         rows: Sequence[Prefix],
         num_rows: int,
         num_steps: int,
     ) -> None:
-        self._policy, self._cache, self._graphs = policy, cache, graphs
+        self._policy, self._cache, self._graphs, self._log = policy, cache, graphs, log
         self._num_idle = num_idle = num_rows - len(rows)
         self._idle_pages = {pool: [pool.allocate()] for pool in cache.kv_pools if num_idle}
         if states := cache.state_pool:
@@ -69,6 +72,7 @@ class DecodeBatch:
         """Return the logits `[R, vocabulary]` after the rows' newest tokens `[R]`."""
         padded = torch.nn.functional.pad(tokens, (0, self._num_idle))
         hidden = self._graphs.run(self._forward, padded, next(self._steps), *self._tables)
+        self._log.keep_step(len(self.rows))
         for row in self.rows:
             row.length += 1
         return self._policy.logits(hidden[: len(self.rows)])
@@ -92,4 +96,4 @@ class DecodeBatch:
 
         tables = [PageTable.take(rest, count) for count in self._num_regions]
         attention = DecodeAttention(self._cache, positions, places, tables)
-        return self._policy.hidden_states(tokens, positions, TokenMixing(attention, recur))
+        return self._log.decode(tokens, positions, TokenMixing(attention, recur))

@@ -16,6 +16,7 @@ from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.sampling.cache import Counts, PagedCache, Prefix, states_of
 from thinkrl.sampling.prefill_attention import ContinuingAttention
 from thinkrl.sampling.prefix_cache import Match, PrefixCache, Tokens
+from thinkrl.sampling.routed_experts import ExpertLog
 from thinkrl.utils.sequences import common_prefix_length
 
 # Fewer tokens than this are not worth a pass and a state of their own.
@@ -28,7 +29,10 @@ _Work = Mapping[Prefix, Tokens]
 class Prefiller:
     """Computes prompts into the cache, at most `max_tokens` of one in a pass."""
 
-    def __init__(self, policy: CausalPolicy, prefixes: PrefixCache, max_tokens: int) -> None:
+    def __init__(
+        self, policy: CausalPolicy, prefixes: PrefixCache, max_tokens: int, log: ExpertLog
+    ) -> None:
+        self._log = log
         self._policy, self._prefixes, self._max_tokens = policy, prefixes, max_tokens
         self._cache: PagedCache = prefixes.cache
 
@@ -101,7 +105,10 @@ class Prefiller:
         attention = self._storing(unshared, attention, torch.cat(nodes))
         recurrence = TreeRecurrence(tree, ends.tolist())
         mixing = TokenMixing(attention, recurrence)
-        hidden = self._policy.hidden_states(tree.token_ids, tree.positions, mixing)
+        hidden, experts = self._log.prefill(tree.token_ids, tree.positions, mixing)
+        if experts is not None:
+            for (prefix, tokens), own in zip(work.items(), tree.nodes.cpu().numpy(), strict=True):
+                prefix.experts = experts[own[: len(tokens)]]
         if pool := self._cache.state_pool:
             index = pool.index(states_of([*work]))
             for stored, after in zip(self._cache.states(), recurrence.final_states, strict=True):
@@ -139,7 +146,11 @@ class Prefiller:
 
         attention = self._storing(spans, ContinuingAttention(self._cache, [*work], counts), None)
         inputs = torch.tensor([token_ids, positions], device=device)
-        hidden = self._policy.hidden_states(inputs[0], inputs[1], TokenMixing(attention, recur))
+        hidden, experts = self._log.prefill(inputs[0], inputs[1], TokenMixing(attention, recur))
+        if experts is not None:
+            for prefix, own in zip(work, np.split(experts, ends[:-1]), strict=True):
+                if prefix.experts is not None:
+                    prefix.experts = np.concatenate([prefix.experts, own])
         return hidden[torch.tensor(ends, device=device) - 1]
 
     def _storing(

@@ -13,6 +13,7 @@ from thinkrl.sampling.decode_batch import DecodeBatch
 from thinkrl.sampling.graphs import Graphs
 from thinkrl.sampling.prefill import Prefiller
 from thinkrl.sampling.prefix_cache import NO_MATCH, Match, PrefixCache, Tokens
+from thinkrl.sampling.routed_experts import ExpertLog, joined
 from thinkrl.sampling.token_sampler import SequenceState, TokenSampler, draw_next
 from thinkrl.utils.memory import OutOfMemoryError
 
@@ -62,7 +63,8 @@ class SharedPrefixDecoder:
         self._interval = _CPU_INTERVAL if self._device.type == "cpu" else _GPU_INTERVAL
         # A recurrent state cannot be taken back over the tokens drawn after a row's end.
         self._saves_states = keeps_completions and self._interval > 1
-        self._prefill = Prefiller(policy, prefixes, max_tokens)
+        self._log = ExpertLog(policy, max_concurrent)
+        self._prefill = Prefiller(policy, prefixes, max_tokens, self._log)
         self._graphs, self._num_resizes = Graphs(self._device), self._cache.num_resizes
         self._waiting: deque[SequenceState] = deque()
         self._live: dict[Prefix, SequenceState] = {}
@@ -180,6 +182,9 @@ class SharedPrefixDecoder:
         if not self._keeps_completions:
             self._prefixes.keep_newest(_PROMPTS_KEPT_FOR_WAITING_ROWS if self._waiting else 0)
         self._live |= {rows[index]: seq for index, seq in enumerate(seqs)}
+        for index, seq in enumerate(seqs):
+            if (experts := rows[index].experts) is not None:
+                seq.experts.append((0, experts))
         last = torch.cat([state for p in prompts if (state := hidden[p]) is not None])
         draw_next(seqs, self._policy.logits(last))
         self._retire()
@@ -231,6 +236,8 @@ class SharedPrefixDecoder:
                     tokens = sampler.draw(batch(tokens))
                 sampler.commit()
                 num_steps -= run
+        for row, seq, experts in zip(batch.rows, seqs, self._log.take_steps(), strict=False):
+            seq.experts.append((row.length - len(experts), experts))
         for row, seq in self._live.items():
             # A row's last token has not been through the model.
             if row.length > (length := len(seq.request.prompt_ids) + len(seq.tokens) - 1):
@@ -246,12 +253,15 @@ class SharedPrefixDecoder:
             self._num_resizes = self._cache.num_resizes
             self._graphs.forget()
         rows, size = [*self._live], self._pass_size(len(self._live))
-        return DecodeBatch(self._policy, self._cache, self._graphs, rows, size, num_steps)
+        return DecodeBatch(
+            self._policy, self._cache, self._graphs, self._log, rows, size, num_steps
+        )
 
     def _retire(self) -> None:
         for row in [row for row, seq in self._live.items() if seq.finish_reason]:
             self._ended.append(seq := self._live.pop(row))
             if self._keeps_completions and row.length > len(seq.request.prompt_ids):
+                row.experts = joined(seq.experts, row.length + 1)
                 self._prefixes.add(_context(seq)[: row.length], row)
             else:
                 self._cache.release(row)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from thinkrl.data.records import FinishReason, Trace
 from thinkrl.models.kernels.head import at_least_float32
+from thinkrl.sampling.routed_experts import Experts, joined
 from thinkrl.sampling.sampler import Request, SamplingParams
 from thinkrl.sampling.stops import wrote_stop_string
 from thinkrl.utils.errors import ThinkRLError
@@ -22,7 +23,11 @@ _BLOCK = 128
 
 
 class SequenceState:
-    """A completion that is being sampled. `decode` gives its text, for the stop strings."""
+    """A completion that is being sampled. `decode` gives its text, for the stop strings.
+
+    Attributes:
+        experts: The experts of runs of its tokens, the prompt's included, after where each starts.
+    """
 
     def __init__(
         self, request: Request, stop_tokens: Collection[int], decode: Callable[[Sequence[int]], str]
@@ -30,6 +35,7 @@ class SequenceState:
         self.request = request
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
+        self.experts: list[tuple[int, Experts]] = []
         self.finish_reason: FinishReason | None = None
         self.error: Exception | None = None
         self.rng = np.random.default_rng(request.seed)
@@ -57,6 +63,7 @@ class SequenceState:
             sampler_logprobs=(0.0,) * len(prompt) + tuple(self.logprobs),
             policy_version=policy_version,
             finish_reason=self.finish_reason,
+            routed_experts=joined(self.experts, len(prompt) + len(self.tokens)),
         )
 
 

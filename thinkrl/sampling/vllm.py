@@ -253,7 +253,9 @@ class VLLMSampler:
     def _sample(
         self, requests: Sequence[Request], stop_tokens: Collection[int], *, is_probe: bool
     ) -> list[Trace]:
-        prompts = [as_prompt(request, stop_tokens) for request in requests]
+        # The probe is to show all that differs, so it is scored with the trainer's own routing.
+        with_experts = self._policy.mixture.replay.is_on and not is_probe
+        prompts = [as_prompt(own, stop_tokens, with_experts=with_experts) for own in requests]
         completions = self._client.generate(prompts, urgent=is_probe, everywhere=is_probe)
         return [
             self._trace(request, completion, stop_tokens)
@@ -270,6 +272,9 @@ class VLLMSampler:
         prompt, params = tuple(request.prompt_ids), request.params
         length, reason = find_end(completion.token_ids, params, stop_tokens, self._decode)
         logprobs = (0.0,) * len(prompt) + completion.logprobs[:length]
+        if (experts := completion.routed_experts) is not None:
+            num_layers = self._policy.model.config.get_text_config().num_hidden_layers
+            experts = self._policy.mixture.replay.from_server(experts, num_layers, len(logprobs))
         return Trace(
             prompt + completion.token_ids[:length],
             (False,) * len(prompt) + (True,) * length,
@@ -277,6 +282,7 @@ class VLLMSampler:
             policy_version=completion.policy_version,
             # Otherwise the server found a stop string, in text that it spaces differently.
             finish_reason=reason or "stop_string",
+            routed_experts=experts,
         )
 
 
@@ -290,7 +296,9 @@ def _why_no_room(model: PreTrainedModel, info: ServerInfo) -> str | None:
     return f"the server does not run with --enable-lora --max-lora-rank {enough}"
 
 
-def as_prompt(request: Request, stop_tokens: Collection[int]) -> Prompt:
+def as_prompt(
+    request: Request, stop_tokens: Collection[int], *, with_experts: bool = False
+) -> Prompt:
     """Return a request as the vLLM client takes it."""
     params = request.params
     return Prompt(
@@ -304,4 +312,5 @@ def as_prompt(request: Request, stop_tokens: Collection[int]) -> Prompt:
         stop=params.stop[:_MAX_STOP_STRINGS],
         seed=request.seed,
         group=request.group,
+        with_experts=with_experts,
     )

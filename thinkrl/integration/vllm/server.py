@@ -10,6 +10,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from thinkrl.integration.vllm.config import KEY_VARIABLE
+from thinkrl.integration.vllm.expert_reports import (
+    REPORT_EXPERTS,
+    allows_reports,
+    flag_names,
+    is_unquantized_mixture,
+)
 from thinkrl.utils.errors import InputError, suggest
 
 _TRANSPORTS = ("auto", "nccl", "gloo")
@@ -30,6 +36,8 @@ def serve(
     extra: Sequence[str] = (),
 ) -> NoReturn:
     """Replace this process with a vLLM server. If VLLM_API_KEY is set, every route needs it.
+
+    A mixture of experts reports its routing, wherever vLLM is known to allow that.
 
     Args:
         model: A hub id or a folder, with the architecture of the model to train.
@@ -53,6 +61,9 @@ def serve(
     if transport == "auto":
         transport = "nccl" if _has_gpu() else "gloo"
     program = find_program(executable, "--executable")
+    # Not all of vLLM's CPU runners can report them.
+    if _has_gpu() and allows_reports(extra) and is_unquantized_mixture(model, extra):
+        extra = [*extra, REPORT_EXPERTS]
     command, environment = server_command(program, model, host, port, transport, extra)
     # No shell is involved, and the program is the one that the user named.
     os.execve(program, command, environment)  # nosec B606
@@ -83,7 +94,7 @@ def server_command(
         "--weight-transfer-config": json.dumps({"backend": transport}),
         "--worker-extension-cls": _WORKER_EXTENSIONS[transport],
     }
-    given = {a.partition("=")[0].partition(".")[0].replace("_", "-") for a in extra}
+    given = flag_names(extra)
     if "--enable-lora" in given and given & {"--data-parallel-size", "-dp"}:
         # By default each engine gets an API process, and only one of them would hear of an adapter.
         flags["--api-server-count"] = "1"

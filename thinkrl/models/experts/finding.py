@@ -1,9 +1,28 @@
 """Finding a model's routed experts and its routers, by what they hold and what they declare."""
 
-from typing import Any
+import re
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
+
+_LAYER = re.compile(r".*(?:^|\.)(\d+)\.")
+
+
+class RoutedLayer(NamedTuple):
+    """A decoder layer whose experts are handed a choice for each token.
+
+    Attributes:
+        number: Its place among all the layers, dense ones included.
+        experts: The module that `takes_choices`.
+        router: The module that makes them, if one is found.
+        num_experts: Under expert parallelism, the module comes to count only its rank's own.
+    """
+
+    number: int
+    experts: nn.Module
+    router: nn.Module | None
+    num_experts: int
 
 
 def find_experts(model: nn.Module) -> dict[str, nn.Module]:
@@ -43,6 +62,23 @@ def find_routers(model: nn.Module) -> dict[nn.Module, int]:
                 if _is_recorded(recorder, f".{name}", module):
                     routers[module] = getattr(recorder, "index", 1)
     return routers
+
+
+def find_routed_layers(model: nn.Module) -> list[RoutedLayer]:
+    """Return them in order. A router is one that transformers declares, or names like one."""
+    declared = find_routers(model)
+    routers = {
+        name: module
+        for name, module in model.named_modules()
+        if module in declared or type(module).__name__.endswith("Router")
+    }
+    layers = []
+    for name, experts in find_experts(model).items():
+        if takes_choices(experts) and (layer := _LAYER.match(name)):
+            router = next((m for own, m in routers.items() if own.startswith(layer[0])), None)
+            count = getattr(experts, "num_experts", 0)
+            layers.append(RoutedLayer(int(layer[1]), experts, router, count))
+    return layers
 
 
 def _is_recorded(recorder: Any, name: str, module: nn.Module) -> bool:

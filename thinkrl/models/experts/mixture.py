@@ -1,13 +1,11 @@
 """What a policy does for its model's experts and routers: running them, and noting the routing."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
@@ -15,18 +13,21 @@ from thinkrl.models.attention.context_parallel import ContextParallel
 from thinkrl.models.attention.packing import PrefixTree
 from thinkrl.models.experts.balancing import BalancingLoss, asked_loss, count_choices, is_own_loss
 from thinkrl.models.experts.finding import find_experts, find_routers, takes_choices
+from thinkrl.models.experts.recording import recording
+from thinkrl.models.experts.replay import RouterReplay
 from thinkrl.models.experts.tally import Tally
 from thinkrl.models.experts.weights import expert_forwards
 from thinkrl.models.loading.runnable import extra_outputs_off
-from thinkrl.models.patching import Forwards, forwards_replaced, overridden
+from thinkrl.models.patching import forwards_replaced, overridden
 from thinkrl.utils.logging import logger
-
-Notes = dict[Any, list[Tensor]]
-"""By module, an `[N, ...]` tensor for each of its calls."""
 
 
 class Mixture:
-    """The experts and the routers of a model. A dense model has none."""
+    """The experts and the routers of a model. A dense model has none.
+
+    Attributes:
+        replay: Once it is turned on, scoring follows the experts that a batch's sampler chose.
+    """
 
     def __init__(self, model: PreTrainedModel) -> None:
         self._model = model
@@ -36,6 +37,7 @@ class Mixture:
         self._num_experts = {module: getattr(module, "num_experts", 0) for module in self._experts}
         self._routers = find_routers(model)
         self._tally: Tally | None = None
+        self.replay = RouterReplay(model)
 
     @property
     def is_dense(self) -> bool:
@@ -74,15 +76,23 @@ class Mixture:
         tally = self._tally
         rows = None if tally is None else tally.claim(batch)
         if tally is None or rows is None:
-            yield
+            with self.replay.scoring(batch, tree, context):
+                yield
             return
         routers = self._routers if tally.loss or not self._choosing else {}
-        with _recording(self._choosing, routers) as notes:
+        with (
+            self.replay.scoring(batch, tree, context) as replayed,
+            recording(self._choosing, routers) as notes,
+        ):
             yield
         if tree is not None:
             length = len(tree.token_ids)
             notes = {m: [context.gather(c, length) for c in calls] for m, calls in notes.items()}
+            replayed = [context.gather(counts, length) for counts in replayed]
         repeats_of = cache(partial(_token_repeats, batch, tree, rows))
+        for counts in replayed:
+            if (repeats := repeats_of((len(counts),))) is not None:
+                tally.replayed = tally.replayed + (counts * repeats[:, None]).sum(0)
         # The load goes by what the experts got: a bias or a group can overrule a router's logits.
         for layer, module in enumerate(self._choosing or self._routers):
             if (calls := notes.get(module)) and module not in routers:
@@ -100,44 +110,6 @@ class Mixture:
     def tallying(self, tally: Tally) -> AbstractContextManager[None]:
         """Add the routing of the batches that are scored in the block to `tally`."""
         return overridden([(self, "_tally", tally)])
-
-
-@contextmanager
-def _recording(experts: Sequence[nn.Module], routers: Mapping[nn.Module, int]) -> Iterator[Notes]:
-    """Yield the choices `[N, k]` that the experts get, and the routers' logits `[N, E]`.
-
-    Nothing is computed from them here: a checkpointed layer must save the same tensors when it
-    runs again in the backward pass.
-    """
-    open_notes: list[Notes] = [defaultdict(list)]
-    places = dict.fromkeys(experts) | dict(routers)
-    forwards: Forwards = {m: partial(_record, open_notes, m, m.forward, places[m]) for m in places}
-    try:
-        with forwards_replaced(forwards):
-            yield open_notes[0]
-    finally:
-        # The graph of a checkpointed layer holds the list, which must not hold the graph.
-        open_notes.clear()
-
-
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _record(
-    open_notes: list[Notes],
-    module: nn.Module,
-    forward: Any,
-    place: int | None,
-    /,
-    *args: Any,
-    **kw: Any,
-) -> Any:
-    output = forward(*args, **kw)
-    if place is None:
-        noted = [*args, *kw.values()][1]
-    else:
-        noted = output[place] if isinstance(output, tuple) else output
-    if open_notes and noted is not None:
-        open_notes[0][module].append(noted.flatten(0, -2))
-    return output
 
 
 def _token_repeats(

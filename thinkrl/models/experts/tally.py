@@ -26,6 +26,8 @@ class Tally:
         counts: `[E]`, as in `BalancingLoss.value`. It is 0 before the first pass.
         probabilities: Likewise, without gradients.
         latest: The terms of `probabilities` that have not been taken yet, with their gradients.
+        replayed: `[2]`: the (token, layer) choices in which the router would have differed from
+            the sampler, and all that were replayed. It is 0 before the first.
     """
 
     loss: BalancingLoss | None = None
@@ -35,6 +37,7 @@ class Tally:
     counts: Tensor = field(default_factory=lambda: torch.tensor(0))
     probabilities: Tensor = field(default_factory=lambda: torch.tensor(0.0))
     latest: list[Tensor] = field(default_factory=list)
+    replayed: Tensor = field(default_factory=lambda: torch.tensor(0))
 
     def claim(self, batch: Batch) -> Tensor | None:
         """Return `[B]`: whether each row counts in this pass. None means that none does."""
@@ -77,6 +80,7 @@ class Tally:
             load=dict(zip(self.load, loads, strict=True)),
             counts=self.counts.cpu(),
             probabilities=self.probabilities.cpu(),
+            replayed=self.replayed.cpu(),
         )
 
     @classmethod
@@ -87,17 +91,20 @@ class Tally:
             total.rows |= tally.rows
             total.counts = total.counts + tally.counts
             total.probabilities = total.probabilities + tally.probabilities
+            total.replayed = total.replayed + tally.replayed
             for layer, load in tally.load.items():
                 total.add_load(layer, load)
         return total
 
     def load_metrics(self) -> dict[str, float]:
-        """Return how evenly the experts were used, as means over the layers."""
+        """Return how evenly the experts were used, as means over the layers, and the mismatch."""
         shares = [load.double() / load.sum() for _, load in sorted(self.load.items()) if load.any()]
         by_layer = {
             "experts/max_load": [share.max() * len(share) for share in shares],
             "experts/unused": [(share == 0).double().mean() for share in shares],
         }
-        return {
-            name: float(sum(values)) / len(values) for name, values in by_layer.items() if values
-        }
+        metrics = {name: float(sum(own)) / len(own) for name, own in by_layer.items() if own}
+        if self.replayed.any():
+            num_differing, num_replayed = self.replayed.tolist()
+            metrics["experts/routing_mismatch"] = num_differing / num_replayed
+        return metrics

@@ -41,7 +41,7 @@ def with_earlier_defaults(config: Config) -> Config:
     """Keep the defaults that followed from the run's first length, such as a critic's warm-up.
 
     Otherwise, raising `train.steps` could freeze a policy that is learning already. The rows are
-    rendered as they were, too.
+    rendered as they were, too, and a run from before router replay goes on without it.
     """
     whole = _own_config(config.train.output_dir.expanduser())
     stored, data = whole["algorithm"], whole.get("data", {})
@@ -54,9 +54,11 @@ def with_earlier_defaults(config: Config) -> Config:
         if key in stored and getattr(defaults, key) != value == getattr(config.algorithm, key)
     }
     algorithm = config.algorithm.model_copy(update=earlier)
-    return config.model_copy(
-        update={"algorithm": algorithm, "data": config.data.model_copy(update=rendering)}
-    )
+    sections = {"algorithm": algorithm, "data": config.data.model_copy(update=rendering)}
+    if config.is_online and "router_replay" not in config.rollout.model_fields_set:
+        replay = {"router_replay": (whole.get("rollout") or {}).get("router_replay", False)}
+        sections["rollout"] = config.rollout.model_copy(update=replay)
+    return config.model_copy(update=sections)
 
 
 def with_saved_adapter(config: Config, run: Path) -> Config:
