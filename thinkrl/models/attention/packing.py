@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-
-from thinkrl.utils.sequences import common_prefix_length
 
 
 @dataclass(frozen=True)
@@ -32,20 +32,20 @@ class PrefixTree:
     @classmethod
     def build(cls, sequences: Sequence[Sequence[int]], device: torch.device) -> "PrefixTree":
         """Pack `sequences`."""
-        nodes = np.zeros((len(sequences), max(map(len, sequences))), dtype=np.int64)
-        subtree_ends = np.zeros(sum(map(len, sequences)), dtype=np.int64)
-        token_ids: list[int] = []
-        positions: list[int] = []
-        previous = 0
-        for row, num_shared in _depth_first(sequences):
-            length, first_new = len(sequences[row]), len(token_ids)
-            token_ids += sequences[row][num_shared:]
-            positions += range(num_shared, length)
+        rows = _as_arrays(sequences)
+        nodes = np.zeros((len(rows), max(map(len, rows))), dtype=np.int64)
+        token_ids, positions, subtree_ends = np.zeros((3, sum(map(len, rows))), dtype=np.int64)
+        previous = end = 0
+        for row, num_shared in _depth_first(rows):
+            length, start = len(rows[row]), end
+            end += length - num_shared
+            token_ids[start:end] = rows[row][num_shared:]
+            positions[start:end] = np.arange(num_shared, length)
             nodes[row, :num_shared] = nodes[previous, :num_shared]
-            nodes[row, num_shared:length] = np.arange(first_new, len(token_ids))
-            subtree_ends[nodes[row, :length]] = len(token_ids)
+            nodes[row, num_shared:length] = np.arange(start, end)
+            subtree_ends[nodes[row, :num_shared]] = subtree_ends[start:end] = end
             previous = row
-        arrays = (token_ids, positions, subtree_ends[: len(token_ids)], nodes)
+        arrays = (token_ids[:end], positions[:end], subtree_ends[:end], nodes)
         return cls(*(torch.as_tensor(array, dtype=torch.long, device=device) for array in arrays))
 
 
@@ -59,8 +59,8 @@ def split_as_trees(units: Sequence[Sequence[Sequence[int]]], max_tokens: int) ->
     """
     groups: list[list[int]] = []
     size = limit = 0
-    for index, num_shared in _depth_first([unit[0] for unit in units]):
-        unit = units[index]
+    for index, num_shared in _depth_first(_as_arrays([unit[0] for unit in units])):
+        unit = _as_arrays(units[index])
         alone = sum(len(unit[row]) - shared for row, shared in _depth_first(unit))
         is_mostly_shared = num_shared > max_tokens // 2
         if groups and size + alone - num_shared <= (limit if is_mostly_shared else max_tokens):
@@ -89,9 +89,26 @@ def split_as_rectangles(
     return groups
 
 
-def _depth_first(sequences: Sequence[Sequence[int]]) -> Iterator[tuple[int, int]]:
+def _as_arrays(sequences: Sequence[Sequence[int]]) -> list[NDArray[Any]]:
+    return [row if isinstance(row, np.ndarray) else np.array(row, np.int64) for row in sequences]
+
+
+def _depth_first(rows: Sequence[NDArray[Any]]) -> Iterator[tuple[int, int]]:
     """Yield each row in sorted order, with the number of tokens it shares with the one before."""
-    previous: Sequence[int] = ()
-    for row in sorted(range(len(sequences)), key=lambda row: tuple(sequences[row])):
-        yield row, common_prefix_length(previous, sequences[row])
-        previous = sequences[row]
+    if len(rows) < 2:
+        yield from ((row, 0) for row in range(len(rows)))
+        return
+    size = max(row.itemsize for row in rows)
+    previous = rows[0][:0]
+    for index in sorted(range(len(rows)), key=lambda index: _sort_key(rows[index], size)):
+        row = rows[index]
+        length = min(len(previous), len(row))
+        differs = previous[:length] != row[:length]
+        yield index, int(differs.argmax()) if differs.any() else length
+        previous = row
+
+
+def _sort_key(row: NDArray[Any], size: int) -> bytes:
+    """With the sign bit flipped and the high byte first, bytes sort as the numbers do."""
+    flipped: NDArray[Any] = row.astype(f"i{size}", copy=False) ^ -(1 << 8 * size - 1)
+    return flipped.astype(f">i{size}").tobytes()
