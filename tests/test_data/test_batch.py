@@ -1,4 +1,5 @@
 import math
+import pickle
 
 import pytest
 import torch
@@ -44,3 +45,22 @@ def test_a_plain_dict_may_have_labels_left_padding_and_missing_rewards():
 def test_a_malformed_dict_is_refused(changes, message):
     with pytest.raises(InputError, match=message):
         Batch.from_mapping({"input_ids": [[1, 2, 3]] * 2, "loss_mask": [[0, 1, 1]] * 2, **changes})
+
+
+def three_rows():
+    return Batch.from_traces([Trace(ids, (True,) * len(ids)) for ids in ((1, 2, 3), (4,), (5, 6))])
+
+
+def test_selections_compose_and_may_be_empty():
+    batch = three_rows().select([2, 1, 1]).select(torch.tensor([1, 0]))
+    assert (batch.shape, batch.lengths.tolist()) == ((2, 2), [1, 2])
+    assert pickle.loads(pickle.dumps(batch))["input_ids"].tolist() == [[4, 0], [5, 6]]
+    assert batch.select([])["input_ids"].shape == (0, 0)
+
+
+def test_a_column_that_was_written_to_or_replaced_is_what_a_selection_sees():
+    batch = three_rows()
+    batch["input_ids"][0, 1] = 9
+    assert batch.select([0]).sequences() == [[1, 9, 3]]
+    cut = batch.with_columns(attention_mask=torch.tensor([[True, False, False]] * 3)).select([0, 2])
+    assert (cut.sequences(), cut["loss_mask"].tolist()) == ([[1], [5]], [[True], [True]])

@@ -3,23 +3,21 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
+from numpy.typing import NDArray
+from torch import Tensor
 
+from thinkrl.data.collation import collate
+from thinkrl.data.deferred import Column, Unpadded, current, map_columns, read
 from thinkrl.data.images import Image
 from thinkrl.data.records import Episode, Example, Trace
 from thinkrl.utils.errors import InputError
 
 _IGNORED_LABEL = -100
-_OPTIONAL_COLUMNS = {
-    "step_ids": torch.long,
-    "step_rewards": torch.float32,
-    "commit_steps": torch.long,
-}
 
 
 class Batch(Mapping[str, Tensor]):
@@ -33,6 +31,9 @@ class Batch(Mapping[str, Tensor]):
     Denoised traces add `commit_steps` `[B, T]`. Traces that hold their sampler's experts add
     `routed_experts` `[B, T, layers, k]`, which is -1 where there are none.
 
+    A collated column is padded when it is first read, so one that only `loss` reads is never padded
+    for more than a micro-batch.
+
     Args:
         columns: The tensors, taken as they are. `from_mapping` checks them first.
         images: Each row's images, if any row has some.
@@ -41,7 +42,7 @@ class Batch(Mapping[str, Tensor]):
 
     def __init__(
         self,
-        columns: Mapping[str, Tensor],
+        columns: Mapping[str, Column],
         *,
         images: Sequence[Sequence[Image]] = (),
         prepared: bool = False,
@@ -51,7 +52,10 @@ class Batch(Mapping[str, Tensor]):
         self.prepared = prepared
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._columns[name]
+        return read(self._columns[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._columns
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._columns)
@@ -59,10 +63,30 @@ class Batch(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self._columns)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A deferred column holds functions, which cannot be pickled."""
+        return vars(self) | {"_columns": dict(self)}
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        """The columns, of which those that have not been read stay deferred.
+
+        :meta private:
+        """
+        return {name: current(column) for name, column in self._columns.items()}
+
+    def differs_in(self, name: str, earlier: "Batch") -> bool:
+        """Return whether a column has been added or replaced since `earlier`.
+
+        :meta private:
+        """
+        before = earlier._columns.get(name)
+        return before is None or current(before) is not current(self._columns[name])
+
     @property
     def num_rows(self) -> int:
         """The number of rows, B."""
-        return len(self["input_ids"])
+        return self.shape[0]
 
     @property
     def shape(self) -> torch.Size:
@@ -70,7 +94,7 @@ class Batch(Mapping[str, Tensor]):
 
         :meta private:
         """
-        return self["input_ids"].shape
+        return self._stored("input_ids").shape
 
     @property
     def device(self) -> torch.device:
@@ -78,7 +102,7 @@ class Batch(Mapping[str, Tensor]):
 
         :meta private:
         """
-        return self["input_ids"].device
+        return self._stored("input_ids").device
 
     @property
     def lengths(self) -> Tensor:
@@ -86,23 +110,43 @@ class Batch(Mapping[str, Tensor]):
 
         :meta private:
         """
-        return self["attention_mask"].sum(1).cpu()
+        return torch.from_numpy(self._lengths.copy())
+
+    @cached_property
+    def _lengths(self) -> NDArray[np.int64]:
+        if isinstance(mask := self._stored("attention_mask"), Unpadded):
+            return np.array([len(row) for row in mask.stored_rows()], dtype=np.int64)
+        return np.array(mask.sum(1).tolist(), dtype=np.int64)
+
+    def _stored(self, name: str) -> Tensor | Unpadded:
+        column = current(self._columns[name])
+        return column if isinstance(column, Unpadded) else read(column)
 
     @property
     def images(self) -> tuple[tuple[Image, ...], ...]:
         """Each row's images, in the order of its placeholder tokens. They travel with the row."""
         return self._images or ((),) * self.num_rows
 
-    def with_columns(self, **columns: Tensor) -> "Batch":
+    def with_columns(self, **columns: Column) -> "Batch":
         """Return a batch with these columns added or replaced."""
-        return Batch({**self, **columns}, images=self._images, prepared=self.prepared)
+        if "attention_mask" in columns:
+            return Batch(self._columns | columns, images=self._images, prepared=self.prepared)
+        return self._with_same_rows(self._columns | columns)
 
     def as_prepared(self) -> "Batch":
         """Return the batch, marked as holding an algorithm's own columns.
 
         :meta private:
         """
-        return Batch(self, images=self._images, prepared=True)
+        batch = self._with_same_rows(self._columns)
+        batch.prepared = True
+        return batch
+
+    def _with_same_rows(self, columns: Mapping[str, Column]) -> "Batch":
+        batch = Batch(columns, prepared=self.prepared)
+        # Any lengths that are known go along, as counting them again would wait for the device.
+        vars(batch).update(vars(self), _columns=batch._columns)
+        return batch
 
     def require(self, *names: str) -> None:
         """Check that the batch has these columns."""
@@ -111,57 +155,51 @@ class Batch(Mapping[str, Tensor]):
 
     def select(self, rows: Sequence[int] | Tensor) -> "Batch":
         """Return these rows, without the padding that none of them needs."""
-        index = torch.as_tensor(rows, dtype=torch.long, device=self["input_ids"].device)
-        width = max(self["attention_mask"][index].sum(1).tolist(), default=0)
-        columns = {
-            name: column[index, :width] if column.ndim > 1 else column[index]
-            for name, column in self.items()
-        }
-        images = self._images and [self._images[row] for row in index.tolist()]
-        return Batch(columns, images=images, prepared=self.prepared)
+        index = torch.as_tensor(rows, dtype=torch.long)
+        numbers, index = index.cpu().numpy(), index.to(self.device, non_blocking=True)
+        lengths = self._lengths[numbers]
+        width = int(lengths.max(initial=0))
+        columns = map_columns(
+            self._columns,
+            lambda column: column[index, :width] if column.ndim > 1 else column[index],
+            lambda column: replace(column, rows=column.rows[numbers], width=width),
+        )
+        images = self._images and [self._images[row] for row in numbers.tolist()]
+        batch = Batch(columns, images=images, prepared=self.prepared)
+        batch._lengths = lengths
+        return batch
 
     def to(self, device: torch.device) -> "Batch":
         """Return the batch on `device`."""
-        columns = {name: column.to(device) for name, column in self.items()}
-        return Batch(columns, images=self._images, prepared=self.prepared)
+        # A tensor's device has an index, even if the one that was asked for has none.
+        device = torch.empty(0, device=device).device
+        columns = self.columns.values()
+        if self.device == device and all(getattr(c, "device", device) == device for c in columns):
+            return self
+        return self._with_same_rows(
+            map_columns(self._columns, lambda c: c.to(device), lambda c: replace(c, device=device))
+        )
 
     def sequences(self) -> list[list[int]]:
         """Return each row's tokens, without padding."""
-        lengths = self["attention_mask"].sum(1).tolist()
-        return [row[:n] for row, n in zip(self["input_ids"].tolist(), lengths, strict=True)]
+        return [row.tolist() for row in self.token_arrays()]
 
-    def token_arrays(self) -> Sequence[Sequence[int]]:
-        """Return what `sequences` does, in the form that is quickest to pack.
+    def token_arrays(self) -> Sequence[Any]:
+        """Return what `sequences` does as arrays, which are quickest to pack. They are not copies.
 
         :meta private:
         """
-        return self.sequences()
+        column = self._stored("input_ids")
+        if isinstance(column, Unpadded) and column.dtype is not None:
+            rows = column.stored_rows()
+        else:
+            rows = list(read(column).cpu().numpy())
+        return [row[:length] for row, length in zip(rows, self._lengths.tolist(), strict=True)]
 
     @classmethod
     def from_traces(cls, traces: Sequence[Trace], **columns: Tensor) -> "Batch":
         """Collate traces, one to a row, beside any further `[B]` columns."""
-        columns["input_ids"] = _pad([trace.token_ids for trace in traces], torch.long)
-        columns["loss_mask"] = _pad([trace.loss_mask for trace in traces], torch.bool)
-        columns["attention_mask"] = _pad([[True] * len(t.token_ids) for t in traces], torch.bool)
-        logprobs = [t.sampler_logprobs for t in traces if t.sampler_logprobs is not None]
-        if len(logprobs) == len(traces):
-            columns["sampler_logprobs"] = _pad(logprobs, torch.float32)
-        for name, dtype in _OPTIONAL_COLUMNS.items():
-            if any(getattr(trace, name) is not None for trace in traces):
-                rows = [getattr(trace, name) or (0,) * len(trace.token_ids) for trace in traces]
-                columns[name] = _pad(rows, dtype)
-        if given := [t.routed_experts for t in traces if t.routed_experts is not None]:
-            shape = *columns["input_ids"].shape, *given[0].shape[1:]
-            experts = np.full(shape, -1, np.result_type(*{array.dtype for array in given}))
-            for row, trace in zip(experts, traces, strict=True):
-                if trace.routed_experts is not None:
-                    row[: len(trace.routed_experts)] = trace.routed_experts
-            columns["routed_experts"] = torch.from_numpy(experts)
-        if (ids := columns.get("step_ids")) is not None:
-            # The numbers rise along a row, and a step may have untrained tokens in its middle.
-            later = nn.functional.pad(ids.masked_fill(ids == 0, 2**62), (0, 1), value=2**62)[:, 1:]
-            columns["step_ends"] = (ids > 0) & (ids < later.flip(1).cummin(1).values.flip(1))
-        return cls(columns, images=[trace.images for trace in traces])
+        return cls({**columns, **collate(traces)}, images=[trace.images for trace in traces])
 
     @classmethod
     def from_groups(cls, groups: Sequence[Sequence[Episode]], **constants: float) -> "Batch":
@@ -232,12 +270,6 @@ def _with_images_of(episode: Episode, trace: Trace) -> Trace:
     """A trace that was rebuilt, or read back from a checkpoint, has its task's images."""
     images = episode.task.images
     return replace(trace, images=images) if images and not trace.images else trace
-
-
-def _pad(rows: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
-    if not rows:
-        return torch.zeros(0, 0, dtype=dtype)
-    return pad_sequence([torch.tensor(row, dtype=dtype) for row in rows], batch_first=True)
 
 
 def _as_tensor(name: str, value: Any) -> Tensor:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinkrl.data.images import Image
+from thinkrl.data.token_fields import TokenField
 from thinkrl.utils.reasoning import reply_of, split_thought
 
 Message = Mapping[str, Any]
@@ -85,29 +86,87 @@ class Trace:
     step_rewards: tuple[float, ...] | None = None
     commit_steps: tuple[int, ...] | None = None
     images: tuple[Image, ...] = ()
-    routed_experts: NDArray[np.signedinteger] | None = field(default=None, compare=False)
+    routed_experts: NDArray[np.signedinteger] | None = field(default=None, hash=False)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Trace) or type(other) is not type(self):
+            return NotImplemented
+        pairs = ((self._stored(f.name), other._stored(f.name)) for f in fields(self))
+        return self is other or all(
+            np.array_equal(a, b) if np.ndarray in (type(a), type(b)) else a == b for a, b in pairs
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the tuples that have been read, so that ranks exchange only arrays."""
+        return {name: value for name, value in vars(self).items() if name not in _TOKEN_FIELDS}
+
+    def has(self, name: str) -> bool:
+        """Return whether a field is given, without making its tuple.
+
+        :meta private:
+        """
+        return self._stored(name) is not None
+
+    def array(self, name: str) -> NDArray[Any]:
+        """Return the array behind a field's tuple, to read only. It is empty if there is none.
+
+        :meta private:
+        """
+        array = _TOKEN_FIELDS[name].array(self)
+        return np.zeros(0) if array is None else array
+
+    def _stored(self, name: str) -> Any:
+        return _TOKEN_FIELDS[name].array(self) if name in _TOKEN_FIELDS else getattr(self, name)
 
     @property
     def completion_ids(self) -> list[int]:
         """The tokens under the loss mask."""
-        return [token for token, own in zip(self.token_ids, self.loss_mask, strict=True) if own]
+        token_ids: list[int] = self.array("token_ids")[self.array("loss_mask")].tolist()
+        return token_ids
+
+    @property
+    def num_completion_tokens(self) -> int:
+        """How many those are.
+
+        :meta private:
+        """
+        return int(np.count_nonzero(self.array("loss_mask")))
 
     def continued_by(self, later: "Trace") -> "Trace":
         """Join this to a trace that was sampled from it, and from any tokens put after it."""
-        start, logprobs = len(self.token_ids), None
-        if self.sampler_logprobs is not None and later.sampler_logprobs is not None:
-            logprobs = self.sampler_logprobs + later.sampler_logprobs[start:]
+        start = len(self.array("token_ids"))
+
+        def joined(name: str, dtype: type) -> Any:
+            if not (self.has(name) and later.has(name)):
+                return None
+            return np.concatenate([self.array(name), later.array(name)[start:]], dtype=dtype)
+
         version = later.policy_version if self.policy_version is None else self.policy_version
-        mask = self.loss_mask + later.loss_mask[start:]
         return Trace(
-            later.token_ids,
-            mask,
-            logprobs,
+            later._stored("token_ids"),
+            joined("loss_mask", bool),
+            joined("sampler_logprobs", float),
             policy_version=version,
             finish_reason=later.finish_reason,
             images=later.images,
             routed_experts=_joined_experts(self.routed_experts, later),
         )
+
+
+_TOKEN_FIELDS = {
+    name: TokenField(name, code)
+    for name, code in {
+        "token_ids": "i",
+        "loss_mask": "?",
+        "sampler_logprobs": "d",
+        "step_ids": "i",
+        "step_rewards": "d",
+        "commit_steps": "i",
+    }.items()
+}
+# Set afterwards, so that the dataclass has the plain defaults in its signature.
+for _field in _TOKEN_FIELDS.values():
+    setattr(Trace, _field.name, _field)
 
 
 def _joined_experts(
@@ -117,7 +176,7 @@ def _joined_experts(
     if earlier is None:
         return later.routed_experts
     if later.routed_experts is None:
-        joined = np.full((len(later.token_ids), *earlier.shape[1:]), -1, earlier.dtype)
+        joined = np.full((len(later.array("token_ids")), *earlier.shape[1:]), -1, earlier.dtype)
     else:
         joined = later.routed_experts.astype(np.result_type(earlier, later.routed_experts))
     np.copyto(joined[: len(earlier)], earlier, where=earlier >= 0)
@@ -213,7 +272,18 @@ class Episode:
     @property
     def completion_ids(self) -> list[int]:
         """Every token that the policy wrote."""
-        return [token for trace in self.traces for token in trace.completion_ids]
+        token_ids: list[int] = []
+        for trace in self.traces:
+            token_ids += trace.completion_ids
+        return token_ids
+
+    @property
+    def num_completion_tokens(self) -> int:
+        """How many those are.
+
+        :meta private:
+        """
+        return sum(trace.num_completion_tokens for trace in self.traces)
 
     @property
     def truncated(self) -> bool:

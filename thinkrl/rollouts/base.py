@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from thinkrl.data.decoding import decode_array
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Task, Trace, answered
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.seeding import derive_seed
-from thinkrl.utils.tokenizer import decode
 
 Seeds = Sequence[Sequence[int]]
 """For each task, the seed of each of its episodes."""
@@ -73,11 +74,10 @@ def completion_text(
 ) -> str:
     """Return the text that a sampler wrote, without the stop token that ended it."""
     # Tokens that were inserted among the sampler's own are part of the text.
-    token_ids = trace.token_ids[trace.loss_mask.index(True) :]
-    if trace.finish_reason == "stop_token":
-        # A denoised trace goes on after its stop token, which is the last one to be trained.
-        token_ids = token_ids[: -1 - trace.loss_mask[::-1].index(True)]
-    text = decode(tokenizer, token_ids)
+    own = np.flatnonzero(trace.array("loss_mask"))
+    # A denoised trace goes on after its stop token, which is the last one to be trained.
+    end = own[-1] if trace.finish_reason == "stop_token" else None
+    text = decode_array(tokenizer, trace.array("token_ids")[own[0] : end])
     # The last token may run on past the stop string. It is trained whole, but not shown.
     ends = [text.index(stop) + len(stop) for stop in params.stop if stop in text]
     return text[: min(ends, default=len(text))]

@@ -16,13 +16,6 @@ def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
     """Return the metrics of one step's training episodes."""
     episodes = [episode for group in groups for episode in group]
     rewards = describe([episode.reward for episode in episodes if episode.reward is not None])
-    surprisals = [
-        -logprob
-        for episode in episodes
-        for trace in episode.traces
-        for logprob, own in zip(trace.sampler_logprobs or (), trace.loss_mask, strict=False)
-        if own
-    ]
     return {
         "reward/mean": rewards.mean,
         "reward/std": rewards.std,
@@ -37,7 +30,7 @@ def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
         **_limits(episodes, "rollout"),
         **_by_tool(episodes),
         # The mean surprisal of sampled tokens estimates the entropy, at no cost.
-        "rollout/entropy": _mean(surprisals),
+        "rollout/entropy": _mean_surprisal(episodes),
         "rollout/answer_entropy": _mean(map(_completion_entropy, groups)),
     }
 
@@ -56,7 +49,7 @@ def summarise_evaluation(episodes: Sequence[Episode]) -> dict[str, float]:
 
 def length_accuracy(pairs: Sequence[Example]) -> float:
     """Return how often the completion with more tokens is the chosen one. A tie counts half."""
-    lengths = ([len(trace.completion_ids) for trace in pair.traces] for pair in pairs)
+    lengths = ([trace.num_completion_tokens for trace in pair.traces] for pair in pairs)
     return _mean((chosen > rejected) + (chosen == rejected) / 2 for chosen, rejected in lengths)
 
 
@@ -87,8 +80,15 @@ def _limits(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
 
 
 def _lengths(episodes: Sequence[Episode], name: str) -> dict[str, float]:
-    lengths = describe([len(episode.completion_ids) for episode in episodes])
+    lengths = describe([episode.num_completion_tokens for episode in episodes])
     return {name: lengths.mean, f"{name}_p50": lengths.p50, f"{name}_p95": lengths.p95}
+
+
+def _mean_surprisal(episodes: Sequence[Episode]) -> float:
+    traces = [t for episode in episodes for t in episode.traces if t.has("sampler_logprobs")]
+    sums = (t.array("sampler_logprobs")[t.array("loss_mask")].sum(dtype=float) for t in traces)
+    count = sum(trace.num_completion_tokens for trace in traces)
+    return -math.fsum(sums) / count if count else math.nan
 
 
 def _completion_entropy(group: Sequence[Episode]) -> float:

@@ -175,7 +175,7 @@ class _EpisodeState:
         so_far = self.traces[-1].token_ids
         extends = self.prompt.token_ids[: len(so_far)] == so_far
         self.traces.append(self.traces.pop().continued_by(sampled) if extends else sampled)
-        self.tokens_left -= sum(sampled.loss_mask)
+        self.tokens_left -= sampled.num_completion_tokens
         self.num_turns += 1
         self.is_over = sampled.finish_reason == "length"
         self.text = completion_text(self.rollout.tokenizer, sampled, self.params)
