@@ -53,6 +53,7 @@ def _as_if_unhinted(episode: Episode, task: Task) -> Episode:
             token_ids=prompt + trace.token_ids[start:],
             loss_mask=(False,) * len(prompt) + trace.loss_mask[start:],
             sampler_logprobs=None,
+            routed_experts=None,
             commit_steps=trace.commit_steps and (0,) * len(prompt) + trace.commit_steps[start:],
         )
 
