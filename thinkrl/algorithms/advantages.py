@@ -1,9 +1,12 @@
 """From rewards to advantages."""
 
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from thinkrl.utils.metrics import describe_parts
 
 
 def group_advantages(
@@ -30,39 +33,63 @@ def group_advantages(
     Returns:
         `[B]`.
     """
-    scored = rewards.isfinite()
-    values = rewards.double()
-    advantages = torch.zeros_like(values)
-    for group_id in group_ids[scored].unique():
-        members = scored & (group_ids == group_id)
-        group = values[members]
-        if group.max() == group.min():
-            continue
-        centred = group - group.mean()
-        if baseline == "leave_one_out":
-            centred = centred * len(group) / (len(group) - 1)
-        if scale != "none":
-            centred = centred / ((group if scale == "group_std" else values[scored]).std() + eps)
-        advantages[members] = centred
-    return advantages.to(torch.promote_types(rewards.dtype, torch.float32))
+    values = rewards.double().cpu()
+    groups = _Groups.of(values, group_ids)
+    centred = values - groups.means
+    if baseline == "leave_one_out":
+        centred = centred * groups.sizes / (groups.sizes - 1)
+    if scale != "none":
+        peers = groups if scale == "group_std" else _Groups.of(values, torch.zeros(len(values)))
+        centred = centred / (peers.stds + eps)
+    advantages = torch.where(values.isfinite() & groups.varies, centred, 0)
+    return advantages.to(rewards.device, torch.promote_types(rewards.dtype, torch.float32))
 
 
 def group_stds(rewards: Tensor, group_ids: Tensor) -> Tensor:
     """Return `[B]`: the standard deviation of the rewards in each row's group, or 0 of just one."""
-    result = torch.zeros_like(rewards)
-    for group_id in group_ids.unique():
-        scored = rewards[(group_ids == group_id) & rewards.isfinite()]
-        result[group_ids == group_id] = scored.std() if len(scored) > 1 else 0
-    return result
+    return _Groups.of(rewards.double().cpu(), group_ids).stds.to(rewards)
+
+
+class _Groups(NamedTuple):
+    """For each row, `[B]`, the statistics of the finite values in its group."""
+
+    sizes: Tensor
+    means: Tensor
+    stds: Tensor
+    varies: Tensor
+
+    @classmethod
+    def of(cls, values: Tensor, group_ids: Tensor) -> "_Groups":
+        """This runs on the CPU, as a GPU adds in an order that differs between ranks and runs."""
+        groups, scored = group_ids.cpu().unique(return_inverse=True)[1], values.isfinite()
+
+        def reduce(terms: Tensor, how: str) -> Tensor:
+            start, index = torch.zeros_like(values), groups[scored]
+            return start.scatter_reduce(0, index, terms[scored], how, include_self=False)[groups]
+
+        sizes = reduce(torch.ones_like(values), "sum")
+        means = reduce(values, "sum") / sizes
+        varies = reduce(values, "amax") > reduce(values, "amin")
+        variances = reduce((values - means).square(), "sum") / (sizes - 1)
+        return cls(sizes, means, torch.where(varies, variances.sqrt(), 0), varies)
 
 
 def whiten(values: Tensor, mask: Tensor, eps: float = 1e-8) -> Tensor:
     """Give the masked entries of `[B, T]` mean 0 and variance 1 (with n - 1); the rest are 0."""
-    chosen = values[mask].double()
-    if len(chosen) < 2 or chosen.max() == chosen.min():
-        return torch.zeros_like(values)
-    whitened = (values.double() - chosen.mean()) * (chosen.var() + eps).rsqrt()
-    return torch.where(mask, whitened, 0).to(values.dtype)
+    return whitening([values[mask]], eps)(values, mask)
+
+
+def whitening(parts: Sequence[Tensor], eps: float = 1e-8) -> Callable[[Tensor, Tensor], Tensor]:
+    """Return a `whiten` whose mean and variance are those of all the entries of `parts`."""
+    count, moments = sum(map(len, parts)), describe_parts(parts)
+    if count < 2 or moments.std == 0:
+        return lambda values, mask: torch.zeros_like(values)
+    factor = (moments.std**2 * count / (count - 1) + eps) ** -0.5
+
+    def apply(values: Tensor, mask: Tensor) -> Tensor:
+        return torch.where(mask, (values.double() - moments.mean) * factor, 0).to(values.dtype)
+
+    return apply
 
 
 def token_rewards(rewards: Tensor, mask: Tensor, penalties: Tensor) -> Tensor:
@@ -87,14 +114,26 @@ def gae(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float 
     Returns:
         `[B, T]`, 0 outside the mask.
     """
-    advantages = torch.zeros_like(rewards)
-    next_value = next_advantage = rewards.new_zeros(len(rewards))
-    for t in reversed(mask.any(0).nonzero()[:, 0].tolist()):
-        advantage = rewards[:, t] + gamma * (next_value + lam * next_advantage) - values[:, t]
-        advantages[:, t] = torch.where(mask[:, t], advantage, 0)
-        next_value = torch.where(mask[:, t], values[:, t], next_value)
-        next_advantage = torch.where(mask[:, t], advantage, next_advantage)
-    return advantages
+    lam = lam[:, None] if isinstance(lam, Tensor) and lam.ndim else lam
+    # G_t = V_t + lam A_t = (1 - lam) V_t + lam r_t + gamma lam G_(t+1), which passes through an
+    # untrained token unchanged.
+    terms = torch.where(mask, (1 - lam) * values + lam * rewards, 0)
+    factors = torch.where(mask, gamma * lam * terms.new_ones(()), 1)
+    following = nn.functional.pad(_reverse_scan(terms, factors), (0, 1))[:, 1:]
+    return torch.where(mask, rewards + gamma * following - values, 0).to(rewards.dtype)
+
+
+def _reverse_scan(terms: Tensor, factors: Tensor) -> Tensor:
+    """Solve x_t = terms_t + factors_t x_(t+1), which is 0 past the end, in log T steps."""
+    if (length := terms.shape[1]) <= 1:
+        return terms
+    if length % 2:
+        terms, factors = (nn.functional.pad(column, (0, 1)) for column in (terms, factors))
+    # Each pair of positions acts as one, which gives x at the even ones, and those the odd ones.
+    first, second = factors[:, ::2], factors[:, 1::2]
+    even = _reverse_scan(terms[:, ::2].addcmul(first, terms[:, 1::2]), first * second)
+    odd = terms[:, 1::2].addcmul(second, nn.functional.pad(even[:, 1:], (0, 1)))
+    return torch.stack([even, odd], dim=2).flatten(1)[:, :length]
 
 
 def rewards_to_go(rewards: Tensor, mask: Tensor, gamma: float) -> Tensor:

@@ -5,6 +5,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from thinkrl.data.batch import Batch
+from thinkrl.data.deferred import Column, Derived
+
 Aggregation = Literal["token_mean", "sequence_mean", "sequence_sum", "constant"]
 
 
@@ -25,16 +28,29 @@ def loss_weights(
     Returns:
         `[B, T]` in float64, 0 outside the mask.
     """
-    mask = loss_mask.double()
-    lengths = mask.sum(1, keepdim=True)
+    lengths = loss_mask.sum(1, keepdim=True)
+    return loss_mask * token_weights(lengths, aggregation, constant_length)
+
+
+def token_weights(
+    lengths: Tensor, aggregation: Aggregation, constant_length: float | Tensor = 1.0
+) -> Tensor:
+    """Return the weight that `loss_weights` gives a token of each row, from the rows' L."""
+    lengths = lengths.double()
     if aggregation == "token_mean":
-        return mask / lengths.sum().clamp(min=1)
+        return torch.ones_like(lengths) / lengths.sum().clamp(min=1)
     divisors: dict[str, float | Tensor] = {
         "sequence_mean": lengths.clamp(min=1),
         "sequence_sum": 1.0,
         "constant": constant_length,
     }
-    return mask / ((lengths > 0).sum().clamp(min=1).double() * divisors[aggregation])
+    num_rows = (lengths > 0).sum().clamp(min=1).double()
+    return torch.ones_like(lengths) / (num_rows * divisors[aggregation])
+
+
+def on_trained_tokens(batch: Batch, values: Tensor) -> Column:
+    """Return a deferred column: each row's value `[B]` under the loss mask, and 0 elsewhere."""
+    return Derived(lambda mask, row: mask * row[:, None], [batch.columns["loss_mask"], values])
 
 
 def weighted_sum(values: Tensor, weights: Tensor) -> Tensor:

@@ -10,21 +10,30 @@ import torch
 from torch import Tensor
 
 from thinkrl.algorithms import advantages, objectives
-from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
+from thinkrl.algorithms.aggregation import on_trained_tokens, token_weights, weighted_sum
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.episodes import Episodes
-from thinkrl.algorithms.estimators.base import find_estimator
+from thinkrl.algorithms.estimators.base import find_estimator, is_within_groups, within_groups
 from thinkrl.algorithms.kl import adapt_kl_coef, kl_estimate
 from thinkrl.algorithms.objectives import log_ratio, to_ratio
 from thinkrl.algorithms.policy_gradient_config import PolicyGradientConfig
 from thinkrl.algorithms.step_credit import process_advantages
 from thinkrl.data.batch import Batch
+from thinkrl.data.blocks import (
+    blocks,
+    by_blocks,
+    count_by_row,
+    rows_by_value,
+    trained_entries,
+    with_scores,
+)
+from thinkrl.data.deferred import Derived
 from thinkrl.data.records import Episode
 from thinkrl.models.kernels.head import at_least_float32
 from thinkrl.models.policies.base import Quantity, Scores
 from thinkrl.sampling.sampler import SamplingParams
 from thinkrl.utils.errors import InputError, suggest
-from thinkrl.utils.metrics import describe
+from thinkrl.utils.metrics import describe_parts
 from thinkrl.utils.seeding import derive_seed
 
 ConfigT = TypeVar("ConfigT", bound=PolicyGradientConfig)
@@ -67,34 +76,57 @@ class PolicyGradient(Algorithm[ConfigT]):
             batch.require("truncated")
             trained &= ~batch["truncated"].bool()
         episodes = Episodes(batch)
-        rewards = self._shaped_rewards(episodes.join_batch(batch))
-        batch = batch.with_columns(loss_mask=batch["loss_mask"] & trained[:, None])
-        batch = self.add_old_scores(batch)
+        rewards = self._shaped_rewards(batch, episodes)
+        batch = self.add_old_scores(batch.with_columns(loss_mask=on_trained_tokens(batch, trained)))
         if config.needs_reference:
-            batch = batch.with_columns(ref_logprobs=self.reference_logprobs(batch))
-        joined = episodes.join_batch(batch)
-        mask = joined["loss_mask"]
-        penalties = torch.zeros_like(mask, dtype=rewards.dtype)
-        if self._has_kl("reward"):
-            drift = log_ratio(joined["old_logprobs"], joined["ref_logprobs"], mask)
-            penalties = self.kl_coef * drift
-        batch = episodes.split_batch(self.add_advantages(joined, rewards, penalties), batch)
+            batch = with_scores(batch, lambda rows: {"ref_logprobs": self.reference_logprobs(rows)})
+        joined = self._with_advantages(episodes.join_batch(batch), rewards)
+        batch = episodes.split_batch(joined, batch)
         if episodes.have_several_rows and self._needs_whole_episodes:
             batch = batch.with_columns(unit_ids=batch["episode_ids"])
         if config.advantage_scale == "whiten":
-            whitened = advantages.whiten(batch["advantages"], batch["loss_mask"])
-            batch = batch.with_columns(advantages=whitened)
+            whiten = advantages.whitening(trained_entries(batch, "advantages"))
+            inputs = [batch.columns[name] for name in ("advantages", "loss_mask")]
+            batch = batch.with_columns(advantages=Derived(whiten, inputs))
         return batch
 
-    def _shaped_rewards(self, episodes: Batch) -> Tensor:
+    def _shaped_rewards(self, batch: Batch, episodes: Episodes) -> Tensor:
         """Add DAPO's soft penalty (arXiv 2503.14476), which grows over the overlong buffer."""
-        config, rewards = self.config, at_least_float32(episodes["rewards"])
-        if not config.overlong_buffer or "max_new_tokens" not in episodes:
+        config, rewards = self.config, at_least_float32(episodes.join(batch["rewards"]))
+        if not config.overlong_buffer or "max_new_tokens" not in batch:
             return rewards
-        lengths, limit = episodes["loss_mask"].sum(1), episodes["max_new_tokens"].to(rewards.dtype)
+        lengths = episodes.total(count_by_row(batch, "loss_mask"))
+        limit = episodes.join(batch["max_new_tokens"]).to(rewards.dtype)
         buffer = config.overlong_buffer * limit
         overshoot = ((lengths - (limit - buffer)) / buffer).clamp(0, 1)
         return rewards - config.overlong_penalty * overshoot
+
+    def _with_advantages(self, joined: Batch, rewards: Tensor) -> Batch:
+        """Call `add_advantages`, on blocks of rows if that is known to give the same."""
+
+        def add(rows: Batch, rewards: Tensor) -> Batch:
+            penalties = rewards.new_zeros(rows.shape)
+            if self._has_kl("reward"):
+                drift = log_ratio(rows["old_logprobs"], rows["ref_logprobs"], rows["loss_mask"])
+                penalties = self.kl_coef * drift
+            return self.add_advantages(rows, rewards, penalties)
+
+        def added(block: Batch) -> dict[str, Tensor]:
+            result = add(block, block["shaped_rewards"])
+            return {name: result[name] for name in result if result.differs_in(name, block)}
+
+        if not self._stays_within_groups:
+            return add(joined, rewards)
+        needs_groups = self.config.compares_groups or "step_rewards" in joined
+        groups = joined.get("group_ids") if needs_groups else None
+        columns = by_blocks(joined.with_columns(shaped_rewards=rewards), added, groups)
+        return joined.with_columns(**columns)
+
+    @property
+    def _stays_within_groups(self) -> bool:
+        """Whether a row's advantages depend only on its own group."""
+        methods = self.add_advantages, self._estimator.estimate, self._estimator.loss_mask
+        return self.config.advantage_scale != "batch_std" and all(map(is_within_groups, methods))
 
     @property
     def _needs_whole_episodes(self) -> bool:
@@ -106,7 +138,7 @@ class PolicyGradient(Algorithm[ConfigT]):
     def add_old_scores(self, batch: Batch) -> Batch:
         """Add `old_logprobs`, unless the one update can use its own log-probs for them."""
         if self.needs_old_logprobs(batch):
-            return batch.with_columns(old_logprobs=self.logprobs(batch))
+            return with_scores(batch, lambda rows: {"old_logprobs": self.logprobs(rows)})
         return batch
 
     def needs_old_logprobs(self, batch: Batch) -> bool:
@@ -117,6 +149,7 @@ class PolicyGradient(Algorithm[ConfigT]):
         is_needed = self.config.updates_per_step > 1 or self._has_kl("reward")
         return is_needed and "old_logprobs" not in batch
 
+    @within_groups
     def add_advantages(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Batch:
         """Add `advantages` `[B, T]`, before any whitening.
 
@@ -151,29 +184,29 @@ class PolicyGradient(Algorithm[ConfigT]):
     def minibatches(self, batch: Batch) -> Iterator[Batch]:
         """Shuffle the groups for each epoch. Their rows stay neighbours, to share their prompt."""
         row_numbers = torch.arange(batch.num_rows)
-        group_ids, episode_ids = (
-            batch.get(name, row_numbers).cpu().numpy() for name in ("group_ids", "episode_ids")
-        )
-        groups = [np.unique(episode_ids[group_ids == group]) for group in np.unique(group_ids)]
+        group_ids, episode_ids = (batch.get(n, row_numbers) for n in ("group_ids", "episode_ids"))
+        rows_of, episode_of = rows_by_value(episode_ids), episode_ids.unique(return_inverse=True)[1]
+        numbers = episode_of.tolist()
+        groups = [sorted({numbers[row] for row in rows}) for rows in rows_by_value(group_ids)]
         rng = np.random.default_rng(derive_seed(self.seed, "minibatches", self.num_updates))
         for _ in range(self.config.epochs):
             order = list(itertools.chain(*(groups[i] for i in rng.permutation(len(groups)))))
             for part in np.array_split(order, max(1, min(self.config.minibatches, len(order)))):
-                yield batch.select([int(r) for e in part for r in np.flatnonzero(episode_ids == e)])
+                yield batch.select([row for episode in part for row in rows_of[episode]])
 
     def weigh(self, batch: Batch) -> Batch:
         """Fix the weights over all rows, then leave out those that have no gradient."""
         config = self.config
-        episodes, mask = Episodes(batch), batch["loss_mask"]
+        episodes, lengths = Episodes(batch), count_by_row(batch, "loss_mask")
         length: float | Tensor = config.constant_length or SamplingParams().max_new_tokens
         if config.constant_length is None and "max_new_tokens" in batch:
-            length = episodes.join(batch["max_new_tokens"])[:, None]
-        weights = loss_weights(episodes.join(mask), config.aggregation, constant_length=length)
-        weights = episodes.split(weights)
+            length = episodes.join(batch["max_new_tokens"])
+        weights = episodes.split(token_weights(episodes.total(lengths), config.aggregation, length))
         only_advantages = not (self._has_kl("loss") or config.entropy_coef or config.has_critic)
-        needed = batch["advantages"] != 0 if only_advantages else mask
-        batch = batch.with_columns(loss_weights=weights).select(needed.any(1).nonzero()[:, 0])
-        return batch.with_columns(metric_weights=loss_weights(batch["loss_mask"], "token_mean"))
+        needed = (count_by_row(batch, "advantages") if only_advantages else lengths).nonzero()[:, 0]
+        batch = batch.with_columns(loss_weights=on_trained_tokens(batch, weights)).select(needed)
+        weights = token_weights(lengths[needed], "token_mean")
+        return batch.with_columns(metric_weights=on_trained_tokens(batch, weights))
 
     @property
     def quantities(self) -> tuple[Quantity, ...]:
@@ -245,15 +278,16 @@ class PolicyGradient(Algorithm[ConfigT]):
 
     def after_update(self, batch: Batch) -> dict[str, float]:
         """Update the estimator and the adaptive KL coefficient, for the next rollout."""
-        config, mask = self.config, batch["loss_mask"]
-        episodes = Episodes(batch)
-        metrics = _describe_advantages(batch["advantages"][mask])
+        config, episodes = self.config, Episodes(batch)
+        metrics = _describe_advantages(trained_entries(batch, "advantages"))
         if "rewards" in batch:
             self._estimator.after_update(episodes.join(batch["rewards"]))
-        if self._has_kl("reward") and mask.any():
-            kl = float(log_ratio(batch["old_logprobs"], batch["ref_logprobs"], mask).sum())
-            num_rows = int(episodes.join(mask).any(1).sum())
-            metrics |= {"kl": kl / int(mask.sum()), "kl_coef": self.kl_coef}
+        if self._has_kl("reward") and (lengths := count_by_row(batch, "loss_mask")).any():
+            names = "old_logprobs", "ref_logprobs", "loss_mask"
+            drifts = (log_ratio(*map(batch.select(r).__getitem__, names)) for r in blocks(batch))
+            kl = float(sum(drift.sum() for drift in drifts))
+            num_rows = int(episodes.total(lengths).count_nonzero())
+            metrics |= {"kl": kl / int(lengths.sum()), "kl_coef": self.kl_coef}
             if config.kl_target is not None and math.isfinite(kl):
                 num_new = num_rows / config.epochs
                 self.kl_coef = adapt_kl_coef(
@@ -276,8 +310,8 @@ class PolicyGradient(Algorithm[ConfigT]):
         return self.config.kl_coef > 0 and self.config.kl_in == place
 
 
-def _describe_advantages(values: Tensor) -> dict[str, float]:
+def _describe_advantages(parts: Sequence[Tensor]) -> dict[str, float]:
     """Heavy tails here mean that a few tokens decide the update. Undefined metrics are left out."""
-    moments = describe(values)
+    moments = describe_parts(parts)
     metrics = {f"advantage/{name}": getattr(moments, name) for name in ("std", "kurtosis")}
     return {name: value for name, value in metrics.items() if math.isfinite(value)}

@@ -12,13 +12,19 @@ from thinkrl.algorithms.advantages import gae, token_rewards
 from thinkrl.algorithms.aggregation import weighted_sum
 from thinkrl.algorithms.base import Saveable
 from thinkrl.algorithms.critic import check_critic_model, make_critic
-from thinkrl.algorithms.estimators.base import AdvantageEstimator, AdvantageScale
+from thinkrl.algorithms.estimators.base import (
+    AdvantageEstimator,
+    AdvantageScale,
+    is_within_groups,
+    within_groups,
+)
 from thinkrl.algorithms.objectives import value_objective
 from thinkrl.algorithms.policy_gradient import PolicyGradient
 from thinkrl.algorithms.policy_gradient_config import KLPlace, PolicyGradientConfig
 from thinkrl.algorithms.step_credit import step_gae
 from thinkrl.config.settings import ModelName, Share
 from thinkrl.data.batch import Batch
+from thinkrl.data.blocks import with_scores
 from thinkrl.engine.base import Trainable
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.base import Policy, Quantity
@@ -77,6 +83,7 @@ class GAE(AdvantageEstimator):
     reads = ("gamma",)
     config: PPOConfig
 
+    @within_groups
     def estimate(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Tensor:
         return _gae(self.config, batch, rewards, penalties, batch["gae_lambdas"])[0]
 
@@ -147,14 +154,23 @@ class PPO(PolicyGradient[ConfigT]):
     def add_old_scores(self, batch: Batch) -> Batch:
         """Add `old_values`, and on a shared trunk get any `old_logprobs` from the same pass."""
         if isinstance(self.critic, Policy):
-            values = self.score(self.critic, batch, ("values",)).values
-            return super().add_old_scores(batch).with_columns(old_values=values)
+            return super().add_old_scores(self._with_old(batch, self.critic, ["values"]))
         want: list[Quantity] = (
             ["values", "logprobs"] if self.needs_old_logprobs(batch) else ["values"]
         )
-        scores = self.score(self.policy, batch, want).quantities
-        return batch.with_columns(**{f"old_{name}": column for name, column in scores.items()})
+        return self._with_old(batch, self.policy, want)
 
+    def _with_old(self, batch: Batch, policy: Policy, want: list[Quantity]) -> Batch:
+        def score(rows: Batch) -> dict[str, Tensor]:
+            return {f"old_{n}": c for n, c in self.score(policy, rows, want).quantities.items()}
+
+        return with_scores(batch, score)
+
+    @property
+    def _stays_within_groups(self) -> bool:
+        return super()._stays_within_groups and is_within_groups(self.lambdas)
+
+    @within_groups
     def lambdas(self, lengths: Tensor) -> tuple[float | Tensor, float | Tensor]:
         """Return GAE's lambda for the advantages and for the critic's targets.
 
@@ -163,6 +179,7 @@ class PPO(PolicyGradient[ConfigT]):
         """
         return self.config.gae_lambda, self.config.gae_lambda
 
+    @within_groups
     def add_advantages(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Batch:
         """Add `advantages`, and the critic's `returns`, which are taken before whitening."""
         actions = batch["loss_mask"]

@@ -5,10 +5,11 @@ from typing import ClassVar
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
+from thinkrl.algorithms.aggregation import on_trained_tokens, token_weights, weighted_sum
 from thinkrl.algorithms.base import Algorithm, DataKind
 from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.data.batch import Batch
+from thinkrl.data.blocks import count_by_row
 from thinkrl.models.diffusion.config import DiffusionConfig, MaskingConfig
 from thinkrl.models.diffusion.masking import rank_terms
 from thinkrl.models.diffusion.policy import DiffusionPolicy
@@ -63,8 +64,9 @@ class SFT(Algorithm[SFTConfig]):
 
     def weigh(self, batch: Batch) -> Batch:
         """Add the `loss_weights` of a mean over tokens, or those of the policy's masked loss."""
-        batch = batch.select(batch["loss_mask"].any(1).nonzero()[:, 0])
-        batch = batch.with_columns(loss_weights=loss_weights(batch["loss_mask"], "token_mean"))
+        lengths = count_by_row(batch, "loss_mask")
+        weights = on_trained_tokens(batch, token_weights(lengths, "token_mean"))
+        batch = batch.with_columns(loss_weights=weights).select(lengths.nonzero()[:, 0])
         if not isinstance(self.policy, DiffusionPolicy):
             return batch
         return self.policy.mask_completions(batch, self.config.masking or MaskingConfig())

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import NonNegativeFloat
 
+from thinkrl.algorithms.aggregation import on_trained_tokens
 from thinkrl.algorithms.sft import SFT, SFTConfig
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
@@ -45,4 +46,4 @@ class STaR(SFT):
         is_correct = batch["rewards"] > self.config.correct_above
         if "truncated" in batch:
             is_correct &= ~batch["truncated"].bool()
-        return batch.with_columns(loss_mask=batch["loss_mask"] & is_correct[:, None])
+        return batch.with_columns(loss_mask=on_trained_tokens(batch, is_correct))

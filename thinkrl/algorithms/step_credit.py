@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from thinkrl.algorithms.advantages import gae, rewards_to_go, whiten
+from thinkrl.data.blocks import rows_by_value
 
 StepCredit = Literal["token", "step"]
 
@@ -24,8 +25,8 @@ def process_advantages(
             section 4.1.3). A `step` gets only its own.
     """
     whitened = torch.zeros_like(step_rewards)
-    for group_id in group_ids.unique():
-        whitened += whiten(step_rewards, step_ends & mask & (group_ids == group_id)[:, None])
+    for rows in rows_by_value(group_ids):
+        whitened[rows] = whiten(step_rewards[rows], step_ends[rows] & mask[rows])
     if credit == "token":
         return rewards_to_go(whitened, mask, 1.0)
     steps = _step_of_token(step_ends)

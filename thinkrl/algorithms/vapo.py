@@ -3,10 +3,12 @@
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from thinkrl.algorithms.aggregation import loss_weights, weighted_sum
+from thinkrl.algorithms.aggregation import on_trained_tokens, token_weights, weighted_sum
+from thinkrl.algorithms.estimators.base import within_groups
 from thinkrl.algorithms.ppo import PPO, PPOConfig
 from thinkrl.config.settings import Share
 from thinkrl.data.batch import Batch
+from thinkrl.data.blocks import count_by_row
 from thinkrl.models.policies.base import Scores
 
 
@@ -43,6 +45,7 @@ class VAPO(PPO[VAPOConfig]):
 
     config_class = VAPOConfig
 
+    @within_groups
     def lambdas(self, lengths: Tensor) -> tuple[Tensor, float]:
         """See `PPO.lambdas`."""
         adaptive = 1 - 1 / (self.config.gae_alpha * lengths.double())
@@ -50,9 +53,10 @@ class VAPO(PPO[VAPOConfig]):
 
     def weigh(self, batch: Batch) -> Batch:
         """Also fix the weights of a mean over the tokens of correct completions."""
-        correct = batch["loss_mask"] & (batch["rewards"] > self.config.correct_above)[:, None]
-        weights = loss_weights(correct, "token_mean")
-        return super().weigh(batch.with_columns(nll_weights=weights))
+        is_correct = batch["rewards"] > self.config.correct_above
+        lengths = count_by_row(batch, "loss_mask") * is_correct
+        weights = token_weights(lengths, "token_mean") * is_correct
+        return super().weigh(batch.with_columns(nll_weights=on_trained_tokens(batch, weights)))
 
     def policy_loss(self, part: Batch, scores: Scores) -> dict[str, Tensor]:
         """Add the language-model loss."""

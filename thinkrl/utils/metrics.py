@@ -5,8 +5,8 @@ tensor where CuPy is unusable, goes to NumPy and SciPy. Both run the same code, 
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -54,18 +54,43 @@ def describe(values: Tensor | Sequence[float]) -> Statistics:
     If there are none, or one is not finite, everything is NaN: leaving it out would hide a fault.
     """
     array, (xp, _) = _as_array(values)
-    if array.size == 0 or not xp.isfinite(array).all():
+    moments = _moments(lambda: [array])
+    if math.isnan(moments.mean):
+        return moments
+    p5, p50, p95 = xp.percentile(array, [5, 50, 95]).tolist()
+    return replace(moments, p5=p5, p50=p50, p95=p95)
+
+
+def describe_parts(parts: Sequence[Tensor]) -> Statistics:
+    """Like `describe`, without percentiles, for values too many to join or to copy all at once."""
+    return _moments(lambda: (_as_array(part)[0] for part in parts))
+
+
+def _moments(arrays: Callable[[], Iterable[Any]]) -> Statistics:
+    ranges = [(a.size, float(a.min()), float(a.max()), _sum(a)) for a in arrays() if a.size]
+    if not ranges:
         return Statistics()
-    least, p5, p50, p95, most = xp.percentile(array, [0, 5, 50, 95, 100]).tolist()
+    sizes, lows, highs, sums = zip(*ranges, strict=True)
+    if not all(map(math.isfinite, lows + highs)):
+        return Statistics()
+    count, least, most = sum(sizes), min(lows), max(highs)
     if least == most:
         # Their computed mean may be off by rounding, which would pass for a spread.
-        return Statistics(least, 0.0, math.nan, math.nan, least, p5, p50, p95, most)
-    mean = array.mean()
-    # In units of the range, fourth powers neither overflow nor vanish.
-    deviations = (array - mean) / (most - least)
-    second, third, fourth = xp.stack([(deviations**n).mean() for n in (2, 3, 4)]).tolist()
+        return Statistics(least, 0.0, min=least, max=most)
+    mean, powers = sum(sums) / count, np.zeros(3)
+    for array in arrays():
+        # In units of the range, fourth powers neither overflow nor vanish.
+        deviations = (array - mean) / (most - least)
+        squares = deviations * deviations
+        powers += _sum(squares), _sum(squares * deviations), _sum(squares * squares)
+    second, third, fourth = (powers / count).tolist()
     std, skewness, kurtosis = second**0.5 * (most - least), third / second**1.5, fourth / second**2
-    return Statistics(float(mean), std, skewness, kurtosis - 3, least, p5, p50, p95, most)
+    return Statistics(mean, std, skewness, kurtosis - 3, min=least, max=most)
+
+
+def _sum(array: Any) -> float:
+    with np.errstate(invalid="ignore"):
+        return float(array.sum())
 
 
 def entropy(weights: Tensor | Sequence[float]) -> float:

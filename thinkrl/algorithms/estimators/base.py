@@ -2,7 +2,8 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from typing import ClassVar, Literal
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import PositiveFloat, field_validator
 from torch import Tensor
@@ -14,6 +15,21 @@ from thinkrl.registry import ADVANTAGE_REGISTRY
 from thinkrl.utils.errors import InputError
 
 AdvantageScale = Literal["group_std", "batch_std", "whiten", "none"]
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def within_groups(method: Method) -> Method:
+    """Mark a method as relating a row to its own group at most, so that it may get a few at a time.
+
+    An override does not inherit the mark, and so sees the whole batch.
+    """
+    vars(method)["is_within_groups"] = True
+    return method
+
+
+def is_within_groups(method: object) -> bool:
+    """Return whether a method has that mark. A wrapper's copy of it does not count."""
+    return hasattr(method, "is_within_groups") and not hasattr(method, "__wrapped__")
 
 
 class AdvantageConfig(AlgorithmConfig):
@@ -71,6 +87,7 @@ class AdvantageEstimator(ABC):
             penalties: `[B, T]`, the KL to take off each token's reward.
         """
 
+    @within_groups
     def loss_mask(self, batch: Batch) -> Tensor:
         """Return `[B, T]`, the tokens to train. `estimate` finds the result in its batch."""
         return batch["loss_mask"]

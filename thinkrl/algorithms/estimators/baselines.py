@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from thinkrl.algorithms.advantages import group_advantages, rewards_to_go, token_rewards
-from thinkrl.algorithms.estimators.base import AdvantageEstimator
+from thinkrl.algorithms.estimators.base import AdvantageEstimator, within_groups
 from thinkrl.data.batch import Batch
 
 
@@ -12,6 +12,7 @@ class GroupMean(AdvantageEstimator):
 
     compares_groups = True
 
+    @within_groups
     def estimate(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Tensor:
         # In float64 until they are scaled, so that they are rounded once.
         totals = (rewards - penalties.sum(1)).double()
@@ -23,6 +24,7 @@ class LeaveOneOut(AdvantageEstimator):
 
     compares_groups = True
 
+    @within_groups
     def estimate(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Tensor:
         totals = (rewards - penalties.sum(1)).double()
         return group_advantages(totals, batch["group_ids"], baseline="leave_one_out", scale="none")
@@ -33,6 +35,7 @@ class RewardToGo(AdvantageEstimator):
 
     reads = ("gamma",)
 
+    @within_groups
     def estimate(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Tensor:
         mask = batch["loss_mask"]
         return rewards_to_go(token_rewards(rewards, mask, penalties), mask, self.config.gamma)
@@ -43,6 +46,7 @@ class RunningMean(AdvantageEstimator):
 
     reads = ("baseline_decay",)
 
+    @within_groups
     def estimate(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Tensor:
         total, weight = self.state or (0.0, 0.0)
         return rewards - penalties.sum(1) - (total / weight if weight else 0.0)

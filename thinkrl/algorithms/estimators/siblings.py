@@ -5,7 +5,7 @@ import statistics
 import torch
 from torch import Tensor
 
-from thinkrl.algorithms.estimators.base import AdvantageEstimator
+from thinkrl.algorithms.estimators.base import AdvantageEstimator, within_groups
 from thinkrl.data.batch import Batch
 
 Node = tuple[int, ...]
@@ -19,6 +19,7 @@ class Siblings(AdvantageEstimator):
 
     compares_groups = needs_tree = True
 
+    @within_groups
     def loss_mask(self, batch: Batch) -> Tensor:
         """Leave each shared step in one row only."""
         mask, once = batch["loss_mask"], torch.zeros_like(batch["loss_mask"])
@@ -29,6 +30,7 @@ class Siblings(AdvantageEstimator):
                 once[row] |= mask[row] & (batch["step_ids"][row] == node[-1])
         return once
 
+    @within_groups
     def estimate(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Tensor:
         rewards = rewards - penalties.sum(1)
         leaves = _leaves(batch, rewards.isfinite())
