@@ -69,8 +69,7 @@ def _read_config(model: str, arguments: Sequence[str]) -> Mapping[str, Any]:
     try:
         path = Path(model).expanduser() / "config.json"
         if not path.parent.exists():
-            # The revision is the one that the user has asked to serve.
-            path = Path(hf_hub_download(model, "config.json", revision=revision))  # nosec B615
+            path = Path(hf_hub_download(model, "config.json", revision=revision))
         config = json.loads(path.read_bytes())
     except (OSError, ValueError, httpx.HTTPError):
         return {}
