@@ -6,7 +6,7 @@ import torch
 from tests import tiny
 from tests.test_models.test_looped import ouro
 from thinkrl.data.batch import Batch
-from thinkrl.engine.microbatching import split_for_rank
+from thinkrl.engine.microbatching import DataParallel
 from thinkrl.models import CausalPolicy
 from thinkrl.registry import ALGORITHM_REGISTRY
 
@@ -18,11 +18,8 @@ def test_each_unit_goes_whole_to_one_rank_and_lockstep_evens_the_passes(num_rank
 
     def shares(counts=None):
         talk = {"count": num_ranks, "all_gather": lambda *_: counts}
-        engines = [
-            SimpleNamespace(ranks=SimpleNamespace(index=index, **talk), in_lockstep=bool(counts))
-            for index in range(num_ranks)
-        ]
-        return [split_for_rank(batch, policy, 20, engine) for engine in engines]
+        ranks = [SimpleNamespace(index=index, **talk) for index in range(num_ranks)]
+        return [DataParallel(own, bool(counts)).split(batch, policy, 20) for own in ranks]
 
     free = shares()
     parts = [part for share in free for part in share.own]

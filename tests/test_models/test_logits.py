@@ -90,7 +90,7 @@ def test_ranks_in_lockstep_run_the_model_once_whatever_its_head(monkeypatch):
     monkeypatch.setattr(logprobs, "_CPU_CHUNK", 20 * VOCAB_SIZE)
     model, rows, passes = changing_logits(torch.asinh), tiny.grouped_rows(), []
     policy = CausalPolicy(model)
-    policy.set_token_budget(64, in_lockstep=True)
+    policy.set_token_budget(64, most=lambda own: own)
 
     with model.model.register_forward_hook(lambda *_: passes.append(1)):
         actual = policy.score(Batch.from_mapping(rows)).logprobs

@@ -20,14 +20,10 @@ from thinkrl.data.records import Episode
 from thinkrl.engine.base import EngineFactory, Trainable
 from thinkrl.engine.config import OptimizerChoice
 from thinkrl.engine.ddp import DDPEngine
-from thinkrl.engine.microbatching import (
-    MicroBatches,
-    all_reduce_scores,
-    make_passes,
-    split_for_rank,
-)
+from thinkrl.engine.microbatching import MicroBatches
 from thinkrl.engine.optimizers.building import OptimizerFactory
 from thinkrl.engine.optimizers.precision import set_precision
+from thinkrl.engine.ranks import ALONE
 from thinkrl.models.family import find_family
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.base import Policy, Quantity, Scores
@@ -124,7 +120,9 @@ class Algorithm(ABC, Generic[ConfigT]):
         policies = list(dict.fromkeys([*self.policies_to_shard(), *trained]))
         demand = MemoryDemand.of(policies)
         self._mixtures = TrainedMixture.among(trainables)
-        self.engine = make_engine(trainables, factory, policies)
+        self.engine = engine = make_engine(trainables, factory, policies)
+        per_token = demand.per_token.divided(engine.layout.tensor, engine.layout.context)
+        demand = MemoryDemand(per_token, engine.copied_bytes(demand.casts))
         self._offloaded: OffloadedWeights | None = None
         self.memory_budget = self._fit_to_device(demand, workload or Workload())
         tokens = max_tokens_per_microbatch or self.memory_budget.tokens
@@ -132,7 +130,9 @@ class Algorithm(ABC, Generic[ConfigT]):
         for policy in policies:
             # Policies that are trained in one pass share the room, each by its size.
             room = self.memory_budget.room * demand.share_of(policy)
-            policy.set_token_budget(tokens, room, in_lockstep=self.engine.in_lockstep)
+            policy.set_token_budget(
+                tokens, room, engine.ranks.maximum if engine.in_lockstep else None
+            )
 
     @classmethod
     def make_policy(
@@ -199,17 +199,11 @@ class Algorithm(ABC, Generic[ConfigT]):
         """Update any state from the rows of an update, and return further metrics."""
         return {}
 
-    @torch.no_grad()
     def score(
         self, policy: Policy, batch: Batch, want: Sequence[Quantity] = ("logprobs",)
     ) -> Scores:
         """Score a batch of any size without gradients, with the passes divided among the ranks."""
-        share = split_for_rank(batch, policy, self.max_tokens_per_microbatch, self.engine)
-        passes = partial(policy.score_parts, batch.to(policy.device), share.own, want)
-        scores = make_passes(self.engine, passes, "scoring a batch")
-        for rows in share.dummies:
-            policy.score(batch.select(rows), want)
-        return all_reduce_scores(scores, share, self.engine.ranks)
+        return self.engine.data_parallel.score(policy, batch, self.max_tokens_per_microbatch, want)
 
     def logprobs(self, batch: Batch) -> Tensor:
         """Return the policy's log-probs `[B, T]` for a batch of any size, without gradients."""
@@ -279,7 +273,10 @@ class Algorithm(ABC, Generic[ConfigT]):
         is_whole = self._reference is not None and not self.engine.in_lockstep
         movable = own_weights(self._reference, self.policy) if self._reference and is_whole else []
         size = sum(weight.nbytes for weight in movable)
-        budget = demand.budget(card, workload, self.engine.bytes_to_come(), size)
+        fit = partial(demand.budget, card, workload, self.engine.bytes_to_come(), size)
+        # Ranks in lockstep must make the same passes, so the fullest card decides for all.
+        ranks = self.engine.ranks if self.engine.in_lockstep else ALONE
+        budget = min(ranks.all_gather(fit, "fitting the model"))
         if budget.offloads_reference:
             self._offloaded = OffloadedWeights(movable)
         return budget
@@ -295,12 +292,13 @@ class Algorithm(ABC, Generic[ConfigT]):
         """Add up the terms of the loss part by part, and its gradient unless gradients are off."""
         routing = self._routing(batch)
         batch = routing.without_repeats(self.weigh(routing.batch))
-        share = split_for_rank(batch, self.policy, self.max_tokens_per_microbatch, self.engine)
+        ranks = self.engine.data_parallel
+        share = ranks.split(batch, self.policy, self.max_tokens_per_microbatch)
         routing.count_ahead(len(share.own))
         passes = partial(self._make_passes, batch, share, routing)
-        sums = make_passes(self.engine, passes, "updating the weights")
+        sums = ranks.make_passes(passes, "updating the weights")
         totals = {"loss": 0.0}
-        for of_rank in self.engine.ranks.all_gather(lambda: sums, "updating the weights"):
+        for of_rank in ranks.of_each_share(sums, "updating the weights"):
             totals |= {name: totals.get(name, 0.0) + value for name, value in of_rank.items()}
         return routing.finish(totals)
 

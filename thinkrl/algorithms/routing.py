@@ -15,7 +15,6 @@ from torch import Tensor
 from thinkrl.algorithms.aggregation import weighted_sum
 from thinkrl.data.batch import Batch
 from thinkrl.engine.base import Engine, Trainable
-from thinkrl.engine.microbatching import split_for_rank
 from thinkrl.models.experts.balancing import BalancingLoss
 from thinkrl.models.experts.tally import ROW_NUMBERS, Tally
 from thinkrl.models.policies.base import Quantity
@@ -84,7 +83,9 @@ class Routing:
         if not self._tallies or ROW_NUMBERS not in weighed:
             return weighed
         numbers = weighed[ROW_NUMBERS]
-        is_repeat = (numbers[:, None] == numbers).tril(-1).any(1)
+        ordered, order = numbers.sort(stable=True)
+        follows_its_copy = ordered.diff(prepend=ordered[:1] - 1) == 0
+        is_repeat = torch.empty_like(follows_its_copy).scatter_(0, order, follows_its_copy)
         return weighed.with_columns(**{ROW_NUMBERS: numbers.masked_fill(is_repeat, -1)})
 
     def count_ahead(self, num_passes: int) -> None:
@@ -154,7 +155,8 @@ class Routing:
         policy = mixture.policy
         if torch.is_grad_enabled():
             self._all_counts(mixture)
-        for part, counts in split_for_rank(batch, policy, self._max_tokens, self._engine).of(batch):
+        share = self._engine.data_parallel.split(batch, policy, self._max_tokens)
+        for part, counts in share.of(batch):
             with policy.mixture.tallying(tally) if counts else nullcontext():
                 zero = _zero_through(policy, part)
             if torch.is_grad_enabled():
@@ -164,8 +166,8 @@ class Routing:
         return self.batch.select([row for row in range(self.batch.num_rows) if row not in rows])
 
     def _over_ranks(self, tally: Tally) -> Tally:
-        own, ranks = tally.on_the_host(), self._engine.ranks
-        return Tally.total(ranks.all_gather(lambda: own, "counting the experts' tokens"))
+        own, ranks = tally.on_the_host(), self._engine.data_parallel
+        return Tally.total(ranks.of_each_share(own, "counting the experts' tokens"))
 
 
 def _zero_through(policy: TransformerPolicy, rows: Batch) -> Tensor:

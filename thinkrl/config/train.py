@@ -33,6 +33,8 @@ DIAGNOSES = (
 )
 """The symptoms that a run is watched for."""
 
+_LAYOUT_KEYS = ("tensor_parallel", "expert_parallel", "context_parallel", "replicas")
+
 
 class TrainConfig(Settings):
     """The length of the run, its schedule and its output."""
@@ -78,12 +80,29 @@ class TrainConfig(Settings):
     distributed: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
     """How several processes divide the model. `auto` is what `accelerate launch` asks for, else
     DDP, and also runs in one process. Any other value stops the run unless it is in force."""
+    tensor_parallel: PositiveInt = 1
+    """How many processes divide each layer's matrices and the head. Above 1, it implies FSDP."""
+    expert_parallel: PositiveInt = 1
+    """How many processes divide each layer's experts, and send each other the tokens for them."""
+    context_parallel: PositiveInt = 1
+    """How many processes divide the tokens of each pass, for long sequences."""
+    replicas: PositiveInt = 1
+    """Copies of the model, each sharded over its own processes, such as those of one node."""
     zero_stage: Literal[2, 3] | None = None
     """DeepSpeed's stage: 2 shards gradients and moments, and 3 the weights too. By default, 2."""
     deepspeed_config: Path | dict[str, Any] | None = None
     """Your own DeepSpeed JSON, as a file or in place."""
     rank_timeout: PositiveFloat = 3600.0
     """The most seconds that one process waits for another."""
+
+    @property
+    def strategy(self) -> Literal["auto", "ddp", "fsdp", "deepspeed"]:
+        """`distributed`, or FSDP where that leaves it open and a layout is set.
+
+        :meta private:
+        """
+        has_layout = any(getattr(self, key) > 1 for key in _LAYOUT_KEYS)
+        return "fsdp" if has_layout else self.distributed
 
     @field_validator("trackers", "ignore_diagnoses", mode="before")
     @classmethod
@@ -112,6 +131,13 @@ class TrainConfig(Settings):
             self.reject_unused("when save_every is null", "keep_best")
         if self.lr_schedule == "constant":
             self.reject_unused("when lr_schedule is constant", "min_lr_ratio")
+        if self.distributed in ("ddp", "deepspeed"):
+            self.reject_unused("unless distributed is fsdp", *_LAYOUT_KEYS)
+        if self.expert_parallel > 1 and self.expert_parallel % self.tensor_parallel:
+            raise ValueError(
+                f"expert_parallel ({self.expert_parallel}) must be a multiple of tensor_parallel "
+                f"({self.tensor_parallel}), whose processes each take other experts."
+            )
         if self.distributed != "deepspeed":
             self.reject_unused("unless distributed is deepspeed", "zero_stage", "deepspeed_config")
         return self

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from thinkrl.engine.config import OptimizerChoice
+from thinkrl.engine.layout import Layout
 from thinkrl.engine.loss_scale import LossScale
+from thinkrl.engine.microbatching import DataParallel
 from thinkrl.engine.migration import migrate_state
 from thinkrl.engine.optimizers.building import OptimizerFactory
 from thinkrl.engine.optimizers.state import from_saved, to_saved
@@ -48,9 +50,11 @@ class Engine(ABC):
 
     Attributes:
         in_lockstep: Whether a pass has collectives in it, so that all ranks must make as many.
+        layout: How the ranks divide the model.
     """
 
     in_lockstep: ClassVar[bool] = False
+    layout = Layout()
 
     def __init__(
         self,
@@ -80,6 +84,14 @@ class Engine(ABC):
         dtypes = [getattr(policy, "compute_dtype", None) for policy in policies]
         self._scale = LossScale(is_enabled=torch.float16 in dtypes)
         self._losses: list[Tensor] = []
+
+    @property
+    def data_parallel(self) -> DataParallel:
+        """How the ranks divide a batch.
+
+        :meta private:
+        """
+        return DataParallel(self.ranks, self.in_lockstep, self.layout.ranks_per_pass)
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of one micro-batch's weighted loss."""
@@ -141,6 +153,13 @@ class Engine(ABC):
                 total += self._factory.state_bytes(self.optimizer, local)
         return total
 
+    def copied_bytes(self, casts: int) -> int:
+        """Return what copies of weights take in a pass, given the bytes of autocast's of them all.
+
+        :meta private:
+        """
+        return casts
+
     def saved_bytes(self) -> tuple[int, int]:
         """Return the sizes of the trained weights and of the optimiser's state, over all ranks.
 
@@ -172,7 +191,8 @@ class Engine(ABC):
 
         Args:
             module: The module of a trainable.
-            to_save: Only the main rank needs the weights, and they may be on the CPU.
+            to_save: Only the main rank needs the weights, and they may be on the CPU. Those of a
+                transformers model are left out if they are sharded, except an adapter's.
         """
 
     def state_dict(self) -> dict[str, Any]:
@@ -236,7 +256,7 @@ class Engine(ABC):
         """Finish `_update`, once the gradients are summed over the ranks."""
         gradients = {name: _gradients_of(weights) for name, weights in self._weights.items()}
         for tensors in gradients.values():
-            self._scale.unscale(tensors)
+            self._scale.unscale(list(map(self._local, tensors)))
         hooks = () if next(iter(self._groups)) in frozen else self._hooks
         for hook in hooks:
             hook.before_update()
@@ -261,11 +281,12 @@ class Engine(ABC):
     def _clip(self, gradients: list[Tensor]) -> float:
         norm = self._norm(gradients)
         if self._max_grad_norm is not None and norm > self._max_grad_norm:
-            torch._foreach_mul_(gradients, self._max_grad_norm / (norm + 1e-6))
+            factor = self._max_grad_norm / (norm + 1e-6)
+            torch._foreach_mul_(list(map(self._local, gradients)), factor)
         return norm
 
     def _norm(self, gradients: list[Tensor]) -> float:
-        return float(self.whole(norm_of(gradients)))
+        return float(norm_of(gradients))
 
     def _drop_foreign_gradients(self) -> None:
         """Drop any gradient that a caller's own backward pass left on the weights."""

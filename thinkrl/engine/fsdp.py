@@ -1,27 +1,30 @@
 """FSDP2 (arXiv 2304.11277): each layer's weights are gathered only while it runs."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
-from thinkrl.engine.base import Trainable
+from thinkrl.engine.base import Trainable, norm_of
+from thinkrl.engine.layout import Meshes
 from thinkrl.engine.optimizers.building import OptimizerFactory
 from thinkrl.engine.ranks import Ranks
-from thinkrl.engine.sharded import ShardedEngine, ShardingRoot
-from thinkrl.models.patching import checkpointable_layers
+from thinkrl.engine.sharded import ShardedEngine, give_own_parameters
+from thinkrl.engine.sharding import Sharding, local
+from thinkrl.models.loading.sharded import sharded_like, whole_tensor
 from thinkrl.models.policies.base import Policy
-from thinkrl.utils.errors import ThinkRLError
+
+_PHASE = "all-reducing gradients"
 
 
 class FSDPEngine(ShardedEngine):
-    """Shards the weights, gradients and moments of every policy.
+    """Shards the weights, gradients and moments of every policy, in any `Layout`.
 
-    An adapter is small, so it is replicated on each rank over its sharded base. peft's own code
-    then works on it unchanged.
+    FSDP reduces each layer's gradient over a replica's ranks during the backward pass. What is left
+    is summed once an update: the small weights that stay whole, and the shards of the replicas.
     """
 
     def __init__(
@@ -32,57 +35,93 @@ class FSDPEngine(ShardedEngine):
         *,
         ranks: Ranks,
         device: torch.device,
+        meshes: Meshes,
     ) -> None:
-        self._device = device
+        self._device, self.layout = device, meshes.layout
         modules = [trainable.module for trainable in trainables.values()]
         self._make_replicas(modules)
-        mesh = init_device_mesh(device.type, (ranks.count,))
         for policy in policies[1:]:
-            _give_own_parameters(policy, policies[0])
-        roots = [_shard(policy, mesh) for policy in policies]
-        for module in (*modules, *roots):
+            give_own_parameters(policy, policies[0])
+        self._sharding = Sharding(meshes, device)
+        for policy in policies:
+            self._sharding.shard(policy)
+        for module in modules:
             module.to(device)
         super().__init__(trainables, factory, policies, ranks=ranks)
 
     def whole(self, weight: Tensor) -> Tensor:
-        weight = weight.detach()
-        return weight.full_tensor() if isinstance(weight, DTensor) else weight
+        return whole_tensor(weight)
+
+    def copied_bytes(self, casts: int) -> int:
+        return self._sharding.gathered_bytes
+
+    def _whole_in(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return whole_tensor(weight.detach().to(dtype))
+
+    def _backward(self, loss: Tensor) -> None:
+        # The ranks that divide a pass's tokens each hold all of its loss.
+        (loss / self.layout.context).backward()
 
     def _update(self, frozen: Collection[str], *, is_allowed: bool) -> dict[str, float]:
-        gradients = self._gradients(frozen)
-        replicated = [gradient for gradient in gradients if not isinstance(gradient, DTensor)]
-        self.ranks.all_reduce(replicated, "all-reducing gradients")
-        # FSDP has averaged the others. Gloo lacks the reduction that would make it sum them.
-        if sharded := [gradient for gradient in gradients if isinstance(gradient, DTensor)]:
-            torch._foreach_mul_([gradient.to_local() for gradient in sharded], self.ranks.count)
+        self._gradients(frozen)
+        sharding, dense = self._sharding, self._sharding.meshes.dense
+        whole, divided, sharded = [], [], []
+        for weight in self._named_weights().values():
+            if (gradient := weight.grad) is None:
+                continue
+            if not isinstance(gradient, DTensor):
+                # The ranks of a tensor axis each have all of it, unless it is a part.
+                is_copy = self.layout.tensor > 1 and weight not in sharding.partial
+                whole.append(gradient.div_(self.layout.tensor) if is_copy else gradient)
+            elif weight in sharding.averaged:
+                # Gloo lacks the reduction that would make FSDP sum it.
+                sharded.append(local(gradient).mul_(sharding.averaged[weight]))
+            else:
+                weight.grad = gradient.redistribute(placements=_placements(weight))
+                divided.append(local(weight.grad))
+        self.ranks.all_reduce(whole, _PHASE)
+        self.ranks.all_reduce(divided, _PHASE, dense["shard"])
+        self.ranks.all_reduce(divided + sharded, _PHASE, dense["replica"])
         return self._clip_and_step(frozen, is_allowed=is_allowed)
 
+    def _norm(self, gradients: list[Tensor]) -> float:
+        """Count each value once, however many ranks hold a copy of it."""
+        by_copies: dict[int, list[Tensor]] = {}
+        for gradient in gradients:
+            copies = self.ranks.count // _num_shards(gradient)
+            by_copies.setdefault(copies, []).append(local(gradient))
+        squared = torch.zeros((), dtype=torch.float64, device=self._device)
+        for copies, shards in by_copies.items():
+            squared += norm_of(shards).double().square() / copies
+        self.ranks.all_reduce([squared], "clipping the gradient")
+        return math.sqrt(squared)
+
+    def _step(self) -> None:
+        """AdamW's kernel takes many weights in a call, and those must lie on one mesh."""
+        by_mesh: dict[object, dict[nn.Parameter, Tensor | None]] = {}
+        for weight in self._named_weights().values():
+            by_mesh.setdefault(getattr(weight, "device_mesh", None), {})[weight] = weight.grad
+        for gradients in by_mesh.values():
+            self.optimizer.zero_grad()
+            for weight, gradient in gradients.items():
+                weight.grad = gradient
+            super()._step()
+
     def _local(self, weight: Tensor) -> Tensor:
-        return weight.to_local() if isinstance(weight, DTensor) else weight
+        return local(weight)
 
     def _placed_like(self, weight: Tensor, value: Tensor) -> Tensor:
         if not isinstance(weight, DTensor):
             return super()._placed_like(weight, value)
-        # Every rank has read the same value, so each takes its slice and nothing is sent.
-        mesh, placements = weight.device_mesh, weight.placements
-        return distribute_tensor(value, mesh, placements, src_data_rank=None).clone()
+        return sharded_like(weight, value).clone()
 
 
-def _give_own_parameters(policy: Policy, other: Policy) -> None:
-    """A reference shares an adapter's base, and would keep it whole on the device."""
-    own = {w: nn.Parameter(w.data, False) for w in other.parameters() if not w.requires_grad}
-    for layer in policy.modules():
-        for name, weight in list(layer.named_parameters(recurse=False)):
-            layer.register_parameter(name, own.get(weight, weight))
+def _placements(tensor: Tensor) -> tuple[Any, ...]:
+    return tuple(tensor.placements) if isinstance(tensor, DTensor) else ()
 
 
-def _shard(policy: Policy, mesh: DeviceMesh) -> ShardingRoot:
-    is_adapted = getattr(policy, "is_adapted", False)
-    whole = {weight for weight in policy.parameters() if is_adapted and weight.requires_grad}
-    root = ShardingRoot([policy])
-    for unit in (*reversed(checkpointable_layers(policy)), root):
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True, ignored_params=whole)
-    policy.set_score_hook(root.__call__)
-    if not any(isinstance(weight, DTensor) for weight in policy.parameters()):
-        raise ThinkRLError(f"FSDP was asked for, but sharded none of {type(policy).__name__}.")
-    return root
+def _num_shards(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 1
+    axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in axes if not placement.is_replicate())

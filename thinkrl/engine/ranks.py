@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from thinkrl.utils.errors import ThinkRLError, describe_exception, first_line
 from thinkrl.utils.stopping import exit_as_error, unless_stopped
@@ -93,7 +95,16 @@ class Ranks:
 
     def on_main(self, work: Callable[[], Result], phase: str) -> Result:
         """Run `work` on the main rank alone, and give every rank its result."""
-        results: list[Any] = self.all_gather(work if self.is_main else lambda: None, phase)
+        results: list[Any] = [None]
+
+        def keep() -> None:
+            results[0] = work() if self.is_main else None
+
+        self.all_gather(keep, phase)
+        if self.messages is not None:
+            # A gather would pad the other ranks' messages to the length of this one.
+            with _waiting(phase):
+                dist.broadcast_object_list(results, 0, group=self.messages())
         main: Result = results[0]
         return main
 
@@ -109,17 +120,30 @@ class Ranks:
         shares = self.all_gather(lambda: work(items[start:stop]) if start < stop else [], phase)
         return [result for share in shares for result in share]
 
-    def all_reduce(self, tensors: Sequence[Tensor], phase: str) -> None:
-        """Replace each tensor, in place, with its sum over the ranks."""
-        if self.count == 1:
+    def maximum(self, number: int) -> int:
+        """Return the largest of the ranks' numbers. No signal interrupts it, so a pass may ask."""
+        value = torch.tensor(number)
+        if self.messages is not None:
+            with _waiting("making a pass"):
+                dist.all_reduce(value, dist.ReduceOp.MAX, group=self.messages())
+        return int(value)
+
+    def all_reduce(
+        self, tensors: Sequence[Tensor], phase: str, axis: DeviceMesh | None = None
+    ) -> None:
+        """Replace each tensor, in place, with its sum over the ranks, or over those of `axis`."""
+        if (self.count if axis is None else axis.size()) == 1:
             return
+        reduce = (
+            dist.all_reduce if axis is None else partial(dist.all_reduce, group=axis.get_group())
+        )
         with _waiting(phase):
             for bucket in _buckets(tensors):
                 if len(bucket) == 1:
-                    dist.all_reduce(bucket[0])
+                    reduce(bucket[0])
                     continue
                 flat = torch.cat([tensor.flatten() for tensor in bucket])
-                dist.all_reduce(flat)
+                reduce(flat)
                 sums = flat.split([tensor.numel() for tensor in bucket])
                 for tensor, total in zip(bucket, sums, strict=True):
                     tensor.copy_(total.view_as(tensor))

@@ -11,12 +11,17 @@ from torch import Tensor, nn
 
 from thinkrl.engine.base import Engine, ModuleT
 from thinkrl.models.experts.finding import takes_choices
+from thinkrl.models.loading.sharded import replace_weights
+from thinkrl.models.patching import checkpointable_layers
+from thinkrl.models.policies.transformer import TransformerPolicy
+from thinkrl.models.vision.tower import decoder_of, has_tower
 
 
 class ShardedEngine(Engine):
     """An engine whose ranks each hold a slice of the weights, or of the optimiser's state.
 
-    It takes the arguments of `Engine`, whose modules may still be on the CPU, and its `device`.
+    It takes the arguments of `Engine`, and its `device`. The modules may be as
+    `loading_sharded` has left them.
     """
 
     in_lockstep = True
@@ -28,7 +33,9 @@ class ShardedEngine(Engine):
         placeholders: dict[int, Any] = {}
         for layer in nn.ModuleList(modules).modules():
             for weight in layer.parameters(recurse=False):
-                placeholders[id(weight)] = nn.Parameter(weight.new_empty(0), weight.requires_grad)
+                placeholders[id(weight)] = nn.Parameter(
+                    torch.empty(0, dtype=weight.dtype), weight.requires_grad
+                )
             # AdaLoRA notes there what it has pruned, which saving must know.
             if (adapters := vars(layer).get("peft_config")) is not None:
                 placeholders[id(adapters)] = adapters
@@ -44,24 +51,55 @@ class ShardedEngine(Engine):
             return
         dtype = getattr(replica, "compute_dtype", None) or torch.float32
         linear = _linear_weights(replica)
+        left_out = _of_the_model(replica) if to_save else set()
         for name, placeholder in replica.named_parameters():
-            whole = self.whole(module.get_parameter(name))
-            if not to_save:
-                owner = replica.get_submodule(name.rpartition(".")[0])
-                is_rounded = placeholder in linear or (whole.ndim == 3 and takes_choices(owner))
+            weight, owner = (
+                module.get_parameter(name),
+                replica.get_submodule(name.rpartition(".")[0]),
+            )
+            is_stack = len(self._shape(weight)) == 3 and takes_choices(owner)
+            if not to_save and (placeholder in linear or is_stack):
                 # A forward pass would round these anyway, so they can take half the memory.
-                placeholder.data = whole.to(dtype) if is_rounded else whole
-            elif self.ranks.is_main:
-                placeholder.data = whole.cpu()
+                placeholder.data = self._whole_in(weight, dtype)
+            elif placeholder not in left_out:
+                whole = self.whole(weight)
+                if self.ranks.is_main or not to_save:
+                    placeholder.data = whole.cpu() if to_save else whole
         try:
             yield replica
         finally:
             for placeholder in replica.parameters():
                 placeholder.data = placeholder.new_empty(0, device=self._device)
 
+    def _whole_in(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.whole(weight).to(dtype)
+
     def _for_saving(self, tensor: Tensor) -> Callable[[], Tensor]:
         # A checkpoint gathers one tensor at a time, so that no rank holds them all.
         return partial(self.whole, tensor)
+
+
+def sharded_layers(policy: nn.Module) -> list[nn.Module]:
+    """Return the layers that are each gathered on their own. The rest are for a whole pass.
+
+    A tower belongs to the rest, as the ranks run it for different numbers of images.
+    """
+    model = policy.transformer if isinstance(policy, TransformerPolicy) else None
+    is_nested = model is not None and has_tower(model.config)
+    return checkpointable_layers(decoder_of(model) if is_nested else policy)
+
+
+def give_own_parameters(policy: nn.Module, other: nn.Module) -> None:
+    """A reference shares an adapter's base, but a weight can be sharded for only one policy."""
+    shared = set(policy.parameters()) & {w for w in other.parameters() if not w.requires_grad}
+    replace_weights(policy, {weight: weight.detach() for weight in shared})
+
+
+def _of_the_model(policy: nn.Module) -> set[Tensor]:
+    """Return the weights that are written without a replica, or under an adapter not at all."""
+    if not isinstance(policy, TransformerPolicy):
+        return set()
+    return {w for w in policy.model.parameters() if not (policy.is_adapted and w.requires_grad)}
 
 
 def _linear_weights(module: nn.Module) -> set[Tensor]:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,8 @@ from thinkrl.engine.base import Trainable, norm_of
 from thinkrl.engine.optimizers.building import OptimizerFactory
 from thinkrl.engine.ranks import Ranks
 from thinkrl.engine.sharded import ShardedEngine, ShardingRoot
+from thinkrl.models.loading.sharded import gather_weights
+from thinkrl.models.patching import checkpointable_layers
 from thinkrl.models.policies.base import Policy
 from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.models.policies.transformer import TransformerPolicy
@@ -45,6 +48,10 @@ class DeepSpeedEngine(ShardedEngine):
         self._shards_weights = settings["zero_optimization"]["stage"] == 3
         modules = [trainable.module for trainable in trainables.values()]
         self._make_replicas(modules if self._shards_weights else [])
+        everything = ShardingRoot(dict.fromkeys([*policies, *modules]))
+        if self._shards_weights:
+            with _explaining_refusal():
+                self._partition(everything, settings)
         super().__init__(trainables, factory, policies, ranks=ranks)
         self.optimizer.register_step_pre_hook(self._before_step)
         self.optimizer.register_step_post_hook(self._after_step)
@@ -52,7 +59,7 @@ class DeepSpeedEngine(ShardedEngine):
         self._hidden_gradients: dict[Tensor, Tensor] = {}
         self._norms: dict[str, float] = {}
         self._slice_states: dict[str, dict[str, Tensor]] = {}
-        self._root = self._initialize(modules, policies, settings)
+        self._root = self._initialize(everything, policies, settings)
         for policy in policies:
             policy.set_score_hook(self._root.__call__)
         self._refresh()
@@ -69,35 +76,35 @@ class DeepSpeedEngine(ShardedEngine):
             return 0
         return sum(weight.nbytes for weight in self._named_weights().values()) // self.ranks.count
 
+    def copied_bytes(self, casts: int) -> int:
+        # ZeRO-3's own linear layer keeps no cast.
+        return 0 if self._shards_weights else casts
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._refresh()
 
     def _initialize(
-        self, modules: Sequence[nn.Module], policies: Sequence[Policy], settings: Mapping[str, Any]
+        self, everything: nn.Module, policies: Sequence[Policy], settings: Mapping[str, Any]
     ) -> Any:
-        everything = ShardingRoot(dict.fromkeys([*policies, *modules]))
         for policy in policies if self._shards_weights else ():
             if isinstance(policy, TransformerPolicy):
                 # Ranks on different paths would ask for different weights, and wait for ever.
                 policy.require_one_path("ZeRO-3 needs one path for all lengths")
         owned = list(_run_unevenly(policies, everything)) if self._shards_weights else []
         # DeepSpeed's default is 2 GB, which it allocates in every pass however little is trained.
-        bucket = min(sum(w.numel() for w in self._named_weights().values()), _MAX_BUCKET)
+        bucket = min(
+            sum(self._shape(w).numel() for w in self._named_weights().values()), _MAX_BUCKET
+        )
         zero = {"reduce_bucket_size": bucket, **settings["zero_optimization"]}
         config = {**settings, "zero_optimization": zero}
-        try:
-            if self._shards_weights:
-                self._partition(everything, config)
+        with _explaining_refusal():
             for owner, part in owned:
                 for weight in part.parameters():
                     self._deepspeed.zero.register_external_parameter(owner, weight)
             root, *_ = self._deepspeed.initialize(
                 model=everything, optimizer=self.optimizer, config=config
             )
-        except (AssertionError, ValueError) as error:
-            reason = " ".join(str(error).split()[:40]) or first_line(error)
-            raise InputError(f"DeepSpeed refused train.deepspeed_config: {reason}") from error
         # DeepSpeed's leaf modules would do this too, but lose the gradients of a keyword call.
         for module in (module for _, part in owned for module in part.modules()):
             module._forward_pre_hooks.clear()
@@ -110,17 +117,17 @@ class DeepSpeedEngine(ShardedEngine):
             )
         return root
 
-    def _partition(self, module: nn.Module, config: dict[str, Any]) -> None:
-        """Shard one weight at a time. `initialize` would first move them all to the device."""
-        offload = config["zero_optimization"].get("offload_param", {}).get("device")
-        self._deepspeed.zero.Init(
-            module=module,
-            config_dict_or_path=config,
-            dtype=torch.float32,
-            remote_device="cpu" if offload == "cpu" else None,
-        )
-        for buffer in module.buffers():
-            buffer.data = buffer.to(self._device)
+    def _partition(self, root: nn.Module, settings: Mapping[str, Any]) -> None:
+        """Gather a layer at a time, and have DeepSpeed cut it in its own way."""
+        offload = settings["zero_optimization"].get("offload_param", {}).get("device")
+        for part in (*checkpointable_layers(root), root):
+            gather_weights(root, part.parameters(), self._device)
+            self._deepspeed.zero.Init(
+                module=part,
+                config_dict_or_path=dict(settings),
+                dtype=torch.float32,
+                remote_device="cpu" if offload == "cpu" else None,
+            )
 
     def _refresh(self) -> None:
         """Make a step that changes nothing, in which DeepSpeed copies its slices to the model."""
@@ -203,6 +210,15 @@ class DeepSpeedEngine(ShardedEngine):
         size = math.ceil(value.numel() / self.ranks.count)
         own = value.flatten()[size * self.ranks.index :][:size]
         return nn.functional.pad(own, (0, size - len(own)))
+
+
+@contextmanager
+def _explaining_refusal() -> Iterator[None]:
+    try:
+        yield
+    except (AssertionError, ValueError) as error:
+        reason = " ".join(str(error).split()[:40]) or first_line(error)
+        raise InputError(f"DeepSpeed refused train.deepspeed_config: {reason}") from error
 
 
 def _run_unevenly(

@@ -26,6 +26,7 @@ _UNREAD_ROLLOUT_KEYS = (
     "max_refills",
     "step_separator",
     "tree_width",
+    "router_replay",
     "sampler",
     "vllm",
     "max_staleness",

@@ -37,6 +37,7 @@ class Family:
         "critic",
         "environment",
         "mismatch_correction",
+        "model_parallel",
         "scalar_head",
         "sharding",
         "step_scorer",
@@ -59,6 +60,8 @@ class Family:
 
     def why_not(self, feature: Feature, source: ModelInfo) -> str | None:
         """Return why a feature cannot work with this model, if it cannot."""
+        if feature == "deepspeed" and feature not in self.refuses:
+            return self.why_not("sharding", source)
         unlisted = f"its family does not list '{feature}' under supports. Remove the setting."
         return self.refuses.get(feature, None if feature in self.supports else unlisted)
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from thinkrl.models.loading.sharded import whole_tensor
 from thinkrl.utils.errors import InputError, first_line
 
 Whole = Callable[[Tensor], Tensor]
@@ -47,7 +48,7 @@ def check_layers_merge(model: PreTrainedModel) -> None:
     }
     for (_, _, name), layer in kinds.items():
         try:
-            _merged_copy(layer, identity)
+            _merged_copy(layer, whole_tensor)
         except torch.OutOfMemoryError:
             # An export merges on the CPU.
             continue
@@ -129,7 +130,7 @@ def _original(module: Any) -> Any:
 
 def _tied_head(model: PreTrainedModel) -> str | None:
     head = model.get_output_embeddings()
-    if head.weight is not model.get_input_embeddings().weight:
+    if head is None or head.weight is not model.get_input_embeddings().weight:
         return None
     return next(f"{name}.weight" for name, module in model.named_modules() if module is head)
 

@@ -10,8 +10,11 @@ from pydantic import NonNegativeInt, PositiveInt, validate_call
 from thinkrl.data.prompt_format import prompt_format, reads_reasoning
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode
+from thinkrl.engine.layout import Meshes
+from thinkrl.engine.ranks import ALONE, Ranks
 from thinkrl.models.config import DeviceMap
 from thinkrl.models.loading.devices import input_device
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.scalar import is_scalar_decoder
 from thinkrl.rewards.base import Failure, Reward, Score, unless_failed
 from thinkrl.rewards.labels import LabelScore
@@ -62,7 +65,7 @@ class RewardModelReward(Reward):
             raise InputError(
                 f"'{model}' is not a sequence classifier. The reward_model algorithm trains one."
             )
-        self._scorer = ScoringModel(source)
+        self._scorer, self._ranks = ScoringModel(source), ALONE
         self._label = LabelScore.choose(source, label, class_index, output)
         data = prompt_format(source.tokenizer, chat=chat)
         self._max_tokens = max_tokens_per_microbatch
@@ -71,15 +74,31 @@ class RewardModelReward(Reward):
         )
         self._renderer = PromptRenderer(source.tokenizer, data, source.context_length, 0)
 
+    def shard(self, meshes: Meshes, ranks: Ranks) -> ModelSource | None:
+        """Load the model now with each rank holding a share, and return it, if that can be done.
+
+        All ranks must then score the same episodes together. An encoder is small, and stays whole.
+
+        :meta private:
+        """
+        if not self._scorer.shard(meshes, ranks):
+            return None
+        self._ranks = ranks
+        return self._scorer.source
+
     @torch.no_grad()
     def score(self, episodes: Sequence[Episode]) -> Sequence[Score]:
         # A decoder with one score takes the fast path, where a group's prompt is read once.
         if is_scalar_decoder(self._scorer.model):
-            return unless_failed(self._rate, [self._encode(episode) for episode in episodes])
+            texts = self._ranks.spread(self._encode_all, episodes, "scoring completions")
+            return unless_failed(self._rate, texts)
         return [self._classify(episode) for episode in episodes]
 
     def _rate(self, texts: Sequence[Encoded]) -> list[float]:
         return self._label.of(self._scorer.logits(texts, self._max_tokens)[:, None]).tolist()
+
+    def _encode_all(self, episodes: Sequence[Episode]) -> list[Encoded | Failure]:
+        return [self._encode(episode) for episode in episodes]
 
     def _encode(self, episode: Episode) -> Encoded | Failure:
         renderer, columns = self._renderer, episode.task.row.columns

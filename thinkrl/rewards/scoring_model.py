@@ -10,10 +10,17 @@ from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Message, Trace
+from thinkrl.engine.layout import Meshes
+from thinkrl.engine.microbatching import DataParallel
+from thinkrl.engine.ranks import Ranks
+from thinkrl.engine.sharding import Sharding
 from thinkrl.models.config import ModelConfig
+from thinkrl.models.loading.model_classes import classifier_class
+from thinkrl.models.loading.quantization import quantization_method
+from thinkrl.models.loading.sharded import loading_sharded
 from thinkrl.models.loading.source import ModelSource
-from thinkrl.models.policies.scalar import ScalarPolicy
-from thinkrl.peft.adapters import load_for_inference
+from thinkrl.models.policies.scalar import ScalarPolicy, is_scalar_decoder
+from thinkrl.peft.adapters import adapter_method, load_for_inference
 
 
 class Encoded(NamedTuple):
@@ -28,17 +35,36 @@ class ScoringModel:
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
+        self._ranks = DataParallel()
 
     @cached_property
     def model(self) -> PreTrainedModel:
         """The weights, with the head that they were saved with."""
         return load_for_inference(self.source, self.source.head_kind)
 
+    def shard(self, meshes: Meshes, ranks: Ranks) -> bool:
+        """Load a decoder with each rank holding a share, and return whether it is one that can be.
+
+        All ranks must then call `logits` together, with the same texts.
+        """
+        source, architecture = self.source, self.source.architecture
+        is_placed = source.settings.device_map or source.device.type != meshes.world.device_type
+        if is_placed or quantization_method(architecture) or adapter_method(source) == "qlora":
+            return False
+        if source.adapter_dir is None and not is_scalar_decoder(
+            source.skeleton(classifier_class(architecture), architecture)
+        ):
+            return False
+        with loading_sharded(meshes.world):
+            Sharding(meshes, source.device).shard(self._policy)
+        self._ranks = DataParallel(ranks, in_lockstep=True)
+        return True
+
     def logits(self, texts: Sequence[Encoded], max_tokens: int) -> Tensor:
         """Return `[N]`: a decoder's one output at each of the `ends`, in order."""
         batch = as_batch(texts)
-        scores = self._policy.score_in_parts(batch, max_tokens, ("rewards",))
-        return scores.rewards[batch["loss_mask"]]
+        scores = self._ranks.score(self._policy, batch, max_tokens, ("rewards",))
+        return scores.rewards.cpu()[batch["loss_mask"]]
 
     @cached_property
     def _policy(self) -> ScalarPolicy:

@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 
 from thinkrl.data.records import Episode, Task
+from thinkrl.engine.layout import Meshes
 from thinkrl.engine.ranks import ALONE, Ranks
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.rewards.base import Failure, Reward, Score, Verdict
 from thinkrl.rewards.calling import as_number, refusing_exit
 from thinkrl.rewards.config import RewardConfig
 from thinkrl.rewards.environment import EnvironmentReward, cap_cut_off
 from thinkrl.rewards.function import FunctionReward, Noted
+from thinkrl.rewards.reward_model import RewardModelReward
 from thinkrl.utils.deadlines import USER_ERRORS, DeadlineError, call_within
 from thinkrl.utils.errors import InputError, blaming, describe_exception
 from thinkrl.utils.logging import WarnOnce
@@ -31,6 +34,7 @@ class _Entry:
         with blaming(self.name):
             self.reward = config.build(num_steps)
         self.first_task: Task | None = None
+        self.is_sharded = False
 
     def asks(self, episode: Episode) -> bool:
         """An episode whose environment or step scorer failed is not put to any reward."""
@@ -45,11 +49,15 @@ class _Entry:
         everything = [episode for group in groups for episode in group]
         episodes = [episode for episode in everything if self.asks(episode)]
         score = partial(self.reward.score, episodes)
-        if not isinstance(self.reward, FunctionReward):  # Its calls each have their own deadline.
+        # A function's calls each have their own deadline. A rank that gave up on a sharded model
+        # and went on would leave the others waiting.
+        if not (isinstance(self.reward, FunctionReward) or self.is_sharded):
             score = partial(self.call, score)
         try:
             returned = score() if episodes else []
         except USER_ERRORS as error:
+            if self.is_sharded:
+                raise
             returned = [Failure(describe_exception(error))] * len(episodes)
         if not isinstance(returned, Sized) or len(returned) != len(episodes):
             raise InputError(
@@ -127,6 +135,18 @@ class WeightedRewards:
                 "Correct 'only' in rewards, or remove the rows.",
             )
 
+    def shard_models(self, meshes: Meshes) -> list[ModelSource]:
+        """Load the reward models that can be sharded, and return those. Every rank must call it."""
+        sharded = []
+        for entry in self._entries.values():
+            reward = entry.reward
+            if isinstance(reward, RewardModelReward) and (
+                model := reward.shard(meshes, self._ranks)
+            ):
+                entry.is_sharded = True
+                sharded.append(model)
+        return sharded
+
     def score(self, groups: Sequence[Sequence[Episode]]) -> list[list[Episode]]:
         """Return the groups with their rewards filled in.
 
@@ -138,7 +158,10 @@ class WeightedRewards:
         self._check_rollouts(episodes)
         columns = {}
         for label, entry in self._entries.items():
-            scores = self._ranks.spread(entry.score, groups, "scoring completions")
+            if entry.is_sharded:
+                scores = entry.score(groups)
+            else:
+                scores = self._ranks.spread(entry.score, groups, "scoring completions")
             # The share is of the completions that it was asked about.
             asked = [(e, s) for e, s in zip(episodes, scores, strict=True) if entry.asks(e)]
             failed = [(e, s.reason) for e, s in asked if isinstance(s, Failure) and not s.is_known]

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,8 +14,6 @@ from thinkrl.data.examples import RENDERERS
 from thinkrl.data.records import Example, Task
 from thinkrl.data.rendering import Renderer
 from thinkrl.data.splits import Splits, open_splits
-from thinkrl.engine.base import EngineFactory
-from thinkrl.engine.ranks import Ranks
 from thinkrl.models.compatibility import check_pairing
 from thinkrl.models.loading.quantization import quantization_method, quantized_bits
 from thinkrl.models.loading.source import ModelSource, noting_opened_models
@@ -35,7 +32,7 @@ from thinkrl.sampling.colocated import check_colocation
 from thinkrl.sampling.sampler import Sampler
 from thinkrl.sampling.vllm import check_server
 from thinkrl.training.compatibility import asked_by_run
-from thinkrl.training.job import Job
+from thinkrl.training.job import Job, Placement, layout_of
 from thinkrl.training.schema import Config, find_algorithm
 from thinkrl.training.sources.base import BatchSource
 from thinkrl.training.sources.offline import ExampleSource
@@ -47,7 +44,6 @@ from thinkrl.utils.memory import explaining_memory
 from thinkrl.utils.seeding import derive_seed
 
 _Open = Callable[..., Splits[Any]]
-_Load = Callable[[Workload], Algorithm[Any]]
 
 
 def build(
@@ -55,14 +51,14 @@ def build(
 ) -> tuple[Algorithm[Any], BatchSource]:
     """Check all that can be checked, then load the model. `cleanup` gets what must be closed."""
     check_run(config, model, job)
-    load = partial(load_algorithm, config, model, job, *job.plan(config, model))
+    placement = job.plan(config, model)
     if config.is_online:
-        return _build_online(config, model, job.ranks, load, cleanup, open_data)
+        return _build_online(config, model, job, placement, cleanup, open_data)
     renderer = example_renderer(config, model)
     examples = open_data(config.data, renderer, config.train.seed)
     cleanup.callback(examples.train.close)
     logger.info(describe_columns(config.data, renderer))
-    algorithm = load(Workload(renderer.max_tokens or 1))
+    algorithm = load_algorithm(config, model, job, placement, Workload(renderer.max_tokens or 1))
     return algorithm, ExampleSource(examples, algorithm, config.train.batch_size)
 
 
@@ -73,6 +69,18 @@ def check_run(config: Config, model: ModelSource, job: Job) -> None:
         model, find_algorithm(config.algorithm.name).policy_class.head_kind, config.peft
     )
     config.algorithm.check_model(model)
+
+
+def place_reward_models(
+    rewards: WeightedRewards,
+    opened: Sequence[ModelSource],
+    model: ModelSource,
+    placement: Placement,
+) -> int:
+    """Load the `opened` models that can be sharded, and return the bytes of the rest."""
+    with explaining_memory("loading the model"):
+        sharded = rewards.shard_models(placement.meshes) if placement.meshes else []
+    return bytes_beside(model, [m for m in opened if not any(m is other for other in sharded)])
 
 
 def bytes_beside(model: ModelSource, others: Sequence[ModelSource]) -> int:
@@ -157,12 +165,12 @@ def example_renderer(config: Config, model: ModelSource) -> Renderer[Example]:
 def _build_online(
     config: Config,
     model: ModelSource,
-    ranks: Ranks,
-    load: _Load,
+    job: Job,
+    placement: Placement,
     cleanup: ExitStack,
     open_data: _Open,
 ) -> tuple[Algorithm[Any], BatchSource]:
-    rollout, seed = config.rollout, config.train.seed
+    rollout, seed, ranks = config.rollout, config.train.seed, job.ranks
     if rollout.reshapes_distribution:
         logger.warning(
             "With rollout.top_p, top_k or repetition_penalty, completions are not drawn from "
@@ -193,7 +201,8 @@ def _build_online(
         stored = quantization_method(model.architecture)
         ranks.on_main(partial(check_server, rollout.vllm, longest, stored), "connecting to vLLM")
 
-    algorithm = load(Workload(longest, bytes_beside(model, reward_models)))
+    reserved = place_reward_models(rewards, reward_models, model, placement)
+    algorithm = load_algorithm(config, model, job, placement, Workload(longest, reserved))
     return algorithm, RolloutSource(
         tasks,
         rollouts,
@@ -225,6 +234,7 @@ def build_run_sampler(
         engine=engine,
         logprobs=algorithm.logprobs,
         max_length=longest,
+        router_replay=rollout.router_replay,
     )
 
 
@@ -245,26 +255,26 @@ def load_algorithm(
     config: Config,
     model: ModelSource,
     job: Job,
-    make_engine: EngineFactory,
-    device: torch.device,
+    placement: Placement,
     workload: Workload,
 ) -> Algorithm[Any]:
-    """Load the models onto `device`, from where the engine that `Job.plan` chose may move them."""
+    """Load the models as `Job.plan` has said."""
     precision = str(model.compute_dtype).removeprefix("torch.")
-    spread = "" if job.strategy == "single" else f" ({job.strategy}, {job.ranks.count} processes)"
+    parts = filter(None, (job.strategy, f"{job.ranks.count} processes", str(layout_of(config))))
+    spread = "" if job.strategy == "single" else f" ({', '.join(parts)})"
     logger.info(f"Loading {config.model.name} on {model.device}{spread}, computing in {precision}.")
     if config.optimizer.weights == "bfloat16" and model.compute_dtype == torch.float32:
         logger.info(
             "The weights are rounded to bfloat16, but held in float32 to compute in it. "
             "model.dtype=bfloat16 halves their memory, and is slow on most CPUs."
         )
-    with explaining_memory("loading the model"):
+    with explaining_memory("loading the model"), placement.loading():
         algorithm = find_algorithm(config.algorithm.name)(
-            load_policy(config, replace(model, device=device)),
+            load_policy(config, model),
             max_tokens_per_microbatch=config.train.max_tokens_per_microbatch,
             seed=config.train.seed,
             optimizer=config.optimizer.model_dump(),
-            make_engine=make_engine,
+            make_engine=placement.make_engine,
             workload=workload,
             **config.algorithm.model_dump(exclude_unset=True),
         )

@@ -13,7 +13,9 @@ def asked_by_run(config: Config, strategy: Strategy) -> Asked:
     """Return what a run needs of a model, under the strategy that its processes have joined."""
     algorithm, peft = config.algorithm, config.peft
     # One process may check a sharded run, and a launcher may shard what the config leaves open.
-    sharded = [name for name in (config.train.distributed, strategy) if name in _SHARDED]
+    sharded = [name for name in (config.train.strategy, strategy) if name in _SHARDED]
+    sizes = ("tensor_parallel", "expert_parallel", "context_parallel")
+    divided = next((key for key in sizes if getattr(config.train, key) > 1), None)
     named = f"algorithm.name={algorithm.name}"
     is_scalar = find_algorithm(algorithm.name).policy_class.head_kind != "language"
     is_corrected = algorithm.needs_sampler_logprobs
@@ -27,6 +29,8 @@ def asked_by_run(config: Config, strategy: Strategy) -> Asked:
             peft and peft.prefix_length, f"peft.method={peft and peft.method}"
         ),
         "sharding": f"train.distributed={sharded[0]}" if sharded else None,
+        "deepspeed": asked_if("deepspeed" in sharded, "train.distributed=deepspeed"),
+        "model_parallel": asked_if(divided, f"train.{divided}"),
         "written_answers": asked_if(not config.is_online, named),
     }
     if peft and algorithm.needs_rank_head:

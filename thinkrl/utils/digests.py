@@ -18,6 +18,7 @@ _FREE_KEYS = frozenset(
     {
         "api_key_env",
         "cache",
+        "router_replay",
         "device",
         "device_map",
         "max_cache_gb",

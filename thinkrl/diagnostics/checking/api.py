@@ -41,7 +41,7 @@ def _items(config: Config) -> Iterator[Item]:
             require_extra(name, extra=name)
         is_launched = "WORLD_SIZE" in os.environ
         job = Job.join(config) if is_launched else Job(ALONE, "single")
-        if not is_launched and config.train.distributed != "auto":
+        if not is_launched and config.train.strategy != "auto":
             text = "One process is checked. To check them all, launch check as you would train."
             yield Item("processes", "skipped", text)
         with job.leaving_cleanly(), ExitStack() as cleanup:

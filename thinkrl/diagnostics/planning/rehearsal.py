@@ -4,7 +4,7 @@ import gc
 import math
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -23,16 +23,18 @@ from thinkrl.diagnostics.simulation.backend import simulate
 from thinkrl.diagnostics.simulation.placeholders import HostOnSizes, SizesOnly, placeholder
 from thinkrl.diagnostics.simulation.storages import NAME
 from thinkrl.engine.base import Engine
+from thinkrl.engine.ranks import Ranks
 from thinkrl.models.compatibility import open_paired
 from thinkrl.models.loading.devices import auto_device
 from thinkrl.models.loading.pretrained_config import stand_in_weights
 from thinkrl.models.loading.source import ModelSource, noting_opened_models
 from thinkrl.models.policies.budget import Workload
 from thinkrl.peft.adapters import usable_length
+from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.sampling.colocated import check_sharing
-from thinkrl.training.building import bytes_beside, check_run, load_algorithm
+from thinkrl.training.building import check_run, load_algorithm, place_reward_models
 from thinkrl.training.compatibility import asked_by_run
-from thinkrl.training.job import Job
+from thinkrl.training.job import Job, Placement, layout_of
 from thinkrl.training.schema import Config
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.memory import DoesNotFitError, OutOfMemoryError
@@ -91,10 +93,13 @@ class _Rehearsal:
 
     def run(self) -> Usage:
         config, model, gpus = self._config, self._model, self._hardware.gpus
-        reserved = bytes_beside(model, _reward_models(config))
-        with ExitStack() as on_the_host:
+        check_run(config, model, self._job)
+        placement = self._job.plan(config, model)
+        rewards, opened = _reward_models(config, self._job.ranks)
+        with ExitStack() as on_the_host, closing(rewards):
             on_the_host.enter_context(HostOnSizes(self._sizes, self._host))
-            algorithm = self._load(Workload(self._shape.length, reserved))
+            reserved = place_reward_models(rewards, opened, model, placement)
+            algorithm = self._load(placement, Workload(self._shape.length, reserved))
             if gpus:
                 # From here on the host's own tensors are small, and following them is slow.
                 on_the_host.close()
@@ -119,19 +124,16 @@ class _Rehearsal:
             notes=(*self._notes(algorithm), *sampling.notes),
         )
 
-    def _load(self, workload: Workload) -> Algorithm[Any]:
-        check_run(self._config, self._model, self._job)
+    def _load(self, placement: Placement, workload: Workload) -> Algorithm[Any]:
         if self._config.rollout.vllm.colocate:
             check_sharing(self._model, self._job.ranks.count)
-        make_engine, device = self._job.plan(self._config, self._model)
 
         def after_the_probes(*arguments: Any) -> Engine:
             self._sizes.most_values = _VALUES_IN_PASSES
-            return make_engine(*arguments)
+            return placement.make_engine(*arguments)
 
-        algorithm = load_algorithm(
-            self._config, self._model, self._job, after_the_probes, device, workload
-        )
+        probing = placement._replace(make_engine=after_the_probes)
+        algorithm = load_algorithm(self._config, self._model, self._job, probing, workload)
         if not self._hardware.gpus:
             # No operator has made the weights that are used as the checkpoint has them.
             for weight in algorithm.policy.parameters():
@@ -140,7 +142,7 @@ class _Rehearsal:
 
     def _update(self, algorithm: Algorithm[Any]) -> int:
         """Make the largest update, and return the bytes of the rows that it could leave out."""
-        config, shape, num_ranks = self._config, self._shape, self._job.ranks.count
+        config, shape, num_ranks = self._config, self._shape, algorithm.engine.data_parallel.size
         vocab_size = self._model.architecture.get_text_config().vocab_size
         # Gradients are there from the second pass on.
         in_a_pass = max(1, algorithm.max_tokens_per_microbatch // shape.completion_length)
@@ -171,7 +173,7 @@ class _Rehearsal:
 
 
 def _job(config: Config, gpus: int) -> Job:
-    wanted = config.train.distributed
+    wanted = config.train.strategy
     if wanted == "deepspeed":
         raise InputError(
             "plan cannot simulate DeepSpeed. ZeRO-3 divides the memory much as FSDP does: plan "
@@ -179,17 +181,19 @@ def _job(config: Config, gpus: int) -> Job:
         )
     if gpus <= 1 and wanted != "auto":
         raise InputError(f"train.distributed is {wanted}, so give plan 2 or more --gpus.")
+    layout_of(config).check(max(1, gpus))
     strategy: Any = "single" if gpus <= 1 else "ddp" if wanted == "auto" else wanted
     return Job(simulated_ranks(gpus), strategy)
 
 
-def _reward_models(config: Config) -> list[ModelSource]:
-    """Return the models that the scorers open. Their weights would load only at first use."""
+def _reward_models(config: Config, ranks: Ranks) -> tuple[WeightedRewards, list[ModelSource]]:
+    """Return the rewards that open a model, and all that the scorers open. None is loaded yet."""
     with noting_opened_models() as opened:
-        for scorer in (*config.rewards, config.step_scorer) if config.is_online else ():
-            if scorer is not None and scorer.model_extra:
-                scorer.build().close()
-    return opened
+        entries = [reward for reward in config.rewards if config.is_online and reward.model_extra]
+        rewards = WeightedRewards(entries, ranks=ranks)
+        if config.step_scorer is not None and config.step_scorer.model_extra:
+            config.step_scorer.build().close()
+    return rewards, opened
 
 
 def _placeholders(model: nn.Module) -> dict[str, Tensor]:

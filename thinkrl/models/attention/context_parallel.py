@@ -10,8 +10,8 @@ same loss, each take the gradient of their share of it, and add up their weights
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
-import torch
 from torch import Tensor, nn
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import DeviceMesh
@@ -36,7 +36,8 @@ class ContextParallel:
         """Return this rank's slice of `[N, ...]`. Zeros at the end make the slices equally long."""
         if self.mesh is None:
             return tokens
-        return self._padded(tokens).unflatten(0, (self.size, -1))[self.mesh.get_local_rank()]
+        slices: Tensor = self._padded(tokens).unflatten(0, (self.size, -1))
+        return slices[self.mesh.get_local_rank()]
 
     def gather(self, own: Tensor, length: int) -> Tensor:
         """Undo `own`, for `length` tokens."""
@@ -66,8 +67,8 @@ class ContextParallel:
             key, value = (states.repeat_interleave(copies, dim=1) for states in (key, value))
         if options.sinks is not None:
             options = options._replace(sinks=self.own(options.sinks))
-        inputs = (self._own_heads(states, length) for states in (query, key, value))
-        output = self._padded(attention(*inputs, options)[0])
+        query, key, value = (self._own_heads(states, length) for states in (query, key, value))
+        output = self._padded(attention(query, key, value, options)[0])
         by_rank = self._exchange(output.unflatten(0, (self.size, -1)))
         return by_rank.transpose(0, 1).flatten(1, 2)[None]
 
@@ -87,6 +88,7 @@ class ContextParallel:
 
     def _exchange(self, parts: Tensor) -> Tensor:
         """Send part i of `[size, ...]` to rank i, and return what each has sent to this one."""
-        received = collectives.all_to_all_single(parts.contiguous(), None, None, self.mesh)
-        waited: torch.Tensor = collectives.wait_tensor(received)
+        mesh = cast(DeviceMesh, self.mesh)
+        received = collectives.all_to_all_single(parts.contiguous(), None, None, mesh)
+        waited: Tensor = collectives.wait_tensor(received)
         return waited

@@ -1,11 +1,15 @@
 """Log-probs and entropies from hidden states, without ever holding `[tokens, vocabulary]`."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
 
 from thinkrl.models.kernels.onednn_linear import linear
 
@@ -53,7 +57,8 @@ def chunked_logprobs(
     """Score `targets` under `softmax(transform(head(hidden)) / temperature)`.
 
     The vocabulary is visited in slices, and the backward pass computes each slice again. Slicing
-    the vocabulary, not the tokens, lets each row of the head's gradient be written just once.
+    the vocabulary, not the tokens, lets each row of the head's gradient be written just once. Under
+    tensor parallelism each rank visits its own rows, and only three numbers a token are exchanged.
 
     The matmuls run in the dtype of `hidden` `[N, hidden]` or in autocast's, and the rest in float32
     or wider. `chunk_size` logits are held at a time. The results are log-probs `[N]`, and entropies
@@ -64,8 +69,15 @@ def chunked_logprobs(
         hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
     chunk_size = chunk_size or (_CPU_CHUNK if hidden.device.type == "cpu" else _GPU_CHUNK)
     slicing = _Slicing(max(1, chunk_size // max(1, len(hidden))), transform, temperature)
+    weight: Tensor = head.weight
+    bias: Tensor = head.bias
+    if isinstance(weight, DTensor):
+        mesh = weight.device_mesh
+        first = mesh.get_local_rank() * math.ceil(len(weight) / mesh.size())
+        slicing = slicing._replace(first=first, mesh=mesh)
+        weight, bias = (t.to_local() if isinstance(t, DTensor) else t for t in (weight, bias))
     logprobs, entropy = _ChunkedHead.apply(  # type: ignore[no-untyped-call]
-        hidden, head.weight, head.bias, targets, slicing, with_entropy
+        hidden, weight, bias, targets - slicing.first, slicing, with_entropy
     )
     return logprobs, entropy if with_entropy else None
 
@@ -76,17 +88,26 @@ def at_least_float32(values: Tensor) -> Tensor:
 
 
 class _Slicing(NamedTuple):
+    """`first` is the id of the weight's first row. The ranks of `mesh` hold the other rows."""
+
     width: int
     transform: LogitTransform
     temperature: float
+    first: int = 0
+    mesh: DeviceMesh | None = None
+
+    def num_rows(self, weight: Tensor) -> int:
+        """Return how many of the weight's rows give logits."""
+        end = self.transform.vocab_size or self.first + len(weight)
+        return max(0, min(len(weight), end - self.first))
 
     def slices(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None
     ) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield each slice of the vocabulary, with its weights and its logits `[N, width]`."""
-        vocab_size = min(len(weight), self.transform.vocab_size or len(weight))
-        for start in range(0, vocab_size, self.width):
-            span = slice(start, min(start + self.width, vocab_size))
+        num_rows = self.num_rows(weight)
+        for start in range(0, num_rows, self.width):
+            span = slice(start, min(start + self.width, num_rows))
             rows = weight[span].to(hidden.dtype)
             offset = None if bias is None else bias[span].to(hidden.dtype)
             with torch.autocast(hidden.device.type, enabled=False):
@@ -99,6 +120,15 @@ def _locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
     columns = targets - span.start
     clamped = columns.clamp(0, span.stop - span.start - 1)
     return clamped[:, None], columns == clamped
+
+
+def _over_ranks(
+    chosen: Tensor, log_sum: Tensor, mean_logit: Tensor, mesh: DeviceMesh
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Merge the ranks' parts of the softmax. Only the target's own rank has its logit."""
+    own = DTensor.from_local(torch.stack([chosen, log_sum, mean_logit])[None], mesh, [Shard(0)])
+    chosen, log_sum, mean_logit = own.full_tensor().unbind(1)
+    return chosen.sum(0), log_sum.logsumexp(0), (log_sum.softmax(0) * mean_logit).sum(0)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -122,6 +152,8 @@ class _ChunkedHead(torch.autograd.Function):
             if with_entropy:
                 slice_mean = logits.softmax(1).mul_(logits).sum(1)
                 mean_logit = mean_logit.lerp(slice_mean, (slice_log_sum - log_sum).exp())
+        if slicing.mesh is not None:
+            chosen, log_sum, mean_logit = _over_ranks(chosen, log_sum, mean_logit, slicing.mesh)
         ctx.save_for_backward(hidden, weight, bias, targets, log_sum, mean_logit)
         ctx.options = slicing, with_entropy
         return chosen - log_sum, log_sum - mean_logit
@@ -155,5 +187,7 @@ class _ChunkedHead(torch.autograd.Function):
                 grad_bias[span] = grad_logits.sum(0)
         for gradient in (grad_weight, grad_bias):
             if gradient is not None:
-                gradient[span.stop :].zero_()
+                gradient[slicing.num_rows(weight) :].zero_()
+        if slicing.mesh is not None:
+            dist.all_reduce(grad_hidden, group=slicing.mesh.get_group())
         return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None

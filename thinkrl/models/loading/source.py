@@ -40,6 +40,7 @@ from thinkrl.models.loading.pretrained_config import (
 from thinkrl.models.loading.quantization import ask_to_dequantize, dequantized
 from thinkrl.models.loading.quiet import expecting_a_new_head, hide_kernel_advice, without_bars
 from thinkrl.models.loading.runnable import make_runnable
+from thinkrl.models.loading.sharded import gather_weights, read_own_share
 from thinkrl.models.vision.loading import TEXT_MARK, open_processor, takes_images
 from thinkrl.models.vision.tower import decoder_of, has_tower
 from thinkrl.registry import FAMILY_REGISTRY
@@ -199,6 +200,10 @@ class ModelSource(ModelInfo):
                     f"{self.key}: the tokenizer has more tokens than the model, whose embeddings "
                     "cannot grow under a device_map. Remove special_tokens or device_map."
                 )
+            ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+            gather_weights(
+                model, [w for end in ends for w in end.parameters()], torch.device("cpu")
+            )
             model.resize_token_embeddings(len(self.tokenizer))
         if head == "scalar" and hasattr(model, "score"):
             model.score.float()
@@ -292,7 +297,8 @@ class ModelSource(ModelInfo):
                 folder = cleanup.enter_context(TemporaryDirectory(prefix="thinkrl-offload-"))
                 read = partial(read, device_map=self.settings.device_map, offload_folder=folder)
             # transformers would otherwise download kernels, and run them in place of some layers.
-            model, report = read(output_loading_info=True, use_kernels=False)
+            read = partial(read, output_loading_info=True, use_kernels=False)
+            model, report = read_own_share(read)
             weakref.finalize(model, cleanup.pop_all().close)
         return model, set(report["missing_keys"])
 

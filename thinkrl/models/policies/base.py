@@ -84,6 +84,14 @@ class ActivationBytes(NamedTuple):
     checkpoints: int
     layer: int
 
+    def divided(self, tensor: int, context: int) -> "ActivationBytes":
+        """Return one rank's share, under tensor and context parallelism of these sizes."""
+        # About a third is as wide as the residual stream, which tensor parallelism leaves whole.
+        share = (1 + 2 / tensor) / 3 / context
+        return ActivationBytes(
+            math.ceil(self.stored * share), self.checkpoints // context, int(self.layer * share)
+        )
+
 
 ScoreHook = Callable[[Callable[[], dict[Quantity, Tensor]]], dict[Quantity, Tensor]]
 """Takes a function that scores a batch, calls it once, and returns its tensors."""
@@ -110,7 +118,7 @@ class Policy(nn.Module, ABC):
 
     _token_budget: int | None = None
     _room: float = math.inf
-    _in_lockstep = False
+    _most_on_any_rank: Callable[[int], int] | None = None
     _score_hook: ScoreHook | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -173,16 +181,16 @@ class Policy(nn.Module, ABC):
         """Write the weights for `from_pretrained`."""
 
     def set_token_budget(
-        self, tokens: int, room: float = math.inf, *, in_lockstep: bool = False
+        self, tokens: int, room: float = math.inf, most: Callable[[int], int] | None = None
     ) -> None:
         """Say how many tokens a pass should have, and how many bytes its activations may take.
 
-        Ranks `in_lockstep` must all run a layer equally often, however long their own passes are.
+        Ranks in lockstep must all run a layer equally often, however long their own passes are.
+        They pass `most`, which returns the largest of the numbers that they call it with.
 
         :meta private:
         """
-        self._token_budget, self._in_lockstep = None if in_lockstep else tokens, in_lockstep
-        self._room = room
+        self._token_budget, self._room, self._most_on_any_rank = tokens, room, most
 
     def score_in_parts(
         self, batch: Batch, max_tokens: int, want: Sequence[Quantity] = ("logprobs",)

@@ -80,16 +80,20 @@ class CausalPolicy(TransformerPolicy):
         nodes, node_of_token = tree.nodes[batch["loss_mask"]].unique(return_inverse=True)
         parents = torch.empty_like(nodes)
         parents[node_of_token] = before_trained_tokens(tree.nodes, batch)
-        hidden = self._head_input(hidden.index_select(0, parents))
-        scores = self._read(hidden, tree.token_ids[nodes], batch, want)
-        return {name: values.index_select(0, node_of_token) for name, values in scores.items()}
+        context = self.context_parallel
+        hidden = self._head_input(hidden.index_select(0, context.own(parents)))
+        scores = self._read(hidden, context.own(tree.token_ids[nodes]), batch, want)
+        return {
+            name: context.gather(values, len(nodes)).index_select(0, node_of_token)
+            for name, values in scores.items()
+        }
 
     def _score_plain(self, batch: Batch, want: Sequence[Quantity]) -> dict[Quantity, Tensor]:
         input_ids, head_inputs = batch["input_ids"], []
 
         def take_input(_: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
             # Without a known transform, each chunk of logits would take another pass of the model.
-            if inputs[0].ndim != 3 or (self._transform is None and self._in_lockstep):
+            if inputs[0].ndim != 3 or (self._transform is None and self._most_on_any_rank):
                 return None
             head_inputs.append(inputs[0])
             return inputs[0][:1, -1:]

@@ -51,14 +51,19 @@ class ScalarPolicy(TransformerPolicy):
         config = copy.deepcopy(trunk.config if is_nested else source.config)
         config.num_labels = 1
         try:
-            model = classifier_class(config).from_config(config, dtype=source.dtype)
-            nn.init.zeros_(model.score.weight)
+            with torch.device("meta"):
+                model = classifier_class(config).from_config(config, dtype=source.dtype)
+            nn.init.zeros_(model.score.to_empty(device=policy.device).weight)
         except (ValueError, AttributeError) as error:
             raise InputError(
                 f"transformers has no sequence classifier for {config.model_type} to use as a "
                 "critic. Set algorithm.share_trunk=true."
             ) from error
-        model.base_model.load_state_dict(trunk.state_dict())
+        # The weights are copied as they are, which may be as one rank's shards.
+        model.base_model.load_state_dict(copy.deepcopy(trunk.state_dict()), assign=True)
+        for name, buffer in trunk.named_buffers(remove_duplicate=False):
+            owner, _, key = name.rpartition(".")
+            setattr(model.base_model.get_submodule(owner), key, buffer.clone())
         return cls.like(policy, model)
 
     @classmethod

@@ -187,6 +187,20 @@ class TransformerPolicy(Policy):
         if self._exact_length:
             self.obstacle = reason
 
+    def divide_passes(self, tensor: int, context: ContextParallel) -> None:
+        """Note that `tensor` ranks divide each layer, and have `context` divide the tokens.
+
+        :meta private:
+        """
+        changes = self._exact_length and "its rotary frequencies depend on the length"
+        if context.size > 1 and (reason := self.obstacle or changes):
+            raise InputError(
+                "train.context_parallel needs the fast path, which this model does not always "
+                f"take, because {reason}. Remove the key."
+            )
+        self.context_parallel = context
+        self._activation_bytes = self._activation_bytes.divided(tensor, context.size)
+
     @contextmanager
     def plain_path(self) -> Iterator[None]:
         """Turn the fast path off for the block.
@@ -323,6 +337,8 @@ class TransformerPolicy(Policy):
             yield
             return
         cost, limit = self.activation_bytes, self._token_budget
+        if self._most_on_any_rank is not None:
+            num_tokens = self._most_on_any_rank(num_tokens)
         is_too_long = limit and (
             num_tokens > most_budgets * limit or num_tokens * cost.stored > self._room
         )

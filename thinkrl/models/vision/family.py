@@ -21,7 +21,7 @@ class VisionFamily(Family):
     name = "vision"
     auto_class = AutoModelForImageTextToText
     sampler = "thinkrl.sampling:VisionSampler"
-    supports: ClassVar[Set[Feature]] = {"mismatch_correction", "written_answers"}
+    supports: ClassVar[Set[Feature]] = {"mismatch_correction", "sharding", "written_answers"}
     refuses: ClassVar[Mapping[Feature, str]] = {
         **Family.refuses,
         "critic": "a critic would not see the images. Use an algorithm without one, such as grpo.",
@@ -32,13 +32,23 @@ class VisionFamily(Family):
         "thinking_budget": "the completion would be written without the images. Remove the key.",
         "step_scorer": "a step scorer would not see the images. Remove the section.",
         "virtual_tokens": "such an adapter hides the image tokens from the model. Use lora.",
-        "sharding": "a rank with fewer images would skip passes of the vision tower, and leave "
-        "the others waiting. Set train.distributed=ddp.",
+        "deepspeed": "a rank with fewer images would skip passes of the vision tower, and leave "
+        "the others waiting. Set train.distributed=fsdp.",
+        "model_parallel": "its layers can be sharded, but not divided. Set train.distributed=fsdp.",
     }
 
     @classmethod
     def accepts(cls, architecture: PreTrainedConfig) -> bool:
         return takes_images(architecture)
+
+    def why_not(self, feature: Feature, source: ModelInfo) -> str | None:
+        text = source.architecture.get_text_config()
+        if feature == "sharding" and getattr(text, "cross_attention_layers", None):
+            return (
+                "a rank without images would skip its cross-attention layers, and leave the others "
+                "waiting. Set train.distributed=ddp."
+            )
+        return super().why_not(feature, source)
 
     def for_text(self) -> Family:
         return Family()

@@ -1,11 +1,11 @@
 """A vision-language model as a policy."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from thinkrl.data.batch import Batch
@@ -77,10 +77,9 @@ class VisionPolicy(CausalPolicy):
         needs = (in_prompt.any(1) & batch["loss_mask"].any(1)).tolist()
         if any(need and not images for need, images in zip(needs, batch.images, strict=True)):
             raise InputError("A prompt has image tokens but no images. Put them in Batch.images.")
-        if not self._packs_images(batch):
-            return super().score(batch, want)
-        with self.showing(batch.images):
-            return super().score(self._with_virtual_ids(batch), want)
+        if self._most_on_any_rank is not None:
+            return self._score_in_lockstep(batch, want, self._most_on_any_rank)
+        return self._score(batch, want)
 
     def split(self, batch: Batch, max_tokens: int) -> list[list[int]]:
         """See `Policy.split`. Rows share a prefix only as far as their images are the same."""
@@ -128,6 +127,33 @@ class VisionPolicy(CausalPolicy):
             matches = input_ids[..., None] == run
             inputs[name] = (matches * inputs[name][0]).amax(-1)
         return inputs
+
+    def _score(self, batch: Batch, want: Sequence[Quantity]) -> Scores:
+        if not self._packs_images(batch):
+            return super().score(batch, want)
+        with self.showing(batch.images):
+            return super().score(self._with_virtual_ids(batch), want)
+
+    def _score_in_lockstep(
+        self, batch: Batch, want: Sequence[Quantity], most: Callable[[int], int]
+    ) -> Scores:
+        """Run the layers as often as any rank does, and give a gradient to the same weights."""
+        is_by_row = any(batch.images) and not self._packs_images(batch)
+        parts = [batch.select([row]) for row in range(batch.num_rows)] if is_by_row else [batch]
+        tokens = torch.zeros(1, 2, dtype=torch.long, device=self.device)
+        dummy = Batch.from_mapping({"input_ids": tokens, "loss_mask": tokens + 1})
+        passes = [*parts, *[dummy] * (most(len(parts)) - len(parts))]
+        results = [self._score(part, want).quantities for part in passes]
+        unused = [tensor for result in results[len(parts) :] for tensor in result.values()]
+        unused += [weight for weight in tower_weights(self.transformer) if weight.requires_grad]
+        zero = sum(tensor.flatten()[:0].sum().float() for tensor in unused)
+
+        def joined(name: Quantity) -> Tensor:
+            columns = [result[name] for result in results[: len(parts)]]
+            padded = [nn.functional.pad(c, (0, batch.shape[1] - c.shape[1])) for c in columns]
+            return torch.cat(padded) + zero
+
+        return Scores({name: joined(name) for name in want})
 
     def _run_trunk(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         if self._table is None:

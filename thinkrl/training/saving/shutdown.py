@@ -1,7 +1,7 @@
 """What a run leaves when it ends, whether it has finished, failed or been stopped."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,14 @@ from thinkrl.data.prompt_format import note_prompt_format
 from thinkrl.models.loading.pretrained_config import ADAPTER_CONFIG
 from thinkrl.models.loading.quiet import without_bars
 from thinkrl.models.loading.source import ModelSource
+from thinkrl.models.policies.transformer import TransformerPolicy
 from thinkrl.peft.adapters import QUANTIZED_MARK, adapter_method
 from thinkrl.peft.base_fingerprint import record_base
 from thinkrl.training.saving.run_folder import RunFolder
+from thinkrl.training.saving.sharded_model import ModelFiles
 from thinkrl.training.schema import Config, find_algorithm
 from thinkrl.utils.errors import StoppedError, ThinkRLError, describe_exception
-from thinkrl.utils.files import atomic_folder
+from thinkrl.utils.files import atomic_folder, explaining_writes
 from thinkrl.utils.logging import logger
 from thinkrl.utils.stopping import ForcedStop, stoppable
 
@@ -32,8 +34,30 @@ def save_outputs(
     outputs = {k: v for k, v in algorithm.outputs().items() if k not in run.finished_outputs}
     run.set_aside(outputs, config.train.steps)
     for name in sorted(outputs, key=lambda name: name == run.model_dir.name):
-        with algorithm.engine.unsharded(outputs[name], to_save=True) as whole:
-            run.write(partial(save_output, whole, run.path / name, config, model, base), name)
+        write = partial(_write_output, config=config, model=model, base=base)
+        output, engine = outputs[name], algorithm.engine
+        with engine.unsharded(output, to_save=True) as whole:
+            if (
+                whole is not output
+                and isinstance(output, TransformerPolicy)
+                and not output.is_adapted
+            ):
+                _save_together(ModelFiles(output.model, engine), whole, write, run, name)
+            else:
+                run.write(partial(save_output, whole, run.path / name, config, model, base), name)
+
+
+def _save_together(
+    files: ModelFiles, policy: Any, write: Callable[[Any, Path], None], run: RunFolder, name: str
+) -> None:
+    """Have each rank write its share of the weights, and the main one the rest of a policy."""
+    path, ranks, phase = run.path / name, run.ranks, f"writing to {run.path / name}"
+    with ExitStack() as staging, files.in_place_of(policy.model):
+        begin = explaining_writes(path)(lambda: staging.enter_context(atomic_folder(path)))
+        folder = ranks.on_main(begin, phase)
+        ranks.all_gather(explaining_writes(path)(partial(files.write_own, folder)), phase)
+        run.write(partial(write, policy, folder), name)
+        run.write(staging.close, name)
 
 
 def save_output(
@@ -43,15 +67,22 @@ def save_output(
 
     An adapter also gets `base`, the fingerprint of the weights that the run loaded.
     """
+    with atomic_folder(folder) as staging:
+        _write_output(output, staging, config, model, base)
+
+
+def _write_output(
+    output: Saveable, folder: Path, config: Config, model: ModelSource, base: str | None
+) -> None:
     if find_algorithm(config.algorithm.name).policy_class.head_kind == "scalar":
         note_prompt_format(model.tokenizer, config.data)
-    with atomic_folder(folder) as staging, without_bars():
-        output.save_pretrained(staging)
-        model.save_preprocessors(staging)
-        if (staging / ADAPTER_CONFIG).is_file():
-            record_base(staging, model, base)
-        if getattr(output, "is_adapted", False) and adapter_method(model, config.peft) == "qlora":
-            (staging / QUANTIZED_MARK).touch()
+    with without_bars():
+        output.save_pretrained(folder)
+    model.save_preprocessors(folder)
+    if (folder / ADAPTER_CONFIG).is_file():
+        record_base(folder, model, base)
+    if getattr(output, "is_adapted", False) and adapter_method(model, config.peft) == "qlora":
+        (folder / QUANTIZED_MARK).touch()
 
 
 @contextmanager
