@@ -81,7 +81,8 @@ def count_by_row(batch: Batch, name: str) -> Tensor:
 
 def trained_entries(batch: Batch, name: str) -> list[Tensor]:
     """Return the entries of a `[B, T]` column under the loss mask, block by block."""
-    return [block[name][block["loss_mask"]] for block in map(batch.select, blocks(batch))]
+    parts = map(batch.select, blocks(batch))
+    return [block[name].masked_select(block["loss_mask"]) for block in parts]
 
 
 def with_scores(batch: Batch, score: Callable[[Batch], Mapping[str, Tensor]]) -> Batch:

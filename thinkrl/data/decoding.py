@@ -31,7 +31,8 @@ class _Vocabulary:
     def join(self, token_ids: NDArray[Any]) -> bytes:
         lengths = self._lengths.take(token_ids)
         shifts = np.repeat(self._ends.take(token_ids) - lengths.cumsum(), lengths)
-        return bytes(self._bytes.take(shifts + np.arange(len(shifts))))
+        joined: NDArray[np.uint8] = self._bytes.take(shifts + np.arange(len(shifts)))
+        return joined.tobytes()
 
 
 _vocabularies: WeakKeyDictionary[PreTrainedTokenizerBase, _Vocabulary] = WeakKeyDictionary()

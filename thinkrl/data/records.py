@@ -154,15 +154,9 @@ class Trace:
 
 
 _TOKEN_FIELDS = {
-    name: TokenField(name, code)
-    for name, code in {
-        "token_ids": "i",
-        "loss_mask": "?",
-        "sampler_logprobs": "d",
-        "step_ids": "i",
-        "step_rewards": "d",
-        "commit_steps": "i",
-    }.items()
+    **{name: TokenField(name, "i") for name in ("token_ids", "step_ids", "commit_steps")},
+    **{name: TokenField(name, "d") for name in ("sampler_logprobs", "step_rewards")},
+    "loss_mask": TokenField("loss_mask", "?"),
 }
 # Set afterwards, so that the dataclass has the plain defaults in its signature.
 for _field in _TOKEN_FIELDS.values():
