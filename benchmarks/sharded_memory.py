@@ -52,7 +52,9 @@ def peaks(folder: Path, launcher: list[str], overrides: list[str]) -> list[int]:
     """Return the peak of each process of a run."""
     folder.mkdir()
     command = [sys.executable, *launcher, __file__, "--worker", str(folder), *overrides]
-    subprocess.run(command, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+    # Gaps in the heap are not tensors, but four processes' would fill a machine of 24 GB.
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_THRESHOLD_": str(2**20)}
+    subprocess.run(command, check=True, env=os.environ | variables)
     return [int(path.read_text()) for path in sorted(folder.glob("*.peak"))]
 
 

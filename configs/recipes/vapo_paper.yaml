@@ -1,6 +1,8 @@
 # VAPO as in its paper (arXiv 2504.05118).
 # Not reproduced here: these are published settings, and no run of this size has been made with
 # ThinkRL. The token limit is DAPO's, and the number of steps a placeholder.
+# It is laid out for 32 cards of 80 GB, and a vLLM server on further ones. To simulate that:
+#   thinkrl plan --config vapo_paper.yaml --gpus 32 --gpu-memory 80
 
 model: {name: Qwen/Qwen2.5-32B}
 algorithm:
@@ -14,5 +16,10 @@ algorithm:
   minibatches: 16
 data: {train: math_prompts.jsonl}  # your own rows
 rewards: [math]
-rollout: {prompts_per_step: 512, samples_per_prompt: 16, max_new_tokens: 20480}
-train: {steps: 350, activation_checkpointing: true, output_dir: runs/vapo_paper}
+rollout: {prompts_per_step: 512, samples_per_prompt: 16, max_new_tokens: 20480, sampler: vllm}
+train:
+  steps: 350
+  activation_checkpointing: true
+  distributed: fsdp
+  context_parallel: 4
+  output_dir: runs/vapo_paper

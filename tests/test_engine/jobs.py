@@ -58,10 +58,12 @@ def write_plan(folder, runs):
     return folder / "plan.json"
 
 
-def run_plan(folder, runs, processes=2):
+def run_plan(folder, runs, processes=2, expected_status=0):
     """Train the runs in one job, and return each rank's facts about each."""
-    status, output = finish(torchrun("-m", WORKER, write_plan(folder, runs), processes=processes))
-    assert status == 0, output[-6000:]
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(processes))
+    status, output = finish(start(WORKER, write_plan(folder, runs), **job))
+    assert status == expected_status, output[-6000:]
     return read_facts(folder, processes)
 
 
@@ -87,7 +89,11 @@ def assert_same_run(actual, expected, tolerance=2e-5):
         given = [{key: value for key, value in line.items() if value is not None} for line in lines]
         assert given[0] == pytest.approx(given[1], rel=100 * tolerance, abs=5 * tolerance)
     for log in ("samples.jsonl", "eval_samples.jsonl"):
-        texts = [
-            (run / log).read_text() if (run / log).exists() else "" for run in (actual, expected)
-        ]
-        assert texts[0] == texts[1]
+        assert _samples(actual / log) == _samples(expected / log)
+
+
+def _samples(log):
+    """A reward model's scores differ by rounding. Their means are among the metrics."""
+    lines = tiny.read_jsonl(log) if log.exists() else []
+    has_model = any("reward_model" in line["rewards"] for line in lines)
+    return [line["completion"] for line in lines] if has_model else lines

@@ -93,6 +93,7 @@ def test_accelerate_launch_chooses_the_strategy(inputs, alone, tmp_path):
     jobs.assert_same_run(tmp_path / "run", alone("grpo"))
 
 
+@pytest.mark.exhaustive
 def test_a_killed_rank_ends_the_job_with_an_error(inputs, tmp_path):
     """No launcher watches over these ranks, as none would over one on a node that is lost."""
     changes = {"rewards": [f"{jobs.WORKER}:kills_the_last_rank"], **jobs.STRATEGIES["fsdp"]}

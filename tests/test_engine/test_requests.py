@@ -1,12 +1,14 @@
 """A strategy that would not be in force, or a DeepSpeed config that would not hold, stops a run."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
 
 import thinkrl
+from tests import tiny
 from thinkrl import InputError
 from thinkrl.engine.config import OptimizerConfig
 from thinkrl.engine.zero_config import deepspeed_settings
@@ -25,6 +27,10 @@ TWO = {"WORLD_SIZE": "2"}
         ({"ACCELERATE_MIXED_PRECISION": "bf16"}, {}, "bfloat16, but the model computes in float32"),
         (TWO, {"model.device": "cuda:0"}, "a device of its own"),
         ({}, {"train.zero_stage": 3}, "no effect unless distributed is deepspeed"),
+        ({}, {"train.tensor_parallel": 2}, "a multiple of 2 processes, but the job has 1"),
+        (TWO, {"train.context_parallel": 2, "train.replicas": 2}, "a multiple of 4 processes"),
+        ({}, {"train.distributed": "ddp", "train.replicas": 2}, "unless distributed is fsdp"),
+        ({}, {"train.expert_parallel": 2, "train.tensor_parallel": 4}, "must be a multiple"),
         ({}, {"rollout.max_staleness": 1}, "no effect unless sampler is vllm"),
         (
             {},
@@ -43,6 +49,30 @@ def test_a_request_that_cannot_be_met_is_refused(
     with pytest.raises(InputError, match=message):
         thinkrl.train(config, overrides)
     assert not Path(config["train"]["output_dir"]).exists()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides", "message"),
+    [
+        ("llama", {"train.tensor_parallel": 4}, "the 2 of llama's query or KV heads.*: 1, 2"),
+        ("llama", {"train.context_parallel": 3}, "the 4 of llama's attention heads"),
+        ("llama", {"train.context_parallel": 4, "train.tensor_parallel": 2}, "is 8, which"),
+        ("llama", {"train.expert_parallel": 2}, "it has no experts"),
+        ("gpt2", {"train.tensor_parallel": 2}, "has no plan"),
+        ("mixtral", {"train.expert_parallel": 3}, "the 4 of mixtral's experts"),
+        ("mixtral", {"train.expert_parallel": 2, "peft.method": "lora"}, "with an adapter"),
+        ("llama", {"train.tensor_parallel": 2, "peft.method": "dora"}, "a dora adapter"),
+        ("llama", {"train.context_parallel": 2, "model.fast_path": False}, "needs the fast path"),
+        ("llama", {"train.context_parallel": 2, "peft.method": "p_tuning"}, "needs the fast path"),
+    ],
+)
+@pytest.mark.usefixtures("no_model_loading")
+def test_a_layout_that_does_not_suit_the_model_is_refused(
+    config, tmp_path, architecture, overrides, message
+):
+    config["model"]["name"] = str(tiny.save_model(tmp_path / "model", architecture))
+    (fault,) = thinkrl.check(config, overrides).faults
+    assert re.search(message, fault.text)
 
 
 def test_a_server_turns_the_correction_on_unless_the_user_chooses(config):

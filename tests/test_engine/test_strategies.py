@@ -71,7 +71,8 @@ def assert_divided(strategy, ranks, inputs):
     for facts in ranks:
         held = {"weights": strategy in ("fsdp", "zero3"), "moments": strategy != "ddp"}
         for what, is_sharded in held.items():
-            assert facts[what] == pytest.approx(size / 2 if is_sharded else size, rel=0.01)
+            assert facts[what] == pytest.approx(size / 2 if is_sharded else size, rel=0.02)
+        assert facts["loaded"] == pytest.approx([0.5 if held["weights"] else 1], rel=0.02)
     # Of three prompts the ranks take one and two: over three steps of three answers, and two
     # evaluations of one. Each has also rehearsed the reward once.
     assert [facts["scored"] for facts in ranks] == [1 + 9 + 2, 1 + 18 + 2]

@@ -1,6 +1,8 @@
 """Runs under a launcher: trains each run of a JSON file, and records what this rank held."""
 
+import gc
 import json
+import multiprocessing
 import os
 import platform
 import resource
@@ -12,11 +14,13 @@ from pathlib import Path
 import torch.distributed as dist
 
 import thinkrl
+import thinkrl.training.run
 from tests import tiny
 from thinkrl.data.loader import RowLoader
 from thinkrl.engine.base import Engine
 from thinkrl.models.kernels import fusing
 from thinkrl.models.kernels import onednn_linear as products
+from thinkrl.models.loading.source import ModelSource
 from thinkrl.training import job
 from thinkrl.training.trainer import Trainer
 
@@ -37,15 +41,6 @@ def shortness(steps):
 
 def only_one_group_varies(completion, prompt, **row):
     return tiny.share_of_digits(completion) if prompt == "0+1=" else 0.0
-
-
-def kills_the_last_rank(completion, **row):
-    scored.append(completion)
-    if len(scored) > 10 and dist.get_rank() == dist.get_world_size() - 1:
-        for writer in (t for t in threading.enumerate() if t.name == "thinkrl-checkpoint"):
-            writer.join()
-        os.kill(os.getpid(), signal.SIGKILL)
-    return tiny.share_of_digits(completion)
 
 
 def signals_the_last_rank(completions, trainer_state, **columns):
@@ -96,6 +91,21 @@ def local_size(tensor):
     return (tensor.to_local() if hasattr(tensor, "to_local") else tensor).numel()
 
 
+def load_and_measure(source, *args, load=ModelSource.load, **options):
+    model = load(source, *args, **options)
+    share = sum(map(local_size, model.parameters())) / model.num_parameters()
+    facts.setdefault("loaded", []).append(share)
+    return model
+
+
+def kills_the_last_rank(completions, trainer_state, **columns):
+    if trainer_state.global_step == 1 and dist.get_rank() == dist.get_world_size() - 1:
+        for writer in (t for t in threading.enumerate() if t.name == "thinkrl-checkpoint"):
+            writer.join()
+        os.kill(os.getpid(), signal.SIGKILL)
+    return [tiny.share_of_digits(completion) for completion in completions]
+
+
 def fit_and_measure(trainer, trackers, fit=Trainer.fit):
     fit(trainer, trackers)
     algorithm = trainer._algorithm
@@ -121,19 +131,39 @@ def train(run):
     return dict(facts)
 
 
-if __name__ == "__main__":
-    sys.modules["tests.test_engine.worker"] = sys.modules["__main__"]
-    Trainer.fit, RowLoader.take = fit_and_measure, take_unless_broken
-    Engine.backward = backward_unless_full
-    # So that tiny models take the paths of large ones.
-    fusing._LEAST_RECOMPUTED = products._LEAST_WEIGHTS = 0
-    products._prefers_onednn = lambda: platform.machine() == "x86_64"
-    plan = Path(sys.argv[1])
+def train_all(plan, **variables):
+    os.environ.update(variables)
     results = {}
     for name, run in json.loads(plan.read_text()).items():
         print(f"Starting {name}", file=sys.stderr, flush=True)
         results[name] = train(run)
-    plan.with_name(f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))
+        plan.with_name(f"rank{os.environ['RANK']}.json").write_text(json.dumps(results))
     # A thread of gloo that outlives the interpreter now and then aborts the process.
     job._disconnect()
     assert not any(ranks.messages() or ranks.background_messages() for ranks in joined)
+
+
+def fork_ranks(plan):
+    """Stand in for a launcher, under which each rank would spend seconds on its imports."""
+    start = multiprocessing.get_context("fork").Process
+    ranks = [
+        start(target=train_all, args=[plan], kwargs={"RANK": rank, "LOCAL_RANK": rank})
+        for rank in map(str, range(int(os.environ["WORLD_SIZE"])))
+    ]
+    for rank in ranks:
+        rank.start()
+    signal.signal(signal.SIGTERM, lambda *_: [rank.kill() for rank in ranks])
+    for rank in ranks:
+        rank.join()
+    sys.exit(any(rank.exitcode for rank in ranks))
+
+
+if __name__ == "__main__":
+    sys.modules["tests.test_engine.worker"] = sys.modules["__main__"]
+    Trainer.fit, RowLoader.take = fit_and_measure, take_unless_broken
+    Engine.backward, ModelSource.load = backward_unless_full, load_and_measure
+    # So that tiny models take the paths of large ones.
+    fusing._LEAST_RECOMPUTED = products._LEAST_WEIGHTS = 0
+    products._prefers_onednn = lambda: platform.machine() == "x86_64"
+    gc.set_threshold(100_000)
+    (train_all if "RANK" in os.environ else fork_ranks)(Path(sys.argv[1]))

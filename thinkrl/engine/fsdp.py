@@ -71,7 +71,7 @@ class FSDPEngine(ShardedEngine):
                 continue
             if not isinstance(gradient, DTensor):
                 # The ranks of a tensor axis each have all of it, unless it is a part.
-                is_copy = self.layout.tensor > 1 and weight not in sharding.partial
+                is_copy = self.layout.tensor > 1 and weight not in sharding.with_partial_gradient
                 whole.append(gradient.div_(self.layout.tensor) if is_copy else gradient)
             elif weight in sharding.averaged:
                 # Gloo lacks the reduction that would make FSDP sum it.
@@ -113,7 +113,7 @@ class FSDPEngine(ShardedEngine):
     def _placed_like(self, weight: Tensor, value: Tensor) -> Tensor:
         if not isinstance(weight, DTensor):
             return super()._placed_like(weight, value)
-        return sharded_like(weight, value).clone()
+        return sharded_like(weight, value)
 
 
 def _placements(tensor: Tensor) -> tuple[Any, ...]:

@@ -21,6 +21,9 @@ _DISPATCH = "ep_dispatch_experts"
 _PARTIAL = "replicated_with_grad_allreduce"
 # These give a head to several ranks if there are too few, which `check_layout` refuses.
 _SIMPLER = {"unit_colwise": "colwise", "unit_rowwise": "rowwise"}
+# FSDP and DTensor disagree on who holds which rows if those do not divide evenly. Layers of these
+# styles give every rank their whole output, so they can stay undivided, as for an odd vocabulary.
+_GATHERING = ("embedding_rowwise", "colwise_gather_output", "colwise_rep")
 # The factor of a LoRA adapter that lies on the divided side of its layer.
 _DIVIDED_FACTOR = {"colwise": "lora_B", "rowwise": "lora_A"}
 
@@ -42,6 +45,9 @@ def check_layout(skeleton: PreTrainedModel, layout: Layout) -> None:
             )
         for count in _head_counts(skeleton, plan):
             _check_divides("tensor_parallel", layout.tensor, count, f"{name}'s query or KV heads")
+        for key, weight in skeleton.named_parameters():
+            if plan.get(key) == "colwise":
+                _check_divides("tensor_parallel", layout.tensor, len(weight), f"the rows of {key}")
     if layout.context > 1:
         key = "context_parallel" if layout.tensor == 1 else "context_parallel x tensor_parallel"
         heads = skeleton.config.get_text_config().num_attention_heads
@@ -57,7 +63,7 @@ class ModelParallel:
 
     def __init__(self, model: PreTrainedModel, meshes: Meshes) -> None:
         self._model, self._meshes = model, meshes
-        layout = meshes.layout
+        check_layout(model, layout := meshes.layout)
         tensor_plan = _tensor_plan(model, layout) if layout.tensor > 1 else {}
         self._tensor_plan = {name: s for name, s in tensor_plan.items() if s != _PARTIAL}
         self._expert_plan = _expanded(model, model.ep_plan) if layout.expert > 1 else {}
@@ -108,6 +114,9 @@ def _tensor_plan(model: PreTrainedModel, layout: Layout) -> Plan:
     rules = {name: _SIMPLER.get(style, style) for name, style in model.tp_plan.items()}
     taken = tuple(model.ep_plan) if layout.expert > 1 else ()
     plan = _expanded(model, {n: style for n, style in rules.items() if not n.startswith(taken)})
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if plan.get(name) in _GATHERING and len(weight) % layout.tensor:
+            _take(plan, {name.rpartition(".")[0]})
     # A weight can be tied only if all who use it divide it.
     users: dict[Tensor, list[str]] = {}
     for name, weight in model.named_parameters(remove_duplicate=False):

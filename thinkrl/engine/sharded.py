@@ -51,6 +51,7 @@ class ShardedEngine(Engine):
             return
         dtype = getattr(replica, "compute_dtype", None) or torch.float32
         linear = _linear_weights(replica)
+        dtypes = {placeholder: placeholder.dtype for placeholder in replica.parameters()}
         left_out = _of_the_model(replica) if to_save else set()
         for name, placeholder in replica.named_parameters():
             weight, owner = (
@@ -68,8 +69,8 @@ class ShardedEngine(Engine):
         try:
             yield replica
         finally:
-            for placeholder in replica.parameters():
-                placeholder.data = placeholder.new_empty(0, device=self._device)
+            for placeholder, own_dtype in dtypes.items():
+                placeholder.data = torch.empty(0, dtype=own_dtype, device=self._device)
 
     def _whole_in(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return self.whole(weight).to(dtype)

@@ -1,13 +1,14 @@
 """Laying a policy out over the device meshes: its layers divided, and then sharded by FSDP2."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from thinkrl.engine.layout import Meshes
 from thinkrl.engine.model_parallel import ModelParallel
@@ -31,14 +32,14 @@ class Sharding:
 
     Attributes:
         averaged: For each of FSDP's weights, the ranks over which it averages the gradient.
-        partial: As in `ModelParallel`.
+        with_partial_gradient: See `ModelParallel.partial`.
         gathered_bytes: The most that the gathered weights and their gradients take in a pass.
     """
 
     meshes: Meshes
     device: torch.device
     averaged: dict[Tensor, int] = field(default_factory=dict)
-    partial: set[Tensor] = field(default_factory=set)
+    with_partial_gradient: set[Tensor] = field(default_factory=set)
     gathered_bytes: int = 0
 
     def shard(self, policy: Policy) -> None:
@@ -54,9 +55,12 @@ class Sharding:
         parallel = self._model_parallel(policy)
         if precision.param_dtype is not None:
             _keep_residual_precision(policy)
+        is_trained = any(weight.requires_grad for weight in policy.parameters())
+        # A frozen model's matrices are only ever gathered in the compute precision.
+        stored_dtype = None if is_trained else precision.param_dtype
         root, sizes = ShardingRoot([policy]), []
         for unit in (*reversed(sharded_layers(policy)), root):
-            self._make_whole(policy, unit, _small_weights(policy, parallel), precision.param_dtype)
+            self._make_whole(policy, unit, _small_weights(policy, parallel), stored_dtype)
             if parallel is not None:
                 parallel.divide(unit)
             small = _small_weights(policy, parallel)
@@ -70,11 +74,11 @@ class Sharding:
         policy.set_score_hook(root.__call__)
         if not any(weight in self.averaged for weight in policy.parameters()):
             raise ThinkRLError(f"FSDP was asked for, but sharded none of {type(policy).__name__}.")
-        if any(weight.requires_grad for weight in policy.parameters()):
+        if is_trained:
             copies = _ROOT_COPIES * sizes.pop() + _LAYER_COPIES * max(sizes, default=0)
             self.gathered_bytes += dtype.itemsize * copies
         if parallel is not None:
-            self.partial |= parallel.partial
+            self.with_partial_gradient |= parallel.partial
 
     def _model_parallel(self, policy: Policy) -> ModelParallel | None:
         layout = self.meshes.layout
@@ -89,15 +93,12 @@ class Sharding:
     def _make_whole(
         self, policy: Policy, unit: nn.Module, small: set[nn.Parameter], dtype: torch.dtype | None
     ) -> None:
-        """A frozen matrix is only ever used in the compute precision, so it is stored in that."""
+        """Gather a unit's weights onto the device, its matrices in `dtype` if that is given."""
         whole = {}
         for weight in self._unsharded(unit):
-            if weight in small and not isinstance(weight, DTensor):
-                continue
-            is_narrowed = dtype is not None and not weight.requires_grad and weight not in small
-            whole[weight] = whole_tensor(weight.to(dtype) if is_narrowed else weight).to(
-                self.device
-            )
+            if weight not in small or isinstance(weight, DTensor):
+                stored = weight.to(dtype) if dtype and weight not in small else weight
+                whole[weight] = whole_tensor(stored).to(self.device)
         replace_weights(policy, whole)
 
     def _unsharded(self, unit: nn.Module) -> list[nn.Parameter]:
@@ -107,7 +108,8 @@ class Sharding:
         return [weight for weight in unit.parameters() if weight not in taken]
 
     def _fully_shard(self, unit: nn.Module, mesh: DeviceMesh, **options: Any) -> None:
-        fully_shard(unit, mesh=mesh, reshard_after_forward=True, **options)
+        axis = partial(_sharded_axis, mesh.size())
+        fully_shard(unit, mesh=mesh, reshard_after_forward=True, shard_placement_fn=axis, **options)
         for weight in unit.parameters():
             if weight not in options["ignored_params"]:
                 self.averaged.setdefault(weight, mesh.size())
@@ -116,6 +118,12 @@ class Sharding:
 def local(tensor: Tensor) -> Tensor:
     """Return the part of a tensor that this rank holds."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def _sharded_axis(num_ranks: int, weight: nn.Parameter) -> Shard:
+    """With fewer experts than ranks, some ranks would hold them all. So their rows are cut."""
+    is_uneven_stack = weight.ndim == 3 and len(local(weight)) % num_ranks
+    return Shard(1 if is_uneven_stack and local(weight).shape[1] % num_ranks == 0 else 0)
 
 
 def _small_weights(policy: Policy, parallel: ModelParallel | None) -> set[nn.Parameter]:

@@ -101,7 +101,7 @@ class FunctionReward(Reward):
 
     def score(self, episodes: Sequence[Episode]) -> Sequence[Score]:
         """An exception fails the episodes of that call."""
-        lacks_ids = any(e.completion and not e.completion_ids for e in episodes)
+        lacks_ids = any(e.completion and not e.num_completion_tokens for e in episodes)
         if lacks_ids and "completion_ids" in self._function.required:
             failure = Failure("it takes completion_ids, but the completions have no tokens")
             return [failure] * len(episodes)
@@ -131,13 +131,14 @@ class FunctionReward(Reward):
             load(state)
 
     def _arguments(self, episode: Episode) -> dict[str, Any]:
+        names = self._function.names
         extras = {
-            "completion_ids": episode.completion_ids,
+            "completion_ids": episode.completion_ids if "completion_ids" in names else None,
             "truncated": episode.truncated,
             "turns": [dict(message) for message in episode.turns],
-            **_parts(episode),
+            **(_parts(episode) if names & _PARTS else {}),
         }
-        wanted = {name: value for name, value in extras.items() if name in self._function.names}
+        wanted = {name: value for name, value in extras.items() if name in names}
         return {**episode.task.row.columns, "completion": episode.completion, **wanted}
 
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from thinkrl.data.decoding import decode_array
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Task, Trace, answered
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.seeding import derive_seed
+from thinkrl.utils.tokenizer import decode
 
 Seeds = Sequence[Sequence[int]]
 """For each task, the seed of each of its episodes."""
@@ -58,7 +58,9 @@ class SingleTurnRollout(Rollout):
     ) -> Groups:
         work = list(zip(tasks, seeds, strict=True))
         requests = [
-            Request(t.prompt_ids, params, seed, images=t.images) for t, own in work for seed in own
+            Request(t.prompt_ids, params, seed, images=t.images, group=own[0])
+            for t, own in work
+            for seed in own
         ]
         traces = iter(sampler.sample(requests))
         return [[self.episode(task, next(traces), params) for _ in own] for task, own in work]
@@ -77,7 +79,7 @@ def completion_text(
     own = np.flatnonzero(trace.array("loss_mask"))
     # A denoised trace goes on after its stop token, which is the last one to be trained.
     end = own[-1] if trace.finish_reason == "stop_token" else None
-    text = decode_array(tokenizer, trace.array("token_ids")[own[0] : end])
+    text = decode(tokenizer, trace.array("token_ids")[own[0] : end].tolist())
     # The last token may run on past the stop string. It is trained whole, but not shown.
     ends = [text.index(stop) + len(stop) for stop in params.stop if stop in text]
     return text[: min(ends, default=len(text))]

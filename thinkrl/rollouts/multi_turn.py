@@ -169,7 +169,7 @@ class _EpisodeState:
         room = min(self.tokens_left, self.context_length - len(self.prompt.token_ids))
         params = self.params.model_copy(update={"max_new_tokens": int(room)})
         seed = derive_seed(self.seed, self.num_turns) if self.num_turns else self.seed
-        return Request(self.prompt.token_ids, params, seed)
+        return Request(self.prompt.token_ids, params, seed, group=self.group_seed)
 
     def add_turn(self, sampled: Trace) -> None:
         so_far = self.traces[-1].token_ids

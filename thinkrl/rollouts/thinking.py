@@ -59,7 +59,8 @@ class BudgetedSampler:
         prompt = thought.token_ids + self._interruption(request, thought)
         room = request.params.max_new_tokens - (len(prompt) - len(request.prompt_ids))
         seed = derive_seed(request.seed, "answer")
-        return _limited(Request(prompt, request.params, seed), room) if room > 0 else None
+        later = Request(prompt, request.params, seed, group=request.group)
+        return _limited(later, room) if room > 0 else None
 
     def _interruption(self, request: Request, trace: Trace) -> tuple[int, ...]:
         written = decode(self.tokenizer, trace.completion_ids)

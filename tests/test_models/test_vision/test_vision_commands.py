@@ -2,6 +2,8 @@
 
 import json
 import math
+import os
+from itertools import product
 from pathlib import Path
 
 import datasets
@@ -181,38 +183,42 @@ def test_a_reward_model_is_refused_as_it_would_not_see_the_images(run, no_model_
         train(run("reward_model"))
 
 
-@pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
 @pytest.mark.parametrize("asker", ["config", "launcher"])
-def test_sharding_is_refused_as_a_rank_without_images_would_hang_it(
-    run, no_model_loading, monkeypatch, strategy, asker
+def test_deepspeed_is_refused_as_a_rank_without_images_would_hang_it(
+    run, no_model_loading, monkeypatch, asker
 ):
-    monkeypatch.setattr(Job, "join", lambda config: Job(ALONE, strategy))
-    with pytest.raises(thinkrl.InputError, match=f"={strategy} .* skip passes of the vision tower"):
-        train(run("grpo"), **{"train.distributed": strategy if asker == "config" else "auto"})
+    monkeypatch.setattr(Job, "join", lambda config: Job(ALONE, "deepspeed"))
+    with pytest.raises(thinkrl.InputError, match=r"=deepspeed .* skip passes of the vision tower"):
+        train(run("grpo"), **{"train.distributed": "deepspeed" if asker == "config" else "auto"})
 
 
-def test_one_process_finds_that_sharding_would_be_refused(run, no_model_loading):
-    (fault,) = thinkrl.check(run("grpo"), {"train.distributed": "fsdp"}).faults
-    assert "skip passes of the vision tower" in fault.text
+def test_one_process_finds_that_dividing_the_layers_would_be_refused(run, no_model_loading):
+    (fault,) = thinkrl.check(run("grpo"), {"train.tensor_parallel": 2}).faults
+    assert "can be sharded, but not divided" in fault.text
 
 
-@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.integration
-def test_a_rank_without_images_keeps_up_with_a_trained_tower(run, tmp_path):
+def test_a_rank_without_images_keeps_up(run, tmp_path, subtests):
     """Of each step's two prompts, the first rank gets the one without an image."""
-    config = run("grpo", steps=1, tower="trained")
-    config["algorithm"]["adam_eps"], config["rollout"]["prompts_per_step"] = 1e-3, 2
-    train(config)
-    runs = {
-        strategy: {
-            "config": config,
-            "overrides": {"train.distributed": strategy, "train.output_dir": tmp_path / strategy},
-            "resume": False,
-        }
-        for strategy in ("ddp", "fsdp")
-    }
-    for facts in jobs.run_plan(tmp_path, runs):
-        assert facts["ddp"]["processes"] == 2
-        assert "skip passes of the vision tower" in facts["fsdp"]["error"]
-    jobs.assert_same_run(tmp_path / "ddp", tmp_path / "run")
+    # Gemma 3 takes the plain path, which runs the layers once for each row with an image.
+    cases = [("grpo", "llava", "trained", "fsdp"), ("grpo", "gemma3", "frozen", "fsdp")]
+    if os.environ.get("THINKRL_TEST_ALL"):
+        sizes = ("grpo", "dpo"), ("llava", "idefics3", "gemma3"), ("trained", "frozen")
+        cases = list(product(*sizes, ("ddp", "fsdp")))
+    runs = {}
+    for algorithm, kind, tower, strategy in cases:
+        config = run(algorithm, kind, steps=1, tower=tower)
+        config["algorithm"]["adam_eps"] = 1e-3
+        config.get("rollout", {})["prompts_per_step"] = 2
+        name = f"{algorithm}-{kind}-{tower}-{strategy}"
+        train(config, **{"train.output_dir": tmp_path / f"{name}-alone"})
+        overrides = {"train.distributed": strategy, "train.output_dir": tmp_path / name}
+        runs[name] = {"config": config, "overrides": overrides, "resume": False}
+
+    ranks = jobs.run_plan(tmp_path, runs)
+
+    for name in runs:
+        with subtests.test(name):
+            assert [facts[name].get("error") for facts in ranks] == [None, None]
+            jobs.assert_same_run(tmp_path / name, tmp_path / f"{name}-alone")

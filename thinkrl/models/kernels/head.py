@@ -1,6 +1,5 @@
 """Log-probs and entropies from hidden states, without ever holding `[tokens, vocabulary]`."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -73,7 +72,7 @@ def chunked_logprobs(
     bias: Tensor = head.bias
     if isinstance(weight, DTensor):
         mesh = weight.device_mesh
-        first = mesh.get_local_rank() * math.ceil(len(weight) / mesh.size())
+        first = mesh.get_local_rank() * len(weight) // mesh.size()
         slicing = slicing._replace(first=first, mesh=mesh)
         weight, bias = (t.to_local() if isinstance(t, DTensor) else t for t in (weight, bias))
     logprobs, entropy = _ChunkedHead.apply(  # type: ignore[no-untyped-call]

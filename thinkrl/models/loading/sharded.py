@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
@@ -69,8 +69,24 @@ def whole_tensor(tensor: Tensor) -> Tensor:
 
 
 def sharded_like(weight: DTensor, value: Tensor) -> DTensor:
-    """Return this rank's slice of a value that every rank has. Nothing is sent."""
-    return distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
+    """Return a copy of this rank's slice of a value that every rank has. Nothing is sent.
+
+    Only the indices are distributed, so the rest of a value that is mapped from a file is not read.
+    """
+    mesh, dims = weight.device_mesh, [getattr(p, "dim", None) for p in weight.placements]
+    own = value
+    for dim in {*dims} - {None}:
+        along = [
+            p if d == dim else Replicate() for p, d in zip(weight.placements, dims, strict=True)
+        ]
+        shape = [-1 if d == dim else 1 for d in range(value.ndim)]
+        indices = torch.arange(value.shape[dim]).view(shape)
+        indices = distribute_tensor(indices, mesh, along, src_data_rank=None).to_local()
+        own = own.index_select(dim, indices.flatten().to(own.device))
+    own = own.to(weight.device, weight.dtype, copy=own is value)
+    return DTensor.from_local(
+        own, mesh, weight.placements, shape=weight.shape, stride=weight.stride()
+    )
 
 
 def gather_weights(model: nn.Module, weights: Iterable[Tensor], device: torch.device) -> None:
@@ -138,7 +154,7 @@ class _GatheringOnUse(TorchFunctionMode):
         if kinds != {True, False}:
             return func(*args, **kwargs)
         if func is Tensor.copy_ and isinstance(args[0], DTensor):
-            return args[0].copy_(sharded_like(args[0], args[1].to(args[0].dtype)))
+            return args[0].copy_(sharded_like(args[0], args[1]))
         args, kwargs = tree_map_only(DTensor, whole_tensor, (args, kwargs))
         return func(*args, **kwargs)
 

@@ -5,6 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -248,13 +249,7 @@ class TransformerPolicy(Policy):
         with self.running(is_sampling=False):
             if self.is_fast_for(_longest(batch)):
                 tree = PrefixTree.build(batch.token_arrays(), self.device)
-                mixing = TokenMixing(TreeAttention(tree, self.precision), TreeRecurrence(tree))
-                within_budget = self._within_budget(len(tree.token_ids), _MOST_OF_THE_BUDGET)
-                context, length = self.context_parallel, len(tree.token_ids)
-                inputs = context.own(tree.token_ids), context.own(tree.positions)
-                with within_budget, self.mixture.scoring(batch, tree, context):
-                    hidden = self.hidden_states(*inputs, context.mixing(mixing, length))
-                per_token = self._score_packed(batch, tree, context.gather(hidden, length), want)
+                per_token = self._score_packed(batch, tree, self._run_tree(batch, tree), want)
             else:
                 with (
                     self._within_budget(self._plain_tokens(batch)),
@@ -350,6 +345,20 @@ class TransformerPolicy(Policy):
                 # Inside a layer, checkpointing decides what is saved. So these are the inputs.
                 stack.enter_context(torch.autograd.graph.save_on_cpu())
             yield
+
+    def _run_tree(self, batch: Batch, tree: PrefixTree) -> Tensor:
+        """Return `[N, hidden]` for the nodes of a batch's tree."""
+        context, length = self.context_parallel, len(tree.token_ids)
+        # Finding the segments takes a while, and most models have no recurrent layer.
+        recurrence = cache(partial(TreeRecurrence, tree))
+        mixing = TokenMixing(TreeAttention(tree, self.precision), lambda *x: recurrence()(*x))
+        inputs = context.own(tree.token_ids), context.own(tree.positions)
+        with (
+            self._within_budget(length, _MOST_OF_THE_BUDGET),
+            self.mixture.scoring(batch, tree, context),
+        ):
+            hidden = self.hidden_states(*inputs, context.mixing(mixing, length))
+        return context.gather(hidden, length)
 
     def _run_trunk(self, token_ids: Tensor, positions: Tensor) -> Tensor:
         output = self.transformer.base_model(

@@ -173,7 +173,7 @@ class RolloutSource(BatchSource):
             loader.load_state_dict(latest)
         seed = derive_seed(self._train.seed, "rollout", step, refill)
         # Stored episodes are not used if the prompts, or the way to sample them, have changed.
-        free_keys = {"vllm", "max_concurrent", "max_cache_gb"}
+        free_keys = {"vllm", "max_concurrent", "max_cache_gb", "router_replay"}
         way = config.model_dump(mode="json", exclude=free_keys, fallback=_kind)
         fingerprint = derive_seed(seed, json.dumps([way, [task.prompt_ids for task in tasks]]))
         stored: Future[Groups] | None = None

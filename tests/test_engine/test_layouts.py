@@ -1,0 +1,108 @@
+"""Ranks that divide the layers, the experts or the tokens make the run that one process makes."""
+
+import os
+import re
+from functools import cache
+from itertools import product
+
+import pytest
+from transformers import AutoModelForSequenceClassification
+
+from tests import tiny
+from tests.test_engine import jobs
+from tests.test_engine.cases import cut_back_to_first_step, make_run, train_alone
+from tests.test_models.test_experts.mixtures import ASKING, save_mixture
+
+pytestmark = [pytest.mark.integration, pytest.mark.slow]
+
+KEYS = {"t": "tensor_parallel", "e": "expert_parallel", "c": "context_parallel", "r": "replicas"}
+# A layout is written as its sizes: t2e4. FSDP takes the ranks that they leave.
+LAYOUTS = {
+    2: {"dense": "t2 c2 r2", "mixture": "t2 e2 c2 t2e2", "hybrid": "t2 c2"},
+    4: {
+        "dense": "t1 t2 c2 c4 t2c2 r2",
+        "mixture": "t2 e2 e4 c2 t2e4 c2e2",
+        "hybrid": "t1 t2 c2",
+    },
+}
+USUAL = {
+    2: [("grpo_lora", "dense", "t2"), ("dpo", "hybrid", "c2"), ("ppo", "mixture", "t2e2")],
+    4: [("grpo", "mixture", "c2e2"), ("dpo", "dense", "t2")],
+}
+
+
+@cache
+def model_of(inputs, kind):
+    """The dense one ties its head, and has norms over each head. No vocabulary divides by 4."""
+    if kind == "mixture":
+        return save_mixture(inputs / kind, "qwen3_moe", initializer_range=0.1, **ASKING)
+    sizes = {
+        "vocab_size": tiny.VOCAB_SIZE + (1 if kind == "hybrid" else 2),
+        "initializer_range": 0.1,
+    }
+    if kind == "hybrid":
+        return tiny.save_model(inputs / kind, "qwen3_5_text", **sizes)
+    if kind == "rater":
+        sizes |= {"auto_class": AutoModelForSequenceClassification, "num_labels": 1}
+    return tiny.save_model(inputs / kind, "qwen3", tie_word_embeddings=True, **sizes)
+
+
+def run_of(inputs, folder, case, kind, layout="", **changes):
+    train = {f"train.{KEYS[key]}": int(size) for key, size in re.findall(r"(\w)(\d)", layout)}
+    train |= {"train.steps": 2, "train.distributed": "fsdp" if layout else "auto"}
+    if case == "grpo":
+        changes["algorithm.entropy_coef"] = 0.1
+    if case == "ppo":
+        rater = model_of(inputs, "rater")
+        changes["rewards"] = [
+            {"name": "reward_model", "model": rater},
+            "tests.tiny:share_of_digits",
+        ]
+    if kind == "mixture":
+        train["train.activation_checkpointing"] = True
+    model = {"model.name": str(model_of(inputs, kind))}
+    return make_run(inputs, case, folder, **model, **train, **changes)
+
+
+@pytest.fixture(scope="module")
+def expected(inputs, tmp_path_factory):
+    @cache
+    def folder_of(case, kind):
+        train_alone(run_of(inputs, folder := tmp_path_factory.mktemp(case), case, kind))
+        return folder
+
+    return folder_of
+
+
+@pytest.mark.parametrize("processes", [2, 4])
+def test_each_layout_makes_the_run_of_one_process(processes, inputs, expected, tmp_path, subtests):
+    wanted = USUAL[processes]
+    if os.environ.get("THINKRL_TEST_ALL"):
+        wanted = wanted + [
+            (case, kind, layout)
+            for case, (kind, layouts) in product(("grpo", "ppo", "dpo"), LAYOUTS[processes].items())
+            for layout in layouts.split()
+        ]
+    runs = {"-".join(parts): run_of(inputs, tmp_path / "-".join(parts), *parts) for parts in wanted}
+    killer = {
+        "rewards": [{"name": f"{jobs.WORKER}:kills_the_last_rank", "label": "share_of_digits"}]
+    }
+    last = "r2t2" if processes == 4 else "c2"
+    killed = run_of(inputs, tmp_path / "killed", "grpo", "dense", last, **killer)
+
+    ranks = jobs.run_plan(tmp_path, {**runs, "killed": killed}, processes, expected_status=1)
+
+    for name in runs:
+        with subtests.test(name):
+            assert [facts[name].get("error") for facts in ranks] == [None] * processes
+            # Vectors and routers stay whole.
+            assert max(max(facts[name]["loaded"]) for facts in ranks) < 1.1 / processes + 0.02
+            jobs.assert_same_run(tmp_path / name, expected(*name.split("-")[:2]))
+    assert "Another rank died or fell silent while scoring" in ranks[0]["killed"]["error"]
+    resumed = cut_back_to_first_step(tmp_path / "killed", tmp_path / "resumed")
+    if processes == 4:
+        run = run_of(inputs, resumed, "grpo", "dense", "c2", resume=True)
+        assert "error" not in jobs.run_plan(tmp_path, {"resumed": run})[0]["resumed"]
+    else:
+        train_alone(run_of(inputs, resumed, "grpo", "dense", resume=True))
+    jobs.assert_same_run(resumed, expected("grpo", "dense"))
