@@ -1,4 +1,4 @@
-"""Plans each paper recipe on the hardware that its header names, or the layouts of the manual.
+"""Plans each recipe for GPUs on the hardware that its header names, or the layouts of the manual.
 
     python benchmarks/plan_recipes.py [NAME ...]
     python benchmarks/plan_recipes.py --layouts
@@ -17,10 +17,12 @@ import yaml
 from transformers import AutoConfig, AutoTokenizer
 
 import thinkrl
+import thinkrl.models.diffusion.architectures
 
 RECIPES = Path(__file__).parents[1] / "configs" / "recipes"
 _KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 _QWEN_7B = ("qwen2", 3584, 18944, 28, 28, 4, 152064)
+_DREAM = ("Dream", *_QWEN_7B[1:], 131072, {"mask_token_id": 151666})
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 # The type, the `_KEYS`, the vocabulary, the context, and anything else.
 MODELS: dict[str, tuple[Any, ...]] = {
@@ -33,6 +35,8 @@ MODELS: dict[str, tuple[Any, ...]] = {
         *("qwen3_moe", 2048, 6144, 48, 32, 4, 151936, 40960),
         {"head_dim": 128, **_EXPERTS},
     ),
+    "Dream-org/Dream-v0-Instruct-7B": _DREAM,
+    "runs/diffusion_code_sft/model": (*_DREAM[:-1], {**_DREAM[-1], "rank_margin": 0.5}),
     "deepseek-ai/deepseek-math-7b-instruct": ("llama", 4096, 11008, 30, 32, 32, 102400, 4096, {}),
     "mistralai/Mistral-7B-v0.1": ("mistral", 4096, 14336, 32, 32, 8, 32000, 32768, {}),
 }
@@ -63,14 +67,14 @@ def save_config(name: str, folder: Path, **changes: Any) -> str:
 def plan_recipe(path: Path, scratch: Path) -> bool:
     """Plan a recipe. A reward model that it names is taken to have the policy's size."""
     text = path.read_text(encoding="utf-8")
-    gpus, memory = map(int, re.findall(r"--gpus (\d+) --gpu-memory (\d+)", text)[0])
+    gpus, memory, overrides = re.findall(r"--gpus (\d+) --gpu-memory (\d+)(.*)", text)[0]
     name = yaml.safe_load(text)["model"]["name"]
     rater = scratch / "reward_model"
     save_config(name, rater, architectures=["ForSequenceClassification"], num_labels=1)
     AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(rater)
     config = yaml.safe_load(text.replace("runs/reward_model/model", str(rater)))
     config["model"]["name"] = save_config(name, scratch / "policy")
-    return show(path.stem, config, gpus, memory)
+    return show(path.stem, thinkrl.load_config(config, overrides.split()), int(gpus), int(memory))
 
 
 def plan_layout(name: str, gpus: int, tokens: int, layout: dict[str, int], scratch: Path) -> bool:
@@ -87,7 +91,7 @@ def plan_layout(name: str, gpus: int, tokens: int, layout: dict[str, int], scrat
     return show(f"{name}, {tokens:,} tokens, {layout}", config, gpus, 80)
 
 
-def show(label: str, config: dict[str, Any], gpus: int, memory: int) -> bool:
+def show(label: str, config: Any, gpus: int, memory: int) -> bool:
     """Print one line of a plan, and return whether the run fits."""
     started = time.perf_counter()
     plan = thinkrl.plan(config, gpus=gpus, gpu_memory=memory)
@@ -112,7 +116,7 @@ def main() -> int:
         if options.layouts:
             results = [plan_layout(*row, Path(folder)) for row in LAYOUTS]
         else:
-            paths = paths or sorted(RECIPES.glob("*_paper.yaml"))
+            paths = paths or [p for p in sorted(RECIPES.iterdir()) if b"--gpus" in p.read_bytes()]
             results = [plan_recipe(path, Path(folder)) for path in paths]
     return int(not all(results))
 

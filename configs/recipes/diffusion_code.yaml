@@ -1,5 +1,6 @@
-# TraceRL with depth-guided decoding, after diffusion_code_sft. It needs a GPU, and has not been run
-# at this size. Rows hold a slow `baseline` and its `tests`.
+# TraceRL with depth-guided decoding, after diffusion_code_sft. It has not been run at this size.
+# Rows hold a slow `baseline` and its `tests`. It needs FSDP on 4 cards of 80 GB. To simulate that:
+#   thinkrl plan --config diffusion_code.yaml --gpus 4 --gpu-memory 80 train.distributed=fsdp
 
 model:
   name: runs/diffusion_code_sft/model

@@ -1,8 +1,10 @@
-# Structure-aware SFT for making programs faster. It needs a GPU and the extra `tree-sitter`, and
+# Structure-aware SFT for making programs faster. It needs the extra `tree-sitter`, and
 # has not been run on this checkpoint. Rows hold a slow `baseline` and a fast `completion`.
 # Run it once as it is, for the rank head alone, and then again to train everything:
 #   model.name=runs/diffusion_code_head/model algorithm.masking.rank_head=joint
 #   train.output_dir=runs/diffusion_code_sft
+# That needs FSDP on 4 cards of 80 GB. To simulate it:
+#   thinkrl plan --config diffusion_code_sft.yaml --gpus 4 --gpu-memory 80 train.distributed=fsdp
 
 model:
   name: Dream-org/Dream-v0-Instruct-7B

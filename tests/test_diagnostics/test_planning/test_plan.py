@@ -70,6 +70,10 @@ def test_sizes_follow_the_arithmetic_of_a_large_model(tmp_path):
             make_config(model, "sft", train={"max_length": 16, "distributed": "fsdp"}),
             card | {"gpus": 8},
         ),
+        "divided": (
+            make_config(model, "sft", train={"max_length": 16, "tensor_parallel": 2}),
+            card | {"gpus": 8},
+        ),
         "lora": (make_config(model, peft=lora), card),
         "scored": (make_config(model, peft=lora) | scored, card),
         "long": (make_config(model, peft=lora, rollout=long | {"max_cache_gb": 10}), card),
@@ -86,6 +90,11 @@ def test_sizes_follow_the_arithmetic_of_a_large_model(tmp_path):
     assert usage["full"]["sampling"] == usage["served"]["sampling"] == 0
     assert usage["full"]["disk"] > 12 * WEIGHTS
     assert 2 * WEIGHTS < usage["sharded"]["updating"] < 10 * WEIGHTS
+    # Each rank gathers half as much.
+    gathered = {name: usage[name]["updating"] - 2 * WEIGHTS for name in ("sharded", "divided")}
+    assert gathered["divided"] == pytest.approx(gathered["sharded"] / 2, rel=0.2)
+    # The host holds only its share of a checkpoint.
+    assert usage["sharded"]["host"] == pytest.approx(12 * WEIGHTS, rel=0.01)
     assert 2 * WEIGHTS < usage["lora"]["sampling"] < 2.2 * WEIGHTS
     grown = {name: own["sampling"] - usage["lora"]["sampling"] for name, own in usage.items()}
     assert grown["scored"] == pytest.approx(2 * (WEIGHTS - VOCAB * WIDTH), rel=0.01)

@@ -44,7 +44,7 @@ def _harmless(config: Config) -> Iterator[str]:
 
 
 def _fewer_bytes_a_weight(config: Config, gpus: int) -> Iterator[Overrides]:
-    is_sharded, method = config.train.distributed == "fsdp", config.peft and config.peft.method
+    is_sharded, method = config.train.strategy == "fsdp", config.peft and config.peft.method
     if gpus > 1 and not is_sharded:
         yield ("train.distributed=fsdp",)
     if method is None and config.optimizer.name in ("adamw", "adamw_8bit"):

@@ -9,11 +9,11 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from thinkrl.algorithms.base import Algorithm
-from thinkrl.data.batch import Batch
 from thinkrl.diagnostics.disk import run_folder_bytes
 from thinkrl.diagnostics.planning.batches import StepShape, made_up_batch
 from thinkrl.diagnostics.planning.ranks import simulated_ranks
@@ -29,6 +29,7 @@ from thinkrl.models.loading.devices import auto_device
 from thinkrl.models.loading.pretrained_config import stand_in_weights
 from thinkrl.models.loading.source import ModelSource, noting_opened_models
 from thinkrl.models.policies.budget import Workload
+from thinkrl.models.policies.transformer import TransformerPolicy
 from thinkrl.peft.adapters import usable_length
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.sampling.colocated import check_sharing
@@ -44,8 +45,8 @@ _PROCESSES_PER_NODE = 8
 _VALUES_IN_PROBES = 2**24
 _VALUES_IN_PASSES = 2**16
 _SMALLEST_PLACEHOLDER = 2**14
-# A column is there in the sampled batch, in its weighted rows, and in what is derived from it.
-_COPIES_OF_A_COLUMN = 3
+# An id, a mask, a log-prob and about four letters of text.
+_BYTES_PER_SAMPLED_TOKEN = 13
 
 
 def rehearse(
@@ -114,6 +115,7 @@ class _Rehearsal:
         saved = sum(algorithm.engine.saved_bytes()) if config.train.save_every else 0
         # A checkpoint is written from a copy on the host, of which each process holds a share.
         own = max(self._host.peak, self._host.live + saved // self._job.ranks.count)
+        own += self._episode_bytes(algorithm)
         return Usage(
             self._overrides,
             fits=max(peak, updating) <= self._hardware.available,
@@ -154,9 +156,22 @@ class _Rehearsal:
         # The optimiser's state is there from the second update on.
         short = shape._replace(prompt_length=2, completion_length=2)
         algorithm.training_step(made_up_batch(config, short, 2 * num_ranks, vocab_size))
-        batch = algorithm.prepare(made_up_batch(config, shape, num_rows, vocab_size))
-        algorithm.training_step(batch)
-        return _COPIES_OF_A_COLUMN * _bytes_per_row(batch) * (shape.num_rows - num_rows)
+        sampled = made_up_batch(config, shape, num_rows, vocab_size)
+        algorithm.training_step(batch := algorithm.prepare(sampled))
+        # The sampled columns stay on the host until their pass.
+        added = sum(batch[name].nbytes for name in batch if name not in sampled)
+        return added // num_rows * (shape.num_rows - num_rows)
+
+    def _episode_bytes(self, algorithm: Algorithm[Any]) -> int:
+        """Return what a step's episodes take in each process, with the copy that it is sent."""
+        per_token, policy = _BYTES_PER_SAMPLED_TOKEN, algorithm.policy
+        is_replayed = self._config.is_online and self._config.rollout.router_replay
+        if is_replayed and isinstance(policy, TransformerPolicy):
+            replay, text = policy.mixture.replay, self._model.architecture.get_text_config()
+            choices = len(replay.layers) * (getattr(text, "num_experts_per_tok", None) or 1)
+            per_token += choices * np.dtype(replay.dtype).itemsize
+        copies = 2 if self._job.ranks.count > 1 else 1
+        return copies * per_token * self._shape.num_rows * self._shape.length
 
     def _notes(self, algorithm: Algorithm[Any]) -> Iterator[str]:
         shape, budget = self._shape, algorithm.memory_budget
@@ -207,7 +222,3 @@ def _placeholders(model: nn.Module) -> dict[str, Tensor]:
             else torch.ones_like(tensor, device="cpu", requires_grad=False)
         )
     return {name: made[tensor] for name, tensor in tensors.items()}
-
-
-def _bytes_per_row(batch: Batch) -> int:
-    return sum(column.nbytes for column in batch.values()) // batch.num_rows
