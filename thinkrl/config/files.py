@@ -22,7 +22,7 @@ Overrides = Sequence[str] | Mapping[str, Any]
 # The key that a section's plain text stands for.
 _SHORT_FORMS = {
     **dict.fromkeys(("model", "algorithm", "step_scorer", "rollout.environment"), "name"),
-    **dict.fromkeys(("optimizer", "rollout.method"), "name"),
+    **dict.fromkeys(("optimizer", "rollout.method", "rollout.agent"), "name"),
     **dict.fromkeys(("data.train", "data.eval"), "path"),
 }
 

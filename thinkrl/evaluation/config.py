@@ -49,6 +49,6 @@ class EvalConfig(CommandConfig):
             self.data.reject_unused("with a chat server", "examples")
             if self.data.chat is False:
                 raise ValueError("data.chat is false, but a chat server takes only messages.")
-            if self.rollout.environment is not None:
-                raise ValueError("rollout.environment needs a model's tokens. Use --model.")
+            if key := self.rollout.turn_taker:
+                raise ValueError(f"{key} needs a model's tokens. Use --model.")
         return self

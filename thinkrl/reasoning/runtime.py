@@ -66,8 +66,8 @@ class ReasoningConfig(CommandConfig):
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
         self.rollout.reject_unused("in a search, which takes the rollout's place", "method")
-        if self.rollout.environment is not None:
-            raise ValueError("rollout.environment is for training. A search's rules are 'problem'.")
+        if key := self.rollout.turn_taker:
+            raise ValueError(f"{key} is for training. A search's rules are 'problem'.")
         return self
 
 

@@ -6,6 +6,7 @@ ENVIRONMENT_REGISTRY = Registry(
     "environment",
     {
         "calculator": "thinkrl.environments.tools:CalculatorEnvironment",
+        "openenv": "thinkrl.environments.openenv:OpenEnvEnvironment",
         "python": "thinkrl.environments.tools:PythonEnvironment",
         "tools": "thinkrl.environments.tools:ToolEnvironment",
     },

@@ -63,12 +63,24 @@ class UserFunction:
             results = [self._call(arguments, within) for arguments in calls]
         return self._await_all(results) if any(map(inspect.isawaitable, results)) else results
 
+    def takes(self, name: str) -> bool:
+        """Return whether the function is given an argument of this name."""
+        return self._takes_all or name in self.names
+
+    def bound(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+        """Return the function with those of the arguments that it takes, and the options."""
+        accepted = {name: value for name, value in arguments.items() if self.takes(name)}
+        return partial(self._function, **{**accepted, **self._options})
+
+    def describe(self, error: BaseException) -> str:
+        """Describe what a call has raised, with the line of the function's file."""
+        return describe_exception(error, self._source_file)
+
     def _call(self, arguments: Mapping[str, Any], within: Caller) -> Any:
-        accepted = {k: v for k, v in arguments.items() if self._takes_all or k in self.names}
         try:
-            return within(partial(self._function, **{**accepted, **self._options}))
+            return within(self.bound(arguments))
         except USER_ERRORS as error:
-            return Failure(describe_exception(error, self._source_file))
+            return Failure(self.describe(error))
 
     def _await_all(self, results: Sequence[Any]) -> list[Any]:
         """The deadline starts anew whenever a call returns, as calls may queue for a server."""
@@ -79,7 +91,7 @@ class UserFunction:
             try:
                 finished[index] = await result if inspect.isawaitable(result) else result
             except USER_ERRORS as error:
-                finished[index] = Failure(describe_exception(error, self._source_file))
+                finished[index] = Failure(self.describe(error))
             returns.release()
 
         async def finish_all() -> None:

@@ -8,10 +8,12 @@ from thinkrl.rewards.base import Failure, Reward, Score
 
 
 class EnvironmentReward(Reward):
-    """The sum of the rewards that the environment's steps gave, or 0 if none gave any."""
+    """The sum of the rewards that the environment's steps gave, or an agent's number."""
 
     def score(self, episodes: Sequence[Episode]) -> list[Score]:
-        missing = Failure("the episode was not run with a rollout.environment")
+        missing = Failure(
+            "the episode had neither a rollout.environment nor an agent that gave a number"
+        )
         return [missing if e.environment_reward is None else e.environment_reward for e in episodes]
 
 

@@ -40,6 +40,12 @@ class Rollout(ABC):
     ) -> Groups:
         """Return a group for each task, in order: an unscored episode for each of its seeds."""
 
+    def check(self, task: Task) -> None:  # noqa: B027
+        """Raise an `InputError` if the task could not be run. Runs before the model loads.
+
+        :meta private:
+        """
+
     def episode(self, task: Task, trace: Trace, params: SamplingParams) -> Episode:
         """Return the episode of one completion. Its calls of a row's tools are parsed, not run."""
         episode = answered(task, text := completion_text(self.tokenizer, trace, params), trace)
@@ -69,6 +75,11 @@ class SingleTurnRollout(Rollout):
 def episode_seeds(seed: int, num_tasks: int, group_size: int) -> list[list[int]]:
     """Derive each episode's seed from its place, so that it does not matter which rank runs it."""
     return [[derive_seed(seed, task, i) for i in range(group_size)] for task in range(num_tasks)]
+
+
+def turn_seed(seed: int, prompt_ids: Sequence[int], repeat: int = 0) -> int:
+    """Derive a turn's seed from its episode's and its prompt, as turns may come in any order."""
+    return derive_seed(seed, prompt_ids, repeat)
 
 
 def completion_text(

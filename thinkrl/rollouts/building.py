@@ -27,16 +27,19 @@ def build_rollout(
 ) -> Rollout:
     """Return the rollout that every command samples with. Its `renderer` makes its tasks."""
     environment, tools = config.environment, None
-    if environment is not None:
+    if config.turn_taker:
         if data.chat is False:
-            raise InputError("data.chat is false, but an environment's turns are chat. Remove it.")
-        data, tools = data.model_copy(update={"chat": True}), environment.read_tools()
+            raise InputError(f"data.chat is false, but {config.turn_taker} needs chat. Remove it.")
+        data = data.model_copy(update={"chat": True})
+        tools = environment.read_tools() if environment else ()
     renderer = PromptRenderer(
         tokenizer, data, context_length, config.max_new_tokens, processor, tools
     )
     rollout: Rollout
     if config.method is not None:
         rollout = _CheckedRollout(renderer, config.method)
+    elif config.agent is not None:
+        rollout = ROLLOUT_REGISTRY["agent"](renderer, config.agent, config.max_turns)
     elif environment is not None:
         rollout = ROLLOUT_REGISTRY["multi_turn"](
             renderer, environment, config.max_turns, deterministic=config.deterministic

@@ -8,11 +8,13 @@ from thinkrl.config.components import ComponentConfig
 from thinkrl.environments.base import EnvironmentConfig
 from thinkrl.integration.vllm_client import VLLMConfig
 from thinkrl.models.compatibility import Asked, asked_if
+from thinkrl.rollouts.agents.config import AgentConfig
 from thinkrl.rollouts.base import Rollout
 from thinkrl.sampling.sampler import SamplingParams
 
 # The built-in rollouts that take their settings from a key of their own.
 _CHOSEN_BY = {
+    "agent": "agent",
     "multi_turn": "environment",
     "tree": "tree_width",
     "thinking_budget": "thinking_budget",
@@ -40,8 +42,10 @@ class RolloutConfig(SamplingParams):
     """A rollout of your own, which turns tasks into episodes in place of the built-in one."""
     environment: EnvironmentConfig | None = None
     """What the model takes turns with. Without one, it writes one completion."""
+    agent: AgentConfig | None = Field(default=None, exclude_if=lambda own: own is None)
+    """An agent of your own, which calls the model through OpenAI's chat API."""
     max_turns: PositiveInt = 8
-    """With an environment, the most turns of the model. They share `max_new_tokens`."""
+    """With an environment or an agent, the most turns of the model. They share `max_new_tokens`."""
     deterministic: bool = Field(default=True, exclude_if=lambda own: own)
     """With an environment, turns join the local sampler's batch in an order that repeats exactly.
     If false, each joins when it is ready, so a slow tool holds up no other episode."""
@@ -82,14 +86,24 @@ class RolloutConfig(SamplingParams):
         if self.method is not None:
             if key := _CHOSEN_BY.get(self.method.import_path):
                 raise ValueError(f"to get '{self.method.name}', set {key} and remove method.")
-            self.reject_unused("with a method", "environment", "tree_width")
-        if self.environment is None:
+            self.reject_unused("with a method", "environment", "agent", "tree_width")
+        if self.agent is not None:
+            self.reject_unused("with an agent", "environment", "tree_width", "deterministic")
+        elif self.environment is None:
             self.reject_unused("without an environment", "max_turns", "deterministic")
         else:
             self.reject_unused("with an environment", "tree_width")
         if self.tree_width is not None:
             self.reject_unused("with tree_width", "thinking_budget")
         return self
+
+    @property
+    def turn_taker(self) -> str | None:
+        """The key, if any is set, under which an episode may have several turns.
+
+        :meta private:
+        """
+        return next((f"rollout.{k}" for k in ("environment", "agent") if getattr(self, k)), None)
 
     @property
     def server(self) -> VLLMConfig | None:
@@ -107,7 +121,7 @@ def asked_by_rollout(rollout: RolloutConfig) -> Asked:
     guide = rollout.denoising and rollout.denoising.guide
     return {
         "vllm": asked_if(rollout.sampler == "vllm", "rollout.sampler=vllm"),
-        "environment": asked_if(rollout.environment, "rollout.environment"),
+        "environment": rollout.turn_taker,
         "tree_search": asked_if(rollout.tree_width, "rollout.tree_width"),
         "thinking_budget": asked_if(rollout.thinking_budget, "rollout.thinking_budget"),
         "denoising": asked_if(rollout.denoising, "rollout.denoising"),

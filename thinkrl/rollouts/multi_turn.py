@@ -15,7 +15,7 @@ from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Episode, Message, Task, Trace
 from thinkrl.environments.base import Environment, EnvironmentConfig, Step
 from thinkrl.environments.tools import ToolEnvironment
-from thinkrl.rollouts.base import Groups, Rollout, Seeds, completion_text
+from thinkrl.rollouts.base import Groups, Rollout, Seeds, completion_text, turn_seed
 from thinkrl.sampling.queues import RequestQueue, open_queue
 from thinkrl.sampling.sampler import Request, Sampler, SamplingParams
 from thinkrl.utils.awaiting import result_of
@@ -23,7 +23,6 @@ from thinkrl.utils.deadlines import DeadlineError, WorkerCalls, call_on_workers
 from thinkrl.utils.errors import InputError, describe_exception
 from thinkrl.utils.limits import MAX_REWARD
 from thinkrl.utils.reasoning import end_of_reasoning
-from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.workers import Worker
 
 _MAX_CONCURRENT_CALLS = 32
@@ -168,7 +167,7 @@ class _EpisodeState:
     def request(self) -> Request:
         room = min(self.tokens_left, self.context_length - len(self.prompt.token_ids))
         params = self.params.model_copy(update={"max_new_tokens": int(room)})
-        seed = derive_seed(self.seed, self.num_turns) if self.num_turns else self.seed
+        seed = turn_seed(self.seed, self.prompt.token_ids)
         return Request(self.prompt.token_ids, params, seed, group=self.group_seed)
 
     def add_turn(self, sampled: Trace) -> None:

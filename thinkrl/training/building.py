@@ -141,6 +141,7 @@ def run_rollouts(
         train = StepScoredRollout(train, scorer, separator)
 
     def check(task: Task) -> None:
+        plain.check(task)
         if hinted is not None:
             hinted.hinted(task)
         if scorer is not None:

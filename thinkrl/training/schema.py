@@ -140,8 +140,10 @@ class Config(Settings):
                 "rollout.temperature is 0, but greedy completions give no policy gradient. "
                 "Use a value above 0, such as 1. Evaluation is always greedy."
             )
-        if rollout.environment is None and any(r.name == "environment" for r in self.rewards):
-            raise ValueError("the reward 'environment' needs one. Set rollout.environment.")
+        if not rollout.turn_taker and any(r.name == "environment" for r in self.rewards):
+            raise ValueError(
+                "the reward 'environment' needs one. Set rollout.environment or rollout.agent."
+            )
         lacks_logprobs = rollout.sampler == "vllm" and rollout.reshapes_distribution
         if lacks_logprobs and (algorithm.needs_sampler_logprobs or rollout.max_staleness):
             raise ValueError(
@@ -161,8 +163,9 @@ class Config(Settings):
                 "advantage would count a shared step once per completion. Set both, or neither."
             )
         self.algorithm.check_step_rewards(self.step_scorer is not None)
-        if self.step_scorer and (self.rollout.environment or self.rollout.tree_width):
-            raise ValueError("step_scorer works with neither rollout.environment nor tree_width.")
+        if self.step_scorer and (self.rollout.turn_taker or self.rollout.tree_width):
+            key = self.rollout.turn_taker or "rollout.environment"
+            raise ValueError(f"step_scorer works with neither {key} nor tree_width.")
 
 
 def find_algorithm(name: str) -> type[Algorithm[Any]]:

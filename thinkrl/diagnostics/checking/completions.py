@@ -16,6 +16,10 @@ Groups = Sequence[Sequence[Episode]]
 
 _MIN_GROUPS = 8
 _CUT_OFF_COMPLETIONS = 64
+_FORK_CAUSES = {
+    "history": "the agent sent other messages than it had sent and received",
+    "rendering": "the template or the tokenizer wrote a reply otherwise than it was sampled",
+}
 
 
 def sample(source: BatchSource, config: Config) -> tuple[Batch, dict[str, float], Groups]:
@@ -49,9 +53,11 @@ def check_completions(groups: Groups, config: Config, ungradable: Container[str]
     """
     episodes = [episode for group in groups for episode in group]
     yield _cut_off(episodes, config, is_varied=bool(_num_varied(groups, config)))
-    if config.rollout.environment is not None:
+    if config.rollout.turn_taker:
         yield _out_of_turns(episodes, config)
         yield from check_tools(episodes)
+    if config.rollout.agent is not None:
+        yield _forks(episodes)
     yield _failures(episodes, config, ungradable)
     if any(episode.reward is not None for episode in episodes):
         yield _variance(groups, config)
@@ -82,6 +88,21 @@ def _out_of_turns(episodes: Sequence[Episode], config: Config) -> Item:
         return Item("out of turns", "fault", f"{text}\nRaise it: mask_truncated leaves all out.")
     advice = "Raise it, unless the environment is meant to go on until then."
     return Item("out of turns", "warning", f"{text}\n{advice}")
+
+
+def _forks(episodes: Sequence[Episode]) -> Item:
+    """Say where an agent's calls did not extend each other. That costs time, and is no fault."""
+    forked = [episode for episode in episodes if "forks" in episode.notes]
+    lines = [f"{len(forked)} of {len(episodes)} episodes fork into several traces."]
+    for cause, meaning in _FORK_CAUSES.items():
+        forks = [(e, fork) for e in forked for fork in e.notes["forks"] if fork["cause"] == cause]
+        if forks:
+            episode, first = forks[0]
+            lines.append(
+                f"{len(forks)} because {meaning}: first at call {first['call']} of "
+                f"{episode.task.row.place}, after {first['tokens']} shared tokens."
+            )
+    return Item("forks", "ok", "\n".join(lines))
 
 
 def check_tools(episodes: Sequence[Episode]) -> Iterator[Item]:

@@ -106,7 +106,7 @@ class DataAudit:
 
     def _status(self, kind: str) -> Status:
         # An environment may make another problem of the same prompt, from the other columns.
-        is_prompt_all = self._config.rollout.environment is None
+        is_prompt_all = not self._config.rollout.turn_taker
         is_fault = {
             "bad rows": True,
             "overlong": self._config.data.overlong == "error",

@@ -61,7 +61,7 @@ class DryRun:
             longest = self._audit.longest
             item, seconds_each = try_server(rollout, self._model, self._algorithm, tasks, longest)
             yield item
-            if seconds_each is not None and rollout.environment is None:
+            if seconds_each is not None and not rollout.turn_taker:
                 sampling = seconds_each * num_sampled
         item, updating = tests.update(batch, is_online=True)
         yield item

@@ -72,7 +72,7 @@ def _what_takes_memory(config: Config) -> dict[str, Any]:
     values = config.model_dump(mode="json", include=_SECTIONS, exclude_unset=True, fallback=repr)
     values["algorithm"]["name"] = _importable_name(config.algorithm.name)
     values["data"] = {"eval": None} if config.data.eval is None else {}
-    for key in ("environment", "method", "max_turns", "deterministic"):
+    for key in ("environment", "agent", "method", "max_turns", "deterministic"):
         values.get("rollout", {}).pop(key, None)
     if config.is_online:
         values["rewards"] = [_described(reward, "math") for reward in config.rewards]

@@ -55,6 +55,8 @@ def _groups(log: Log, span: range, room: int) -> tuple[list[dict[str, Any]], boo
         for line in lines:
             if not group["completions"]:
                 group["prompt"] = fit(line.get("prompt"), limit)
+                if "columns" in line:
+                    group["columns"] = fit(line["columns"], limit // 2)
                 room -= len(encode(group)) + 1
             fields = (*_FIELDS, "turns" if "turns" in line else "completion")
             completion = {name: line[name] for name in fields if name in line}

@@ -4,19 +4,18 @@ import os
 import re
 import secrets
 import shutil
-import signal
 import socket
 import subprocess  # nosec B404
-import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from thinkrl.integration.vllm import watchdog
 from thinkrl.integration.vllm.config import KEY_VARIABLE, VLLMConfig
 from thinkrl.integration.vllm.server import find_program, server_command
+from thinkrl.utils import watchdog
 from thinkrl.utils.errors import InputError, ThinkRLError
+from thinkrl.utils.processes import kill_group, start_watched
 from thinkrl.utils.secrets import remember_keys, without_keys
 
 _HOST = "127.0.0.1"
@@ -68,23 +67,17 @@ class ServerProcess:
         # NCCL refuses two processes on one GPU, and vLLM's CUDA IPC takes only pickles.
         command, inherited = server_command(program, model, _HOST, self._port, "gloo", args)
         environment = {k: v for k, v in inherited.items() if not _LAUNCHER_VARIABLE.fullmatch(k)}
-        watch = [sys.executable, "-I", "-S", watchdog.__file__, str(os.getpid()), str(self.scratch)]
+        environment |= {**variables, KEY_VARIABLE: self.key}
         with self.log.open("ab") as log:
-            # In a session of its own it misses the terminal's Ctrl-C, which is the run's to handle.
-            self._watchdog = subprocess.Popen(  # nosec B603
-                [*watch, *command],
-                env={**environment, **variables, KEY_VARIABLE: self.key},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
+            self._watchdog = start_watched(
+                command, str(self.scratch), environment, subprocess.DEVNULL, log, log
             )
 
     def check_alive(self) -> None:
         """Raise a `ServerExitError` if the server has ended."""
         if self._watchdog is None or self._watchdog.poll() is None:
             return
-        _kill_group(self._watchdog)
+        kill_group(self._watchdog)
         text = without_keys(self.log.read_text(errors="replace"))
         errors = [line for line in _ERROR_LINE.findall(text) if _ECHO not in line]
         last = (errors or text.strip().splitlines() or ["no output"])[-1]
@@ -99,14 +92,7 @@ class ServerProcess:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(2 * watchdog.GRACE_SECONDS)
             finally:
-                _kill_group(process)
+                kill_group(process)
         shutil.rmtree(self.scratch, ignore_errors=True)
         if not keep_log:
             self.log.unlink(missing_ok=True)
-
-
-def _kill_group(leader: subprocess.Popen[bytes]) -> None:
-    """The watchdog may have been killed itself, or a second Ctrl-C may ask for haste."""
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(leader.pid, signal.SIGKILL)
-    leader.wait()

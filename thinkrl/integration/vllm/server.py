@@ -53,7 +53,7 @@ def serve(
         )
     if not 0 < port < 2**16:
         raise InputError(f"--port: {port} is not a port. Choose one from 1 to 65535.")
-    if not _is_loopback(host) and not os.environ.get(KEY_VARIABLE):
+    if not is_loopback(host) and not os.environ.get(KEY_VARIABLE):
         raise InputError(
             f"--host {host} would let anyone who reaches this machine replace the weights and "
             f"call the workers. Set {KEY_VARIABLE} to a secret, here and for the trainer."
@@ -69,12 +69,16 @@ def serve(
     os.execve(program, command, environment)  # nosec B606
 
 
-def find_program(executable: str, setting: str) -> str:
-    """Return the path of vLLM's command, which the flag or key `setting` has named."""
+def locate_program(executable: str) -> str | None:
+    """Return the path of vLLM's command, if there is one."""
     name = os.path.expanduser(executable)
     # ThinkRL's own environment need not be activated.
-    program = shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
-    if program is None:
+    return shutil.which(name) or shutil.which(name, path=sysconfig.get_path("scripts"))
+
+
+def find_program(executable: str, setting: str) -> str:
+    """Return the path of vLLM's command, which the flag or key `setting` has named."""
+    if (program := locate_program(executable)) is None:
         raise InputError(
             f"{setting}: '{executable}' was not found. Install vLLM, in this environment or in "
             "one of its own, and name its vllm command."
@@ -101,7 +105,7 @@ def server_command(
     _check_flags(given, reserved=[*flags, "--grpc"])
     command = [program, "serve", model, *extra, "--middleware", "thinkrl_guard.KeyGuard"]
     command += [word for flag in flags.items() for word in flag]
-    environment = _environment(program, _is_loopback(host) and not given & _MULTI_NODE_FLAGS)
+    environment = _environment(program, is_loopback(host) and not given & _MULTI_NODE_FLAGS)
     if "--enable-lora" in given:
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
     return command, environment
@@ -137,7 +141,8 @@ def _environment(program: str, is_local: bool) -> dict[str, str]:
     }
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
+    """Return whether only this machine can reach an address."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

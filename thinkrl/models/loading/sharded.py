@@ -75,7 +75,7 @@ def sharded_like(weight: DTensor, value: Tensor) -> DTensor:
     """
     mesh, dims = weight.device_mesh, [getattr(p, "dim", None) for p in weight.placements]
     own = value
-    for dim in {*dims} - {None}:
+    for dim in {dim for dim in dims if dim is not None}:
         along = [
             p if d == dim else Replicate() for p, d in zip(weight.placements, dims, strict=True)
         ]

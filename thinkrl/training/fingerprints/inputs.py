@@ -1,6 +1,7 @@
 """All the fingerprints of a run, and comparing them with those in its folder."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,13 @@ WEIGHTS = "weights"
 
 _MODEL_FILES = ("config.json", "generation_config.json", "adapter_config.json")
 _MOST_PARTS_NAMED = 8
-_DECIDES_EVALUATION = ("data.eval", "rewards", "rollout.environment", "rollout.method")
+_DECIDES_EVALUATION = (
+    "data.eval",
+    "rewards",
+    "rollout.environment",
+    "rollout.method",
+    "rollout.agent",
+)
 
 
 def model_fingerprints(model: ModelSource) -> Fingerprints:
@@ -58,6 +65,9 @@ def run_fingerprints(config: Config, model: ModelSource, splits: Splits[Any]) ->
         is_registered = isinstance(name, str) and name in registry
         prints[f"the code of {key}"] = code_fingerprints(registry[name] if is_registered else name)
         prints |= _of_options(options, key)
+    words = config.rollout.agent.command[1:] if config.rollout.agent else ()
+    if files := {word: digest_of_file(Path(word)) for word in words if os.path.isfile(word)}:
+        prints["the code of rollout.agent"] = files
     return {key: parts for key, parts in prints.items() if parts}
 
 
@@ -65,8 +75,7 @@ def evaluation_fingerprint(settings: Mapping[str, Any], inputs: Fingerprints) ->
     """Hash what the held-out figure depends on, besides the model."""
     rollout = settings.get("rollout", {})
     limits = [rollout.get(key) for key in ("environment", "max_new_tokens", "max_turns")]
-    if "method" in rollout:
-        limits.append(rollout["method"])
+    limits += [rollout[key] for key in ("method", "agent") if key in rollout]
     read = {key: v for key, v in inputs.items() if any(n in key for n in _DECIDES_EVALUATION)}
     return digest_of([settings.get("rewards"), limits, read])
 
@@ -130,6 +139,8 @@ def _components(config: Config) -> Iterator[tuple[str, Mapping[str, Any], Any, M
         yield f"rewards.{index}", REWARD_REGISTRY, reward.name, reward.model_extra or {}
     if world := config.rollout.environment:
         yield "rollout.environment", ENVIRONMENT_REGISTRY, world.name, world.model_extra or {}
+    if (agent := config.rollout.agent) and agent.name:
+        yield "rollout.agent", {}, agent.name, agent.model_extra or {}
     if method := config.rollout.method:
         yield "rollout.method", ROLLOUT_REGISTRY, method.name, method.model_extra or {}
     if scorer := config.step_scorer:

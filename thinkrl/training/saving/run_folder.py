@@ -40,6 +40,7 @@ from thinkrl.utils.version import __version__
 
 _RESULTS = (CHECKPOINTS, MODEL, "critic")
 _RECORDS = (CONFIG, FINGERPRINTS, TEMPLATE, SPLIT, *LOGS)
+_LONGEST_COLUMN = 1000
 
 
 class RunFolder:
@@ -127,6 +128,8 @@ class RunFolder:
                 **{k: v for k in ("outcomes", "notes") if (v := getattr(episode, k))},
                 **({"failures": _masked(episode.failures)} if episode.failures else {}),
                 **({"turns": episode.turns} if len(episode.turns) > 1 else {}),
+                # The episodes of a group share their row, so only the first holds it.
+                **({"columns": own} if episode is group[0] and (own := _columns(episode)) else {}),
             }
             for group_id, group in enumerate(groups)
             for episode in group
@@ -261,3 +264,15 @@ class RunFolder:
 
 def _masked(reasons: Mapping[str, str]) -> dict[str, str]:
     return {label: without_keys(reason) for label, reason in reasons.items()}
+
+
+def _columns(episode: Episode) -> dict[str, Any]:
+    """Return the row's other columns. A long one, such as a program's tests, is cut."""
+    columns = {}
+    for name, value in hide_secrets(dict(episode.task.row.columns)).items():
+        if name not in ("prompt", "image", "images"):
+            text = value if isinstance(value, str) else repr(value)
+            columns[name] = (
+                value if len(text) <= _LONGEST_COLUMN else f"{text[:_LONGEST_COLUMN]}..."
+            )
+    return columns

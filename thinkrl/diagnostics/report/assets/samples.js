@@ -54,6 +54,11 @@ function promptView(prompt) {
   ];
 }
 
+function listView(title, values) {
+  const items = entries(values).map(([name, value]) => prose(`${name}: ${asText(value)}`));
+  return items.length > 0 && make("details", "", make("summary", "note", title), items);
+}
+
 // `lead` is how far the reward lies above what it is compared with.
 function completionView(completion, lead, caption) {
   if (typeof completion === "string") return make("div", "completion", make("span", ""), prose(completion));
@@ -66,13 +71,12 @@ function completionView(completion, lead, caption) {
     (rewards.length > 1 || rewards.some(([, value]) => value !== completion.reward)) && rewards.map(([name, value]) => named("tag", [name, figure(value)])),
     entries(completion.outcomes).map(([name, value]) => named("tag", [name, asText(value)])),
   ];
-  const notes = entries(completion.notes);
   return make("div", "completion",
     make("span", `reward ${lead > 0 ? "good" : lead < 0 ? "bad" : ""}`, lead > 0 ? "\u25b2 " : lead < 0 ? "\u25bc " : "", figure(completion.reward)),
     make("div", "",
       make("div", "text", Array.isArray(completion.turns) ? completion.turns.map(turn) : prose(completion.completion)),
       entries(completion.failures).map(([name, reason]) => make("p", "prose failure", make("b", "", `${name} failed: `), asText(reason))),
-      notes.length > 0 && make("details", "", make("summary", "note", "Notes"), notes.map(([name, value]) => prose(`${name}: ${asText(value)}`))),
+      listView("Notes", completion.notes),
     ),
     make("div", "tags", tags),
   );
@@ -85,7 +89,7 @@ function groupView({ group, completions, first }, firstStep, step) {
   return make("article", "card group",
     make("header", "",
       make("span", "number", `${isHeldOutShown() ? "Row" : "Group"} ${asText(group.number)}`),
-      make("div", "text", promptView(group.prompt)),
+      make("div", "text", promptView(group.prompt), listView("Columns", group.columns)),
       make("div", "tags",
         isFlat && make("span", "tag warn", "flat"),
         group.is_cut ? make("span", "tag", "first completions only") : isGroup && rewards.length > 0 && make("span", "tag", `mean ${figure(mean)}`)),
@@ -108,7 +112,7 @@ function showSamples() {
   const mentions = (value) => (typeof value === "string" ? contains(value, query) : entries(value).some(([, item]) => mentions(item)));
   const matches = step.groups.map((group) => {
     const first = firsts.get(asText([group.number, group.prompt]));
-    return { group, first, completions: group.completions.filter((completion) => keeps(completion, first) && (!query || mentions([group.prompt, completion]))) };
+    return { group, first, completions: group.completions.filter((completion) => keeps(completion, first) && (!query || mentions([group.prompt, group.columns, completion]))) };
   }).filter(({ completions }) => completions.length);
 
   fill(byId("sample-step"), capital(stepName(step.step)));

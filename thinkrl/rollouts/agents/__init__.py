@@ -1,0 +1,1 @@
+"""Training an agent that speaks OpenAI's chat API, through an endpoint that records its calls."""
