@@ -2,21 +2,21 @@
 
     python benchmarks/sharded_memory.py --data gsm8k_train.jsonl [KEY=VALUE ...]
 
-Each is a whole run of SmolLM2-360M in torch's profiler, which reports every allocation: loading,
-two DPO steps of 8 pairs, a checkpoint, and writing the model. It misses what other threads free,
-such as a rank's share of the checkpoint, so the ranks' figures err on the high side.
+Each is a whole run of SmolLM2-360M: loading, two DPO steps of 8 pairs, a checkpoint, and writing
+the model. glibc is told to map every block of 64 KiB or more on its own, and reports the most that
+was mapped at once. torch's profiler would miss what gloo's threads free.
 """
 
 import argparse
+import ctypes
 import json
 import os
+import re
 import subprocess
 import sys
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
-
-from torch.autograd.profiler import profile
 
 import thinkrl
 
@@ -41,21 +41,20 @@ def train(folder: Path, overrides: list[str]) -> None:
         "data": {"train": str(folder.parent / "pairs.jsonl"), "eval": None},
         "train": {"steps": STEPS, "batch_size": PAIRS},
     }
-    with profile(profile_memory=True, use_kineto=True) as record:
-        thinkrl.train(config, [f"train.output_dir={folder / 'run'}", *overrides], progress=False)
-    events = sorted(record.kineto_results.events(), key=lambda event: event.start_ns())
-    peak = max(accumulate(event.nbytes() for event in events))
-    (folder / f"{os.environ.get('RANK', '0')}.peak").write_text(str(peak))
+    thinkrl.train(config, [f"train.output_dir={folder / 'run'}", *overrides], progress=False)
+    with (folder / f"{os.environ.get('RANK', '0')}.stats").open("w") as file:
+        os.dup2(file.fileno(), sys.stderr.fileno())
+        ctypes.CDLL(None).malloc_stats()
 
 
 def peaks(folder: Path, launcher: list[str], overrides: list[str]) -> list[int]:
     """Return the peak of each process of a run."""
     folder.mkdir()
     command = [sys.executable, *launcher, __file__, "--worker", str(folder), *overrides]
-    # Gaps in the heap are not tensors, but four processes' would fill a machine of 24 GB.
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_THRESHOLD_": str(2**20)}
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_THRESHOLD_": str(2**16)}
     subprocess.run(command, check=True, env=os.environ | variables)
-    return [int(path.read_text()) for path in sorted(folder.glob("*.peak"))]
+    reports = (path.read_text() for path in sorted(folder.glob("*.stats")))
+    return [int(re.findall(r"max mmap bytes\s*=\s*(\d+)", report)[0]) for report in reports]
 
 
 def main() -> None:
