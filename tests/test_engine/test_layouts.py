@@ -5,8 +5,9 @@ import re
 from functools import cache
 from itertools import product
 
+import peft
 import pytest
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from tests import tiny
 from tests.test_engine import jobs
@@ -25,8 +26,21 @@ LAYOUTS = {
         "hybrid": "t1 t2 c2",
     },
 }
+OTHERS = {
+    # Its plan says nothing of its QK norms.
+    "glm4_moe": {**tiny.ARCHITECTURES["qwen3"], "use_qk_norm": True, "first_k_dense_replace": 2},
+    # Its attention layers share their weights.
+    "zamba2": {
+        **{"num_hidden_layers": 3, "layers_block_type": ["hybrid", "mamba", "hybrid"]},
+        **{"num_attention_heads": 2, "n_mamba_heads": 2, "mamba_d_state": 4, "chunk_size": 4},
+        "adapter_rank": 4,
+    },
+}
 USUAL = {
-    2: [("grpo_lora", "dense", "t2"), ("dpo", "hybrid", "c2"), ("ppo", "mixture", "t2e2")],
+    2: [
+        *(("grpo_lora", "dense", "t2"), ("dpo", "hybrid", "c2"), ("ppo", "mixture", "t2e2")),
+        *(("sft", "adapter", "t2"), ("sft", "glm4_moe", "t2"), ("ppo", "zamba2", "t1")),
+    ],
     4: [("grpo", "mixture", "c2e2"), ("dpo", "dense", "t2")],
 }
 
@@ -42,6 +56,15 @@ def model_of(inputs, kind):
     }
     if kind == "hybrid":
         return tiny.save_model(inputs / kind, "qwen3_5_text", **sizes)
+    if kind in OTHERS:
+        return tiny.save_model(inputs / kind, kind, **sizes, **OTHERS[kind])
+    if kind == "adapter":
+        # PiSSA rewrites the base as it loads, and the head is trained whole.
+        base = AutoModelForCausalLM.from_pretrained(inputs / "model")
+        options = {"init_lora_weights": "pissa", "modules_to_save": ["lm_head"]}
+        config = peft.LoraConfig(r=2, task_type="CAUSAL_LM", **options)
+        peft.get_peft_model(base, config).save_pretrained(inputs / kind)
+        return inputs / kind
     if kind == "rater":
         sizes |= {"auto_class": AutoModelForSequenceClassification, "num_labels": 1}
     return tiny.save_model(inputs / kind, "qwen3", tie_word_embeddings=True, **sizes)
@@ -96,7 +119,8 @@ def test_each_layout_makes_the_run_of_one_process(processes, inputs, expected, t
         with subtests.test(name):
             assert [facts[name].get("error") for facts in ranks] == [None] * processes
             # Vectors and routers stay whole.
-            assert max(max(facts[name]["loaded"]) for facts in ranks) < 1.1 / processes + 0.02
+            most = max(max(facts[name]["loaded"]) for facts in ranks)
+            assert most < 1.1 / processes + (0.2 if "adapter" in name else 0.02)
             jobs.assert_same_run(tmp_path / name, expected(*name.split("-")[:2]))
     assert "Another rank died or fell silent while scoring" in ranks[0]["killed"]["error"]
     resumed = cut_back_to_first_step(tmp_path / "killed", tmp_path / "resumed")

@@ -2,18 +2,20 @@
 
 import json
 import socket
+import time
 from contextlib import contextmanager
 
 import pytest
 from aiohttp import web
 
-from tests.test_rollouts.scripted import make_tokenizer, run_group
+from tests.test_rollouts.scripted import Reciter, make_tokenizer, run_group
 from thinkrl import InputError
 from thinkrl.utils.awaiting import result_of
 
 TOKENIZER = make_tokenizer()
 GUESS = {"properties": {"metadata": {}, "guess": {"type": "integer"}}, "required": ["guess"]}
 MOVE = {"properties": {"guess": {"type": "integer"}, "note": {}}, "required": ["guess", "note"]}
+CALL = {"properties": {"tool_name": {}, "arguments": {}}, "required": ["tool_name"]}
 TOOL = {"name": "check", "description": "Check.", "input_schema": {"type": "object"}}
 
 
@@ -32,14 +34,14 @@ def reply_to(action, has_tools):
 
 
 @contextmanager
-def serving(schema, has_tools=False, capacity=8):
+def serving(schema, has_tools=False, capacity=8, heartbeat=None):
     resets, sessions = [], set()
 
     async def give_schema(_):
         return web.json_response({"action": schema})
 
     async def episode(request):
-        await (own := web.WebSocketResponse()).prepare(request)
+        await (own := web.WebSocketResponse(heartbeat=heartbeat)).prepare(request)
         if len(sessions) >= capacity:
             await own.send_json({"data": {"message": "Full", "code": "CAPACITY_REACHED"}})
             return own
@@ -49,6 +51,7 @@ def serving(schema, has_tools=False, capacity=8):
                 resets.append(asked["data"])
                 await own.send_json({"data": {"observation": {"hint": "Guess."}}})
             else:
+                assert resets or has_tools, "a move came before the reset"
                 await own.send_json({"data": reply_to(asked["data"], has_tools)})
         sessions.remove(id(own))
         return own
@@ -77,7 +80,7 @@ def call(name, guess):
     [
         (GUESS, False, ["seven", " 3", "7"]),
         (MOVE, False, [call("act", guess) for guess in ("seven", 3, 7)]),
-        ({}, True, [call("check", guess) for guess in ("seven", 3, 7)]),
+        (CALL, True, [call("check", guess) for guess in ("seven", 3, 7)]),
     ],
     ids=["one field", "several", "tools"],
 )
@@ -91,6 +94,21 @@ def test_replies_become_actions_and_observations_text(schema, has_tools, lines):
     error, hint = (turn["content"] for turn in episode.turns if turn["role"] != "assistant")
     assert "should be a valid integer" in error
     assert (hint, episode.environment_reward, episode.status) == ("higher", 0.75, "finished")
+
+
+def test_pings_are_answered_while_the_model_writes(monkeypatch):
+    sample = Reciter.sample
+    monkeypatch.setattr(Reciter, "sample", lambda *args: time.sleep(1.6) or sample(*args))
+    with serving(GUESS, heartbeat=0.8) as (environment, _):
+        (episode,), _ = run_group(TOKENIZER, ["7"], environment)
+    assert (episode.failures, episode.environment_reward) == ({}, 1)
+
+
+def test_an_error_shows_no_password():
+    with serving(GUESS) as (environment, _), pytest.raises(InputError, match="/wrong") as caught:
+        url = environment["url"].replace("//", "//me:hunter2@") + "/wrong"
+        run_group(TOKENIZER, [], environment | {"url": url})
+    assert "hunter2" not in str(caught.value)
 
 
 def test_a_server_that_is_full_says_what_to_raise():

@@ -22,7 +22,7 @@ def source():
 def test_a_family_refuses_a_new_feature_and_has_a_reason_for_each_known_one(family, source):
     known = set().union(*(other.supports for other in BUILT_IN))
     assert "does not list 'speculation'" in family().why_not("speculation", source)
-    assert known - family.supports == family.refuses.keys()
+    assert known - family.supports == family.refuses.keys() - {"deepspeed"}
 
 
 def test_a_run_that_asks_for_an_unlisted_feature_is_told_the_setting(source):

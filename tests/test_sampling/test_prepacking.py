@@ -1,7 +1,6 @@
-"""Decoding with prepacked weights, and keeping freed memory."""
+"""Decoding with prepacked weights."""
 
 import platform
-import resource
 
 import pytest
 import torch
@@ -12,7 +11,6 @@ from tests.test_sampling.test_local import make_requests, make_sampler
 from thinkrl.data import Batch
 from thinkrl.models.kernels import onednn_linear
 from thinkrl.sampling import prepacking
-from thinkrl.utils.allocator import keeping_freed_memory
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 packs")
@@ -39,16 +37,3 @@ def test_the_second_copy_of_the_weights_is_bounded(monkeypatch):
     monkeypatch.setattr(prepacking, "_MOST_BYTES", 2 * 256 * 256 * 4)
     with prepacking.prepacked_linears(model):
         assert ["forward" in vars(layer) for layer in model] == [True, True, False]
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-def test_a_freed_block_is_used_again_within_the_block_only():
-    def faults():
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        bytearray(80 << 20)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-    with keeping_freed_memory():
-        faults()
-        within = faults()
-    assert within < faults()

@@ -1,6 +1,7 @@
-"""The bound on oneDNN's kernels, as oneDNN's own log shows it."""
+"""Keeping freed memory, and the bound on oneDNN's kernels, each in a process of its own."""
 
 import os
+import platform
 import subprocess
 import sys
 
@@ -16,6 +17,26 @@ bound_kernel_caches()
 for rows in [*range(2, 2 + {SHAPES}), 2]:
     torch.ops.mkldnn._linear_pointwise(torch.ones(rows, 8), torch.ones(8, 8), None, "none", [], "")
 """
+FAULTS = """
+import resource
+from thinkrl.utils.allocator import keeping_freed_memory
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    bytearray(80 << 20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+with keeping_freed_memory():
+    faults()
+    within = faults()
+print(within, faults())
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_freed_block_is_used_again_within_the_block_only():
+    within, after = map(int, subprocess.check_output([sys.executable, "-c", FAULTS]).split())
+    assert within < after
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

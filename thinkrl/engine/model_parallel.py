@@ -1,5 +1,6 @@
 """Tensor and expert parallelism, by the plans and the layers that transformers has for a model."""
 
+import re
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ _SIMPLER = {"unit_colwise": "colwise", "unit_rowwise": "rowwise"}
 _GATHERING = ("embedding_rowwise", "colwise_gather_output", "colwise_rep")
 # The factor of a LoRA adapter that lies on the divided side of its layer.
 _DIVIDED_FACTOR = {"colwise": "lora_B", "rowwise": "lora_A"}
+_HEAD_NORM = re.compile(r"(q|k|v|query|key)_(layer)?norm")
 
 
 def check_layout(skeleton: PreTrainedModel, layout: Layout) -> None:
@@ -117,6 +119,7 @@ def _tensor_plan(model: PreTrainedModel, layout: Layout) -> Plan:
     for name, weight in model.named_parameters(remove_duplicate=False):
         if plan.get(name) in _GATHERING and len(weight) % layout.tensor:
             _take(plan, {name.rpartition(".")[0]})
+    plan |= dict.fromkeys(_unplanned_head_norms(model, plan), _PARTIAL)
     # A weight can be tied only if all who use it divide it.
     users: dict[Tensor, list[str]] = {}
     for name, weight in model.named_parameters(remove_duplicate=False):
@@ -125,6 +128,27 @@ def _tensor_plan(model: PreTrainedModel, layout: Layout) -> Plan:
         if not all(name in plan for name in names):
             _take(plan, {name.rpartition(".")[0] for name in names if len(names) > 1})
     return plan
+
+
+def _unplanned_head_norms(model: PreTrainedModel, plan: Plan) -> list[str]:
+    """Return the weights of QK norms that see only a rank's heads. Some plans leave them out."""
+    found = []
+    for name, module in model.named_modules():
+        children = {f"{name}.{key}": key for key, _ in module.named_children()}
+        styles = (plan.get(path) or plan.get(f"{path}.base_layer") for path in children)
+        if "colwise" not in styles:
+            continue
+        for path in (path for path, key in children.items() if _HEAD_NORM.fullmatch(key)):
+            for key, weight in model.get_submodule(path).named_parameters(path):
+                if key in plan:
+                    continue
+                if weight.shape != (getattr(module, "head_dim", None),):
+                    raise InputError(
+                        f"train.tensor_parallel does not work with this {model.config.model_type}: "
+                        f"transformers has no plan for {key}. Remove the key."
+                    )
+                found.append(key)
+    return found
 
 
 def _expanded(model: nn.Module, rules: Mapping[str, str]) -> Plan:
@@ -145,6 +169,13 @@ def _divided_layers(
     name: str, module: nn.Module, style: str | None
 ) -> Iterator[tuple[str, nn.Module]]:
     """Yield a module, or the layers in it that take its style if it has a LoRA adapter."""
+    if style is not None and hasattr(module, "original_module"):
+        if style not in _GATHERING:
+            raise InputError(
+                f"train.tensor_parallel cannot divide {name}, which the adapter has in "
+                "modules_to_save. Remove the key, or merge the adapter with 'thinkrl export'."
+            )
+        return
     if style is None or not hasattr(module, "base_layer"):
         yield name, module
         return

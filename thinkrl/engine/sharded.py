@@ -83,11 +83,22 @@ class ShardedEngine(Engine):
 def sharded_layers(policy: nn.Module) -> list[nn.Module]:
     """Return the layers that are each gathered on their own. The rest are for a whole pass.
 
-    A tower belongs to the rest, as the ranks run it for different numbers of images.
+    A tower belongs to the rest, as the ranks run it for different numbers of images. So do layers
+    that share a weight, as Zamba's do, since a weight is gathered for one unit only.
     """
     model = policy.transformer if isinstance(policy, TransformerPolicy) else None
     is_nested = model is not None and has_tower(model.config)
-    return checkpointable_layers(decoder_of(model) if is_nested else policy)
+    layers = checkpointable_layers(decoder_of(model) if is_nested else policy)
+    weights = {layer: set(layer.parameters()) for layer in layers}
+
+    def overlaps(own: set[nn.Parameter], other: set[nn.Parameter]) -> bool:
+        return not (own.isdisjoint(other) or own < other or other < own)
+
+    return [
+        layer
+        for layer, own in weights.items()
+        if not any(overlaps(own, weights[other]) for other in layers if other is not layer)
+    ]
 
 
 def give_own_parameters(policy: nn.Module, other: nn.Module) -> None:

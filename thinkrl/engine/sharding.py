@@ -49,9 +49,10 @@ class Sharding:
         stay whole and in their own precision: they are small, and rounding them would show.
         """
         dtype = getattr(policy, "compute_dtype", None) or torch.float32
-        precision = MixedPrecisionPolicy(
-            None if dtype == torch.float32 else dtype, torch.float32, cast_forward_inputs=False
-        )
+        # DoRA divides by the norm of the stored weight, so a rounded one would move the model.
+        is_dora = any("lora_magnitude_vector" in name for name, _ in policy.named_parameters())
+        gathered_dtype = None if dtype == torch.float32 or is_dora else dtype
+        precision = MixedPrecisionPolicy(gathered_dtype, torch.float32, cast_forward_inputs=False)
         parallel = self._model_parallel(policy)
         if precision.param_dtype is not None:
             _keep_residual_precision(policy)
@@ -129,9 +130,8 @@ def _sharded_axis(num_ranks: int, weight: nn.Parameter) -> Shard:
 def _small_weights(policy: Policy, parallel: ModelParallel | None) -> set[nn.Parameter]:
     is_adapted = getattr(policy, "is_adapted", False)
     small = {w for router in find_routers(policy) for w in router.parameters(recurse=False)}
-    others = (
-        w for w in policy.parameters() if not is_matrix(w) or (is_adapted and w.requires_grad)
-    )
+    named = policy.named_parameters()
+    others = (w for name, w in named if not is_matrix(name, w) or (is_adapted and w.requires_grad))
     return small.union(others, parallel.partial if parallel else ())
 
 

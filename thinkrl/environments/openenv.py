@@ -1,5 +1,6 @@
 """An OpenEnv server as an environment. Each episode has a WebSocket of its own."""
 
+import asyncio
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -59,6 +60,7 @@ class OpenEnvEnvironment(Environment):
         reset_columns: Sequence[str] = (),
     ) -> None:
         self._url, self._reset_columns = str(url).rstrip("/"), reset_columns
+        self._shown_url = f"{url.scheme}://{url.host}:{url.port}{url.path or ''}".rstrip("/")
         self._action_field, self._observation_field = action_field, observation_field
         self._session: aiohttp.ClientSession | None = None
         self._socket: aiohttp.ClientWebSocketResponse | None = None
@@ -69,12 +71,14 @@ class OpenEnvEnvironment(Environment):
             result_of(self._connect())
         except (aiohttp.ClientError, OSError, KeyError, OpenEnvError) as error:
             raise InputError(
-                f"no OpenEnv server answers at {self._url} ({first_line(error)}). Start it, or "
+                f"no OpenEnv server answers at {self._shown_url} ({first_line(error)}). Start it, or "
                 "correct 'url'."
             ) from error
         return self._tools
 
     async def reset(self, row: Mapping[str, Any], seed: int) -> str | None:  # type: ignore[override]
+        for name in (name for name in self._reset_columns if name not in row):
+            raise InputError(f"reset_columns: the row has no '{name}'. {suggest(name, row)}")
         await self._connect()
         columns = {name: row[name] for name in self._reset_columns}
         result = await self._ask("reset", {"seed": seed % _SEEDS, **columns})
@@ -106,7 +110,7 @@ class OpenEnvEnvironment(Environment):
             with suppress(aiohttp.ClientError, OSError):
                 await self._socket.send_json({"type": "close"})
                 # The server frees the episode's place before it hangs up.
-                await self._socket.receive()
+                await self._next_message
         if self._session is not None:
             await self._session.close()
 
@@ -116,8 +120,10 @@ class OpenEnvEnvironment(Environment):
         async with self._session.get(f"{self._url}/schema") as response:
             schema = (await response.json())["action"]
         self._socket = await self._session.ws_connect(f"{self._url}/ws", max_msg_size=0)
+        self._listen()
         self._fields = {k: v for k, v in schema.get("properties", {}).items() if k != "metadata"}
-        listed = await self._listed_tools()
+        # Any other server might take the request for its tools as a move.
+        listed = await self._listed_tools() if "tool_name" in self._fields else []
         self._has_own_tools = bool(listed)
         required = schema.get("required") or [*self._fields]
         if self._action_field is None and len(required) == 1 and not listed:
@@ -141,14 +147,20 @@ class OpenEnvEnvironment(Environment):
             return []
         return list(result["observation"].get("tools") or ())
 
+    def _listen(self) -> None:
+        """The server's pings are answered only during a read, so one goes on between the turns."""
+        socket = cast(aiohttp.ClientWebSocketResponse, self._socket)
+        self._next_message = asyncio.ensure_future(socket.receive())
+
     async def _ask(self, kind: str, data: Mapping[str, Any]) -> Mapping[str, Any]:
         socket = cast(aiohttp.ClientWebSocketResponse, self._socket)
         # A server that is full says so and hangs up, and its message is still to be read.
         with suppress(ConnectionError):
             await socket.send_json({"type": kind, "data": data})
-        received = await socket.receive()
+        received = await self._next_message
+        self._listen()
         if received.type != aiohttp.WSMsgType.TEXT:
-            raise ConnectionError(f"the OpenEnv server at {self._url} has hung up")
+            raise ConnectionError(f"the OpenEnv server at {self._shown_url} has hung up")
         reply: dict[str, Mapping[str, Any]] = received.json()
         if "observation" not in reply["data"]:
             raise OpenEnvError(reply["data"])

@@ -1,5 +1,6 @@
 """What reward models and process reward models share: lazy loading, and logits at given tokens."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -48,12 +49,16 @@ class ScoringModel:
         All ranks must then call `logits` together, with the same texts.
         """
         source, architecture = self.source, self.source.architecture
-        is_placed = source.settings.device_map or source.device.type != meshes.world.device_type
+        settings, kind = source.settings, meshes.world.device_type
+        is_placed = settings.device_map or settings.device not in ("auto", kind)
+        is_placed = is_placed or source.device.type != kind
         if is_placed or quantization_method(architecture) or adapter_method(source) == "qlora":
             return False
-        if source.adapter_dir is None and not is_scalar_decoder(
-            source.skeleton(classifier_class(architecture), architecture)
-        ):
+        if source.adapter_dir is not None:
+            # The head is the adapter's, and the base's config says nothing of it.
+            architecture = copy.deepcopy(architecture)
+            architecture.num_labels = 1
+        if not is_scalar_decoder(source.skeleton(classifier_class(architecture), architecture)):
             return False
         with loading_sharded(meshes.world):
             Sharding(meshes, source.device).shard(self._policy)

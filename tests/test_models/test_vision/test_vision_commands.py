@@ -202,13 +202,14 @@ def test_one_process_finds_that_dividing_the_layers_would_be_refused(run, no_mod
 def test_a_rank_without_images_keeps_up(run, tmp_path, subtests):
     """Of each step's two prompts, the first rank gets the one without an image."""
     # Gemma 3 takes the plain path, which runs the layers once for each row with an image.
-    cases = [("grpo", "llava", "trained", "fsdp"), ("grpo", "gemma3", "frozen", "fsdp")]
+    cases = [("grpo", "llava", "trained", "fsdp"), ("grpo", "gemma3", "adapted", "fsdp")]
     if os.environ.get("THINKRL_TEST_ALL"):
-        sizes = ("grpo", "dpo"), ("llava", "idefics3", "gemma3"), ("trained", "frozen")
+        sizes = ("grpo", "dpo"), ("llava", "idefics3", "gemma3"), ("trained", "adapted", "frozen")
         cases = list(product(*sizes, ("ddp", "fsdp")))
     runs = {}
     for algorithm, kind, tower, strategy in cases:
-        config = run(algorithm, kind, steps=1, tower=tower)
+        config = run(algorithm, kind, steps=1, tower=tower.replace("adapted", "trained"))
+        config |= {"peft": {"method": "lora", "r": 2}} if tower == "adapted" else {}
         config["algorithm"]["adam_eps"] = 1e-3
         config.get("rollout", {})["prompts_per_step"] = 2
         name = f"{algorithm}-{kind}-{tower}-{strategy}"

@@ -2,6 +2,8 @@
 
 import json
 import threading
+import time
+from contextlib import suppress
 
 import httpx
 import openai
@@ -130,6 +132,44 @@ def test_a_reply_that_never_arrived_is_not_trained():
     assert len(trained) == episode.environment_reward + len("<|end|>")
 
 
+def test_an_agent_that_times_out_and_retries_for_ever_meets_its_deadline():
+    class Slow(Reciter):
+        def sample(self, requests):
+            time.sleep(0.4)
+            return super().sample(requests)
+
+    def agent(base_url, api_key):
+        for _ in range(40):
+            with suppress(httpx.TimeoutException):
+                post(base_url, api_key, json={"messages": [user("q")]}, timeout=0.1)
+
+    (episode,) = run_agent({"name": agent, "deadline": 0.5}, ["a"] * 40, sampler=Slow)
+
+    assert "did not return in 0.5 s" in episode.failures["agent"]
+    assert "client's timeout" in episode.failures["agent"]
+
+
+def test_a_call_that_the_agent_cuts_short_itself_does_not_truncate_the_episode():
+    episode = run_with_client(lambda ask: len(ask(user("q"), max_tokens=1).choices), ["yes"])
+    assert (trained_texts(episode), episode.status) == (["y"], "finished")
+
+
+def test_a_reply_that_comes_back_with_other_spacing_is_shown_once():
+    def act(ask):
+        ask(user("q"))
+        ask(user("q"), {"role": "assistant", "content": "a\nb"}, user("r"))
+
+    assert [turn["content"] for turn in run_with_client(act, ["ab", "z"]).turns] == ["ab", "r", "z"]
+
+
+def test_a_refusal_that_the_agent_swallows_is_the_episodes_reason():
+    def agent(base_url, api_key):
+        post(base_url, api_key, json={"messages": [user("q")], "tool_choice": "required"})
+
+    (episode,) = run_agent(agent, [])
+    assert "tool_choice" in episode.failures["agent"]
+
+
 def test_the_clients_stop_string_is_left_out_and_its_length_holds():
     def act(ask):
         assert ask(user("q"), stop=[";"]).choices[0].message.content == "ab"
@@ -156,6 +196,7 @@ def test_an_agent_that_runs_out_is_truncated_and_has_not_failed(settings, out_of
     assert trained_texts(episode) == ["ab<|end|>"] * 2
     assert (episode.status, episode.out_of_turns) == ("truncated", out_of_turns)
     assert (episode.environment_reward, episode.was_rewarded) == (0, False)
+    assert "used up rollout." in episode.notes["agent_error"]
 
 
 def test_what_cannot_be_honoured_is_refused_in_openais_form():

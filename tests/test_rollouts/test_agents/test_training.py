@@ -111,7 +111,7 @@ def test_serve_answers_as_the_run_was_prompted(config, cli, monkeypatch):
                     for prompt in prompts:
                         asked = {
                             "messages": [agents.user(prompt)],
-                            "temperature": 0,
+                            "temperature": 1e-40,
                             "max_tokens": 30,
                         }
                         (choice,) = client.chat.completions.create(model="m", **asked).choices
@@ -125,7 +125,10 @@ def test_serve_answers_as_the_run_was_prompted(config, cli, monkeypatch):
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     monkeypatch.setattr(serving, "Endpoint", Stopping)
+    # A shell's background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     _, _, errors = cli("serve", run)
+    signal.signal(signal.SIGINT, before)
 
     assert replies == [*expected, 401], errors
     assert Path(run).name in errors

@@ -42,6 +42,7 @@ class DiffusionFamily(Family):
         "thinking_budget": f"{_NO_PREFIX} a thought cannot be cut short. Remove the key.",
         "step_scorer": f"{_NO_PREFIX} a step does not lead to those after it. Remove the section.",
         "virtual_tokens": "a trained prefix relies on causal attention and its cache. Use lora.",
+        "model_parallel": "its layers cannot be divided between ranks. Remove the key.",
     }
 
     @classmethod

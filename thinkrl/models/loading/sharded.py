@@ -27,6 +27,7 @@ from transformers.distributed import DistributedConfig
 from thinkrl.utils.tensors import tensors_in
 
 _mesh: ContextVar[DeviceMesh | None] = ContextVar("loading_mesh", default=None)
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 
 
 @contextmanager
@@ -57,9 +58,11 @@ def read_own_share(read: Callable[..., Any]) -> Any:
     return model, report
 
 
-def is_matrix(weight: Tensor) -> bool:
+def is_matrix(name: str, weight: Tensor) -> bool:
     """Whether a weight is a matrix or a stack of them. The rest are too small to shard."""
-    return weight.is_floating_point() and weight.ndim in (2, 3) and weight.shape[-2] > 1
+    # Mamba's decay rates have two axes, but no matmul takes them, and they must not be rounded.
+    is_multiplied = weight.is_floating_point() and not name.endswith("A_log")
+    return is_multiplied and weight.ndim in (2, 3) and weight.shape[-2] > 1
 
 
 def whole_tensor(tensor: Tensor) -> Tensor:
@@ -106,9 +109,10 @@ def _mark_slices(mesh: DeviceMesh, skeleton: PreTrainedModel, *_: object) -> Pre
     """Transformers reads only a rank's slice of a weight that it finds to be a DTensor."""
     if _converts_by_slice(skeleton):
         # It cannot stack the experts of a rank that has none.
-        fitting = (w for w in skeleton.parameters() if w.ndim < 3 or len(w) % mesh.size() == 0)
+        matrices = (w for name, w in skeleton.named_parameters() if is_matrix(name, w))
+        fitting = (w for w in matrices if w.ndim < 3 or len(w) % mesh.size() == 0)
         slice_of = partial(distribute_tensor, device_mesh=mesh, src_data_rank=None)
-        marks = {w: slice_of(w.detach(), placements=[Shard(0)]) for w in fitting if is_matrix(w)}
+        marks = {w: slice_of(w.detach(), placements=[Shard(0)]) for w in fitting}
         replace_weights(skeleton, marks)
     return skeleton
 
@@ -125,10 +129,10 @@ def _converts_by_slice(skeleton: PreTrainedModel) -> bool:
 
 
 def _keep_own_slice(
-    mesh: DeviceMesh, _: nn.Module, __: str, weight: nn.Parameter
+    mesh: DeviceMesh, _: nn.Module, name: str, weight: nn.Parameter
 ) -> nn.Parameter | None:
     """Cut a weight that had to be read whole, as soon as it has been converted."""
-    if type(weight) is not nn.Parameter or weight.is_meta or not is_matrix(weight):
+    if type(weight) is not nn.Parameter or weight.is_meta or not is_matrix(name, weight):
         return None
     own = distribute_tensor(weight.detach(), mesh, [Shard(weight.ndim - 2)], src_data_rank=None)
     # The slice may be a view, which would keep the whole tensor alive.
@@ -151,12 +155,23 @@ class _GatheringOnUse(TorchFunctionMode):
         if func is Tensor.__deepcopy__:
             return _copied(args[0]) if isinstance(args[0], DTensor) else func(*args)
         kinds = {isinstance(tensor, DTensor) for tensor in tensors_in((args, kwargs))}
-        if kinds != {True, False}:
+        # Setting `.data` would leave a DTensor's slice as it was, even from another DTensor.
+        is_set = func == _SET_DATA and True in kinds
+        if kinds != {True, False} and not is_set:
             return func(*args, **kwargs)
         if func is Tensor.copy_ and isinstance(args[0], DTensor):
             return args[0].copy_(sharded_like(args[0], args[1]))
+        weight = args[0] if args else None
         args, kwargs = tree_map_only(DTensor, whole_tensor, (args, kwargs))
-        return func(*args, **kwargs)
+        if not isinstance(weight, DTensor):
+            return func(*args, **kwargs)
+        # A write, such as PiSSA's of its residual to `.data`, would be lost with the gathered copy.
+        whole = args[0]
+        before = (whole.data_ptr(), whole._version)
+        result = func(*args, **kwargs)
+        if (whole.data_ptr(), whole._version) != before:
+            weight.detach().copy_(sharded_like(weight, whole.detach()))
+        return weight if result is whole else result
 
 
 def _copied(weight: Tensor) -> Tensor:

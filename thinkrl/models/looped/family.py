@@ -40,6 +40,7 @@ class LoopedFamily(Family):
     refuses: ClassVar[Mapping[Feature, str]] = {
         **Family.refuses,
         "vllm": "vLLM dropped Ouro after version 0.26. Set rollout.sampler=local.",
+        "model_parallel": "its loops cannot be divided between ranks. Remove the key.",
     }
 
     @classmethod

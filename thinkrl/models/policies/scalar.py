@@ -60,7 +60,9 @@ class ScalarPolicy(TransformerPolicy):
                 "critic. Set algorithm.share_trunk=true."
             ) from error
         # The weights are copied as they are, which may be as one rank's shards.
-        model.base_model.load_state_dict(copy.deepcopy(trunk.state_dict()), assign=True)
+        # As parameters, those that several layers share stay one.
+        weights = copy.deepcopy(trunk.state_dict(keep_vars=True))
+        model.base_model.load_state_dict(weights, assign=True)
         for name, buffer in trunk.named_buffers(remove_duplicate=False):
             owner, _, key = name.rpartition(".")
             setattr(model.base_model.get_submodule(owner), key, buffer.clone())

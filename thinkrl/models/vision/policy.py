@@ -143,9 +143,16 @@ class VisionPolicy(CausalPolicy):
         tokens = torch.zeros(1, 2, dtype=torch.long, device=self.device)
         dummy = Batch.from_mapping({"input_ids": tokens, "loss_mask": tokens + 1})
         passes = [*parts, *[dummy] * (most(len(parts)) - len(parts))]
-        results = [self._score(part, want).quantities for part in passes]
-        unused = [tensor for result in results[len(parts) :] for tensor in result.values()]
-        unused += [weight for weight in tower_weights(self.transformer) if weight.requires_grad]
+        unused: list[Tensor] = [w for w in tower_weights(self.transformer) if w.requires_grad]
+        # FSDP gathers the first layer differently if its input, as with an image, takes a gradient.
+        needs_gradient = bool(unused) and torch.is_grad_enabled()
+        with self.transformer.get_input_embeddings().register_forward_hook(
+            lambda _, __, embeddings: (
+                embeddings.requires_grad_().clone() if needs_gradient else None
+            )
+        ):
+            results = [self._score(part, want).quantities for part in passes]
+        unused += [tensor for result in results[len(parts) :] for tensor in result.values()]
         zero = sum(tensor.flatten()[:0].sum().float() for tensor in unused)
 
         def joined(name: Quantity) -> Tensor:

@@ -6,6 +6,7 @@ import json
 import queue
 import secrets
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -29,12 +30,14 @@ class Call:
         owner: What its key was issued for.
         reply: Takes the `Reply`, or an `ApiError`. It is cancelled if the client leaves first.
         has_arrived: Whether the reply was sent to a client that was still there.
+        came_at: When it came, by `time.monotonic`.
     """
 
     owner: Any
     request: ChatRequest
     reply: Future[Reply] = field(default_factory=Future)
     has_arrived: bool = False
+    came_at: float = field(default_factory=time.monotonic)
 
 
 class Endpoint:
@@ -45,6 +48,8 @@ class Endpoint:
         host: The address to listen on.
         port: The port, or 0 for any free one.
         is_open: Take calls without a key, from this machine's own programs.
+        on_refusal: Is told, on the endpoint's thread, the owner of each request that cannot be
+            read, and the error.
 
     Attributes:
         events: Gets each `Call`, and None when a client has left. Others may add their own.
@@ -52,9 +57,15 @@ class Endpoint:
     """
 
     def __init__(
-        self, model: str, host: str = LOOPBACK, port: int = 0, *, is_open: bool = False
+        self,
+        model: str,
+        host: str = LOOPBACK,
+        port: int = 0,
+        *,
+        is_open: bool = False,
+        on_refusal: Callable[[Any, ApiError], None] = lambda *_: None,
     ) -> None:
-        self.model, self._is_open = model, is_open
+        self.model, self._is_open, self._on_refusal = model, is_open, on_refusal
         self.events = queue.SimpleQueue[Call | None]()
         self._owners: dict[bytes, Any] = {}
         # Not the loop that users' coroutines share, which one of them could block.
@@ -122,7 +133,12 @@ class Endpoint:
         return web.json_response({"object": "list", "data": [model]})
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        call = Call(self._owner_of(request), asked := ChatRequest.read(await request.read()))
+        owner = self._owner_of(request)
+        try:
+            call = Call(owner, asked := ChatRequest.read(await request.read()))
+        except ApiError as error:
+            self._on_refusal(owner, error)
+            raise
         self.events.put(call)
         try:
             reply = await asyncio.wrap_future(call.reply)

@@ -53,9 +53,9 @@ class Recording:
 
 
 def _essence(message: Message) -> Any:
-    """What a client must send back of a message. It may drop the reasoning, and add keys."""
+    """What a client must send back of a message. It may change its spacing, and add keys."""
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    return message["role"], message["content"], calls
+    return message["role"], "".join(message["content"].split()), calls
 
 
 def _num_shared(first: Sequence[Any], second: Sequence[Any]) -> int:

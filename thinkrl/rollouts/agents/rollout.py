@@ -4,7 +4,7 @@ import queue
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from thinkrl.data.prompts import PromptRenderer
@@ -25,6 +25,7 @@ MODEL_NAME = "policy"
 _POLL_SECONDS = 0.05
 # Calls that join together share their prefill, so they wait this long for agents that are at work.
 _SECONDS_TO_GATHER = 0.25
+_TIMED_OUT = "Its client gave up on a call before the reply. Raise the client's timeout"
 
 
 class AgentRollout(Rollout):
@@ -52,7 +53,8 @@ class AgentRollout(Rollout):
         ]
         states = [state for group in groups for state in group]
         with ExitStack() as cleanup:
-            endpoint = cleanup.enter_context(closing(Endpoint(MODEL_NAME)))
+            endpoint = Endpoint(MODEL_NAME, on_refusal=_EpisodeState.note_refusal)
+            cleanup.callback(endpoint.close)
             requests = cleanup.enter_context(open_queue(sampler))
             for state in states:
                 cleanup.push(state.stop)
@@ -111,8 +113,9 @@ class _EpisodeState:
         self._repeats: Counter[int] = Counter()
         self._own_seconds, self._has_ended = 0.0, False
         self._refusal: ApiError | None = None
-        self._is_out_of_turns = False
+        self._is_out_of_turns = self._has_left_a_call = False
         self._failure: str | None = None
+        self._last_error: str | None = None
         self._reward: float | None = None
 
     @property
@@ -135,9 +138,13 @@ class _EpisodeState:
         if self._has_ended:
             self._refuse_the_rest()
 
+    def note_refusal(self, error: ApiError) -> None:
+        self._refusal = error
+
     def submit_calls(self, requests: RequestQueue, endpoint: Endpoint) -> None:
+        self._drop_abandoned_calls()
         calls, self._calls = self._calls, []
-        for call in (call for call in calls if not call.reply.done()):
+        for call in calls:
             try:
                 params = self._params.model_copy(update={"max_new_tokens": self._tokens_left()})
                 turn = Turn(call, self._rollout.renderer)
@@ -157,6 +164,7 @@ class _EpisodeState:
         now, was_waiting = time.monotonic(), self.is_waiting
         self._own_seconds += 0 if was_waiting else now - self._clock
         self._clock = now
+        self._drop_abandoned_calls()
         for turn in [t for t in self._sampling if all(future.done() for future in t.futures)]:
             self._sampling.remove(turn)
             turn.answer()
@@ -165,6 +173,7 @@ class _EpisodeState:
             self._take_outcome()
         elif self._own_seconds > (deadline := self._rollout.config.deadline):
             self._failure = str(DeadlineError.after(deadline))
+            self._failure += f". {_TIMED_OUT}" if self._has_left_a_call else ""
         else:
             return True
         self.stop.close()
@@ -188,16 +197,21 @@ class _EpisodeState:
             length = len(task.prompt_ids)
             traces = [Trace(task.prompt_ids, (False,) * length, (0.0,) * length)]
             messages = [*task.messages, {"role": "assistant", "content": ""}]
-            failure = failure or str(self._refusal or "it returned without a call to base_url")
+            cause = (
+                _TIMED_OUT if self._has_left_a_call else "it returned without a call to base_url"
+            )
+            failure = failure or str(self._refusal or cause)
         if self._is_cut_off:
             traces[-1] = replace(traces[-1], finish_reason="length")
+        error = self._last_error and self._last_error.replace(self._key, HIDDEN)
+        notes = {"forks": recording.forks, "agent_error": error}
         return Episode(
             task,
             tuple(messages),
             tuple(traces),
             opening=turns[-1].prompt.opening if turns else "",
             failures={"agent": failure.replace(self._key, HIDDEN)} if failure else {},
-            notes={"forks": recording.forks} if recording.forks else {},
+            notes={key: note for key, note in notes.items() if note},
             environment_reward=0.0 if self._reward is None and self._is_cut_off else self._reward,
             was_rewarded=self._reward is not None,
             out_of_turns=self._is_cut_off and self._is_out_of_turns,
@@ -207,6 +221,21 @@ class _EpisodeState:
     def _is_cut_off(self) -> bool:
         """Whether the agent's last call was refused for a limit."""
         return self._refusal is not None and self._refusal.code == OUT_OF_ROOM
+
+    def _drop_abandoned_calls(self) -> None:
+        """Their time counts as the agent's own, or one that retries for ever would never end."""
+        for call in [call for call in self._calls if call.reply.cancelled()]:
+            self._calls.remove(call)
+            self._charge_for(call)
+        for turn in [turn for turn in self._sampling if turn.call.reply.cancelled()]:
+            self._sampling.remove(turn)
+            self._charge_for(turn.call)
+            for future in turn.futures:
+                future.cancel()
+
+    def _charge_for(self, call: Call) -> None:
+        self._own_seconds += time.monotonic() - call.came_at
+        self._has_left_a_call = True
 
     def _refuse_the_rest(self) -> None:
         for call in (*self._calls, *(turn.call for turn in self._sampling)):
@@ -233,5 +262,7 @@ class _EpisodeState:
             self._reward = reward_of(self._outcome.result())
         except BaseException as error:
             # An agent that fails on the refusal of a call has run out, as any episode may.
-            if not self._is_cut_off:
+            if self._is_cut_off:
+                self._last_error = self._rollout.agent.describe(error)
+            else:
                 self._failure = self._rollout.agent.describe(error)

@@ -24,6 +24,8 @@ from thinkrl.utils.logging import logger
 from thinkrl.utils.seeding import derive_seed
 
 _POLL_SECONDS = 0.2
+# Dividing by less could overflow the logits, and is as good as greedy.
+_LEAST_TEMPERATURE = 1e-5
 
 
 def serve_locally(values: Mapping[str, Any], name: str, host: str, port: int) -> None:
@@ -78,6 +80,8 @@ def _submitted(
         refuse(call, error)
         return []
     own = asked.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
+    if own.get("temperature", 1) < _LEAST_TEMPERATURE:
+        own["temperature"] = 0.0
     if limit := asked.max_completion_tokens or asked.max_tokens:
         own["max_new_tokens"] = limit
     seed = secrets.randbits(63) if asked.seed is None else asked.seed

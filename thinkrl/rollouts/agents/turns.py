@@ -77,8 +77,10 @@ class Turn:
     ) -> None:
         """Have a choice sampled for each seed, within the call's own limit and stop strings."""
         asked = self.call.request
-        limits = (params.max_new_tokens, self._room, asked.max_tokens, asked.max_completion_tokens)
-        own = {"max_new_tokens": min(filter(None, limits)), "stop": (*params.stop, *asked.stops)}
+        budget = min(params.max_new_tokens, self._room)
+        limit = min(filter(None, (budget, asked.max_tokens, asked.max_completion_tokens)))
+        self._has_own_limit = limit < budget
+        own = {"max_new_tokens": limit, "stop": (*params.stop, *asked.stops)}
         self._params = params.model_copy(update=own)
         requests = (Request(self.prompt.token_ids, self._params, s, group=group) for s in seeds)
         self.futures = [queue.submit(request) for request in requests]
@@ -87,6 +89,9 @@ class Turn:
         """Reply, once every one of the `futures` is done. It raises what the sampler raised."""
         self.traces = [future.result() for future in self.futures]
         choices = [self._choice(trace) for trace in self.traces]
+        if self._has_own_limit:
+            # The client chose to end there, so the episode has not been truncated.
+            self.traces = [replace(trace, finish_reason="stop") for trace in self.traces]
         sampled = sum(trace.num_completion_tokens for trace in self.traces)
         with suppress(InvalidStateError):
             self.call.reply.set_result(Reply(choices, len(self.prompt.token_ids), sampled))
