@@ -3,7 +3,7 @@
     python benchmarks/plan_recipes.py [NAME ...]
     python benchmarks/plan_recipes.py --layouts
 
-Nothing is downloaded: each model is a config with its published sizes. All figures are simulated.
+No weights are downloaded: each model is a config with its published sizes. All figures are simulated.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import thinkrl
 import thinkrl.models.diffusion.architectures
 
 RECIPES = Path(__file__).parents[1] / "configs" / "recipes"
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 _QWEN_7B = ("qwen2", 3584, 18944, 28, 28, 4, 152064)
 _DREAM = ("Dream", *_QWEN_7B[1:], 131072, {"mask_token_id": 151666})
@@ -71,7 +72,9 @@ def plan_recipe(path: Path, scratch: Path) -> bool:
     name = yaml.safe_load(text)["model"]["name"]
     rater = scratch / "reward_model"
     save_config(name, rater, architectures=["ForSequenceClassification"], num_labels=1)
-    AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(rater)
+    # A critic must read the policy's tokens.
+    for folder in (rater, scratch / "policy") if "runs/reward_model" in text else ():
+        AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
     config = yaml.safe_load(text.replace("runs/reward_model/model", str(rater)))
     config["model"]["name"] = save_config(name, scratch / "policy")
     return show(path.stem, thinkrl.load_config(config, overrides.split()), int(gpus), int(memory))
@@ -117,7 +120,7 @@ def main() -> int:
             results = [plan_layout(*row, Path(folder)) for row in LAYOUTS]
         else:
             paths = paths or [p for p in sorted(RECIPES.iterdir()) if b"--gpus" in p.read_bytes()]
-            results = [plan_recipe(path, Path(folder)) for path in paths]
+            results = [plan_recipe(path, Path(folder, path.stem)) for path in paths]
     return int(not all(results))
 
 

@@ -10,6 +10,12 @@ from typing import Any
 from openai import OpenAI
 
 TASK = "{schema}\n\nWrite one SQLite query for this question: {question}"
+# One solved question about another database shows what a reply looks like.
+BOOKS = "CREATE TABLE books (title TEXT, author TEXT, year INTEGER)"
+EXAMPLE = [
+    {"role": "user", "content": TASK.format(schema=BOOKS, question="Who wrote Emma?")},
+    {"role": "assistant", "content": "SELECT author FROM books WHERE title = 'Emma';"},
+]
 TRIES = 3
 MAX_INSTRUCTIONS = 1_000_000
 READING = (sqlite3.SQLITE_SELECT, sqlite3.SQLITE_READ, sqlite3.SQLITE_FUNCTION)
@@ -23,12 +29,13 @@ def answer(
     """Ask for a query until one runs, and return 1 if it gives the rows that `sql` does."""
     schema = "\n".join(text for (text,) in run("SELECT sql FROM sqlite_master", database))
     messages: list[Any] = [
-        {"role": "user", "content": TASK.format(schema=schema, question=question)}
+        *EXAMPLE,
+        {"role": "user", "content": TASK.format(schema=schema, question=question)},
     ]
     with OpenAI(base_url=base_url, api_key=api_key) as client:
         for _ in range(TRIES):
             (choice,) = client.chat.completions.create(
-                model=model, messages=messages, max_tokens=48, stop=";"
+                model=model, messages=messages, max_tokens=32
             ).choices
             reply = choice.message.content or ""
             try:

@@ -14,7 +14,7 @@ rewards: [environment]  # the number that the agent returns
 
 rollout:
   agent: examples/sql_agent/agent.py:answer
-  max_new_tokens: 144  # for all of an episode's calls together
+  max_new_tokens: 96  # for all of an episode's calls together
   prompts_per_step: 6
   samples_per_prompt: 8
 

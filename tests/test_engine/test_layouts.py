@@ -13,6 +13,11 @@ from tests import tiny
 from tests.test_engine import jobs
 from tests.test_engine.cases import cut_back_to_first_step, make_run, train_alone
 from tests.test_models.test_experts.mixtures import ASKING, save_mixture
+from thinkrl import InputError
+from thinkrl.engine.layout import Layout
+from thinkrl.engine.model_parallel import check_layout
+from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.models.policies.scalar import ScalarPolicy
 
 pytestmark = [pytest.mark.integration, pytest.mark.slow]
 
@@ -39,7 +44,7 @@ OTHERS = {
 USUAL = {
     2: [
         *(("grpo_lora", "dense", "t2"), ("dpo", "hybrid", "c2"), ("ppo", "mixture", "t2e2")),
-        *(("sft", "adapter", "t2"), ("sft", "glm4_moe", "t2"), ("ppo", "zamba2", "t1")),
+        *(("sft", "adapter", "t2"), ("sft", "glm4_moe", "t2"), ("dpo", "zamba2", "t1")),
     ],
     4: [("grpo", "mixture", "c2e2"), ("dpo", "dense", "t2")],
 }
@@ -130,3 +135,15 @@ def test_each_layout_makes_the_run_of_one_process(processes, inputs, expected, t
     else:
         train_alone(run_of(inputs, resumed, "grpo", "dense", resume=True))
     jobs.assert_same_run(resumed, expected("grpo", "dense"))
+
+
+def test_a_critic_shares_weights_between_layers_as_its_policy_does():
+    policy = CausalPolicy(tiny.make_model("zamba2", **OTHERS["zamba2"]), fast_path=False)
+    trunk = ScalarPolicy.from_trunk_of(policy).model.base_model
+    assert len(list(trunk.parameters())) == len(list(policy.model.base_model.parameters()))
+
+
+def test_qk_norms_with_a_weight_for_each_head_are_refused():
+    model = tiny.make_model("cohere", num_attention_heads=4, use_qk_norm=True)
+    with pytest.raises(InputError, match=r"no plan for .*q_norm"):
+        check_layout(model, Layout(tensor=2))

@@ -78,8 +78,9 @@ class Turn:
         """Have a choice sampled for each seed, within the call's own limit and stop strings."""
         asked = self.call.request
         budget = min(params.max_new_tokens, self._room)
-        limit = min(filter(None, (budget, asked.max_tokens, asked.max_completion_tokens)))
-        self._has_own_limit = limit < budget
+        limits = (asked.max_tokens, asked.max_completion_tokens)
+        limit = min(filter(None, (budget, *limits)))
+        self._has_own_limit = limit in limits
         own = {"max_new_tokens": limit, "stop": (*params.stop, *asked.stops)}
         self._params = params.model_copy(update=own)
         requests = (Request(self.prompt.token_ids, self._params, s, group=group) for s in seeds)
