@@ -3,7 +3,7 @@
     python benchmarks/plan_recipes.py [NAME ...]
     python benchmarks/plan_recipes.py --layouts
 
-No weights are downloaded: each model is a config with its published sizes. All figures are simulated.
+No weights are downloaded: each model is a config with its published sizes. Figures are simulated.
 """
 
 import argparse

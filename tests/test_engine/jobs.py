@@ -78,9 +78,11 @@ def saved_weights(run):
 
 def assert_same_run(actual, expected, tolerance=2e-5):
     """Adam hides the scale of a gradient, so the logged norms are compared as well."""
-    torch.testing.assert_close(
-        saved_weights(actual), saved_weights(expected), rtol=0, atol=tolerance
-    )
+    weights, wanted = saved_weights(actual), saved_weights(expected)
+    # Sharded files hold a weight that layers share under each of its names.
+    for copy in [weights.pop(key) for key in weights.keys() - wanted.keys()]:
+        assert any(torch.equal(copy, weight) for weight in weights.values())
+    torch.testing.assert_close(weights, wanted, rtol=0, atol=tolerance)
     logs = [
         tiny.without_times(tiny.read_jsonl(run / "metrics.jsonl")) for run in (actual, expected)
     ]

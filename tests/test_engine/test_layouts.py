@@ -36,8 +36,12 @@ OTHERS = {
     "glm4_moe": {**tiny.ARCHITECTURES["qwen3"], "use_qk_norm": True, "first_k_dense_replace": 2},
     # Its attention layers share their weights.
     "zamba2": {
-        **{"num_hidden_layers": 3, "layers_block_type": ["hybrid", "mamba", "hybrid"]},
-        **{"num_attention_heads": 2, "n_mamba_heads": 2, "mamba_d_state": 4, "chunk_size": 4},
+        "num_hidden_layers": 3,
+        "layers_block_type": ["hybrid", "mamba", "hybrid"],
+        "num_attention_heads": 2,
+        "n_mamba_heads": 2,
+        "mamba_d_state": 4,
+        "chunk_size": 4,
         "adapter_rank": 4,
     },
 }

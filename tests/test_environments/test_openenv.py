@@ -105,9 +105,10 @@ def test_pings_are_answered_while_the_model_writes(monkeypatch):
 
 
 def test_an_error_shows_no_password():
-    with serving(GUESS) as (environment, _), pytest.raises(InputError, match="/wrong") as caught:
+    with serving(GUESS) as (environment, _):
         url = environment["url"].replace("//", "//me:hunter2@") + "/wrong"
-        run_group(TOKENIZER, [], environment | {"url": url})
+        with pytest.raises(InputError, match="/wrong") as caught:
+            run_group(TOKENIZER, [], environment | {"url": url})
     assert "hunter2" not in str(caught.value)
 
 

@@ -156,7 +156,7 @@ def test_a_gold_that_was_reported_as_unreadable_never_stops_a_run():
 
 
 def test_what_an_answer_lacks_is_a_failure_and_not_zero():
-    with pytest.raises(InputError, match="neither a rollout.environment nor an agent"):
+    with pytest.raises(InputError, match="nor an agent"):
         score(build("environment"), make_episode("x"))
     untokenised = replace(make_episode("x"), traces=(Trace((), ()),))
     with pytest.raises(InputError, match="have no tokens"):

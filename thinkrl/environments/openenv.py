@@ -71,8 +71,8 @@ class OpenEnvEnvironment(Environment):
             result_of(self._connect())
         except (aiohttp.ClientError, OSError, KeyError, OpenEnvError) as error:
             raise InputError(
-                f"no OpenEnv server answers at {self._shown_url} ({first_line(error)}). Start it, or "
-                "correct 'url'."
+                f"no OpenEnv server answers at {self._shown_url} ({first_line(error)}). Start it, "
+                "or correct 'url'."
             ) from error
         return self._tools
 
