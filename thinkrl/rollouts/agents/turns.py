@@ -92,7 +92,7 @@ class Turn:
         choices = [self._choice(trace) for trace in self.traces]
         if self._has_own_limit:
             # The client chose to end there, so the episode has not been truncated.
-            self.traces = [replace(trace, finish_reason="stop") for trace in self.traces]
+            self.traces = [_finished(trace) for trace in self.traces]
         sampled = sum(trace.num_completion_tokens for trace in self.traces)
         with suppress(InvalidStateError):
             self.call.reply.set_result(Reply(choices, len(self.prompt.token_ids), sampled))
@@ -122,3 +122,8 @@ def refuse(call: Call, error: ApiError) -> None:
     """Answer a call with an error, unless its client has left."""
     with suppress(InvalidStateError):
         call.reply.set_exception(error)
+
+
+def _finished(trace: Trace) -> Trace:
+    """Count the client's own limit like its own stop string."""
+    return replace(trace, finish_reason="stop_string") if trace.finish_reason == "length" else trace
