@@ -12,6 +12,7 @@ from patterns import PATTERNS, save_pattern
 from running import (
     HUB_GSM8K,
     MODEL,
+    TEACHER,
     Result,
     add_side_options,
     describe_machine,
@@ -21,7 +22,7 @@ from running import (
     summarise,
 )
 from torch.utils.benchmark import Timer
-from workloads import GRPO_WORKLOADS, Job, dpo_job, grpo_job
+from workloads import GRPO_WORKLOADS, Job, distill_job, dpo_job, grpo_job
 
 from thinkrl import InputError
 from thinkrl.models.kernels.onednn_linear import linear
@@ -79,6 +80,10 @@ def make_job(workload: str, options: argparse.Namespace, folder: Path) -> Job:
     if workload in PATTERNS:
         model = save_pattern(workload, options.model, folder)
         return grpo_job("short", read_columns(options.data), model, options.steps)
+    if workload == "distill":
+        return distill_job(
+            read_columns(options.data), options.model, options.teacher, options.steps
+        )
     if workload != "dpo":
         return grpo_job(workload, read_columns(options.data), options.model, options.steps)
     if options.pairs is None:
@@ -92,8 +97,9 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--data", default=HUB_GSM8K, help="GSM8K's train split: a file or hub id")
     parser.add_argument("--pairs", help="PandaLM's pairs, for dpo")
     parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--teacher", default=TEACHER, help="for distill")
     parser.add_argument("--gpu", action="store_true", help="run the GPU workloads")
-    choices = [*GRPO_WORKLOADS, *PATTERNS, "dpo", *GPU_WORKLOADS]
+    choices = [*GRPO_WORKLOADS, *PATTERNS, "distill", "dpo", *GPU_WORKLOADS]
     parser.add_argument("--workloads", nargs="+", choices=choices)
     parser.add_argument("--steps", type=int, default=4, help="the first one is not counted")
     parser.add_argument("--vllm-python", help="a Python that has vLLM, to time its sampling too")
@@ -101,7 +107,7 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps must be at least 2, as the first step is not counted")
-    on_cpu = [*GRPO_WORKLOADS, *PATTERNS, *["dpo"] * bool(options.pairs)]
+    on_cpu = [*GRPO_WORKLOADS, *PATTERNS, "distill", *["dpo"] * bool(options.pairs)]
     options.workloads = options.workloads or (list(GPU_WORKLOADS) if options.gpu else on_cpu)
     options.gpu = any(workload in GPU_WORKLOADS for workload in options.workloads)
     if options.gpu and not torch.cuda.is_available():

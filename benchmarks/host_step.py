@@ -52,7 +52,6 @@ from thinkrl.config.run_layout import SAMPLES
 from thinkrl.data import Batch, Trace
 from thinkrl.data.prompts import PromptRenderer
 from thinkrl.data.records import Row, Task
-from thinkrl.engine.ranks import ALONE
 from thinkrl.models import Scores
 from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.rewards.weighted import WeightedRewards
@@ -198,9 +197,7 @@ def make_step(config: Config, is_varied: bool) -> Callable[[], None]:
         WeightedRewards(config.rewards),
         config.rollout,
         config.train,
-        ranks=ALONE,
-        keeps=algorithm.keeps,
-        wants_second_try=algorithm.wants_second_try,
+        algorithm,
     )
 
     def step() -> None:

@@ -21,6 +21,7 @@ from thinkrl.data.readers.sources import read_rows
 
 HERE = Path(__file__).parent
 MODEL, HUB_GSM8K = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/gsm8k"
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 WORKERS = {"thinkrl": "train_thinkrl.py", "trl": "train_trl.py", "vllm": "sample_vllm.py"}
 
 Result = dict[str, Any]

@@ -37,12 +37,14 @@ def make_config(job: Job, folder: Path) -> dict[str, Any]:
     if job.algorithm == "dpo":
         config["train"] |= {"batch_size": job.rows_per_step, "max_length": 2048}
         return config
-    config["algorithm"]["kl_coef"] = 0.0
     rollout = {
         "prompts_per_step": job.rows_per_step,
         "samples_per_prompt": job.samples_per_prompt,
         "max_new_tokens": job.max_new_tokens,
     }
+    if job.algorithm == "distill":
+        return {**config, "teacher": job.teacher, "rollout": rollout}
+    config["algorithm"]["kl_coef"] = 0.0
     return {**config, "rewards": [job.reward], "rollout": rollout}
 
 
@@ -73,8 +75,9 @@ def main(job_path: str, result_path: str) -> None:
         sys.exit("A group was flat, so ThinkRL skipped work that TRL does. The timing is void.")
     names = {"seconds": "time/step", "sampling": "time/sample", "length": "rollout/length"}
     steps = [{name: step.get(key, 0.0) for name, key in names.items()} for step in metrics]
-    for step, flops in zip(steps, least_flops(job, [s["length"] for s in steps]), strict=True):
-        step["flops"] = flops
+    if job.teacher is None:
+        for step, flops in zip(steps, least_flops(job, [s["length"] for s in steps]), strict=True):
+            step["flops"] = flops
     version = f"ThinkRL {thinkrl.__version__}"
     write_result(result_path, version, steps, peak_memory(job.device), rewards)
 

@@ -103,6 +103,16 @@ def make_trainer(job: Job, output_dir: str) -> Trainer:
     if job.algorithm == "dpo":
         pairs = trl.DPOConfig(max_length=2048, **settings)
         return trl.DPOTrainer(model=job.model, args=pairs, train_dataset=rows)
+    if job.algorithm == "distill":
+        # It samples one completion a row, so each prompt is there once for each of its samples.
+        rows = Dataset.from_list([row for row in job.rows for _ in range(job.samples_per_prompt)])
+        distilling = trl.DistillationConfig(
+            max_completion_length=job.max_new_tokens,
+            teacher_model_init_kwargs={"dtype": "float32"},
+            shuffle_dataset=False,
+            **settings,
+        )
+        return trl.DistillationTrainer(job.model, job.teacher, args=distilling, train_dataset=rows)
     groups = trl.GRPOConfig(
         num_generations=job.samples_per_prompt,
         max_completion_length=job.max_new_tokens,
@@ -121,7 +131,7 @@ def main(job_path: str, result_path: str) -> None:
         trainer = make_trainer(job, output_dir)
         trainer.add_callback(timer)
         trainer.add_callback(held_out := HeldOutReward(job, trainer))
-        if job.algorithm == "grpo":
+        if job.algorithm != "dpo":
             trainer._generate = timer.timing(trainer._generate)
         trainer.train()
     for step, logged in zip(timer.steps, trainer.state.log_history, strict=False):

@@ -5,7 +5,7 @@ import re
 import resource
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Job:
     Attributes:
         rows: Chat rows, in the form that both frameworks read.
         rows_per_step: Prompts, or for DPO pairs.
+        teacher: For distillation, the model whose reverse KL is minimised.
         device: `cpu` computes in float32, and `cuda` in bfloat16.
         held_out: Rows with an `answer`. With them, the reward is for that answer, and the job ends
             once it `has_gained`.
@@ -41,6 +42,7 @@ class Job:
     algorithm: str = "grpo"
     samples_per_prompt: int = 1
     max_new_tokens: int = 0
+    teacher: str | None = None
     learning_rate: float = 1e-6
     lr_schedule: str = "constant"
     seed: int = 0
@@ -96,6 +98,11 @@ def grpo_job(workload: str, gsm8k: Rows, model: str, steps: int) -> Job:
     trl = TRL_ON_A_CPU | ({} if workload == "short" else {"cache_implementation": "static"})
     rows = chat_rows(prompts)
     return Job(model, rows, steps, num_prompts, "grpo", num_samples, new_tokens, trl=trl)
+
+
+def distill_job(gsm8k: Rows, model: str, teacher: str, steps: int) -> Job:
+    """Build distillation on the prompts and sizes of `short`."""
+    return replace(grpo_job("short", gsm8k, model, steps), algorithm="distill", teacher=teacher)
 
 
 def dpo_job(pairs: Rows, model: str) -> Job:

@@ -17,7 +17,7 @@ ONLINE = [name for name in NAMES if ALGORITHM_REGISTRY[name].data_kind == "promp
 OFFLINE = [name for name in NAMES if name not in ONLINE]
 LOOPED = ("rltt", "looped_sft")
 # One of each kind of loss. The others differ from one of these in settings or in a formula.
-TYPICAL = ("grpo", "ppo", "rltt", "star", "sft", "dpo", "kto", "reward_model", "prm")
+TYPICAL = ("grpo", "ppo", "rltt", "star", "sft", "dpo", "kto", "reward_model", "prm", "distill")
 
 
 def case(name, *values):
@@ -40,7 +40,7 @@ def make_algorithm(name, architecture="llama", **settings):
     reference = tiny.make_model(architecture, seed=1)
     if name in LOOPED:
         model, reference = (ouro.make_model(seed=seed, total_ut_steps=2) for seed in (0, 1))
-    algorithm = ALGORITHM_REGISTRY[name](model, reference, **settings)
+    algorithm = ALGORITHM_REGISTRY[name](model, reference, teacher_model=reference, **settings)
     for weight in getattr(algorithm, "critic", torch.nn.Identity()).parameters():
         if not weight.any():
             torch.nn.init.normal_(weight, std=0.1)
@@ -131,7 +131,7 @@ def give_loops_if_needed(name, config, folder):
         config["model"]["name"] = tiny.save_model(folder / "looped", "ouro", **ouro.SIZES, **sizes)
 
 
-@pytest.mark.parametrize("name", [case(name) for name in ONLINE])
+@pytest.mark.parametrize("name", [case(name) for name in ONLINE if name != "distill"])
 def test_reward_rises(name, config, tmp_path):
     give_loops_if_needed(name, config, tmp_path)
     config["algorithm"] = {"name": name, "learning_rate": 3e-3}
@@ -193,6 +193,7 @@ def test_held_out_preference_accuracy_rises(name, offline_config, tmp_path):
         {"name": "reinforce"},
         pytest.param({"name": "dapo"}, marks=pytest.mark.exhaustive),
         {"name": "dpo"},
+        {"name": "online_dpo", "reference_sync_every": 1},
         pytest.param({"name": "kto"}, marks=pytest.mark.exhaustive),
         pytest.param({"name": "reward_model"}, marks=pytest.mark.exhaustive),
         pytest.param({"name": "prm"}, marks=pytest.mark.exhaustive),

@@ -14,7 +14,11 @@ from thinkrl.config.files import read_config
 from thinkrl.models.loading.scratch import character_tokenizer
 from thinkrl.registry import TASK_REGISTRY
 
-HUB_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen2.5-0.5B-Instruct")
+HUB_MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "Qwen/Qwen2.5-0.5B-Instruct",
+)
 
 _NUM_ROWS = 20
 _ROWS = [

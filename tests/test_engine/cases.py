@@ -24,6 +24,12 @@ CASES = {
     "grpo_tree": ("grpo", {**STEPS, "algorithm.advantage": "siblings", "rollout.tree_width": 2}),
     "ppo_steps": ("ppo", {**STEPS, "step_scorer": f"{jobs.WORKER}:shortness"}),
     "grpo_kl": ("grpo", {"algorithm.kl_coef": 0.1, "algorithm.minibatches": 2}),
+    "distill_jsd": ("distill", {"algorithm.divergence": "jsd"}),
+    "distill_sampled": ("distill", {"algorithm.sampled_token": True}),
+    "distill_self": ("distill", {"teacher": {"hint": "{prompt}", "update_rate": 0.5}}),
+    "distill_self_lora": ("distill", {**LORA, "teacher": {"hint": "{prompt}", "update_rate": 0.5}}),
+    "grpo_top_p": ("grpo", {"rollout.top_p": 0.8, "algorithm.top_entropy_quantile": 0.5}),
+    "dpo_synced": ("dpo", {"algorithm.reference_sync_every": 1}),
     "grpo_checkpointed": ("grpo", {"train.activation_checkpointing": True}),
     "grpo_plain_path": ("grpo", {"model.fast_path": False}),
     "grpo_lora": ("grpo", {**LORA, "algorithm.kl_coef": 0.1}),
@@ -73,6 +79,8 @@ def make_run(inputs, case, folder, resume=False, **changes):
         config["train"]["batch_size"] = 5
     if name in ("rltt", "looped_sft"):
         config["model"]["name"] = str(looped_model(inputs))
+    if name == "distill":
+        config["teacher"] = str(teacher_model(inputs))
     if case in ARCHITECTURES:
         config["model"]["name"] = str(other_model(inputs, ARCHITECTURES[case]))
     if "ppo" in name or name == "vapo":
@@ -83,6 +91,12 @@ def make_run(inputs, case, folder, resume=False, **changes):
 @cache
 def other_model(inputs, architecture):
     return tiny.save_model(inputs / architecture, architecture, initializer_range=0.1)
+
+
+@cache
+def teacher_model(inputs):
+    sizes = {"hidden_size": 48, "vocab_size": tiny.VOCAB_SIZE + 6, "initializer_range": 0.1}
+    return tiny.save_model(inputs / "teacher", "qwen3", seed=1, **sizes)
 
 
 @cache

@@ -49,6 +49,7 @@ USUAL = {
     2: [
         *(("grpo_lora", "dense", "t2"), ("dpo", "hybrid", "c2"), ("ppo", "mixture", "t2e2")),
         *(("sft", "adapter", "t2"), ("sft", "glm4_moe", "t2"), ("dpo", "zamba2", "t1")),
+        ("distill_jsd", "dense", "t2"),
     ],
     4: [("grpo", "mixture", "c2e2"), ("dpo", "dense", "t2")],
 }

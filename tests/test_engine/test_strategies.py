@@ -23,9 +23,16 @@ REFUSED = {
 EVERYWHERE = ("grpo", "grpo_idle_rank", "dpo_one_pair", "vapo_warmup")
 BESIDES = {
     "ddp": ("kto",),
-    "fsdp": ("grpo_kl", "grpo_adalora", "grpo_qlora", "ppo_lora", "reward_model"),
+    "fsdp": ("grpo_kl", "grpo_adalora", "grpo_qlora", "ppo_lora", "reward_model", "distill_self"),
     "zero2": ("grpo_adalora",),
-    "zero3": ("grpo_adalora", "grpo_checkpointed", "ppo_lora", "looped_sft", "ppo_delta_net"),
+    "zero3": (
+        "grpo_adalora",
+        "grpo_checkpointed",
+        "ppo_lora",
+        "looped_sft",
+        "ppo_delta_net",
+        "distill_self",
+    ),
 }
 RESUMED = ("vapo_warmup", "dpo_one_pair")
 

@@ -243,6 +243,17 @@ class Engine:
                 raise Refusal(400, "the prompt is empty, too long or out of vocabulary")
         return {"choices": [self.complete(tokens, options) for tokens in prompts]}
 
+    def post_tokenize(self, prompt, add_special_tokens=True, model=None):
+        tokens = self.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+        return {"count": len(tokens), "max_model_len": self.context, "tokens": tokens}
+
+    @torch.no_grad()
+    def prompt_logprobs(self, prompt):
+        """They are never tempered, and the first token has none."""
+        scores = self.model(torch.tensor([prompt])).logits[0].log_softmax(-1)
+        pairs = zip(prompt[1:], scores, strict=False)
+        return [None, *({token: {"logprob": float(row[token]), "rank": 1}} for token, row in pairs)]
+
     def complete(self, prompt, options):
         request = {"cache": None, "is_aborted": False, "id": object()}
         request["adapter"] = options.get("model")
@@ -272,6 +283,8 @@ class Engine:
             self.running.remove(request)
         scores = {"token_logprobs": logprobs}
         choice = {"token_ids": tokens, "logprobs": scores, "finish_reason": reason}
+        if options.get("prompt_logprobs") is not None:
+            choice["prompt_logprobs"] = self.prompt_logprobs(prompt)
         return choice | {"routed_experts": self.routed_experts(prompt + tokens, options)}
 
     def routed_experts(self, tokens, options):
@@ -302,6 +315,8 @@ class Engine:
         if (penalty := options.get("repetition_penalty", 1)) != 1:
             scores = transformers.RepetitionPenaltyLogitsProcessor(float(penalty))(seen, scores)
         scores = scores / (temperature or 1)
+        if temperature and options.get("min_p"):
+            scores = transformers.MinPLogitsWarper(options["min_p"])(seen, scores)
         if temperature and options.get("top_k"):
             scores = transformers.TopKLogitsWarper(options["top_k"])(seen, scores)
         if temperature and options.get("top_p", 1) < 1:

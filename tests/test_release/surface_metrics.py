@@ -80,6 +80,8 @@ def _config(algorithm, data, folder):
     }
     if algorithm in LOOPED:
         config["model"] |= {"name": "builtin:characters", "from_scratch": OURO}
+    if algorithm == "distill":
+        config["teacher"] = {"hint": "{answer}"}
     if ALGORITHM_REGISTRY[algorithm].data_kind == "prompts":
         config["rewards"] = [own]
         config["rollout"] = {"prompts_per_step": 2, "samples_per_prompt": 2, "max_new_tokens": 3}

@@ -10,6 +10,7 @@ import pytest
 import thinkrl
 from tests import tiny
 from tests.test_integration.stand_in import StandIn
+from thinkrl.algorithms.grpo import GRPO
 from thinkrl.config.train import TrainConfig
 from thinkrl.data.config import DataConfig
 from thinkrl.data.loader import RowLoader
@@ -80,9 +81,7 @@ def make_source(max_staleness, steps=5, **changes):
         rewards,
         rollout,
         TrainConfig(steps=steps),
-        ranks=ALONE,
-        keeps=bool,
-        wants_second_try=bool,
+        GRPO(tiny.make_model(), kl_coef=0),
     )
     return source, sampler
 

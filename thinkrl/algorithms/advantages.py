@@ -45,6 +45,24 @@ def group_advantages(
     return advantages.to(rewards.device, torch.promote_types(rewards.dtype, torch.float32))
 
 
+def normalized_sum(
+    totals: Tensor, parts: Sequence[tuple[Tensor, Tensor]], group_ids: Tensor, eps: float
+) -> Tensor:
+    """Return `[B]`: the weighted sum of rewards that are each standardised within their groups.
+
+    Args:
+        totals: `[B]`, the plain sum. Where it is NaN, so is the result.
+        parts: Each reward's scores and weights, both `[B]`. A NaN score adds nothing.
+        group_ids: `[B]`.
+        eps: Added to each standard deviation.
+    """
+    total = torch.where(totals.isfinite(), 0, totals)
+    for scores, weights in parts:
+        scored = torch.where(totals.isfinite(), scores, torch.nan)
+        total = total + weights * group_advantages(scored, group_ids, eps=eps)
+    return total
+
+
 def group_stds(rewards: Tensor, group_ids: Tensor) -> Tensor:
     """Return `[B]`: the standard deviation of the rewards in each row's group, or 0 of just one."""
     return _Groups.of(rewards.double().cpu(), group_ids).stds.to(rewards)

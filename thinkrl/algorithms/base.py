@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -15,16 +15,19 @@ from transformers import PreTrainedModel
 
 from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.routing import Routing, TrainedMixture
+from thinkrl.algorithms.teachers.teacher import Teacher, TeacherServer
 from thinkrl.data.batch import Batch
 from thinkrl.data.records import Episode
 from thinkrl.engine.base import EngineFactory, Trainable
 from thinkrl.engine.config import OptimizerChoice
 from thinkrl.engine.ddp import DDPEngine
 from thinkrl.engine.microbatching import MicroBatches
+from thinkrl.engine.moving_average import MovingAverage
 from thinkrl.engine.optimizers.building import OptimizerFactory
 from thinkrl.engine.optimizers.precision import set_precision
 from thinkrl.engine.ranks import ALONE
 from thinkrl.models.family import find_family
+from thinkrl.models.kernels.divergence import Divergence, DivergenceName
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.base import Policy, Quantity, Scores
 from thinkrl.models.policies.budget import CPU_BUDGET, MemoryBudget, MemoryDemand, Workload
@@ -63,6 +66,9 @@ class Algorithm(ABC, Generic[ConfigT]):
     Args:
         model: A transformers model, or a `Policy`.
         ref_model: The reference, if the settings need one. By default, `model` as it is now.
+        teacher_model: The teacher, if the settings need one. It must have the same tokenizer. If
+            it is `model` itself, it is copied.
+        teacher_update_rate: How far that copy moves to the policy after each update.
         max_tokens_per_microbatch: The most tokens in one forward pass. It only affects memory and
             speed. By default it suits the device.
         seed: Orders the mini-batches, and decides any stochastic rounding.
@@ -90,6 +96,8 @@ class Algorithm(ABC, Generic[ConfigT]):
         model: PreTrainedModel | Policy,
         ref_model: PreTrainedModel | Policy | None = None,
         *,
+        teacher_model: PreTrainedModel | Policy | TeacherServer | None = None,
+        teacher_update_rate: float = 0.0,
         max_tokens_per_microbatch: int | None = None,
         seed: int = 0,
         optimizer: str | type[torch.optim.Optimizer] | Mapping[str, Any] = "adamw",
@@ -107,12 +115,9 @@ class Algorithm(ABC, Generic[ConfigT]):
         factory.check(self.policy.device)
         # The reference is copied from the rounded weights, so that the two start out equal.
         set_precision(factory.choice, [self.policy])
-        self._reference: Policy | None = None
-        if self.config.needs_reference:
-            if ref_model is model:
-                raise InputError("ref_model is the model that is trained. Pass None to copy it.")
-            given = ref_model is not None
-            self._reference = self._as_policy(ref_model) if given else self.policy.frozen_copy()
+        self._averages: dict[str, MovingAverage] = {}
+        self._reference = self._make_reference(model, ref_model)
+        self._teacher_model = self._make_teacher(model, teacher_model, teacher_update_rate)
         self.setup()
         trainables = self.trainables()
         trained = [item.module for item in trainables.values() if isinstance(item.module, Policy)]
@@ -159,9 +164,10 @@ class Algorithm(ABC, Generic[ConfigT]):
     def policies_to_shard(self) -> list[Policy]:
         """Return the policies to place and shard, besides any among the `trainables`.
 
-        An override adds those that it scores and does not train, such as a teacher.
+        An override adds those that it scores and does not train.
         """
-        return [policy for policy in (self.policy, self._reference) if policy is not None]
+        own = (self.policy, self._reference, self._teacher_model)
+        return [policy for policy in own if isinstance(policy, Policy)]
 
     def frozen_trainables(self) -> Collection[str]:
         """Return the trainables that the next update leaves alone."""
@@ -218,6 +224,56 @@ class Algorithm(ABC, Generic[ConfigT]):
         with self._offloaded.on_device() if self._offloaded else nullcontext():
             return self.score(self._reference, batch).logprobs
 
+    @property
+    def has_teacher_logits(self) -> bool:
+        """Whether `teacher_divergence` can be called: the teacher is not a server."""
+        return self._with_teacher().has_distribution
+
+    def teacher_logprobs(self, batch: Batch) -> Tensor:
+        """Return the teacher's log-probs `[B, T]`: the batch's own, if it has them."""
+        if "teacher_logprobs" in batch:
+            return batch["teacher_logprobs"]
+        return self._with_teacher().logprobs(batch, self.max_tokens_per_microbatch)
+
+    def teacher_divergence(
+        self,
+        part: Batch,
+        divergence: DivergenceName = "reverse_kl",
+        *,
+        jsd_beta: float = 0.5,
+        want: Sequence[Quantity] = (),
+    ) -> Scores:
+        """In `loss`, compare the policy with the teacher over the whole vocabulary.
+
+        Args:
+            part: The rows of one pass.
+            divergence: `reverse_kl` is KL(policy, teacher), and `forward_kl` the other way round.
+            jsd_beta: For `jsd`, the teacher's share of the mixture.
+            want: Other quantities to take from the same pass of the policy.
+
+        Returns:
+            Those, the differentiable `divergence`, and `teacher_kl`.
+        """
+        if divergence not in get_args(DivergenceName) or not 0 < jsd_beta < 1:
+            names = ", ".join(get_args(DivergenceName))
+            raise InputError(f"A divergence is one of {names}, with jsd_beta between 0 and 1.")
+        return self._with_teacher().compare(part, Divergence(divergence, jsd_beta), want)
+
+    def teacher_kl_by_row(self, batch: Batch) -> Tensor:
+        """Return `[B]`: the reverse KL, summed over each row of a batch of any size.
+
+        :meta private:
+        """
+        return self._with_teacher().kl_by_row(batch, self.max_tokens_per_microbatch)
+
+    def saved_bytes(self) -> tuple[int, int]:
+        """Return the sizes of the trained weights, and of all else in a checkpoint.
+
+        :meta private:
+        """
+        weights, state = self.engine.saved_bytes()
+        return weights, state + sum(average.num_bytes for average in self._averages.values())
+
     def prepare(self, batch: Mapping[str, Any]) -> Batch:
         """Check a batch or a plain dict, and `annotate` it unless that has been done."""
         return self._prepare(batch, derive_seed(self.seed, "scoring", self.num_updates))
@@ -241,6 +297,8 @@ class Algorithm(ABC, Generic[ConfigT]):
             terms = self._accumulate(batch)
             update = self.engine.step(self.frozen_trainables())
         self.num_updates += 1
+        for average in self._averages.values():
+            average.after_update(self.engine, self.num_updates)
         return terms | update | self.after_update(batch)
 
     @torch.no_grad()
@@ -260,18 +318,54 @@ class Algorithm(ABC, Generic[ConfigT]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return all that training changes, as nested dicts of tensors and JSON values."""
-        return {"engine": self.engine.state_dict(), "num_updates": self.num_updates}
+        state = {"engine": self.engine.state_dict(), "num_updates": self.num_updates}
+        averages = {name: own.state_dict(self.engine) for name, own in self._averages.items()}
+        return state | ({"averages": averages} if averages else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what `state_dict` returned."""
         self.engine.load_state_dict(state["engine"])
         self.num_updates = state["num_updates"]
+        for name, average in self._averages.items():
+            average.load_state_dict(self.engine, state.get("averages", {}).get(name, {}))
+
+    def _make_reference(
+        self, model: object, given: PreTrainedModel | Policy | None
+    ) -> Policy | None:
+        if not self.config.needs_reference:
+            return None
+        if given is model:
+            raise InputError("ref_model is the model that is trained. Pass None to copy it.")
+        reference = self.policy.frozen_copy() if given is None else self._as_policy(given)
+        if every := self.config.reference_sync_every:
+            rate = self.config.reference_sync_rate
+            self._averages["reference"] = MovingAverage(reference, self.policy, rate, every)
+        return reference
+
+    def _make_teacher(
+        self, model: object, given: PreTrainedModel | Policy | TeacherServer | None, rate: float
+    ) -> Policy | TeacherServer | None:
+        if not self.config.needs_teacher:
+            return None
+        if given is None:
+            raise InputError("These settings need a teacher. Pass teacher_model.")
+        if isinstance(given, TeacherServer):
+            return given
+        teacher = self.policy.frozen_copy() if given is model else self._as_policy(given)
+        if rate:
+            self._averages["teacher"] = MovingAverage(teacher, self.policy, rate)
+        return teacher
+
+    def _with_teacher(self) -> Teacher:
+        if self._teacher_model is None:
+            raise InputError(f"{self.config_class.__name__}.needs_teacher must be true for this.")
+        return Teacher(self._teacher_model, self.policy, self.engine)
 
     def _fit_to_device(self, demand: MemoryDemand, workload: Workload) -> MemoryBudget:
         if (card := accelerator_of(self.policy.device)) is None:
             return MemoryBudget(CPU_BUDGET)
-        is_whole = self._reference is not None and not self.engine.in_lockstep
-        movable = own_weights(self._reference, self.policy) if self._reference and is_whole else []
+        stays = self.engine.in_lockstep or "reference" in self._averages
+        movable = own_weights(self._reference, self.policy) if self._reference and not stays else []
         size = sum(weight.nbytes for weight in movable)
         fit = partial(demand.budget, card, workload, self.engine.bytes_to_come(), size)
         # Ranks in lockstep must make the same passes, so the fullest card decides for all.

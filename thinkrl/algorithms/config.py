@@ -1,7 +1,9 @@
 """The `algorithm` section of a config."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, PositiveInt, model_validator
 
 from thinkrl.engine.config import OptimizerConfig
 from thinkrl.models.loading.source import ModelSource
@@ -21,6 +23,44 @@ class AlgorithmConfig(OptimizerConfig):
 
     name: str = ""
     """A registered name, or `FILE.py:CLASS`."""
+    reference_sync_every: PositiveInt | None = None
+    """If there is a reference, move it towards the policy after every so many updates (TR-DPO,
+    arXiv 2404.09656). By default it stays as it starts."""
+    reference_sync_rate: Annotated[float, Field(gt=0, le=1)] = 0.6
+    """How far it then moves. 1 makes it a copy."""
+
+    @model_validator(mode="after")
+    def _reject_idle_sync(self) -> Self:
+        if not self.needs_reference:
+            self.reject_unused("without a reference model", "reference_sync_every")
+        if self.reference_sync_every is None:
+            self.reject_unused("without reference_sync_every", "reference_sync_rate")
+        return self
+
+    @property
+    def needs_rewards(self) -> bool:
+        """Whether sampled completions must be scored. If not, `rewards` may be left out."""
+        return True
+
+    @property
+    def needs_teacher(self) -> bool:
+        """Whether the loss reads a teacher, which the `teacher` section names."""
+        return False
+
+    @property
+    def needs_teacher_logits(self) -> bool:
+        """Whether it reads the teacher's whole distribution, which a server does not give."""
+        return False
+
+    @property
+    def scores_as_sampled(self) -> bool:
+        """Whether log-probs are those after `min_p`, `top_k` and `top_p`, as a gradient needs."""
+        return False
+
+    @property
+    def written_share(self) -> float:
+        """The share of episodes that are the rows' own completions, and are not sampled."""
+        return 0.0
 
     @property
     def needs_reference(self) -> bool:

@@ -54,6 +54,17 @@ def clipped_weight_objective(
     return -weight * advantages * logprobs, (weight != ratio) & (advantages != 0)
 
 
+def soft_gate_objective(
+    ratio: Tensor, advantages: Tensor, positive: float, negative: float
+) -> Tensor:
+    """SAPO's objective (arXiv 2511.20347): -(4 / tau) sigmoid(tau (r - 1)) A.
+
+    tau is `positive` where A is, and `negative` elsewhere. At r = 1, the gradient is that of -r A.
+    """
+    tau = torch.full_like(ratio, negative).masked_fill(advantages > 0, positive)
+    return -4 / tau * (tau * (ratio - 1)).sigmoid() * advantages
+
+
 def sequence_ratio(log_ratios: Tensor, mask: Tensor) -> Tensor:
     """GSPO's ratio (arXiv 2507.18071): on every token, the geometric mean of its row's ratios.
 

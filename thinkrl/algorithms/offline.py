@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from thinkrl.algorithms.aggregation import weighted_sum
-from thinkrl.algorithms.base import Algorithm, ConfigT
+from thinkrl.algorithms.base import Algorithm, ConfigT, DataKind
+from thinkrl.algorithms.episodes import Episodes
 from thinkrl.data.batch import Batch
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.seeding import derive_seed
@@ -27,8 +28,12 @@ class OfflineAlgorithm(Algorithm[ConfigT]):
         """Return the reference's log-prob of each completion, `[B]`."""
         if "ref_logprobs" in batch:
             return sum_over_answers(batch["ref_logprobs"], batch)
-        if "noise_seeds" in batch:
-            # Scores under one draw of the noise say nothing about the next.
+        # Samples do not come again, and a score holds only for one reference and one draw of noise.
+        if (
+            "noise_seeds" in batch
+            or self.data_kind == "prompts"
+            or self.config.reference_sync_every
+        ):
             return sum_over_answers(self.reference_logprobs(batch), batch)
         digests = [[image.digest for image in images] for images in batch.images]
         trained = [row.nonzero()[:, 0].tolist() for row in batch["loss_mask"].cpu()]
@@ -67,10 +72,15 @@ class PairAlgorithm(OfflineAlgorithm[ConfigT]):
     log-prob of each completion. A subclass writes `loss`, and ends it with `pair_terms`.
     """
 
-    data_kind = "pairs"
+    data_kind: ClassVar[DataKind] = "pairs"
 
     def annotate(self, batch: Batch) -> Batch:
         """Arrange the rows in pairs. A pair with an empty completion is left out."""
+        if Episodes(batch).have_several_rows:
+            raise InputError(
+                "A pair takes two sequences, but an episode here has several, as its turns do not "
+                "extend each other. Use a policy gradient, such as grpo."
+            )
         is_usable = batch["loss_mask"].any(1)
         pairs = []
         if "rewards" in batch and "group_ids" in batch:

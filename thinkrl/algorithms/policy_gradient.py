@@ -80,6 +80,10 @@ class PolicyGradient(Algorithm[ConfigT]):
         batch = self.add_old_scores(batch.with_columns(loss_mask=on_trained_tokens(batch, trained)))
         if config.needs_reference:
             batch = with_scores(batch, lambda rows: {"ref_logprobs": self.reference_logprobs(rows)})
+        if config.needs_teacher:
+            batch = with_scores(
+                batch, lambda rows: {"teacher_logprobs": self.teacher_logprobs(rows)}
+            )
         joined = self._with_advantages(episodes.join_batch(batch), rewards)
         batch = episodes.split_batch(joined, batch)
         if episodes.have_several_rows and self._needs_whole_episodes:
@@ -91,8 +95,13 @@ class PolicyGradient(Algorithm[ConfigT]):
         return batch
 
     def _shaped_rewards(self, batch: Batch, episodes: Episodes) -> Tensor:
-        """Add DAPO's soft penalty (arXiv 2503.14476), which grows over the overlong buffer."""
+        """Normalise each reward if asked to, and add DAPO's soft penalty (arXiv 2503.14476)."""
         config, rewards = self.config, at_least_float32(episodes.join(batch["rewards"]))
+        if config.normalize_each_reward:
+            batch.require("group_ids")
+            parts = [(episodes.join(r), episodes.join(w)) for r, w in batch.reward_parts()]
+            groups = episodes.join(batch["group_ids"])
+            rewards = advantages.normalized_sum(rewards, parts, groups, config.advantage_eps)
         if not config.overlong_buffer or "max_new_tokens" not in batch:
             return rewards
         lengths = episodes.total(count_by_row(batch, "loss_mask"))
@@ -202,11 +211,30 @@ class PolicyGradient(Algorithm[ConfigT]):
         if config.constant_length is None and "max_new_tokens" in batch:
             length = episodes.join(batch["max_new_tokens"])
         weights = episodes.split(token_weights(episodes.total(lengths), config.aggregation, length))
-        only_advantages = not (self._has_kl("loss") or config.entropy_coef or config.has_critic)
+        if config.top_entropy_quantile < 1 and lengths.any():
+            batch = self._with_high_entropy(batch)
+        others = (
+            self._has_kl("loss"),
+            config.entropy_coef,
+            config.has_critic,
+            config.needs_teacher,
+        )
+        only_advantages = not any(others)
         needed = (count_by_row(batch, "advantages") if only_advantages else lengths).nonzero()[:, 0]
         batch = batch.with_columns(loss_weights=on_trained_tokens(batch, weights)).select(needed)
         weights = token_weights(lengths[needed], "token_mean")
         return batch.with_columns(metric_weights=on_trained_tokens(batch, weights))
+
+    def _with_high_entropy(self, batch: Batch) -> Batch:
+        """Mark the tokens at or above the quantile of the whole update, as the policy is now."""
+        batch = with_scores(
+            batch,
+            lambda rows: {"is_high_entropy": self.score(self.policy, rows, ["entropy"]).entropy},
+        )
+        entropies = torch.cat(trained_entries(batch, "is_high_entropy")).double().cpu().numpy()
+        least = float(np.quantile(entropies, 1 - self.config.top_entropy_quantile))
+        inputs = [batch.columns["is_high_entropy"]]
+        return batch.with_columns(is_high_entropy=Derived(lambda e: e.double() >= least, inputs))
 
     @property
     def quantities(self) -> tuple[Quantity, ...]:
@@ -223,10 +251,12 @@ class PolicyGradient(Algorithm[ConfigT]):
         old_logprobs = part.get("old_logprobs", logprobs).detach()
         log_ratios = log_ratio(logprobs, old_logprobs, mask)
         credited = self.credited_logprobs(scores)
-        episodes = Episodes(part)
-        joined = map(episodes.join, (credited, log_ratios, part["advantages"], mask))
-        per_token, clipped = map(episodes.split, self.objective(*joined))
-        per_token_metrics = {"clip_fraction": clipped}
+        episodes, (estimates, per_token_metrics) = (
+            Episodes(part),
+            self._advantages(part, old_logprobs),
+        )
+        joined = map(episodes.join, (credited, log_ratios, estimates, mask))
+        per_token, per_token_metrics["clip_fraction"] = map(episodes.split, self.objective(*joined))
         if config.mismatch_correction or "sampler_logprobs" in part:
             part.require("sampler_logprobs")
             gap = log_ratio(old_logprobs, part["sampler_logprobs"], mask)
@@ -252,6 +282,18 @@ class PolicyGradient(Algorithm[ConfigT]):
             **{n: weighted_sum(v, part["metric_weights"]) for n, v in per_token_metrics.items()},
         }
 
+    def _advantages(self, part: Batch, old_logprobs: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """Return the advantages that the objective gets, and any per-token metrics."""
+        estimates, metrics = part["advantages"], {}
+        if self.config.needs_teacher:
+            taught = part["loss_mask"]
+            taught = taught & part["has_teacher"][:, None] if "has_teacher" in part else taught
+            metrics["teacher_kl"] = kl = log_ratio(old_logprobs, part["teacher_logprobs"], taught)
+            estimates = estimates - self.config.teacher_coef * kl
+        return estimates * part[
+            "is_high_entropy"
+        ] if "is_high_entropy" in part else estimates, metrics
+
     def credited_logprobs(self, scores: Scores) -> Tensor:
         """Return the log-probs `[B, T]` that an advantage multiplies."""
         return scores.logprobs
@@ -268,6 +310,11 @@ class PolicyGradient(Algorithm[ConfigT]):
             case "clipped_weight":
                 ratio = to_ratio(log_ratios)
                 return objectives.clipped_weight_objective(logprobs, ratio, advantages, *bounds)
+            case "soft_gate":
+                ratio, taus = to_ratio(log_ratios), config.gate_temperatures
+                return objectives.soft_gate_objective(ratio, advantages, *taus), torch.zeros_like(
+                    mask
+                )
             case "sequence_clip":
                 ratio = objectives.sequence_ratio(log_ratios, mask)
             case "sequence_product_clip":

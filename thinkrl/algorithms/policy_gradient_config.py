@@ -13,7 +13,9 @@ from thinkrl.algorithms.step_credit import StepCredit
 from thinkrl.config.settings import Share
 from thinkrl.utils.errors import InputError
 
-Objective = Literal["plain", "clip", "sequence_clip", "sequence_product_clip", "clipped_weight"]
+Objective = Literal[
+    "plain", "clip", "sequence_clip", "sequence_product_clip", "clipped_weight", "soft_gate"
+]
 KLPlace = Literal["loss", "reward"]
 
 
@@ -35,6 +37,16 @@ class PolicyGradientConfig(AdvantageConfig):
     """How far the ratio may rise above 1."""
     dual_clip: Annotated[float, Field(gt=1)] | None = None
     """Where the advantage is negative, also cap the ratio at this."""
+    gate_temperatures: tuple[PositiveFloat, PositiveFloat] = (1.0, 1.05)
+    """How fast `soft_gate` fades a gradient out, for a positive and for a negative advantage."""
+    top_entropy_quantile: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Apply the objective only to this share of an update's tokens, those of the highest entropy
+    (arXiv 2506.01939). Below 1, it costs a forward pass."""
+    normalize_each_reward: bool = False
+    """Standardise each reward within its group before the weighted sum (GDPO, arXiv 2601.05242).
+    `advantage_scale` is then `batch_std` by default."""
+    teacher_coef: NonNegativeFloat = 0.0
+    """Add this times the teacher's log-prob less the policy's to each token's advantage."""
     aggregation: Aggregation = "token_mean"
     """How per-token losses are averaged."""
     constant_length: PositiveInt | None = None
@@ -74,12 +86,19 @@ class PolicyGradientConfig(AdvantageConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _weigh_a_tree_by_tokens(cls, values: Any) -> Any:
-        name = values.get("advantage") if isinstance(values, dict) else None
+    def _with_implied_defaults(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        name, implied = values.get("advantage", cls.model_fields["advantage"].default), {}
         with suppress(InputError):  # The field's own validator reports a wrong name.
-            if isinstance(name, str) and find_estimator(name).needs_tree:
-                return {"aggregation": "token_mean", **values}
-        return values
+            estimator = find_estimator(str(name))
+            if estimator.needs_tree:
+                implied["aggregation"] = "token_mean"
+            if estimator.is_scaled:
+                implied["advantage_scale"] = "none"
+            elif estimator.compares_groups and values.get("normalize_each_reward") is True:
+                implied["advantage_scale"] = "batch_std"
+        return implied | values
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
@@ -101,14 +120,33 @@ class PolicyGradientConfig(AdvantageConfig):
             raise ValueError(f"{name} gives each step its own advantage: use a token objective.")
         if estimator.needs_tree and self.aggregation == "sequence_mean":
             raise ValueError(f"a tree's rows share steps, so {name} cannot use sequence_mean.")
+        if self.teacher_coef and self.dynamic_sampling:
+            raise ValueError(
+                "dynamic_sampling drops groups of equal reward, which the teacher can still teach. "
+                "Set it to false."
+            )
+        is_shaped = self.overlong_buffer or (self.kl_coef and self.kl_in == "reward")
+        if estimator.is_scaled and (is_shaped or self.normalize_each_reward):
+            raise ValueError(
+                f"{name} divides by the mean reward, so none may be negative. Set overlong_buffer "
+                "to 0, kl_in to loss, and normalize_each_reward to false."
+            )
         if self.mismatch_min >= self.mismatch_max:
             raise ValueError("mismatch_min must be below mismatch_max.")
-        has_clip, is_corrected = self.objective != "plain", self.mismatch_correction
+        has_clip, is_corrected = "clip" in self.objective, self.mismatch_correction
+        has_std = self.advantage_scale.endswith("_std") or self.normalize_each_reward
         for is_used, reason, *keys in (
-            (self.advantage_scale.endswith("_std"), "without a std", "advantage_eps"),
+            (has_std, "without a std", "advantage_eps"),
             ("gamma" in estimator.reads, f"with {name}", "gamma"),
             ("baseline_decay" in estimator.reads, f"with {name}", "baseline_decay"),
-            (has_clip, "with the plain objective", "clip_low", "clip_high", "dual_clip"),
+            (
+                has_clip,
+                f"with the {self.objective} objective",
+                "clip_low",
+                "clip_high",
+                "dual_clip",
+            ),
+            (self.objective == "soft_gate", "without soft_gate", "gate_temperatures"),
             (self.objective != "clipped_weight", "with clipped_weight", "dual_clip"),
             (self.aggregation == "constant", f"with {self.aggregation}", "constant_length"),
             (self.kl_coef > 0, "when kl_coef is 0", "kl_in", "kl_estimator", "kl_target"),
@@ -133,6 +171,14 @@ class PolicyGradientConfig(AdvantageConfig):
         return self.kl_coef > 0
 
     @property
+    def needs_teacher(self) -> bool:
+        return self.teacher_coef > 0
+
+    @property
+    def scores_as_sampled(self) -> bool:
+        return True
+
+    @property
     def needs_sampler_logprobs(self) -> bool:
         return self.mismatch_correction is not None
 
@@ -146,7 +192,9 @@ class PolicyGradientConfig(AdvantageConfig):
 
     @property
     def min_group_size(self) -> int:
-        return 2 if self.compares_groups or self.dynamic_sampling else 1
+        return (
+            2 if self.compares_groups or self.dynamic_sampling or self.normalize_each_reward else 1
+        )
 
     @property
     def updates_per_step(self) -> int:

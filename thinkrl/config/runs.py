@@ -24,7 +24,7 @@ from thinkrl.utils.errors import InputError
 _MODEL_FILES = ("config.json", "adapter_config.json")
 _VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "*.py")
 # A run that has logged such a metric has logged its samples before.
-_LOGGED_WITH = {SAMPLES: b'"rollout/groups"', EVAL_SAMPLES: b'"eval/reward"'}
+_LOGGED_WITH = {SAMPLES: b'"rollout/groups"', EVAL_SAMPLES: b'"eval/length"'}
 
 
 def is_run(folder: Path) -> bool:

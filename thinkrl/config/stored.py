@@ -6,8 +6,6 @@ from typing import Any
 
 from thinkrl.config.run_layout import CHECKPOINTS, CONFIG, FINGERPRINTS, LOGS, MODEL
 
-_RESHAPING = {"top_p": 1, "top_k": 0, "repetition_penalty": 1}
-
 
 def as_read_from(path: Path, values: dict[str, Any]) -> dict[str, Any]:
     """Return the values of a config file. A run's own names the folder that it is in now."""
@@ -34,10 +32,8 @@ def without_idle_correction(values: dict[str, Any]) -> dict[str, Any]:
     algorithm, rollout = values.get("algorithm"), values.get("rollout")
     if not (isinstance(algorithm, Mapping) and isinstance(rollout, Mapping)):
         return values
-    is_reshaped = any(rollout.get(key, plain) != plain for key, plain in _RESHAPING.items())
-    if algorithm.get("mismatch_correction") or (
-        rollout.get("sampler") == "vllm" and not is_reshaped
-    ):
+    has_logprobs = rollout.get("sampler") == "vllm" and rollout.get("repetition_penalty", 1) == 1
+    if algorithm.get("mismatch_correction") or has_logprobs:
         return values
     kept = {key: value for key, value in algorithm.items() if key != "mismatch_correction"}
     return {**values, "algorithm": kept}

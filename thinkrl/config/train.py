@@ -24,6 +24,7 @@ DIAGNOSES = (
     "sampler_drift",
     "held_out_falls",
     "reward_falls",
+    "teacher_kl_rises",
     "runaway_length",
     "failing_rewards",
     "failing_tools",
@@ -54,7 +55,7 @@ class TrainConfig(Settings):
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints to keep."""
     keep_best: bool = True
-    """Also keep the step with the best held-out reward, or else the lowest held-out loss."""
+    """Also keep the step with the best held-out reward, or else the lowest held-out KL or loss."""
     eval_every: PositiveInt | None = 50
     """Steps between evaluations. There is always one before and one after training."""
     warmup_steps: NonNegativeInt = 0

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,16 +20,24 @@ from thinkrl.utils.errors import InputError
 _IGNORED_LABEL = -100
 
 
+class TeacherPrompt(NamedTuple):
+    """The tokens that a teacher sees in place of a row's first `num_replaced`."""
+
+    token_ids: tuple[int, ...] = ()
+    num_replaced: int = 0
+
+
 class Batch(Mapping[str, Tensor]):
     """An immutable mapping of right-padded `[B, T, ...]` columns and `[B]` columns.
 
     Position t of every column describes token t. `input_ids`, `attention_mask` and `loss_mask`
     are always there. Sampled batches add `sampler_logprobs` `[B, T]`, and `rewards` (NaN for no
     score), `group_ids`, `episode_ids`, `truncated`, `temperature` and `max_new_tokens`, each `[B]`.
-    An episode has several rows if its turns do not extend each other. Traces
-    that are divided into steps add `step_ids`, `step_ends` and any `step_rewards`, each `[B, T]`.
-    Denoised traces add `commit_steps` `[B, T]`. Traces that hold their sampler's experts add
-    `routed_experts` `[B, T, layers, k]`, which is -1 where there are none.
+    So are each reward's `rewards/NAME` and `weights/NAME`, any `min_p`, `top_k` and `top_p`, and
+    `has_teacher` under a teacher's hint. An episode has several rows if its turns do not extend
+    each other. Traces that are divided into steps add `step_ids`, `step_ends` and any
+    `step_rewards`, each `[B, T]`. Denoised traces add `commit_steps` `[B, T]`. Traces that hold
+    their sampler's experts add `routed_experts` `[B, T, layers, k]`, or -1 where there are none.
 
     A collated column is padded when it is first read, so one that only `loss` reads is never padded
     for more than a micro-batch.
@@ -38,7 +46,12 @@ class Batch(Mapping[str, Tensor]):
         columns: The tensors, taken as they are. `from_mapping` checks them first.
         images: Each row's images, if any row has some.
         prepared: Internal. Whether an algorithm has added its own columns already.
+
+    Attributes:
+        teacher_prompts: Internal. One for each row, if a teacher sees other prompts.
     """
+
+    teacher_prompts: tuple[TeacherPrompt, ...] = ()
 
     def __init__(
         self,
@@ -129,9 +142,10 @@ class Batch(Mapping[str, Tensor]):
 
     def with_columns(self, **columns: Column) -> "Batch":
         """Return a batch with these columns added or replaced."""
+        batch = self._with_same_rows(self._columns | columns)
         if "attention_mask" in columns:
-            return Batch(self._columns | columns, images=self._images, prepared=self.prepared)
-        return self._with_same_rows(self._columns | columns)
+            vars(batch).pop("_lengths", None)
+        return batch
 
     def as_prepared(self) -> "Batch":
         """Return the batch, marked as holding an algorithm's own columns.
@@ -147,6 +161,16 @@ class Batch(Mapping[str, Tensor]):
         # Any lengths that are known go along, as counting them again would wait for the device.
         vars(batch).update(vars(self), _columns=batch._columns)
         return batch
+
+    def reward_parts(self) -> list[tuple[Tensor, Tensor]]:
+        """Return each `rewards/NAME` with its `weights/NAME` or 1, or else just `rewards`.
+
+        :meta private:
+        """
+        ones = torch.ones(self.num_rows, device=self.device)
+        labels = [name.removeprefix("rewards/") for name in self if name.startswith("rewards/")]
+        parts = [(self[f"rewards/{label}"], self.get(f"weights/{label}", ones)) for label in labels]
+        return parts or [(self["rewards"], ones)]
 
     def require(self, *names: str) -> None:
         """Check that the batch has these columns."""
@@ -167,6 +191,8 @@ class Batch(Mapping[str, Tensor]):
         images = self._images and [self._images[row] for row in numbers.tolist()]
         batch = Batch(columns, images=images, prepared=self.prepared)
         batch._lengths = lengths
+        if self.teacher_prompts:
+            batch.teacher_prompts = tuple(self.teacher_prompts[row] for row in numbers.tolist())
         return batch
 
     def to(self, device: torch.device) -> "Batch":
@@ -211,10 +237,11 @@ class Batch(Mapping[str, Tensor]):
             for trace in episode.traces
         ]
         sizes = torch.tensor([len(e.traces) for group in groups for e in group], dtype=torch.long)
-        rewards = [math.nan if e.reward is None else e.reward for _, e, _ in rows]
+        labels = rows[0][1].rewards if rows else ()
         return cls.from_traces(
             [trace for _, _, trace in rows],
-            rewards=torch.tensor(rewards, dtype=torch.float32),
+            rewards=_scores([episode.reward for _, episode, _ in rows]),
+            **{f"rewards/{k}": _scores([e.rewards.get(k) for _, e, _ in rows]) for k in labels},
             group_ids=torch.tensor([group_id for group_id, _, _ in rows], dtype=torch.long),
             episode_ids=torch.arange(len(sizes)).repeat_interleave(sizes),
             truncated=torch.tensor([e.truncated for _, e, _ in rows], dtype=torch.bool),
@@ -264,6 +291,10 @@ class Batch(Mapping[str, Tensor]):
         order = (~real).to(torch.int8).argsort(dim=1, stable=True)
         rows = torch.arange(len(order), device=order.device)[:, None]
         return cls({name: c[rows, order] if c.ndim > 1 else c for name, c in columns.items()})
+
+
+def _scores(values: Sequence[float | None]) -> Tensor:
+    return torch.tensor([math.nan if v is None else v for v in values], dtype=torch.float32)
 
 
 def _with_images_of(episode: Episode, trace: Trace) -> Trace:

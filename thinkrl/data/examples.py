@@ -15,7 +15,7 @@ from thinkrl.data.processor import Processor
 from thinkrl.data.prompt_format import note_reasoning
 from thinkrl.data.readers.layouts import COMPLETION_COLUMNS
 from thinkrl.data.readers.turns import as_turns
-from thinkrl.data.records import Example, Message, Row, Trace
+from thinkrl.data.records import Example, Message, Row, Task, Trace
 from thinkrl.data.rendering import DroppedRowError, Renderer
 from thinkrl.data.steps import StepRenderer
 from thinkrl.utils.errors import InputError
@@ -198,6 +198,21 @@ class DemonstrationRenderer(ExampleRenderer):
         prompt, completions = self.split_row(row.columns)
         traces = tuple(self.encode(row, prompt, completions[0]))
         return Example(row, traces, (1.0,) * len(traces))
+
+    def written_for(self, task: Task) -> Trace:
+        """Return the completion that a task's row holds, after the task's own prompt."""
+        columns = task.row.columns
+        name = self._completion_columns(columns)[0]
+        if name == "text":
+            raise InputError(
+                f"no completion among the columns: {', '.join(map(str, columns))}. Name yours "
+                "with data.columns.completion=NAME."
+            )
+        completion = _completion_in(columns, name)
+        is_whole = name == "messages" or _is_whole_chat(completion)
+        return self.encode(
+            task.row, columns["prompt"], completion[-1:] if is_whole else completion
+        )[-1]
 
 
 class PairRenderer(ExampleRenderer):

@@ -62,8 +62,9 @@ class Trace:
     Attributes:
         token_ids: The whole sequence, as sampled. It is never rebuilt from text.
         loss_mask: True on the tokens to train on: those that the policy wrote.
-        sampler_logprobs: The sampler's log-prob of each token that it wrote, after temperature and
-            before top-k, top-p and penalties; 0 elsewhere. None if the trace was not sampled.
+        sampler_logprobs: The sampler's log-prob of each token that it wrote, after temperature,
+            min-p, top-k and top-p; 0 elsewhere. Under a repetition penalty, it is after the
+            temperature alone. None if the trace was not sampled.
         policy_version: The version of the weights that sampled it.
         finish_reason: Why sampling ended.
         step_ids: The step of reasoning that each token belongs to, from 1; 0 outside any. Under a

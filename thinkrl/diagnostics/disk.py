@@ -8,7 +8,7 @@ from thinkrl.training.schema import Config
 
 def run_folder_bytes(config: Config, algorithm: Algorithm[Any]) -> int:
     """Return the most that the checkpoints and the saved model take together."""
-    train, (weights, state) = config.train, algorithm.engine.saved_bytes()
+    train, (weights, state) = config.train, algorithm.saved_bytes()
     num_saved = -(-train.steps // train.save_every) if train.save_every else 0
     # An old checkpoint goes only once the new one is whole.
     num_kept = train.keep_checkpoints + (train.keep_best and config.data.eval is not None) + 1

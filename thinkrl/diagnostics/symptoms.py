@@ -23,7 +23,8 @@ def cut_off(run: Trends) -> str | None:
     # A healthy run often starts with most completions cut off, and soon learns to end them.
     num_completions = run.step * run.prompts_per_step * run.group_size
     is_early = run.step < 10 and (run.step != run.setting("train.steps") or num_completions < 40)
-    if not (share := _share_above(0.95 if is_early else MOST, run, "rollout/truncated")):
+    share = _share_above(0.95 if is_early else MOST, run, "rollout/truncated")
+    if not share or not run.has_rewards:
         return None
     return (
         f"Most completions are cut off ({share:.0%}), so the reward sees few finished ones. Raise "
@@ -54,7 +55,8 @@ def flat_rewards(run: Trends) -> str | None:
     num_groups = run.num_flat_groups
     is_long = num_groups >= _FLAT_GROUPS and num_groups * run.group_size >= FLAT_COMPLETIONS
     is_whole_run = run.num_flat_steps == run.step == run.setting("train.steps")
-    if run.num_flat_steps < 3 or not (is_long or is_whole_run) or run.setting("step_scorer"):
+    has_other_signal = run.setting("step_scorer") or run.is_distilling
+    if run.num_flat_steps < 3 or not (is_long or is_whole_run) or has_other_signal:
         return None
     which = "all the completions of a prompt" if run.compares_groups else "all completions"
     return (
@@ -151,6 +153,22 @@ def reward_falls(run: Trends) -> str | None:
     )
 
 
+def teacher_kl_rises(run: Trends) -> str | None:
+    """The student is further from its teacher than it began, and no reward is pulling it away."""
+    kl = run["teacher_kl"]
+    # A teacher that follows the student, or is shown its successes, is no fixed target.
+    hint = run.setting("teacher.hint") or ""
+    is_moving = run.setting("teacher.update_rate") or "{successful_completion}" in hint
+    if is_moving or run.setting("algorithm.teacher_coef") or not kl.now > 1.5 * kl.start > 0:
+        return None
+    if not kl.now - kl.start > 3 * kl.scatter / math.sqrt(run.window):
+        return None
+    return (
+        f"The student is moving away from its teacher: teacher_kl has risen from {kl.start:.3g} to "
+        f"{kl.now:.3g}. Lower algorithm.learning_rate, or set train.warmup_steps."
+    )
+
+
 def _held_out_fall(run: Trends) -> tuple[Evaluation, Evaluation] | None:
     """Return the best evaluation and this step's, if that is worse beyond noise."""
     now, best = run.evaluation, run.best_evaluation
@@ -175,6 +193,8 @@ def _noise(run: Trends) -> float:
 def runaway_length(run: Trends) -> str | None:
     """Completions grow into the limit, or for no gain. Growth that pays and fits is healthy."""
     length, cut, reward = run["rollout/length"], run["rollout/truncated"], run["reward/mean"]
+    if not run.has_rewards:
+        return None
     if length.now > 1.5 * length.start and cut.now > cut.start + 0.25:
         harm = f"{cut.now:.0%} are now cut off"
     elif length.now > 3 * length.start and reward.now <= reward.start:

@@ -11,7 +11,7 @@ _MIN_STEPS = 3
 _PROMPTS_IN_A_WINDOW = 32
 _FOLLOWED = {
     *("kl", "mismatch_gap", "reward/mean", "reward/std", "reward/unscored"),
-    *("reward/abstained", "rollout/out_of_turns"),
+    *("reward/abstained", "rollout/out_of_turns", "teacher_kl"),
     *("rollout/answer_entropy", "rollout/entropy", "rollout/length", "rollout/truncated"),
 }
 
@@ -99,6 +99,20 @@ class Trends:
         for part in key.split("."):
             value = value.get(part) if isinstance(value, Mapping) else None
         return value
+
+    @property
+    def has_rewards(self) -> bool:
+        """False for a run that samples completions, and does not score them."""
+        return (
+            not self.setting("rollout")
+            or bool(self.setting("rewards"))
+            or "reward/mean" in self.line
+        )
+
+    @property
+    def is_distilling(self) -> bool:
+        """Whether a teacher gives the run a signal at every token, whatever the rewards."""
+        return "teacher_kl" in self.line
 
     @property
     def compares_groups(self) -> bool:

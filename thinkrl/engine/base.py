@@ -195,6 +195,21 @@ class Engine(ABC):
                 transformers model are left out if they are sharded, except an adapter's.
         """
 
+    def for_saving(self, tensor: Tensor) -> Tensor | Callable[[], Tensor]:
+        """Return a weight as a state holds it.
+
+        :meta private:
+        """
+        return tensor.detach()
+
+    @torch.no_grad()
+    def move_towards(self, weight: Tensor, value: Tensor, rate: float) -> None:
+        """Move a weight that is not trained by `rate` of the way to a whole `value`, on all ranks.
+
+        :meta private:
+        """
+        weight.lerp_(self._placed_like(weight, value), rate)
+
     def state_dict(self) -> dict[str, Any]:
         """Return the trained weights and the optimiser's state, by the name of each weight."""
         weights = self._named_weights()
@@ -204,7 +219,7 @@ class Engine(ABC):
         own = {"optimizer_name": self._factory.choice.label, "optimizer_groups": groups}
         return {
             **({} if self._factory.choice.is_default else own),
-            "weights": {name: self._for_saving(weight) for name, weight in weights.items()},
+            "weights": {name: self.for_saving(weight) for name, weight in weights.items()},
             "optimizer": {name: state for name, state in moments.items() if state},
             "hooks": {str(index): hook.state_dict() for index, hook in enumerate(self._hooks)},
             "loss_scale": self._scale.state_dict(),
@@ -299,14 +314,11 @@ class Engine(ABC):
     def _shape(self, weight: Tensor) -> torch.Size:
         return weight.shape
 
-    def _for_saving(self, tensor: Tensor) -> Tensor | Callable[[], Tensor]:
-        return tensor.detach()
-
     def _unshared_for_saving(self, seen: set[int], tensor: Tensor) -> Any:
         """An optimiser may give all weights one tensor, which safetensors would refuse."""
         is_shared = id(tensor) in seen
         seen.add(id(tensor))
-        return self._for_saving(tensor.clone() if is_shared else tensor)
+        return self.for_saving(tensor.clone() if is_shared else tensor)
 
     def _moments(self, weight: Tensor, save: Callable[[Tensor], Any]) -> dict[str, Any]:
         moments: dict[str, Any] = to_saved(self.optimizer.state.get(weight, {}), save)

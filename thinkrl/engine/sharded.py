@@ -75,7 +75,7 @@ class ShardedEngine(Engine):
     def _whole_in(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return self.whole(weight).to(dtype)
 
-    def _for_saving(self, tensor: Tensor) -> Callable[[], Tensor]:
+    def for_saving(self, tensor: Tensor) -> Callable[[], Tensor]:
         # A checkpoint gathers one tensor at a time, so that no rank holds them all.
         return partial(self.whole, tensor)
 

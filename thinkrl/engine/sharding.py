@@ -58,7 +58,8 @@ class Sharding:
             _keep_residual_precision(policy)
         is_trained = any(weight.requires_grad for weight in policy.parameters())
         # A frozen model's matrices are only ever gathered in the compute precision.
-        stored_dtype = None if is_trained else precision.param_dtype
+        is_averaged = policy.averaged_weights and not getattr(policy, "is_adapted", False)
+        stored_dtype = None if is_trained or is_averaged else precision.param_dtype
         root, sizes = ShardingRoot([policy]), []
         for unit in (*reversed(sharded_layers(policy)), root):
             self._make_whole(policy, unit, _small_weights(policy, parallel), stored_dtype)
@@ -130,8 +131,12 @@ def _sharded_axis(num_ranks: int, weight: nn.Parameter) -> Shard:
 def _small_weights(policy: Policy, parallel: ModelParallel | None) -> set[nn.Parameter]:
     is_adapted = getattr(policy, "is_adapted", False)
     small = {w for router in find_routers(policy) for w in router.parameters(recurse=False)}
-    named = policy.named_parameters()
-    others = (w for name, w in named if not is_matrix(name, w) or (is_adapted and w.requires_grad))
+    others = (
+        w
+        for name, w in policy.named_parameters()
+        if not is_matrix(name, w)
+        or (is_adapted and (w.requires_grad or name in policy.averaged_weights))
+    )
     return small.union(others, parallel.partial if parallel else ())
 
 

@@ -70,6 +70,10 @@ class DeepSpeedEngine(ShardedEngine):
         with self._deepspeed.zero.GatheredParameters(weight):
             return weight.detach().clone()
 
+    def move_towards(self, weight: Tensor, value: Tensor, rate: float) -> None:
+        with self._deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+            super().move_towards(weight, value, rate)
+
     def bytes_to_come(self, *, with_gradients: bool = True) -> int:
         # DeepSpeed has made the moments by now, and ZeRO-3 its buffer of gradients too.
         if self._shards_weights or not with_gradients:

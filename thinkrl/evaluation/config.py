@@ -43,7 +43,8 @@ class EvalConfig(CommandConfig):
             raise ValueError("data.eval is null. Name the rows to evaluate on with --data.")
         if self.server is not None:
             reason = "with a chat server (server.extra_body passes a server's own fields)"
-            self.rollout.reject_unused(reason, "top_k", "repetition_penalty", "thinking_budget")
+            keys = ("top_k", "min_p", "repetition_penalty", "thinking_budget")
+            self.rollout.reject_unused(reason, *keys)
             self.rollout.reject_unused("with a chat server", "method")
             self.data.reject_unused(reason, "chat_template_options")
             self.data.reject_unused("with a chat server", "examples")

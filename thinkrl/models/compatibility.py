@@ -13,9 +13,9 @@ Asked = Mapping[Feature, str | None]
 """For each feature, the setting that asks for it, or None if nothing does."""
 
 
-def open_paired(settings: ModelConfig, asked: Asked) -> ModelSource:
+def open_paired(settings: ModelConfig, asked: Asked, key: str = "model.name") -> ModelSource:
     """Open a model for a job: for text, if images were not asked for and would rule the job out."""
-    model = ModelSource.open(settings)
+    model = ModelSource.open(settings, key)
     if model.processor is None or settings.vision is not None:
         return model
     if conflict := _find_conflict(model, asked):

@@ -41,6 +41,7 @@ class Family:
         "scalar_head",
         "sharding",
         "step_scorer",
+        "teacher",
         "thinking_budget",
         "tree_search",
         "virtual_tokens",

@@ -92,8 +92,8 @@ def _check_search(config: ReasoningConfig, cleanup: ExitStack) -> StepScorer | N
     search, rollout = config.search, config.rollout
     if rollout.thinking_budget is not None and not isinstance(search, ChainOfThought):
         raise InputError("rollout.thinking_budget is for cot and best_of_n. Use search.budget.")
-    if rollout.sampler == "vllm" and rollout.reshapes_distribution and isinstance(search, MCTS):
-        logger.warning("Under top_p or top_k, vLLM gives no log-probs, so all priors are equal.")
+    if rollout.sampler == "vllm" and rollout.has_penalty and isinstance(search, MCTS):
+        logger.warning("Under a repetition_penalty, vLLM gives no log-probs, so priors are equal.")
     if not search.needs_scorer:
         if config.step_scorer is not None:
             logger.warning(f"With these settings, {search.name} does not use the step_scorer.")

@@ -66,5 +66,7 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
-Rewards = Annotated[tuple[RewardConfig, ...], Field(min_length=1), BeforeValidator(_as_list)]
+AnyRewards = Annotated[tuple[RewardConfig, ...], BeforeValidator(_as_list)]
 """The `rewards` section. One reward needs no list."""
+Rewards = Annotated[tuple[RewardConfig, ...], Field(min_length=1), BeforeValidator(_as_list)]
+"""The same, where there must be one."""

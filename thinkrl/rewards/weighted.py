@@ -106,10 +106,15 @@ class WeightedRewards:
                 label = f"{label}_{number}"
             self._entries[label] = _Entry(label, config, num_steps)
 
+    @property
+    def weights(self) -> dict[str, float]:
+        """Each reward's factor in the sum, by label. It is empty for a run without rewards."""
+        return {label: entry.config.weight for label, entry in self._entries.items()}
+
     def check(self, task: Task) -> None:
         """Check that every reward could score this task."""
         self._num_checked += 1
-        if not (entries := self._entries_for(task)):
+        if not (entries := self._entries_for(task)) and self._entries:
             self._num_without_reward += 1
             self._first_without_reward = self._first_without_reward or task.row.place
         for label, entry in entries.items():

@@ -20,6 +20,7 @@ TRAINING_SECTIONS = frozenset(
         "optimizer",
         "data",
         "rewards",
+        "teacher",
         "rollout",
         "step_scorer",
         "peft",

@@ -16,7 +16,7 @@ def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
     """Return the metrics of one step's training episodes."""
     episodes = [episode for group in groups for episode in group]
     rewards = describe([episode.reward for episode in episodes if episode.reward is not None])
-    return {
+    scores = {
         "reward/mean": rewards.mean,
         "reward/std": rewards.std,
         "reward/skewness": rewards.skewness,
@@ -25,6 +25,9 @@ def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
         "reward/abstained": _mean(e.reward is None and not e.failures for e in episodes),
         "reward/flat_groups": _mean(map(is_flat, groups)),
         **_by_reward(episodes, "reward"),
+    }
+    return {
+        **(scores if episodes[0].rewards else {}),
         **_lengths(episodes, "rollout/length"),
         "rollout/turns": _mean(sum(m["role"] == "assistant" for m in e.turns) for e in episodes),
         **_limits(episodes, "rollout"),
@@ -37,14 +40,23 @@ def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
 
 def summarise_evaluation(episodes: Sequence[Episode]) -> dict[str, float]:
     """Return the metrics of held-out episodes."""
-    return {
+    scores = {
         "eval/reward": _mean(episode.reward for episode in episodes),
         "eval/reward_stderr": _standard_error([e.reward for e in episodes if e.reward is not None]),
         "eval/unscored": _mean(episode.reward is None for episode in episodes),
         **_by_reward(episodes, "eval/reward"),
+    }
+    return {
+        **(scores if episodes[0].rewards else {}),
         **_lengths(episodes, "eval/length"),
         **_limits(episodes, "eval"),
     }
+
+
+def summarise_teacher_kl(per_token: Sequence[float | None]) -> dict[str, float]:
+    """Return the mean over held-out episodes of each one's KL per token, if it has a teacher."""
+    kls = [kl for kl in per_token if kl is not None]
+    return {"eval/teacher_kl": _mean(kls), "eval/teacher_kl_stderr": _standard_error(kls)}
 
 
 def length_accuracy(pairs: Sequence[Example]) -> float:

@@ -19,6 +19,7 @@ from thinkrl.data.images import Image
 from thinkrl.data.records import Trace
 from thinkrl.models.diffusion.config import Language
 from thinkrl.models.diffusion.syntax import require_parsers
+from thinkrl.models.kernels.truncation import Truncation
 from thinkrl.utils.errors import InputError
 
 
@@ -64,6 +65,10 @@ class SamplingParams(Settings):
     """Draw from the fewest tokens whose probabilities reach this sum."""
     top_k: NonNegativeInt = 0
     """Draw from this many of the likeliest tokens. 0 is off."""
+    # At 0 it is not stored, so that the fingerprints in older checkpoints still match.
+    min_p: Annotated[float, Field(ge=0, le=1)] = Field(default=0.0, exclude_if=lambda own: not own)
+    """Leave out tokens that are less than this share as likely as the likeliest. As in vLLM, it
+    comes before `top_k` and `top_p`."""
     repetition_penalty: PositiveFloat = 1.0
     """Above 1, discourages tokens that are in the prompt or the completion already."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
@@ -77,12 +82,29 @@ class SamplingParams(Settings):
         return (value,) if isinstance(value, str) else value
 
     @property
-    def reshapes_distribution(self) -> bool:
-        """Whether tokens are drawn from another distribution than the one that is reported.
+    def truncation(self) -> Truncation:
+        """Which tokens may be drawn.
 
         :meta private:
         """
-        return self.top_p < 1 or self.top_k > 0 or self.repetition_penalty != 1
+        return Truncation(self.min_p, self.top_k, self.top_p)
+
+    @property
+    def has_penalty(self) -> bool:
+        """Whether tokens are drawn from a distribution that a policy cannot score.
+
+        :meta private:
+        """
+        return self.repetition_penalty != 1
+
+    def batch_columns(self, *, with_truncation: bool = True) -> dict[str, float]:
+        """Return the constants with which a policy gives the log-probs that a sampler reports.
+
+        :meta private:
+        """
+        is_truncated = with_truncation and self.truncation.is_on and not self.has_penalty
+        own = self.truncation._asdict() if is_truncated else {}
+        return {"temperature": self.temperature, "max_new_tokens": self.max_new_tokens, **own}
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,7 @@ class TokenSampler:
         for row, seq in enumerate(seqs):
             # Limits differ from row to row in an episode's later turns, but do not affect a draw.
             own = seq.request.params
-            key = (own.temperature, own.top_p, own.top_k, own.repetition_penalty)
+            key = (own.temperature, *own.truncation, own.repetition_penalty)
             rows_by_params.setdefault(key, []).append(row)
         self._seqs = seqs
         self._groups = [_Group(seqs, rows, num_steps, device) for rows in rows_by_params.values()]
@@ -132,7 +132,7 @@ class _Group:
         uniforms = np.array([seq.rng.random(num_steps) for seq in seqs])
         self._uniforms = iter(torch.as_tensor(uniforms, device=device).split(1, dim=1))
         self._seen: Tensor | None = None
-        if self._params.repetition_penalty != 1:
+        if self._params.has_penalty:
             seen = [list({*seq.request.prompt_ids, *seq.tokens}) for seq in seqs]
             width = max(map(len, seen))
             # Padded with a token that the row has seen anyway.
@@ -141,10 +141,13 @@ class _Group:
     def draw(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         params = self._params
         temperature = params.temperature or 1.0
-        logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
-        drawn_from = logprobs
-        if params.reshapes_distribution:
+        scaled = logits if temperature == 1 else logits / temperature
+        if params.has_penalty:
+            logprobs = scaled.log_softmax(-1)
             drawn_from = reshape_logits(logits, self._seen, params).log_softmax(-1)
+        else:
+            truncated = params.truncation(scaled) if params.temperature else scaled
+            logprobs = drawn_from = truncated.log_softmax(-1)
         if params.temperature == 0:
             tokens = drawn_from.argmax(-1, keepdim=True)
         else:
@@ -179,7 +182,7 @@ def _first_beyond(sums: Tensor, points: Tensor) -> Tensor:
 
 
 def reshape_logits(logits: Tensor, seen: Tensor | None, params: SamplingParams) -> Tensor:
-    """Apply the repetition penalty, temperature, top-k and top-p, in transformers' order.
+    """Apply the repetition penalty, then the temperature, then the truncation.
 
     Args:
         logits: `[R, vocabulary]`.
@@ -193,11 +196,4 @@ def reshape_logits(logits: Tensor, seen: Tensor | None, params: SamplingParams) 
         repeated = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, seen, True)
         penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
         logits = torch.where(repeated, penalised, logits)
-    logits = logits / (params.temperature or 1.0)
-    if 0 < params.top_k < logits.shape[1]:
-        logits = logits.masked_fill(logits < logits.topk(params.top_k).values[:, -1:], -torch.inf)
-    if params.top_p < 1:
-        probs, order = logits.softmax(-1).sort(descending=True)
-        beyond = probs.cumsum(-1) - probs >= params.top_p
-        logits = logits.masked_fill(beyond.scatter(1, order, beyond), -torch.inf)
-    return logits
+    return params.truncation(logits / (params.temperature or 1.0))

@@ -82,8 +82,8 @@ def _checked(config: VLLMConfig, max_length: int | None, quantization: str | Non
 class VLLMSampler:
     """A `Sampler` that has vLLM servers write the completions. Only the main rank talks to them.
 
-    Under top-p, top-k or a repetition penalty, traces have no `sampler_logprobs`. vLLM gives them
-    only after those steps, where an importance weight would take the cut for a mismatch.
+    Under a repetition penalty, traces have no `sampler_logprobs`. vLLM gives them only after it,
+    and an importance weight would take the penalty for a mismatch.
 
     A plain LoRA adapter is sent alone, if the server takes adapters. Any other is merged.
 
@@ -278,7 +278,7 @@ class VLLMSampler:
         return Trace(
             prompt + completion.token_ids[:length],
             (False,) * len(prompt) + (True,) * length,
-            None if params.reshapes_distribution else logprobs,
+            None if params.has_penalty else logprobs,
             policy_version=completion.policy_version,
             # Otherwise the server found a stop string, in text that it spaces differently.
             finish_reason=reason or "stop_string",
@@ -307,6 +307,7 @@ def as_prompt(
         temperature=params.temperature,
         top_p=params.top_p,
         top_k=params.top_k,
+        min_p=params.min_p,
         repetition_penalty=params.repetition_penalty,
         stop_tokens=sorted(stop_tokens),
         stop=params.stop[:_MAX_STOP_STRINGS],

@@ -11,6 +11,7 @@ from thinkrl.scripts.shared import ConfigFile, is_main_process, overrides_like, 
 
 _SCORES = {
     "eval/reward": "Held-out reward",
+    "eval/teacher_kl": "Held-out KL to the teacher",
     "eval/loss": "Held-out loss",
     "eval/accuracy": "Held-out accuracy",
 }
@@ -98,9 +99,13 @@ def _rounded(value: float, unit: str) -> Decimal:
 
 
 def _completion(sample: dict[str, Any]) -> str:
+    from thinkrl.diagnostics.report.gain import teacher_kl_of
+
     limit = ", out of turns" if sample.get("out_of_turns") else ", cut off"
     ending = limit if sample["status"] == "truncated" else ""
-    return f"{_shorten(sample['completion'])}  (reward {_figure(sample['reward'])}{ending})"
+    kl = teacher_kl_of(sample)
+    score = f"reward {_figure(sample['reward'])}" if kl is None else f"KL {_figure(kl)}"
+    return f"{_shorten(sample['completion'])}  ({score}{ending})"
 
 
 def _shorten(text: Any, width: int = 240) -> str:

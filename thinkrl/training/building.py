@@ -10,7 +10,7 @@ from transformers import AutoModel
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.data.column_use import describe_columns
-from thinkrl.data.examples import RENDERERS
+from thinkrl.data.examples import RENDERERS, DemonstrationRenderer
 from thinkrl.data.records import Example, Task
 from thinkrl.data.rendering import Renderer
 from thinkrl.data.splits import Splits, open_splits
@@ -27,6 +27,8 @@ from thinkrl.rollouts.building import build_rollout
 from thinkrl.rollouts.hinted import HintedRollout
 from thinkrl.rollouts.runner import ColocatedRunner, Runner, ServerRunner
 from thinkrl.rollouts.step_rewards import StepScoredRollout
+from thinkrl.rollouts.teacher_hints import TeacherHints
+from thinkrl.rollouts.written import WrittenRollout
 from thinkrl.sampling.building import build_sampler
 from thinkrl.sampling.colocated import check_colocation
 from thinkrl.sampling.sampler import Sampler
@@ -37,6 +39,7 @@ from thinkrl.training.schema import Config, find_algorithm
 from thinkrl.training.sources.base import BatchSource
 from thinkrl.training.sources.offline import ExampleSource
 from thinkrl.training.sources.online import Rollouts, RolloutSource
+from thinkrl.training.teaching import TeacherSource, open_teacher
 from thinkrl.utils.accelerator import accelerator_of
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
@@ -52,13 +55,15 @@ def build(
     """Check all that can be checked, then load the model. `cleanup` gets what must be closed."""
     check_run(config, model, job)
     placement = job.plan(config, model)
+    teacher = open_teacher(config, model, job, cleanup)
     if config.is_online:
-        return _build_online(config, model, job, placement, cleanup, open_data)
+        return _build_online(config, model, teacher, job, placement, cleanup, open_data)
     renderer = example_renderer(config, model)
     examples = open_data(config.data, renderer, config.train.seed)
     cleanup.callback(examples.train.close)
     logger.info(describe_columns(config.data, renderer))
-    algorithm = load_algorithm(config, model, job, placement, Workload(renderer.max_tokens or 1))
+    workload = Workload(renderer.max_tokens or 1)
+    algorithm = load_algorithm(config, model, job, placement, workload, teacher)
     return algorithm, ExampleSource(examples, algorithm, config.train.batch_size)
 
 
@@ -139,6 +144,14 @@ def run_rollouts(
     if config.step_scorer is not None:
         scorer = cleanup.enter_context(closing(config.step_scorer.build()))
         train = StepScoredRollout(train, scorer, separator)
+    written, hints = None, None
+    if share := config.algorithm.written_share:
+        data = config.data.model_copy(update={"overlong": "truncate"})
+        limit, stops = plain.context_length or 2**31, model.stop_tokens
+        examples = DemonstrationRenderer(model.tokenizer, data, limit, stop_tokens=stops)
+        train = written = WrittenRollout(train, examples, share)
+    if config.teacher is not None and config.teacher.hint is not None:
+        hints = TeacherHints(plain.renderer, config.teacher)
 
     def check(task: Task) -> None:
         plain.check(task)
@@ -146,8 +159,12 @@ def run_rollouts(
             hinted.hinted(task)
         if scorer is not None:
             scorer.check(task)
+        if written is not None:
+            written.written(task, config.rollout.max_new_tokens)
+        if hints is not None:
+            hints.prompt(task)
 
-    return Rollouts(train, plain, hinted), check
+    return Rollouts(train, plain, hinted, hints), check
 
 
 def example_renderer(config: Config, model: ModelSource) -> Renderer[Example]:
@@ -166,16 +183,19 @@ def example_renderer(config: Config, model: ModelSource) -> Renderer[Example]:
 def _build_online(
     config: Config,
     model: ModelSource,
+    teacher: TeacherSource | None,
     job: Job,
     placement: Placement,
     cleanup: ExitStack,
     open_data: _Open,
 ) -> tuple[Algorithm[Any], BatchSource]:
     rollout, seed, ranks = config.rollout, config.train.seed, job.ranks
-    if rollout.reshapes_distribution:
+    is_estimated = rollout.truncation.is_on and not model.family.why_not("denoising", model)
+    if config.algorithm.scores_as_sampled and (rollout.has_penalty or is_estimated):
+        keys = "repetition_penalty" if rollout.has_penalty else "min_p, top_k or top_p"
         logger.warning(
-            "With rollout.top_p, top_k or repetition_penalty, completions are not drawn from "
-            "the distribution that is trained, which biases the gradient."
+            f"With rollout.{keys}, this model's completions are not drawn from the distribution "
+            "that is trained, which biases the gradient."
         )
     limit = config.train.max_reward_failure_rate
     with noting_opened_models() as reward_models:
@@ -203,7 +223,7 @@ def _build_online(
         ranks.on_main(partial(check_server, rollout.vllm, longest, stored), "connecting to vLLM")
 
     reserved = place_reward_models(rewards, reward_models, model, placement)
-    algorithm = load_algorithm(config, model, job, placement, Workload(longest, reserved))
+    algorithm = load_algorithm(config, model, job, placement, Workload(longest, reserved), teacher)
     return algorithm, RolloutSource(
         tasks,
         rollouts,
@@ -211,9 +231,7 @@ def _build_online(
         rewards,
         rollout,
         config.train,
-        ranks=ranks,
-        keeps=algorithm.keeps,
-        wants_second_try=algorithm.wants_second_try,
+        algorithm,
     )
 
 
@@ -258,8 +276,11 @@ def load_algorithm(
     job: Job,
     placement: Placement,
     workload: Workload,
+    teacher: TeacherSource | None = None,
 ) -> Algorithm[Any]:
     """Load the models as `Job.plan` has said."""
+    if teacher is not None:
+        teacher.check_length(workload.longest)
     precision = str(model.compute_dtype).removeprefix("torch.")
     parts = filter(None, (job.strategy, f"{job.ranks.count} processes", str(layout_of(config))))
     spread = "" if job.strategy == "single" else f" ({', '.join(parts)})"
@@ -270,8 +291,10 @@ def load_algorithm(
             "model.dtype=bfloat16 halves their memory, and is slow on most CPUs."
         )
     with explaining_memory("loading the model"), placement.loading():
+        student = load_policy(config, model)
         algorithm = find_algorithm(config.algorithm.name)(
-            load_policy(config, model),
+            student,
+            **({} if teacher is None else teacher.load(student)),
             max_tokens_per_microbatch=config.train.max_tokens_per_microbatch,
             seed=config.train.seed,
             optimizer=config.optimizer.model_dump(),

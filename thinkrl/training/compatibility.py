@@ -24,6 +24,7 @@ def asked_by_run(config: Config, strategy: Strategy) -> Asked:
         "scalar_head": asked_if(is_scalar, named),
         **asked_by_rollout(config.rollout),
         "mismatch_correction": asked_if(is_corrected, "algorithm.mismatch_correction"),
+        "teacher": asked_if(config.teacher, "teacher"),
         "step_scorer": asked_if(config.step_scorer, "step_scorer"),
         "virtual_tokens": asked_if(
             peft and peft.prefix_length, f"peft.method={peft and peft.method}"
@@ -37,3 +38,9 @@ def asked_by_run(config: Config, strategy: Strategy) -> Asked:
         # An adapter cannot hold a new head, so the model must have one already.
         asked["rank_head"] = "algorithm.masking.rank_head with peft"
     return asked
+
+
+def asked_of_teacher(config: Config, strategy: Strategy) -> Asked:
+    """Return what a run needs of its teacher, which is laid out as the student is."""
+    asked = asked_by_run(config, strategy)
+    return {name: asked[name] for name in ("teacher", "sharding", "deepspeed", "model_parallel")}

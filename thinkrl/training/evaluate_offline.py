@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -25,14 +26,17 @@ from thinkrl.rollouts.metrics import length_accuracy
 from thinkrl.training.building import example_renderer, load_policy
 from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.fingerprints.inputs import check_model
+from thinkrl.training.job import Job
 from thinkrl.training.run_split import split_of
 from thinkrl.training.schema import Config, find_algorithm
+from thinkrl.training.teaching import TeacherSource, open_teacher
 from thinkrl.utils.digests import digest_of_job
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.memory import explaining_memory
 
 _ROWS_AT_A_TIME = 64
+_FOLLOWING = {"reference_sync_every", "reference_sync_rate"}
 _SAMPLING_SECTIONS = ("rewards", "rollout", "server")
 
 
@@ -69,7 +73,7 @@ def evaluate_offline(values: Mapping[str, Any], out: Path, baseline: Path | None
     settings = trained_model(config.model)
     reference = config.reference or settings if training.algorithm.needs_reference else None
     config = config.model_copy(update={"model": settings, "reference": reference})
-    with folder.claim_folder(out) as kept:
+    with folder.claim_folder(out) as kept, ExitStack() as cleanup:
         model = _open(training, settings)
         examples, num_trained = evaluation_items(
             config, settings, example_renderer(training, model), split_of
@@ -79,7 +83,8 @@ def evaluate_offline(values: Mapping[str, Any], out: Path, baseline: Path | None
         asked = ([trace.token_ids for trace in e.traces] + [e.rewards] for e in examples)
         rows = kept.resume(digest_of_job(recorded, asked))
         with explaining_memory("sampling or scoring"):
-            algorithm = _load_algorithm(training, model, config)
+            teacher = open_teacher(training, model, Job(ALONE, "single"), cleanup)
+            algorithm = _load_algorithm(training, model, config, teacher)
             while part := examples[len(rows) : len(rows) + _ROWS_AT_A_TIME]:
                 new = [
                     folder.row_header(e.row) | {"figures": _measure(algorithm, [e])} for e in part
@@ -116,7 +121,7 @@ def _settings(config: OfflineEvalConfig, training: Config) -> dict[str, Any]:
 
 
 def _load_algorithm(
-    training: Config, model: ModelSource, config: OfflineEvalConfig
+    training: Config, model: ModelSource, config: OfflineEvalConfig, teacher: TeacherSource | None
 ) -> Algorithm[Any]:
     logger.info(f"Loading {model.settings.name} on {model.device}.")
     algorithm_class = find_algorithm(training.algorithm.name)
@@ -129,10 +134,11 @@ def _load_algorithm(
     return algorithm_class(
         policy,
         config.reference and _load_reference(training, config.reference, model, config.run),
+        **({} if teacher is None else teacher.load(policy)),
         max_tokens_per_microbatch=training.train.max_tokens_per_microbatch,
         seed=training.train.seed,
         make_engine=_MeasuringEngine,
-        **training.algorithm.model_dump(exclude_unset=True),
+        **training.algorithm.model_dump(exclude_unset=True, exclude=_FOLLOWING),
     )
 
 

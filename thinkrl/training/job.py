@@ -106,6 +106,13 @@ class Job:
         if self.strategy != "single":
             atexit.register(_disconnect)
 
+    def check_division(self, config: Config, model: ModelSource) -> None:
+        """Refuse a layout that does not suit a model that is only scored, such as a teacher."""
+        scored = config.model_copy(update={"model": model.settings, "peft": None})
+        _check_division(scored, model, method := adapter_method(model))
+        if self.strategy == "fsdp":
+            _refuse_quantized(method, "FSDP")
+
     def plan(self, config: Config, model: ModelSource) -> Placement:
         """Refuse what the strategy cannot do, and say how the model loads. Nothing is loaded."""
         _check_precision(model.compute_dtype)

@@ -10,6 +10,7 @@ from pydantic_core import PydanticCustomError
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.config import AlgorithmConfig
+from thinkrl.algorithms.teachers.config import TeacherConfig
 from thinkrl.config.settings import Settings
 from thinkrl.config.train import TrainConfig
 from thinkrl.data.config import DataConfig
@@ -17,7 +18,7 @@ from thinkrl.engine.config import OptimizerChoice
 from thinkrl.models.config import ModelConfig
 from thinkrl.peft.config import PeftConfig
 from thinkrl.registry import ALGORITHM_REGISTRY
-from thinkrl.rewards.config import RewardConfig, Rewards
+from thinkrl.rewards.config import AnyRewards, RewardConfig
 from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.rollouts.config import RolloutConfig
 from thinkrl.utils.errors import InputError
@@ -37,8 +38,11 @@ class Config(Settings):
     optimizer: OptimizerChoice = Field(OptimizerChoice(), exclude_if=lambda own: own.is_default)
     """What applies the gradient, and the precision of the trained weights."""
     data: DataConfig = DataConfig()
-    rewards: Rewards = (RewardConfig(name="math"),)
-    """What scores a completion. Its reward is their weighted sum."""
+    rewards: AnyRewards = Field((RewardConfig(name="math"),), exclude_if=lambda own: not own)
+    """What scores a completion. Its reward is their weighted sum. For an algorithm that needs
+    none, there is none by default."""
+    teacher: TeacherConfig | None = Field(default=None, exclude_if=lambda own: own is None)
+    """The model to distil from."""
     rollout: RolloutConfig = RolloutConfig()
     step_scorer: StepScorerConfig | None = None
     peft: PeftConfig | None = None
@@ -60,7 +64,19 @@ class Config(Settings):
             )
         config = cls.parse(_with_vllm_defaults(values), find_key=_find_key)
         algorithm = config.algorithm.for_run_of(config.train.steps)
-        return config.model_copy(update={"algorithm": algorithm})
+        config = config.model_copy(update={"algorithm": algorithm})
+        if config.is_online and not config.has_rewards:
+            return config.model_copy(update={"rewards": ()})
+        return config
+
+    @property
+    def has_rewards(self) -> bool:
+        """Whether sampled completions are scored.
+
+        :meta private:
+        """
+        is_wanted = self.algorithm.needs_rewards or "rewards" in self.model_fields_set
+        return self.is_online and is_wanted and bool(self.rewards)
 
     @property
     def is_online(self) -> bool:
@@ -108,7 +124,41 @@ class Config(Settings):
         else:
             self._check_offline()
         self._check_reasoning()
+        self._check_teacher()
         return self
+
+    def _check_teacher(self) -> None:
+        algorithm, teacher, rollout = self.algorithm, self.teacher, self.rollout
+        if teacher is None:
+            if algorithm.needs_teacher:
+                raise ValueError(f"{algorithm.name} needs a teacher. Set teacher.name.")
+            return
+        if not algorithm.needs_teacher:
+            fix = (
+                "Set algorithm.teacher_coef"
+                if hasattr(algorithm, "teacher_coef")
+                else "Use distill"
+            )
+            raise ValueError(
+                f"'teacher' has no effect under {algorithm.name}. {fix}, or remove it."
+            )
+        if teacher.server is not None and algorithm.needs_teacher_logits:
+            raise ValueError(
+                "teacher.server gives only the sampled tokens' log-probs, which serve for the "
+                "reverse KL on the student's own samples. Load the teacher by its name, or remove "
+                "algorithm.divergence and algorithm.on_policy."
+            )
+        if teacher.server is not None and rollout.temperature != 1:
+            raise ValueError("teacher.server scores at temperature 1. Remove rollout.temperature.")
+        if teacher.hint is not None and (rollout.agent or not self.is_online):
+            raise ValueError(
+                "teacher.hint is added to a prompt that ThinkRL samples from. Remove it."
+            )
+        if teacher.shows_success and not (self.has_rewards and rollout.samples_per_prompt > 1):
+            raise ValueError(
+                "teacher.hint shows a successful completion of the same group, so it needs "
+                "rewards, and rollout.samples_per_prompt of 2 or more."
+            )
 
     def _check_virtual_tokens(self, method: str) -> None:
         name = self.algorithm.name
@@ -135,6 +185,10 @@ class Config(Settings):
         self.train.reject_unused(reason, "batch_size", "max_length")
         if self.data.overlong == "truncate":
             raise ValueError("data.overlong: a prompt that is cut is another question. Use drop.")
+        if algorithm.needs_rewards and not self.rewards:
+            raise ValueError(f"rewards is empty, but {algorithm.name} needs one, such as math.")
+        if algorithm.written_share:
+            self.data.reject_unused("on completions that are not sampled", "examples")
         if rollout.temperature == 0:
             raise ValueError(
                 "rollout.temperature is 0, but greedy completions give no policy gradient. "
@@ -144,11 +198,11 @@ class Config(Settings):
             raise ValueError(
                 "the reward 'environment' needs one. Set rollout.environment or rollout.agent."
             )
-        lacks_logprobs = rollout.sampler == "vllm" and rollout.reshapes_distribution
+        lacks_logprobs = rollout.sampler == "vllm" and rollout.has_penalty
         if lacks_logprobs and (algorithm.needs_sampler_logprobs or rollout.max_staleness):
             raise ValueError(
-                "Under rollout.top_p, top_k or repetition_penalty, vLLM does not report the "
-                "log-probs that mismatch_correction and max_staleness need. Remove the former."
+                "Under rollout.repetition_penalty, vLLM does not report the log-probs that "
+                "mismatch_correction and max_staleness need. Remove the former."
             )
         if rollout.samples_per_prompt < algorithm.min_group_size:
             raise ValueError(
@@ -181,7 +235,7 @@ def _with_vllm_defaults(values: Mapping[str, Any]) -> Mapping[str, Any]:
     rollout, algorithm = values.get("rollout"), values.get("algorithm")
     if not (isinstance(rollout, Mapping) and rollout.get("sampler") == "vllm"):
         return values
-    if RolloutConfig.parse(rollout, "rollout", _find_key).reshapes_distribution:
+    if RolloutConfig.parse(rollout, "rollout", _find_key).has_penalty:
         return values
     algorithm = {"name": algorithm} if isinstance(algorithm, str) else algorithm
     if not (isinstance(algorithm, Mapping) and isinstance(algorithm.get("name"), str)):

@@ -17,8 +17,10 @@ from thinkrl.utils.stopping import is_stopping
 # The metrics that the progress display shows, where a run has them.
 _HEADLINES = {
     "reward/mean": "reward",
+    "teacher_kl": "teacher KL",
     "loss": "loss",
     "eval/reward": "held-out reward",
+    "eval/teacher_kl": "held-out teacher KL",
     "eval/loss": "held-out loss",
     "eval/accuracy": "held-out accuracy",
 }
@@ -68,8 +70,8 @@ class ProgressTracker:
         if self._bar.disable:
             self._latest.clear()
         self._latest |= {key: metrics[key] for key in _HEADLINES if key in metrics}
-        # An on-policy loss is near 0 by construction, so it is shown only where there is no reward.
-        if "reward/mean" in self._latest:
+        # An on-policy loss is near 0 by construction, so it is shown only where nothing else is.
+        if self._latest.keys() & {"reward/mean", "teacher_kl"}:
             self._latest.pop("loss", None)
         parts = [
             f"{label} {self._latest[k]:.3f}" for k, label in _HEADLINES.items() if k in self._latest

@@ -64,6 +64,7 @@ class AdvantageEstimator(ABC):
             Only then may `advantage_scale` be a standard deviation.
         needs_critic: Whether it reads `old_values`, which `ppo` and `vapo` add.
         needs_tree: Whether it reads the `step_ids` of a tree rollout.
+        is_scaled: Whether it divides by a mean reward, so that `advantage_scale` defaults to none.
         reads: Which of the keys `gamma` and `baseline_decay` it reads. The others are refused.
         state: Numbers that it keeps between updates. Checkpoints hold them.
     """
@@ -71,6 +72,7 @@ class AdvantageEstimator(ABC):
     compares_groups: ClassVar[bool] = False
     needs_critic: ClassVar[bool] = False
     needs_tree: ClassVar[bool] = False
+    is_scaled: ClassVar[bool] = False
     reads: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: AdvantageConfig) -> None:

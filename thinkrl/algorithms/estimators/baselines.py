@@ -1,10 +1,12 @@
 """The estimators that need neither a critic nor a tree."""
 
+import torch
 from torch import Tensor
 
 from thinkrl.algorithms.advantages import group_advantages, rewards_to_go, token_rewards
 from thinkrl.algorithms.estimators.base import AdvantageEstimator, within_groups
 from thinkrl.data.batch import Batch
+from thinkrl.utils.errors import InputError
 
 
 class GroupMean(AdvantageEstimator):
@@ -28,6 +30,22 @@ class LeaveOneOut(AdvantageEstimator):
     def estimate(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Tensor:
         totals = (rewards - penalties.sum(1)).double()
         return group_advantages(totals, batch["group_ids"], baseline="leave_one_out", scale="none")
+
+
+class MaxRL(AdvantageEstimator):
+    """(r - mean) / mean over a group, which favours the hardest prompts (arXiv 2602.02710)."""
+
+    compares_groups = is_scaled = True
+
+    @within_groups
+    def estimate(self, batch: Batch, rewards: Tensor, penalties: Tensor) -> Tensor:
+        if (rewards[rewards.isfinite()] < 0).any():
+            raise InputError(
+                "algorithm.advantage=maxrl divides by a group's mean reward, so it needs rewards "
+                "of 0 or more, such as 0 and 1. Shift yours, or use group_mean."
+            )
+        centred = group_advantages(rewards.double(), batch["group_ids"], scale="none")
+        return torch.where(centred != 0, centred / (rewards - centred), 0)
 
 
 class RewardToGo(AdvantageEstimator):

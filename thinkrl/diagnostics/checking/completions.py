@@ -38,10 +38,11 @@ def sample(source: BatchSource, config: Config) -> tuple[Batch, dict[str, float]
         groups += seen.groups[: len(seen.groups) - round(retried)]
         episodes = [episode for group in groups for episode in group]
         is_scored = any(episode.reward is not None for episode in episodes)
-        if is_scored and not _num_varied(groups, config):
+        if is_scored and config.teacher is None and not _num_varied(groups, config):
             needed = FLAT_COMPLETIONS
         else:
-            needed = _CUT_OFF_COMPLETIONS * all(episode.out_of_tokens for episode in episodes)
+            is_cut = config.has_rewards and all(episode.out_of_tokens for episode in episodes)
+            needed = _CUT_OFF_COMPLETIONS * is_cut
         if len(groups) >= _MIN_GROUPS and len(episodes) >= needed:
             return batch, seen.metrics, groups
 
@@ -58,7 +59,8 @@ def check_completions(groups: Groups, config: Config, ungradable: Container[str]
         yield from check_tools(episodes)
     if config.rollout.agent is not None:
         yield _forks(episodes)
-    yield _failures(episodes, config, ungradable)
+    if config.has_rewards:
+        yield _failures(episodes, config, ungradable)
     if any(episode.reward is not None for episode in episodes):
         yield _variance(groups, config)
 
@@ -70,9 +72,13 @@ def _cut_off(episodes: Sequence[Episode], config: Config, *, is_varied: bool) ->
         f"{share:.0%} of {len(episodes)} completions are cut off. They have {length:.0f} tokens on "
         f"average, and rollout.max_new_tokens is {config.rollout.max_new_tokens}."
     )
+    if not config.has_rewards:
+        return Item("cut off", "ok", f"{text}\nWithout a reward, they are trained on all the same.")
     advice = "Raise it, or set rollout.stop if the model never ends its turn."
     # Some tasks want no more than a token or two, and learn although no completion ever ends.
-    is_hopeless = share == 1 and (not is_varied or config.algorithm.masks_truncated)
+    is_hopeless = share == 1 and (
+        not (is_varied or config.teacher) or config.algorithm.masks_truncated
+    )
     return verdict("cut off", text, share <= MOST, "fault" if is_hopeless else "warning", advice)
 
 
@@ -169,8 +175,8 @@ def _variance(groups: Groups, config: Config) -> Item:
         "misreads them, fix rewards. If the task is too hard or too easy, change data.train."
     )
     shown = f"For {first.task.row.place}, {first.completion[-200:]!r} got {first.reward:.3g}."
-    # Step rewards and second tries give such a run something to learn from all the same.
-    has_other_signal = config.step_scorer or config.algorithm.second_try_hint
+    # These give such a run something to learn from all the same.
+    has_other_signal = config.step_scorer or config.algorithm.second_try_hint or config.teacher
     status: Status = "warning" if has_other_signal else "fault"
     return verdict("flat groups", text, num_varied > 0, status, f"{advice}\n{shown}")
 

@@ -129,7 +129,7 @@ class DataAudit:
             rewards.check(task)
             check_for_rollouts(task)
             applying = [reward for reward, _ in rewards.applying_to(task).values()]
-            if not applying:
+            if not applying and config.has_rewards:
                 named = {k: task.row.columns.get(k) for entry in config.rewards for k in entry.only}
                 self._note("no reward", f"{task.row.place}: it has {named}.")
             if failure := _reference_failure(applying, task):

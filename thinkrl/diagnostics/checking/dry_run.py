@@ -44,14 +44,14 @@ class DryRun:
         config, rollout = self._config, self._config.rollout
         with without_warnings():
             batch, metrics, groups = completions.sample(self._source, self._small)
-        sampled = Batch.from_groups(groups[:_TESTED_ROWS], temperature=rollout.temperature)
+        sampled = Batch.from_groups(groups[:_TESTED_ROWS], **rollout.batch_columns())
         rows = _first_rows(sampled)
         # A finished completion shows its stop token.
         finished = rows.select([int(rows["truncated"].int().argmin())])
         yield show_tokens(finished, self._model.tokenizer)
         yield from completions.check_completions(groups, config, self._audit.without_reference)
         tests = SelfTests(self._algorithm, rows, self._model.compute_dtype)
-        yield from self._run(tests)
+        yield from self._run(tests, batch)
         num_sampled = metrics["rollout/groups"] * rollout.samples_per_prompt
         sampling, num_prompts = metrics["time/sample"], self._small.rollout.prompts_per_step
         if rollout.vllm.colocate:
@@ -75,7 +75,7 @@ class DryRun:
         example = batch.select((batch["group_ids"] == 0).nonzero()[:, 0])
         yield show_tokens(example, self._model.tokenizer)
         tests = SelfTests(self._algorithm, _first_rows(batch), self._model.compute_dtype)
-        yield from self._run(tests)
+        yield from self._run(tests, batch)
         item, updating = tests.update(batch, is_online=False)
         yield item
         started = time.perf_counter()
@@ -83,12 +83,14 @@ class DryRun:
         evaluation = (time.perf_counter() - started) / size * self._audit.num_held_out
         yield costs.estimate_time(config, updating * config.train.batch_size / size, evaluation)
 
-    def _run(self, tests: SelfTests) -> Iterator[Item]:
+    def _run(self, tests: SelfTests, batch: Batch) -> Iterator[Item]:
         yield tests.sampler()
         with self._memory.ignoring():
             compared = tests.fast_path()
         yield compared
         yield tests.kl()
+        if self._config.teacher is not None:
+            yield tests.teacher(batch)
 
 
 def _first_rows(batch: Batch) -> Batch:

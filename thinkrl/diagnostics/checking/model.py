@@ -1,5 +1,6 @@
 """Testing, on the user's own model and rows, the equalities that training rests on."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ _GRADIENT_ROWS = 2
 _LOGIT_SIZE = 10
 # A ratio of e on every token, where PPO's clip allows 1.2.
 _MAX_MOVEMENT = 1.0
+_LEAST_TEACHER_KL = 1e-4
 
 
 class SelfTests:
@@ -95,6 +97,20 @@ class SelfTests:
             return self._compare("KL at start", subject, self._score(), fix)
         subject = "The policy's and the reference's log-probs"
         return self._compare("KL at start", subject, algorithm.reference_logprobs(self._rows), fix)
+
+    def teacher(self, batch: Batch) -> Item:
+        """Measure how far the student starts from its teacher."""
+        if "has_teacher" in batch:
+            batch = batch.select(batch["has_teacher"].nonzero()[:, 0])
+        if not batch.num_rows:
+            text = "No completion here has a teacher, as no other one of its group is correct."
+            return Item("teacher", "warning", f"{text}\nRaise rollout.samples_per_prompt.")
+        kl = float(self._algorithm.teacher_kl_by_row(batch).sum()) / int(batch["loss_mask"].sum())
+        text = f"The KL from the student to the teacher starts at {kl:.3g} per token."
+        if not math.isfinite(kl):
+            return Item("teacher", "fault", f"{text}\nIf it overflows, set teacher.dtype=float32.")
+        advice = "They agree already, so there is nothing to learn. Name another teacher."
+        return verdict("teacher", text, abs(kl) > _LEAST_TEACHER_KL, "warning", advice)
 
     def update(self, batch: Batch, *, is_online: bool) -> tuple[Item, float]:
         """Update at the peak learning rate: from a few rows, and then from all of them.

@@ -80,7 +80,8 @@ def try_server(
         if max(max(trace.token_ids) for trace in own) >= vocab_size:
             text = f"{name} writes tokens that model.name lacks. Serve that model."
             return Item("vLLM", "fault", text), None
-        rows = Batch.from_traces(own, temperature=torch.full((len(own),), rollout.temperature))
+        columns = {k: torch.full((len(own),), v) for k, v in rollout.batch_columns().items()}
+        rows = Batch.from_traces(own, **columns)
         differences = algorithm.logprobs(rows).cpu() - rows["sampler_logprobs"]
         gaps[name] = float(differences[rows["loss_mask"]].abs().mean())
     worst, gap = max(gaps.items(), key=itemgetter(1))

@@ -18,7 +18,7 @@ from thinkrl.training.schema import Config, find_algorithm
 from thinkrl.utils.errors import InputError, ThinkRLError
 from thinkrl.utils.host_memory import total_host_memory
 
-_SECTIONS = {"model", "algorithm", "optimizer", "peft", "rollout", "train"}
+_SECTIONS = {"model", "algorithm", "optimizer", "peft", "rollout", "teacher", "train"}
 _LAUNCHERS_VARIABLES = ("ACCELERATE_", "WORLD_SIZE", "RANK", "LOCAL_RANK")
 
 

@@ -56,7 +56,8 @@ def made_up_batch(config: Config, shape: StepShape, num_rows: int, vocab_size: i
     traces = [
         _as_sampled(config, Trace(tuple(ids), mask), n) for n, ids in enumerate(tokens.tolist())
     ]
-    constants = {"temperature": 1.0, "max_new_tokens": shape.completion_length}
+    constants = config.rollout.batch_columns(with_truncation=config.algorithm.scores_as_sampled)
+    constants |= {"temperature": 1.0, "max_new_tokens": shape.completion_length}
     return Batch.from_traces(
         traces,
         rewards=torch.as_tensor(1.0 - rows % 2, dtype=torch.float32),

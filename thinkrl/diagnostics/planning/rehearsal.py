@@ -3,7 +3,7 @@
 import gc
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from importlib import import_module
 from importlib.util import find_spec
@@ -37,6 +37,7 @@ from thinkrl.training.building import check_run, load_algorithm, place_reward_mo
 from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.job import Job, Placement, layout_of
 from thinkrl.training.schema import Config
+from thinkrl.training.teaching import TeacherSource, open_teacher
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.memory import DoesNotFitError, OutOfMemoryError
 
@@ -112,7 +113,7 @@ class _Rehearsal:
             peak = self._device.peak + sampling.server_awake if sampling.is_here else 0
             updating += sampling.server_asleep.gpu
             del reward_models
-        saved = sum(algorithm.engine.saved_bytes()) if config.train.save_every else 0
+        saved = sum(algorithm.saved_bytes()) if config.train.save_every else 0
         # A checkpoint is written from a copy on the host, of which each process holds a share.
         own = max(self._host.peak, self._host.live + saved // self._job.ranks.count)
         own += self._episode_bytes(algorithm)
@@ -135,7 +136,10 @@ class _Rehearsal:
             return placement.make_engine(*arguments)
 
         probing = placement._replace(make_engine=after_the_probes)
-        algorithm = load_algorithm(self._config, self._model, self._job, probing, workload)
+        config, model, job = self._config, self._model, self._job
+        algorithm = load_algorithm(
+            config, model, job, probing, workload, _teacher(config, model, job)
+        )
         if not self._hardware.gpus:
             # No operator has made the weights that are used as the checkpoint has them.
             for weight in algorithm.policy.parameters():
@@ -199,6 +203,24 @@ def _job(config: Config, gpus: int) -> Job:
     layout_of(config).check(max(1, gpus))
     strategy: Any = "single" if gpus <= 1 else "ddp" if wanted == "auto" else wanted
     return Job(simulated_ranks(gpus), strategy)
+
+
+class _SilentServer:
+    """Stands in for a teacher's server, which takes none of the run's memory."""
+
+    vocab_size = 2**31
+
+    def prompt_logprobs(self, sequences: Sequence[Sequence[int]]) -> list[list[float]]:
+        return [[0.0] * len(sequence) for sequence in sequences]
+
+
+def _teacher(config: Config, model: ModelSource, job: Job) -> TeacherSource | None:
+    if (section := config.teacher) is None:
+        return None
+    if section.server is not None:
+        return TeacherSource(section, _SilentServer())
+    beside = section.model_copy(update={"device": "auto", "compile": False})
+    return open_teacher(config.model_copy(update={"teacher": beside}), model, job, ExitStack())
 
 
 def _reward_models(config: Config, ranks: Ranks) -> tuple[WeightedRewards, list[ModelSource]]:

@@ -14,7 +14,7 @@ from thinkrl.utils.pages import encode
 RowKey = tuple[bytes, int]
 Scores = Mapping[RowKey, float]
 
-_HEADLINES = ("eval/reward", "eval/accuracy", "eval/loss")
+HEADLINES = ("eval/reward", "eval/teacher_kl", "eval/accuracy", "eval/loss")
 # The bootstrap's cost grows with the rows, and by here the normal interval agrees with it.
 _MAX_BOOTSTRAP_ROWS = 2000
 _Z = statistics.NormalDist().inv_cdf(0.975)
@@ -26,12 +26,12 @@ def held_out_gain(evaluations: Sequence[Line], log: Log) -> tuple[dict[str, Any]
     """Compare a run's first evaluation with its last.
 
     Returns:
-        The headline, unless nothing was evaluated; and each row's last reward.
+        The headline, unless nothing was evaluated; and each row's last score.
     """
     if not evaluations:
         return None, {}
     first, last = evaluations[0], evaluations[-1]
-    metric = next(name for name in _HEADLINES if name in last)
+    metric = next(name for name in HEADLINES if name in last)
     before, after = _finite(first.get(metric)), _finite(last[metric])
     gain: dict[str, Any] = {
         "metric": metric,
@@ -49,8 +49,16 @@ def held_out_gain(evaluations: Sequence[Line], log: Log) -> tuple[dict[str, Any]
     if first is not last and before is not None and after is not None:
         earlier = scores_by_row(log.lines(log.span(first["step"])))
         change = paired_change(earlier, scores) or _unpaired_change(earlier, scores)
-        gain["change"] = change or {"mean": after - before}
+        gain["change"] = oriented(change, metric) or {"mean": after - before}
     return gain, scores
+
+
+def oriented(change: dict[str, Any] | None, metric: str) -> dict[str, Any] | None:
+    """Turn a change in `scores_by_row` into one of the metric, which is a KL's opposite."""
+    if change is None or metric != "eval/teacher_kl":
+        return change
+    interval = [None if end is None else -end for end in reversed(change["interval"])]
+    return change | {"mean": -change["mean"], "interval": interval, "is_lower_better": True}
 
 
 def paired_change(before: Scores, after: Scores) -> dict[str, Any] | None:
@@ -120,9 +128,21 @@ def by_row(samples: Iterable[Line]) -> Iterator[tuple[RowKey, Line]]:
 
 
 def scores_by_row(samples: Iterable[Line]) -> Scores:
-    """Return the reward of each row that has one."""
-    rewards = ((row, _finite(line.get("reward"))) for row, line in by_row(samples))
-    return {row: reward for row, reward in rewards if reward is not None}
+    """Return the reward of each row that has one, or else minus its KL to a teacher."""
+    scores = {}
+    for row, line in by_row(samples):
+        if (reward := _finite(line.get("reward"))) is not None:
+            scores[row] = reward
+        elif (kl := teacher_kl_of(line)) is not None:
+            scores[row] = -kl
+    return scores
+
+
+def teacher_kl_of(sample: Line) -> float | None:
+    """Return a held-out completion's KL per token, if its run has a teacher and no rewards."""
+    notes = sample.get("notes")
+    is_noted = isinstance(notes, Mapping) and not sample.get("rewards")
+    return _finite(sample["notes"].get("teacher_kl")) if is_noted else None
 
 
 def _finite(value: Any) -> float | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
+from thinkrl.diagnostics.report.gain import HEADLINES
 from thinkrl.diagnostics.report.logs import Line, Log
 from thinkrl.utils.pages import encode
 
@@ -89,7 +90,7 @@ class History:
             if not _NUMBERS.issuperset(map(type, line.values())):
                 self._log.num_damaged += 1
                 continue
-            if "eval/reward" in line or "eval/loss" in line:
+            if not line.keys().isdisjoint(HEADLINES):
                 self.evaluations[1:] = [line]
             yield line
 

@@ -9,7 +9,7 @@ from typing import Any
 from thinkrl.config.files import read_config
 from thinkrl.config.run_layout import CONFIG, LOGS, METRICS
 from thinkrl.diagnostics.diagnosis import Diagnosis
-from thinkrl.diagnostics.report.gain import Scores, held_out_gain, paired_change
+from thinkrl.diagnostics.report.gain import Scores, held_out_gain, oriented, paired_change
 from thinkrl.diagnostics.report.history import History
 from thinkrl.diagnostics.report.logs import Log
 from thinkrl.diagnostics.report.samples import choose_samples
@@ -28,7 +28,7 @@ _SECRET = re.compile(
 
 
 def describe_runs(folders: Sequence[Path]) -> list[dict[str, Any]]:
-    """Return the page's data. Each later run is compared with the first, if their rewards agree."""
+    """Return the page's data. Later runs are compared with the first, if they are scored alike."""
     if not 1 <= len(folders) <= _MAX_RUNS:
         raise InputError(f"A report shows 1 to {_MAX_RUNS} runs, and {len(folders)} were given.")
     for folder in folders:
@@ -41,7 +41,8 @@ def describe_runs(folders: Sequence[Path]) -> list[dict[str, Any]]:
         if baseline is None:
             baseline = rewards, scores
         elif rewards == baseline[0]:
-            run["against_first"] = paired_change(baseline[1], scores)
+            metric = (run["gain"] or {}).get("metric", "")
+            run["against_first"] = oriented(paired_change(baseline[1], scores), metric)
         runs.append({"name": name, **run})
     return runs
 
@@ -84,7 +85,7 @@ def _describe(folder: Path, num_runs: int) -> tuple[dict[str, Any], Any, Scores]
         for log in logs
         if log.num_damaged
     ]
-    return run | {"notes": notes}, config.get("rewards"), scores
+    return run | {"notes": notes}, config.get("rewards") or config.get("teacher"), scores
 
 
 def _check_is_run(folder: Path) -> None:

@@ -25,6 +25,7 @@ class Prompt:
         temperature: 0 is greedy. Otherwise from 0.01 to 2, which is what vLLM offers.
         top_p: Draw from the fewest tokens whose probabilities reach this sum.
         top_k: Draw from this many of the likeliest tokens. 0 is off.
+        min_p: Leave out tokens that are less than this share as likely as the likeliest.
         repetition_penalty: Above 1, discourages tokens that have occurred.
         stop_tokens: The ids that end the completion. By default, the model's EOS.
         stop: Up to four strings that end it.
@@ -40,6 +41,7 @@ class Prompt:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
+    min_p: float = 0.0
     repetition_penalty: float = 1.0
     stop_tokens: Sequence[int] | None = None
     stop: Sequence[str] = ()
@@ -54,8 +56,8 @@ class Completion:
 
     Attributes:
         token_ids: The new tokens, with the one that stopped it.
-        logprobs: Theirs, in the distribution that they were drawn from: after temperature, top-k,
-            top-p and the penalty.
+        logprobs: Theirs, in the distribution that they were drawn from: after temperature, min-p,
+            top-k, top-p and the penalty.
         finish_reason: Why it ended.
         policy_version: The oldest weights that may have written it. None if this client has sent
             none.
@@ -109,7 +111,7 @@ def request_body(prompt: Prompt, weights: Weights) -> dict[str, Any]:
         "temperature": prompt.temperature,
         "top_p": prompt.top_p,
         "top_k": prompt.top_k,
-        "min_p": 0.0,
+        "min_p": prompt.min_p,
         "repetition_penalty": prompt.repetition_penalty,
         "seed": prompt.seed,
         "stop_token_ids": list(prompt.stop_tokens or ()),

@@ -31,6 +31,7 @@ class DiffusionFamily(Family):
     refuses: ClassVar[Mapping[Feature, str]] = {
         "critic": f"{_NO_PREFIX} a token has no state before it for a critic to value. Use an "
         "algorithm that compares a group's completions, such as grpo or rloo.",
+        "teacher": "distillation compares next-token distributions. Use causal models.",
         "scalar_head": "a score is read from a causal model's states. Start from such a model.",
         "vllm": "the server decodes from left to right. Set rollout.sampler=local.",
         "mismatch_correction": "its log-probs are estimates, which the sampler's cannot be "

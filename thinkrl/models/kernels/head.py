@@ -1,6 +1,6 @@
 """Log-probs and entropies from hidden states, without ever holding `[tokens, vocabulary]`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,6 +43,14 @@ class LogitTransform:
 UNCHANGED = LogitTransform()
 
 
+class LinearHead(NamedTuple):
+    """An output head that is one matmul, and what follows it."""
+
+    weight: Tensor
+    bias: Tensor | None
+    transform: LogitTransform
+
+
 def chunked_logprobs(
     hidden: Tensor,
     head: nn.Linear,
@@ -63,18 +71,11 @@ def chunked_logprobs(
     or wider. `chunk_size` logits are held at a time. The results are log-probs `[N]`, and entropies
     `[N]` or None; both are differentiable.
     """
-    # The backward pass runs outside a caller's autocast, and must get the very same logits again.
-    if torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64:
-        hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
-    chunk_size = chunk_size or (_CPU_CHUNK if hidden.device.type == "cpu" else _GPU_CHUNK)
-    slicing = _Slicing(max(1, chunk_size // max(1, len(hidden))), transform, temperature)
-    weight: Tensor = head.weight
-    bias: Tensor = head.bias
-    if isinstance(weight, DTensor):
-        mesh = weight.device_mesh
-        first = mesh.get_local_rank() * len(weight) // mesh.size()
-        slicing = slicing._replace(first=first, mesh=mesh)
-        weight, bias = (t.to_local() if isinstance(t, DTensor) else t for t in (weight, bias))
+    hidden = in_compute_dtype(hidden)
+    slicing, weight, bias = Slicing.of(
+        hidden, LinearHead(head.weight, head.bias, transform), chunk_size
+    )
+    slicing = slicing._replace(temperature=temperature)
     logprobs, entropy = _ChunkedHead.apply(  # type: ignore[no-untyped-call]
         hidden, weight, bias, targets - slicing.first, slicing, with_entropy
     )
@@ -86,14 +87,44 @@ def at_least_float32(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-class _Slicing(NamedTuple):
-    """`first` is the id of the weight's first row. The ranks of `mesh` hold the other rows."""
+def in_compute_dtype(hidden: Tensor) -> Tensor:
+    """Cast as autocast would. The backward pass runs outside it, and must get the same logits."""
+    if torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64:
+        return hidden.to(torch.get_autocast_dtype(hidden.device.type))
+    return hidden
+
+
+class Slicing(NamedTuple):
+    """A way through a head's rows.
+
+    `first` is the id of the weight's first row. The ranks of `mesh` hold the other rows.
+    """
 
     width: int
     transform: LogitTransform
-    temperature: float
+    temperature: float = 1.0
     first: int = 0
     mesh: DeviceMesh | None = None
+
+    @classmethod
+    def of(
+        cls, hidden: Tensor, head: LinearHead, chunk_size: int | None
+    ) -> tuple["Slicing", Tensor, Tensor | None]:
+        """Return slices of `chunk_size` logits, with this rank's rows of the weight and bias."""
+        chunk_size = chunk_size or (_CPU_CHUNK if hidden.device.type == "cpu" else _GPU_CHUNK)
+        slicing = cls(max(1, chunk_size // max(1, len(hidden))), head.transform)
+        weight, bias = head.weight, head.bias
+        if not isinstance(weight, DTensor):
+            return slicing, weight, bias
+        mesh = weight.device_mesh
+        first = mesh.get_local_rank() * len(weight) // mesh.size()
+        own_bias = bias.to_local() if isinstance(bias, DTensor) else bias
+        return slicing._replace(first=first, mesh=mesh), weight.to_local(), own_bias
+
+    @property
+    def slope(self) -> float:
+        """The derivative of a logit by the head's output, before any cap."""
+        return self.transform.scale / self.temperature
 
     def num_rows(self, weight: Tensor) -> int:
         """Return how many of the weight's rows give logits."""
@@ -113,6 +144,40 @@ class _Slicing(NamedTuple):
                 logits = self.transform(linear(hidden, rows, offset))
             yield span, rows, logits if self.temperature == 1 else logits.div_(self.temperature)
 
+    def backward(
+        self,
+        gradient: Callable[[slice, Tensor], Tensor],
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        needs: Sequence[bool],
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Return the gradients of `hidden`, and of the weight and the bias if `needs` has them.
+
+        `gradient` gives that of each slice's logits times `slope`, and may overwrite them.
+        """
+        softcap, grad_hidden = self.transform.softcap, at_least_float32(torch.zeros_like(hidden))
+        grad_weight = torch.empty_like(weight) if needs[1] else None
+        grad_bias = torch.empty_like(bias) if needs[2] and bias is not None else None
+        for span, rows, logits in self.slices(hidden, weight, bias):
+            # A cap's slope is 1 - tanh ** 2.
+            tanh = logits * (self.temperature / softcap) if softcap else None
+            grad_logits = gradient(span, logits)
+            if tanh is not None:
+                grad_logits *= tanh.square_().neg_().add_(1)
+            grad_logits = grad_logits.to(hidden.dtype)
+            grad_hidden += linear(grad_logits, rows.T)
+            if grad_weight is not None:
+                grad_weight[span] = linear(grad_logits.T, hidden.T)
+            if grad_bias is not None:
+                grad_bias[span] = grad_logits.sum(0)
+        for own in (grad_weight, grad_bias):
+            if own is not None:
+                own[self.num_rows(weight) :].zero_()
+        if self.mesh is not None:
+            dist.all_reduce(grad_hidden, group=self.mesh.get_group())
+        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias
+
 
 def _locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
     """Return a valid column `[N, 1]` for each target, and whether it really lies in `span`."""
@@ -121,7 +186,7 @@ def _locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
     return clamped[:, None], columns == clamped
 
 
-def _over_ranks(
+def over_ranks(
     chosen: Tensor, log_sum: Tensor, mean_logit: Tensor, mesh: DeviceMesh
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Merge the ranks' parts of the softmax. Only the target's own rank has its logit."""
@@ -138,7 +203,7 @@ class _ChunkedHead(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        slicing: _Slicing,
+        slicing: Slicing,
         with_entropy: bool,
     ) -> tuple[Tensor, Tensor]:
         chosen = at_least_float32(hidden.new_zeros(len(hidden)))
@@ -152,7 +217,7 @@ class _ChunkedHead(torch.autograd.Function):
                 slice_mean = logits.softmax(1).mul_(logits).sum(1)
                 mean_logit = mean_logit.lerp(slice_mean, (slice_log_sum - log_sum).exp())
         if slicing.mesh is not None:
-            chosen, log_sum, mean_logit = _over_ranks(chosen, log_sum, mean_logit, slicing.mesh)
+            chosen, log_sum, mean_logit = over_ranks(chosen, log_sum, mean_logit, slicing.mesh)
         ctx.save_for_backward(hidden, weight, bias, targets, log_sum, mean_logit)
         ctx.options = slicing, with_entropy
         return chosen - log_sum, log_sum - mean_logit
@@ -161,32 +226,16 @@ class _ChunkedHead(torch.autograd.Function):
     def backward(ctx: Any, grad_logprobs: Tensor, grad_entropy: Tensor) -> tuple[Any, ...]:
         hidden, weight, bias, targets, log_sum, mean_logit = ctx.saved_tensors
         slicing, with_entropy = ctx.options
-        slope, softcap = slicing.transform.scale / slicing.temperature, slicing.transform.softcap
-        grad_logprobs, grad_entropy = grad_logprobs * slope, grad_entropy * slope
-        grad_hidden = at_least_float32(torch.zeros_like(hidden))
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for span, rows, logits in slicing.slices(hidden, weight, bias):
+        grad_logprobs, grad_entropy = grad_logprobs * slicing.slope, grad_entropy * slicing.slope
+
+        def gradient(span: slice, logits: Tensor) -> Tensor:
             # d logprob / d z = onehot - p, and d entropy / d z = -p * (z - E[z]).
             factor = -grad_logprobs[:, None]
             if with_entropy:
                 factor = factor - grad_entropy[:, None] * (logits - mean_logit[:, None])
-            # A cap's slope is 1 - tanh ** 2.
-            tanh = logits * (slicing.temperature / softcap) if softcap else None
             grad_logits = logits.sub_(log_sum[:, None]).exp_().mul_(factor)
             columns, inside = _locate(targets, span)
-            grad_logits.scatter_add_(1, columns, (grad_logprobs * inside)[:, None])
-            if tanh is not None:
-                grad_logits *= tanh.square_().neg_().add_(1)
-            grad_logits = grad_logits.to(hidden.dtype)
-            grad_hidden += linear(grad_logits, rows.T)
-            if grad_weight is not None:
-                grad_weight[span] = linear(grad_logits.T, hidden.T)
-            if grad_bias is not None:
-                grad_bias[span] = grad_logits.sum(0)
-        for gradient in (grad_weight, grad_bias):
-            if gradient is not None:
-                gradient[slicing.num_rows(weight) :].zero_()
-        if slicing.mesh is not None:
-            dist.all_reduce(grad_hidden, group=slicing.mesh.get_group())
-        return grad_hidden.to(hidden.dtype), grad_weight, grad_bias, None, None, None
+            return grad_logits.scatter_add_(1, columns, (grad_logprobs * inside)[:, None])
+
+        gradients = slicing.backward(gradient, hidden, weight, bias, ctx.needs_input_grad)
+        return *gradients, None, None, None

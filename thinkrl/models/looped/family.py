@@ -32,6 +32,7 @@ class LoopedFamily(Family):
         "scalar_head",
         "sharding",
         "step_scorer",
+        "teacher",
         "thinking_budget",
         "tree_search",
         "virtual_tokens",

@@ -14,7 +14,15 @@ from torch import Tensor, nn
 from thinkrl.data.batch import Batch
 
 Quantity = Literal[
-    "logprobs", "entropy", "values", "rewards", "loop_logprobs", "exit_probs", "ranks"
+    "logprobs",
+    "entropy",
+    "values",
+    "rewards",
+    "loop_logprobs",
+    "exit_probs",
+    "ranks",
+    "divergence",
+    "teacher_kl",
 ]
 """What a policy can be asked for. `Scores` describes each."""
 
@@ -65,6 +73,16 @@ class Scores:
     def ranks(self) -> Tensor:
         """`[B, T, passes]`: how deep a diffusion model's rank head takes token t to lie in code."""
         return self.quantities["ranks"]
+
+    @property
+    def divergence(self) -> Tensor:
+        """The divergence from the teacher, of the distribution that token t was drawn from."""
+        return self.quantities["divergence"]
+
+    @property
+    def teacher_kl(self) -> Tensor:
+        """The same for the reverse KL, without a gradient. It comes with `divergence`."""
+        return self.quantities["teacher_kl"]
 
 
 BYTES_PER_FEATURE = 3.5
@@ -120,6 +138,11 @@ class Policy(nn.Module, ABC):
     _room: float = math.inf
     _most_on_any_rank: Callable[[int], int] | None = None
     _score_hook: ScoreHook | None = None
+    averaged_weights: frozenset[str] = frozenset()
+    """The names of the weights that follow another policy's, and so must not be rounded.
+
+    :meta private:
+    """
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Make a subclass's `score` honour `set_score_hook`, as `forward` does a module's hooks."""
@@ -162,7 +185,10 @@ class Policy(nn.Module, ABC):
 
     @abstractmethod
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:
-        """Score the tokens under the batch's loss mask, at the batch's `temperature` (or 1)."""
+        """Score the tokens under the batch's loss mask, as its columns say they were sampled.
+
+        Those are `temperature`, and for a causal model `min_p`, `top_k` and `top_p`.
+        """
 
     @abstractmethod
     def split(self, batch: Batch, max_tokens: int) -> list[list[int]]:

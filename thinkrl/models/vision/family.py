@@ -25,6 +25,7 @@ class VisionFamily(Family):
     refuses: ClassVar[Mapping[Feature, str]] = {
         **Family.refuses,
         "critic": "a critic would not see the images. Use an algorithm without one, such as grpo.",
+        "teacher": "a teacher is not shown the images. Use rows of text.",
         "scalar_head": "a reward model would not see the images. Name a text model.",
         "vllm": "images are not sent to the server. Set rollout.sampler=local.",
         "environment": "an environment's turns carry no images. Remove the section.",

@@ -79,7 +79,7 @@ def _submitted(
     except ApiError as error:
         refuse(call, error)
         return []
-    own = asked.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
+    own = asked.model_dump(include={"temperature", "top_p", "top_k", "min_p"}, exclude_none=True)
     if own.get("temperature", 1) < _LEAST_TEMPERATURE:
         own["temperature"] = 0.0
     if limit := asked.max_completion_tokens or asked.max_tokens:

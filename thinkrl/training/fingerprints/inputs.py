@@ -39,6 +39,7 @@ _MOST_PARTS_NAMED = 8
 _DECIDES_EVALUATION = (
     "data.eval",
     "rewards",
+    "teacher",
     "rollout.environment",
     "rollout.method",
     "rollout.agent",
@@ -65,6 +66,9 @@ def run_fingerprints(config: Config, model: ModelSource, splits: Splits[Any]) ->
         is_registered = isinstance(name, str) and name in registry
         prints[f"the code of {key}"] = code_fingerprints(registry[name] if is_registered else name)
         prints |= _of_options(options, key)
+    if (teacher := config.teacher) and teacher.name and teacher.server is None:
+        found = weights_fingerprint(local_folder(teacher.name, teacher.revision))
+        prints["teacher"] = {WEIGHTS: found} if found else {}
     words = config.rollout.agent.command[1:] if config.rollout.agent else ()
     if files := {word: digest_of_file(Path(word)) for word in words if os.path.isfile(word)}:
         prints["the code of rollout.agent"] = files
@@ -76,6 +80,7 @@ def evaluation_fingerprint(settings: Mapping[str, Any], inputs: Fingerprints) ->
     rollout = settings.get("rollout", {})
     limits = [rollout.get(key) for key in ("environment", "max_new_tokens", "max_turns")]
     limits += [rollout[key] for key in ("method", "agent") if key in rollout]
+    limits += [settings["teacher"]] if "teacher" in settings else []
     read = {key: v for key, v in inputs.items() if any(n in key for n in _DECIDES_EVALUATION)}
     return digest_of([settings.get("rewards"), limits, read])
 

@@ -29,7 +29,7 @@ from thinkrl.utils.logging import logger
 
 _BEST_FILE = "best.json"
 # The first of these that a run has ranks its checkpoints, by the value times the sign.
-_SIGNS = {"eval/reward": 1, "eval/loss": -1}
+_SIGNS = {"eval/reward": 1, "eval/teacher_kl": -1, "eval/loss": -1}
 _PHASE = "writing a checkpoint"
 
 

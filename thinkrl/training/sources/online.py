@@ -2,36 +2,44 @@
 
 import json
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
+from thinkrl.algorithms.base import Algorithm
 from thinkrl.config.train import TrainConfig
 from thinkrl.data.batch import Batch
+from thinkrl.data.blocks import count_by_row
 from thinkrl.data.records import Episode, Task
 from thinkrl.data.splits import Splits
-from thinkrl.engine.ranks import Ranks
 from thinkrl.rewards.weighted import WeightedRewards
 from thinkrl.rollouts.base import Groups, Rollout, episode_seeds
 from thinkrl.rollouts.config import RolloutConfig
-from thinkrl.rollouts.metrics import summarise_evaluation, summarise_rollouts
+from thinkrl.rollouts.metrics import summarise_evaluation, summarise_rollouts, summarise_teacher_kl
 from thinkrl.rollouts.runner import RolloutRequest, Runner
 from thinkrl.rollouts.stored_episodes import restore_groups, store_groups
+from thinkrl.rollouts.teacher_hints import TeacherHints
+from thinkrl.sampling.sampler import SamplingParams
 from thinkrl.training.sources.base import BatchSource, StepLog
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.seeding import derive_seed
 from thinkrl.utils.timing import Stopwatch
 
-GroupFilter = Callable[[Sequence[Episode]], bool]
-
 
 class Rollouts(NamedTuple):
-    """The rollouts of a run: to train on, to evaluate, and for any second tries."""
+    """The rollouts of a run: to train on, to evaluate, and for any second tries.
+
+    `teacher_hints` makes the teacher's prompts, if it has its own.
+    """
 
     train: Rollout
     evaluate: Rollout
     hinted: Rollout | None = None
+    teacher_hints: TeacherHints | None = None
 
 
 class _Round(NamedTuple):
@@ -65,9 +73,7 @@ class RolloutSource(BatchSource):
         rewards: Scores the episodes.
         config: The `rollout` section.
         train: The `train` section.
-        ranks: The processes.
-        keeps: Whether a scored group is trained on. New prompts replace the others.
-        wants_second_try: Whether it is sampled anew with `rollouts.hinted`, if there is one.
+        algorithm: Says which groups to keep or to try again, and measures a run without rewards.
     """
 
     def __init__(
@@ -78,15 +84,12 @@ class RolloutSource(BatchSource):
         rewards: WeightedRewards,
         config: RolloutConfig,
         train: TrainConfig,
-        *,
-        ranks: Ranks,
-        keeps: GroupFilter,
-        wants_second_try: GroupFilter,
+        algorithm: Algorithm[Any],
     ) -> None:
-        super().__init__(tasks, ranks)
+        super().__init__(tasks, algorithm.engine.ranks)
         self._rollouts, self._runner, self._rewards = rollouts, runner, rewards
         self._config, self._train = config, train
-        self._keeps, self._wants_second_try = keeps, wants_second_try
+        self._algorithm = algorithm
         self._ahead: deque[_Round] = deque()
         self._restored: list[Mapping[str, Any]] = []
         self._warn = WarnOnce()
@@ -105,7 +108,7 @@ class RolloutSource(BatchSource):
             with clock("time/reward"):
                 new = self._rewards.score(new)
             groups += new
-            kept += filter(self._keeps, new)
+            kept += filter(self._algorithm.keeps, new)
             if len(kept) >= wanted:
                 break
         else:
@@ -122,22 +125,26 @@ class RolloutSource(BatchSource):
         if config.max_staleness:
             versions = (t.policy_version or 0 for group in groups for e in group for t in e.traces)
             metrics["rollout/staleness"] = step - 1 - min(versions)
-        batch = Batch.from_groups(
-            kept, temperature=config.temperature, max_new_tokens=config.max_new_tokens
-        )
+        batch = self._collate(kept)
+        if "has_teacher" in batch:
+            metrics["rollout/has_teacher"] = float(batch["has_teacher"].double().mean())
         return batch, StepLog(metrics, groups)
 
     def evaluate(self, step: int) -> StepLog:
-        """Run each held-out task once, greedily."""
-        if not (tasks := self.splits.eval):
+        """Run each held-out task greedily for its reward, and as in training for any divergence."""
+        if not self.splits.eval:
             return StepLog({})
         # Otherwise timing would decide which weights write the rest of a rollout under way.
         self._runner.settle()
-        params = self._config.params(temperature=0, top_p=1, top_k=0)
-        seeds = episode_seeds(0, len(tasks), 1)
-        request = RolloutRequest(self._rollouts.evaluate, tasks, params, seeds)
-        groups = self._rewards.score(self._runner.run(request, step))
-        return StepLog(summarise_evaluation([group[0] for group in groups]), groups)
+        if not self._rewards.weights:
+            return self._evaluate_samples(step)
+        greedy = self._config.params(temperature=0, min_p=0, top_p=1, top_k=0)
+        groups = self._held_out(greedy, step)
+        metrics = summarise_evaluation([group[0] for group in groups])
+        hints = self._rollouts.teacher_hints
+        if self._algorithm.config.needs_teacher and not (hints and hints.needs_groups):
+            metrics = self._evaluate_samples(step).metrics | metrics
+        return StepLog(metrics, groups)
 
     def settle(self) -> None:
         self._runner.settle()
@@ -154,6 +161,37 @@ class RolloutSource(BatchSource):
         super().load_state_dict(state)
         self._rewards.load_state_dict(state["rewards"])
         self._restored = list(state["ahead"].values())
+
+    def _collate(self, groups: Groups) -> Batch:
+        is_truncated = self._algorithm.config.scores_as_sampled
+        columns = self._config.batch_columns(with_truncation=is_truncated)
+        weights = {f"weights/{label}": weight for label, weight in self._rewards.weights.items()}
+        batch, hints = Batch.from_groups(groups, **columns, **weights), self._rollouts.teacher_hints
+        return batch if hints is None else hints.added_to(batch, groups)
+
+    def _held_out(self, params: SamplingParams, step: int) -> Groups:
+        tasks = self.splits.eval
+        seeds = episode_seeds(0, len(tasks), 1)
+        request = RolloutRequest(self._rollouts.evaluate, tasks, params, seeds)
+        return self._rewards.score(self._runner.run(request, step))
+
+    def _evaluate_samples(self, step: int) -> StepLog:
+        """Greedy text would flatter a student that repeats itself, as any teacher predicts that."""
+        groups = self._held_out(self._config.params(), step)
+        episodes, batch = [group[0] for group in groups], self._collate(groups)
+        metrics = summarise_evaluation(episodes)
+        if not self._algorithm.config.needs_teacher:
+            measured = self._algorithm.evaluate(batch)
+            return StepLog(metrics | {f"eval/{name}": v for name, v in measured.items()}, groups)
+        if "has_teacher" in batch:
+            batch = batch.select(batch["has_teacher"].nonzero()[:, 0])
+        by_row = [self._algorithm.teacher_kl_by_row(batch), count_by_row(batch, "loss_mask")]
+        totals = torch.zeros(len(episodes), 2, dtype=torch.float64)
+        totals.index_add_(0, batch["episode_ids"], torch.stack(by_row, 1))
+        kls = [kl / length if length else None for kl, length in totals.tolist()]
+        pairs = zip(episodes, kls, strict=True)
+        noted = [[replace(e, notes={**e.notes, "teacher_kl": kl})] for e, kl in pairs]
+        return StepLog(metrics | summarise_teacher_kl(kls), noted)
 
     def _start_later_steps(self, step: int) -> None:
         while len(self._ahead) < min(self._config.max_staleness, self._train.steps - step):
@@ -186,7 +224,9 @@ class RolloutSource(BatchSource):
 
     def _try_again(self, rollout: Rollout, groups: Groups, step: int) -> dict[int, list[Episode]]:
         chosen = {
-            i: group[0].task for i, group in enumerate(groups) if self._wants_second_try(group)
+            i: group[0].task
+            for i, group in enumerate(groups)
+            if self._algorithm.wants_second_try(group)
         }
         if not chosen:
             return {}

@@ -2,6 +2,7 @@
 
 const MAIN_CHARTS = new Map([
   ["reward/mean", "Reward"],
+  ["teacher_kl", "KL to the teacher"],
   ["rollout/length", "Tokens per completion"],
   ["rollout/truncated", "Share cut off"],
   ["rollout/entropy", "Entropy"],

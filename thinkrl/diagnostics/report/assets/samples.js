@@ -5,7 +5,7 @@ const FILTERS = {
   "All completions": () => true,
   "Cut off": (completion) => completion.status === "truncated" && !completion.out_of_turns,
   "Out of turns": (completion) => completion.out_of_turns === true,
-  "Failed or unscored": (completion) => completion.status === "failed" || completion.reward == null,
+  "Failed or unscored": (completion) => completion.status === "failed" || (completion.reward == null && isScored(completion)),
   "Better than at first": (completion, first) => difference(completion, first) > 0,
   "Worse than at first": (completion, first) => difference(completion, first) < 0,
 };
@@ -59,6 +59,11 @@ function listView(title, values) {
   return items.length > 0 && make("details", "", make("summary", "note", title), items);
 }
 
+// A run without rewards logs an empty table of them.
+function isScored(completion) {
+  return completion.reward != null || !completion.rewards || entries(completion.rewards).length > 0;
+}
+
 // `lead` is how far the reward lies above what it is compared with.
 function completionView(completion, lead, caption) {
   if (typeof completion === "string") return make("div", "completion", make("span", ""), prose(completion));
@@ -72,7 +77,7 @@ function completionView(completion, lead, caption) {
     entries(completion.outcomes).map(([name, value]) => named("tag", [name, asText(value)])),
   ];
   return make("div", "completion",
-    make("span", `reward ${lead > 0 ? "good" : lead < 0 ? "bad" : ""}`, lead > 0 ? "\u25b2 " : lead < 0 ? "\u25bc " : "", figure(completion.reward)),
+    isScored(completion) && make("span", `reward ${lead > 0 ? "good" : lead < 0 ? "bad" : ""}`, lead > 0 ? "\u25b2 " : lead < 0 ? "\u25bc " : "", figure(completion.reward)),
     make("div", "",
       make("div", "text", Array.isArray(completion.turns) ? completion.turns.map(turn) : prose(completion.completion)),
       entries(completion.failures).map(([name, reason]) => make("p", "prose failure", make("b", "", `${name} failed: `), asText(reason))),
@@ -85,7 +90,7 @@ function completionView(completion, lead, caption) {
 function groupView({ group, completions, first }, firstStep, step) {
   const rewards = group.completions.map((completion) => completion.reward).filter(Number.isFinite);
   const mean = sum(rewards) / rewards.length, isGroup = group.completions.length > 1;
-  const isFlat = isGroup && !group.is_cut && new Set(rewards).size < 2;
+  const isFlat = isGroup && group.completions.some(isScored) && !group.is_cut && new Set(rewards).size < 2;
   return make("article", "card group",
     make("header", "",
       make("span", "number", `${isHeldOutShown() ? "Row" : "Group"} ${asText(group.number)}`),

@@ -2,6 +2,7 @@
 
 const HEADLINES = {
   "eval/reward": "Held-out reward",
+  "eval/teacher_kl": "Held-out KL to the teacher",
   "eval/accuracy": "Held-out accuracy",
   "eval/loss": "Held-out loss",
 };
@@ -19,7 +20,8 @@ function progress(run) {
 function verdict(change) {
   if (!change.interval) return "";
   const [low, high] = change.interval;
-  return low > 0 ? "good" : high < 0 ? "bad" : "";
+  const [rise, fall] = change.is_lower_better ? ["bad", "good"] : ["good", "bad"];
+  return low > 0 ? rise : high < 0 ? fall : "";
 }
 
 function intervalText(change) {
@@ -55,6 +57,7 @@ function explainGain({ gain }) {
   }
   const reading = verdict(change) ? "The interval excludes 0." : "The interval includes 0, so the change may be chance.";
   return [
+    change.is_lower_better ? "Lower is better." : "",
     change.rows < FEW_ROWS ? "So few rows give only a rough interval." : reading,
     change.is_paired
       ? `Paired over ${count(change.rows, "row")}, each evaluated before and after.`

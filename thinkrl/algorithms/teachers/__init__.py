@@ -1,0 +1,1 @@
+"""What a student is distilled from: another model, a server, or itself with a hint."""
