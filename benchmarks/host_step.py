@@ -187,7 +187,9 @@ def make_step(config: Config, is_varied: bool) -> Callable[[], None]:
     shape = config.rollout.prompts_per_step, PROMPT_LENGTH
     prompts = np.random.default_rng(1).integers(VOCAB_SIZE, size=shape).tolist()
     tasks = [Task(Row({"prompt": "text " * PROMPT_LENGTH}, ""), (), tuple(p)) for p in prompts]
-    loader = SimpleNamespace(take=lambda count: tasks, state_dict=dict, num_dropped=0)
+    loader = SimpleNamespace(
+        take=lambda count: tasks, state_dict=dict, epochs_at=dict, num_dropped=0
+    )
     rollout = SingleTurnRollout(PromptRenderer(make_tokenizer(), config.data, None, LONGEST))
     algorithm, run = make_algorithm(config), RunFolder(config)
     source = RolloutSource(

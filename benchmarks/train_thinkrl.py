@@ -12,7 +12,7 @@ from least_work import least_flops
 from workloads import Job, has_gained, peak_memory, write_result
 
 import thinkrl
-from thinkrl.training.trackers import ProgressTracker
+from thinkrl.training.progress import ProgressTracker
 
 
 class GainedError(Exception):

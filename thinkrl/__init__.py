@@ -13,18 +13,23 @@ if TYPE_CHECKING:
     from thinkrl.api import *
     from thinkrl.diagnostics.checking.result import CheckResult
     from thinkrl.diagnostics.planning.result import Plan
-    from thinkrl.peft.export import ExportCheck
+    from thinkrl.training.callbacks.base import Callback, RunState
+    from thinkrl.training.exporting.api import ExportCheck
     from thinkrl.training.result import TrainResult
     from thinkrl.training.schema import Config
+    from thinkrl.training.trackers import Tracker
 
 __all__ = [
+    "Callback",
     "CheckResult",
     "Config",
     "ExportCheck",
     "InputError",
     "Plan",
+    "RunState",
     "StoppedError",
     "ThinkRLError",
+    "Tracker",
     "TrainResult",
     "check",
     "evaluate",
@@ -42,10 +47,13 @@ __all__ = [
 ]
 
 _OUTSIDE_API = {
+    "Callback": "thinkrl.training.callbacks.base",
     "CheckResult": "thinkrl.diagnostics.checking.result",
     "Config": "thinkrl.training.schema",
-    "ExportCheck": "thinkrl.peft.export",
+    "ExportCheck": "thinkrl.training.exporting.api",
     "Plan": "thinkrl.diagnostics.planning.result",
+    "RunState": "thinkrl.training.callbacks.base",
+    "Tracker": "thinkrl.training.trackers",
     "TrainResult": "thinkrl.training.result",
 }
 

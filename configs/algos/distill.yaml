@@ -14,17 +14,17 @@ algorithm:
 
 data:
   train: {path: openai/gsm8k, subset: main}  # only the questions are read
-  eval_rows: 100
+  eval_rows: 48
 
 rollout:
   prompts_per_step: 8
-  samples_per_prompt: 2
-  max_new_tokens: 96
+  samples_per_prompt: 1  # no group is needed, as every token gets its own signal
+  max_new_tokens: 64
 
 train:
-  steps: 40
+  steps: 24
   warmup_steps: 3
   lr_schedule: linear
   output_dir: runs/distill
-  save_every: 20
+  save_every: 12
   eval_every: null

@@ -118,7 +118,7 @@ def test_the_sampled_tokens_expected_gradient_is_that_of_the_reverse_kl(form):
         }
         return tiny.gradient_of(algorithm.compute_loss(row)["loss"], student)
 
-    chances = student(input_ids=torch.tensor([[3, 4]])).logits[0, -1].softmax(0).tolist()
+    chances = student.eval()(input_ids=torch.tensor([[3, 4]])).logits[0, -1].softmax(0).tolist()
     expected = sum(chance * gradient(algorithm, token) for token, chance in enumerate(chances))
     tiny.assert_same_direction(expected, gradient(distill(student, teacher), 0))
 

@@ -39,10 +39,9 @@ def test_the_same_tokens_are_kept_as_in_transformers(settings, spread):
 
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_the_expected_gradient_is_that_of_the_truncated_policys_reward(settings):
-    model = tiny.make_model()
-    chances = warped(model(input_ids=torch.tensor([[3, 4]])).logits[:, -1] / 0.8, **settings)[
-        0
-    ].softmax(0)
+    model = tiny.make_model().eval()
+    logits = model(input_ids=torch.tensor([[3, 4]])).logits[:, -1]
+    chances = warped(logits / 0.8, **settings)[0].softmax(0)
     rewards = torch.linspace(0, 1, len(chances))
     expected = -tiny.gradient_of(chances @ rewards, model)
 

@@ -59,6 +59,15 @@ def test_own_reward_plots_the_rewards_that_its_answers_got(run_notebook, model_d
     assert scores == [0.75, 1, 0.75, 0]
 
 
+def test_from_trl_feeds_its_callback_and_trains_the_loaded_model(run_notebook, model_dir):
+    made, _ = run_notebook("from_trl", MODEL=str(model_dir), ROWS=10, HELD_OUT=2)
+
+    steps = made["result"].metrics[1:]
+    assert made["history"].by_step == {s["step"]: s["reward/accuracy_reward/mean"] for s in steps}
+    assert steps[-1]["epoch"] == 1
+    assert any(w.any() for name, w in made["model"].named_parameters() if "lora_B" in name)
+
+
 def test_preferences_to_ppo_trains_against_the_learnt_reward_alone(run_notebook):
     sizes = {"PAIRS": 200, "HELD_OUT": 16, "SFT_STEPS": 4, "REWARD_MODEL_STEPS": 4, "PPO_STEPS": 2}
 

@@ -17,7 +17,6 @@ from thinkrl.models.config import ModelConfig
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.peft.adapters import load_for_inference, load_for_training
 from thinkrl.peft.config import PeftConfig
-from thinkrl.peft.export import export
 from thinkrl.registry import ALGORITHM_REGISTRY
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
 from thinkrl.training.trainer import Trainer
@@ -25,6 +24,7 @@ from thinkrl.training.trainer import Trainer
 MERGEABLE = ["lora", "qlora", "dora", "adalora", "ia3"]
 METHODS = [*MERGEABLE, "prefix_tuning", "p_tuning"]
 ROWS = Batch.from_mapping(tiny.grouped_rows())
+GREEDY = {"rollout.temperature": 0, "rollout.max_new_tokens": 2}
 
 
 @pytest.fixture(scope="module")
@@ -113,9 +113,9 @@ def test_each_method_trains_resumes_reloads_and_exports(config, tmp_path, monkey
     torch.testing.assert_close(logits_of(reloaded), trained, atol=1e-4, rtol=0)
     if method not in MERGEABLE:
         with pytest.raises(InputError, match="cannot be merged"):
-            export(resumed.output_dir, tmp_path / "merged")
+            thinkrl.export(resumed.output_dir, tmp_path / "merged")
         return
-    assert export(resumed.output_dir, tmp_path / "merged").from_base > 1e-2
+    assert thinkrl.export(resumed.output_dir, tmp_path / "merged").from_base > 1e-2
     assert "quantization_config" not in json.loads((tmp_path / "merged/config.json").read_text())
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
     torch.testing.assert_close(logits_of(merged), trained, atol=1e-3, rtol=0)
@@ -136,10 +136,6 @@ def test_training_goes_on_from_a_saved_adapter(config, model_dir, tmp_path):
     config["model"]["name"] = str(tmp_path / "sft")
     with pytest.raises(InputError, match=r"peft\.r is 4.*thinkrl export"):
         thinkrl.train(config, {"peft.r": 4})
-    with pytest.raises(InputError, match="another kind of head"):
-        thinkrl.train(
-            config, {"algorithm": {"name": "ppo", "critic_model": config["model"]["name"]}}
-        )
 
     result = thinkrl.train(config, {"peft.method": "lora", "algorithm.learning_rate": 1e-5})
 
@@ -172,25 +168,25 @@ def test_a_reward_model_trains_under_an_adapter_and_exports(config, tmp_path):
         "data": {"train": {"path": "builtin:arithmetic_pairs", "limit": 20}, "eval": None},
     }
     result = thinkrl.train(config, {"algorithm.name": "reward_model"})
-    export(result.output_dir, tmp_path / "merged")
+    thinkrl.export(result.output_dir, tmp_path / "merged")
     merged = AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
     assert merged.score.weight.abs().sum() > 0
 
 
 def test_an_export_that_differs_from_the_policy_is_not_written(config, tmp_path, monkeypatch):
     run = thinkrl.train(config, {"peft": {}}).output_dir
-    monkeypatch.setattr(peft.LoraModel, "merge_and_unload", peft.LoraModel.unload)
+    monkeypatch.setattr(peft.tuners.lora.Linear, "get_delta_weight", lambda *_: torch.zeros(()))
     with pytest.raises(ThinkRLError, match="nothing was written"):
-        export(run, tmp_path / "merged")
+        thinkrl.export(run, tmp_path / "merged")
     assert not (tmp_path / "merged").exists()
     with pytest.raises(InputError, match="not an empty folder"):
-        export(run, run)
+        thinkrl.export(run, run)
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"peft": {}, "model.special_tokens": ["<x>"]}, "would never be trained"),
+        ({"peft.method": "ia3", "model.special_tokens": ["<x>"]}, "would never be trained"),
         ({"peft.method": "prefix_tuning", "train.activation_checkpointing": True}, "does not work"),
         ({"peft": {"method": "p_tuning", "num_virtual_tokens": 120}}, "too long"),
     ],
@@ -210,3 +206,45 @@ def test_quantising_the_base_leaves_the_estimate_of_activations_as_it_is(model_d
         for method in ("lora", "qlora")
     )
     assert lora == qlora
+
+
+@pytest.mark.parametrize("is_tied", [True, False])
+@pytest.mark.parametrize("whole", [None, ["embed_tokens", "lm_head"]])
+def test_new_tokens_are_learnt_under_lora_and_exported(whole, is_tied, config, tmp_path):
+    del config["rollout"], config["rewards"]
+    base = tiny.save_model(tmp_path / "base", tie_word_embeddings=is_tied)
+    config |= {
+        "model": {"name": base, "special_tokens": ["<x>"]},
+        "algorithm": {"name": "sft", "learning_rate": 3e-2},
+        "peft": {"r": 2, "target_modules": "q_proj", "modules_to_save": whole},
+        "data": {"train": [{"prompt": "1+1=", "completion": "<x>"}] * 8, "eval": None},
+    }
+    run = thinkrl.train(config, {"train.steps": 25, "train.save_every": None}).output_dir
+    thinkrl.export(run, tmp_path / "merged")
+
+    for model in (run, tmp_path / "merged"):
+        (episode,) = thinkrl.generate(None, GREEDY, model=model, prompts=["1+1="])
+        assert episode.completion.startswith("<x>")
+    old, new = (
+        AutoModelForCausalLM.from_pretrained(folder).get_input_embeddings().weight
+        for folder in (base, tmp_path / "merged")
+    )
+    assert torch.equal(old, new[: len(old)]) == (whole is None)
+
+
+def test_a_reward_model_and_a_critic_start_from_a_language_adapter(config, model_dir, tmp_path):
+    adapted = make_adapted(model_dir, "lora")
+    adapted.save_pretrained(sft := tmp_path / "sft")
+    critic = {"algorithm": {"name": "ppo", "critic_model": str(sft)}, "train.steps": 1}
+    assert thinkrl.train(config, critic).metrics[-1]["critic/grad_norm"] > 0
+
+    del config["rollout"], config["rewards"]
+    config |= {"model": str(sft), "algorithm": {"name": "reward_model", "learning_rate": 1e-6}}
+    config["data"] = {"train": {"path": "builtin:arithmetic_pairs", "limit": 20}, "eval": None}
+    run = thinkrl.train(config, {"train.output_dir": tmp_path / "rm"}).output_dir
+    thinkrl.export(run, tmp_path / "merged")
+    merged = AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
+    assert merged.score.weight.abs().sum() > 0
+    trunks = (merged.model, adapted.eval().get_base_model().model)
+    states = (trunk(input_ids=torch.tensor([[4, 9, 5]])).last_hidden_state for trunk in trunks)
+    torch.testing.assert_close(*states, atol=1e-2, rtol=0)

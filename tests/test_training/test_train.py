@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import thinkrl
 from tests import tiny
 from thinkrl import InputError
-from thinkrl.training.trackers import ProgressTracker
+from thinkrl.training.progress import ProgressTracker
 
 
 def train(config, resume=False, **overrides):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from thinkrl.config.files import ConfigSource, Overrides, read_config, with_overrides
-from thinkrl.config.run_layout import CONFIG
+from thinkrl.config.run_layout import CHECKPOINTS, CONFIG
 from thinkrl.config.runs import is_run, run_of_model, stored_config
 from thinkrl.utils.errors import InputError
 
@@ -14,9 +14,9 @@ def read_inputs(
     config: "ConfigSource | None",
     overrides: Overrides,
     *,
-    model: str | Path | None = None,
-    data: str | Path | None = None,
-    train_data: str | Path | None = None,
+    model: Any = None,
+    data: Any = None,
+    train_data: Any = None,
 ) -> tuple[dict[str, Any], Any]:
     """Read a config or a run folder, which stands for the model that it trained and for its split.
 
@@ -36,16 +36,37 @@ def read_inputs(
         values["run"] = str(run)
     # A run's config names the model that it started from, and not the one that it made.
     if name := model or run:
-        values = _with_model(values, str(name))
-    flags = {"data.eval": data, "data.train": train_data}
-    flagged = with_overrides(values, {key: str(value) for key, value in flags.items() if value})
+        own = dict(name) if isinstance(name, Mapping) else {"name": name}
+        values = _with_model(values, _as_text(own.pop("name", None)))
+        values["model"] |= own
+    flags = {"data.eval": _as_text(data), "data.train": _as_text(train_data)}
+    flagged = with_overrides(
+        values, {key: value for key, value in flags.items() if value is not None}
+    )
     result = with_overrides(flagged, overrides)
-    if data or _eval_path(result) not in ("auto", _eval_path(values)):
+    if flags["data.eval"] is not None or _eval_path(result) not in ("auto", _eval_path(values)):
         # The config's limit was meant for its own rows.
         if isinstance(section := flagged.get("data"), Mapping):
             flagged["data"] = {k: v for k, v in section.items() if k != "eval_rows"}
         result = with_overrides(flagged, overrides)
     return result, start
+
+
+def read_for_training(
+    config: "ConfigSource | None", overrides: Overrides, resume: bool | str | Path
+) -> dict[str, Any]:
+    """Read the config of `train`. A run folder, in its place or as `resume`, stands for its own."""
+    run = None if isinstance(resume, bool) else Path(resume).expanduser()
+    if run is not None and run.parent.name == CHECKPOINTS:
+        raise InputError(f"A run resumes from its newest checkpoint, so name {run.parents[1]}.")
+    if run is not None and not (run.is_dir() and is_run(run)):
+        raise InputError(f"There is no run to resume in {run}. Name the train.output_dir of one.")
+    if config is None and run is None:
+        raise InputError("Name a config with --config, or a run to go on with: --resume RUN.")
+    values, _ = _read_config_or_run(run if config is None else config)
+    return with_overrides(
+        with_overrides(values, {"train.output_dir": str(run)} if run else {}), overrides
+    )
 
 
 def _read_config_or_run(config: "ConfigSource | None") -> tuple[dict[str, Any], Path | None]:
@@ -62,14 +83,20 @@ def _read_config_or_run(config: "ConfigSource | None") -> tuple[dict[str, Any], 
     return values, file.parent if "library_versions" in values and is_run(file.parent) else None
 
 
-def _with_model(values: dict[str, Any], name: str) -> dict[str, Any]:
+def _as_text(value: Any) -> Any:
+    """Return a path as text, and an object as it is."""
+    return str(value) or None if isinstance(value, str | Path) else value
+
+
+def _with_model(values: dict[str, Any], name: Any) -> dict[str, Any]:
     section = values.get("model")
     is_same = isinstance(section, Mapping) and str(section.get("name")) == name
     changed = with_overrides(values, {"model.name": name})
     changed["model"].pop("from_scratch", None)  # It describes where training started.
     if not is_same:
         # A revision is of one model. That of a run is the one that its adapter needs as a base.
-        run = run_of_model(name)
+        changed["model"].pop("tokenizer", None)
+        run = run_of_model(name) if isinstance(name, str) else None
         changed["model"]["revision"] = run and stored_config(run).get("model", {}).get("revision")
     return changed
 
@@ -77,4 +104,5 @@ def _with_model(values: dict[str, Any], name: str) -> dict[str, Any]:
 def _eval_path(values: Mapping[str, Any]) -> Any:
     data = values.get("data")
     source = data.get("eval", "auto") if isinstance(data, Mapping) else "auto"
-    return source.get("path") if isinstance(source, Mapping) else source
+    path = source.get("path") if isinstance(source, Mapping) else source
+    return path if isinstance(path, str | Path | None) else id(path)

@@ -21,7 +21,9 @@ Overrides = Sequence[str] | Mapping[str, Any]
 
 # The key that a section's plain text stands for.
 _SHORT_FORMS = {
-    **dict.fromkeys(("model", "algorithm", "step_scorer", "rollout.environment"), "name"),
+    **dict.fromkeys(
+        ("model", "teacher", "algorithm", "step_scorer", "rollout.environment"), "name"
+    ),
     **dict.fromkeys(("optimizer", "rollout.method", "rollout.agent"), "name"),
     **dict.fromkeys(("data.train", "data.eval"), "path"),
 }
@@ -50,6 +52,8 @@ def with_overrides(values: dict[str, Any], overrides: Overrides) -> dict[str, An
         if key.count(".") >= limits.MAX_NESTING:
             raise InputError(f"{key:.40}... is past the limit of {limits.MAX_NESTING} levels.")
         values = _with_value(values, key.split("."), value, key)
+        if key.startswith("train.") and value is not None:
+            values = _with_one_length(values, [key.removeprefix("train.")])
     return values
 
 
@@ -108,8 +112,16 @@ def _extend(values: dict[str, Any], folder: Path, children: tuple[Path, ...]) ->
     if not isinstance(parent, str | PathLike):
         raise InputError(f"'extends' names one file or shipped config, but is {parent!r}.")
     path = shipped_configs().get(str(parent), folder / Path(parent).expanduser())
-    merged: dict[str, Any] = _merge(_read_file(path, children), values)
-    return merged
+    own = values["train"] if isinstance(values.get("train"), Mapping) else {}
+    named = [key for key, value in own.items() if value is not None]
+    return _with_one_length(_merge(_read_file(path, children), values), named)
+
+
+def _with_one_length(values: dict[str, Any], latest: Sequence[str]) -> dict[str, Any]:
+    """Of `train.steps` and `train.epochs`, the one that was set last replaces the other."""
+    if len(replaced := {"steps", "epochs"}.difference(latest)) != 1:
+        return values
+    return {**values, "train": {k: v for k, v in values["train"].items() if k not in replaced}}
 
 
 def _merge(base: Any, changes: Any, path: tuple[Any, ...] = ()) -> Any:
@@ -149,5 +161,7 @@ def _with_value(node: Any, path: Sequence[str], value: Any, key: str, parent: st
         node = {}
     elif not isinstance(node, Mapping):
         # A section in its short form, such as `train: rows.jsonl` or `algorithm: grpo`.
-        node = {"path" if key.startswith("data.") else "name": node}
+        is_patience = parent == "early_stopping"
+        short = "patience" if is_patience else "path" if key.startswith("data.") else "name"
+        node = {} if isinstance(node, bool) else {short: node}
     return {**node, head: _with_value(node.get(head), rest, value, key, head)}

@@ -1,6 +1,7 @@
 """The base of every config section."""
 
 from collections.abc import Callable, Mapping
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -25,11 +26,9 @@ class Settings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _reject_unknown_keys(cls, values: Any) -> Any:
-        if isinstance(values, Mapping) and cls.model_config["extra"] == "forbid":
-            for key in values:
-                if key not in cls.model_fields:
-                    hint = suggest(str(key), cls.model_fields)
-                    raise PydanticCustomError("unknown_key", "{hint}", {"key": key, "hint": hint})
+        is_strict = isinstance(values, Mapping) and cls.model_config["extra"] == "forbid"
+        if is_strict and (unknown := [str(key) for key in values if key not in cls.model_fields]):
+            raise unknown_keys({key: suggest(key, cls.model_fields) for key in unknown})
         return values
 
     @classmethod
@@ -44,7 +43,7 @@ class Settings(BaseModel):
         Args:
             values: The settings, as read from YAML or passed as keywords.
             section: The dotted name to put before keys in messages.
-            find_key: Gives the right place for a key that was put in the wrong section.
+            find_key: Says where an unknown key belongs, if it knows better than its own section.
 
         Raises:
             InputError: Names each faulty key and what it should be.
@@ -66,11 +65,24 @@ class Settings(BaseModel):
                 raise ValueError(f"'{key}' has no effect {reason}. Remove it.")
 
 
+def unknown_keys(hints: Mapping[str, str]) -> PydanticCustomError:
+    """Return the error for a section's unknown keys, each with what to do about it."""
+    return PydanticCustomError(
+        "unknown_key", "{hint}", {"hints": hints, "hint": " ".join(hints.values())}
+    )
+
+
 def dotted(section: str, *keys: str) -> str:
     """Name a setting in a message. Beside a flag such as `--data`, each key is a flag too."""
     if section.startswith("--") and keys:
         return f"--{'.'.join(keys).replace('_', '-')}"
     return ".".join(part for part in (section, *keys) if part)
+
+
+class _Described(str):
+    """Stands for an object, whose `repr` may run to pages."""
+
+    __repr__ = str.__str__
 
 
 def _describe(fault: ErrorDetails, section: str, find_key: Callable[[str], str | None]) -> str:
@@ -79,12 +91,14 @@ def _describe(fault: ErrorDetails, section: str, find_key: Callable[[str], str |
     given = fault["input"]
     if any(find_secrets(given, place)):
         given = hide_secrets(given, place.rpartition(".")[2])
+    if not isinstance(given, str | int | float | list | tuple | Mapping | Path | date | None):
+        given = _Described(f"a {type(given).__name__}")
     match fault["type"]:
         case "unknown_key":
-            key = str(context["key"])
-            home = find_key(key)
-            hint = f"Did you mean '{home}'?" if home else context["hint"]
-            return f"Unknown key '{dotted(place, key)}'. {hint}"
+            hints = {key: find_key(key) or hint for key, hint in context["hints"].items()}
+            return "\n".join(
+                f"Unknown key '{dotted(place, k)}'. {hint}" for k, hint in hints.items()
+            )
         case "missing":
             return f"'{place}' is required. Add it to the config."
         case "value_error":

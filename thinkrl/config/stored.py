@@ -1,10 +1,11 @@
 """The config that a run stores, and what it means when it is read again."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from thinkrl.config.run_layout import CHECKPOINTS, CONFIG, FINGERPRINTS, LOGS, MODEL
+from thinkrl.config.run_layout import CHECKPOINTS, CONFIG, FINGERPRINTS, INPUTS, LOGS, MODEL
 
 
 def as_read_from(path: Path, values: dict[str, Any]) -> dict[str, Any]:
@@ -14,9 +15,25 @@ def as_read_from(path: Path, values: dict[str, Any]) -> dict[str, Any]:
     values, folder, train = without_idle_correction(values), path.parent, values.get("train")
     marks = (*LOGS, FINGERPRINTS, CHECKPOINTS, MODEL)
     is_in_run = path.name == CONFIG and any((folder / name).exists() for name in marks)
+    if is_in_run and (folder / INPUTS).is_dir():
+        values = _with_own_inputs(values, (folder / INPUTS).absolute())
     if is_in_run and isinstance(train, Mapping) and not is_folder(train.get("output_dir"), folder):
         return {**values, "train": {**train, "output_dir": str(folder)}}
     return values
+
+
+def _with_own_inputs(value: Any, inputs: Path) -> Any:
+    """The inputs that were passed from Python move with their run."""
+    if isinstance(value, dict):
+        return {key: _with_own_inputs(item, inputs) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_own_inputs(item, inputs) for item in value]
+    own = (
+        re.fullmatch(rf"/.*/{INPUTS}/(\w+-[0-9a-f]{{12}}(/[\w.]+)?)", value)
+        if isinstance(value, str)
+        else None
+    )
+    return str(inputs / own[1]) if own and (inputs / own[1]).exists() else value
 
 
 def is_folder(name: Any, folder: Path) -> bool:

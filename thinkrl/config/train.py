@@ -4,16 +4,20 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import (
+    Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationInfo,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
 from thinkrl.config.settings import Settings, Share
 from thinkrl.utils.errors import suggest
+from thinkrl.utils.imports import passed_from_python
 
 DIAGNOSES = (
     "cut_off",
@@ -37,11 +41,31 @@ DIAGNOSES = (
 _LAYOUT_KEYS = ("tensor_parallel", "expert_parallel", "context_parallel", "replicas")
 
 
+class EarlyStoppingConfig(Settings):
+    """When to end a run that has stopped improving. A plain number stands for the `patience`."""
+
+    patience: PositiveInt = 3
+    """End after this many evaluations in a row that are no better than the best so far."""
+    min_delta: NonNegativeFloat = 0.0
+    """To be better, an evaluation must gain more than this."""
+    metric: str | None = None
+    """A metric of the evaluations. By default, the one that chooses the best checkpoint."""
+    mode: Literal["max", "min"] | None = None
+    """Which way is better. By default `min` for a loss or a KL, and otherwise `max`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_patience(cls, value: Any) -> Any:
+        return {} if value is True else {"patience": value} if isinstance(value, int) else value
+
+
 class TrainConfig(Settings):
     """The length of the run, its schedule and its output."""
 
     steps: PositiveInt = 100
     """Batches to train on. A step is one batch, with all the updates made from it."""
+    epochs: PositiveFloat | None = Field(default=None, exclude_if=lambda own: own is None)
+    """Passes over the training rows, in place of `steps`."""
     batch_size: PositiveInt = 8
     """For offline algorithms, the rows in one step."""
     max_length: PositiveInt = 1024
@@ -58,6 +82,8 @@ class TrainConfig(Settings):
     """Also keep the step with the best held-out reward, or else the lowest held-out KL or loss."""
     eval_every: PositiveInt | None = 50
     """Steps between evaluations. There is always one before and one after training."""
+    early_stopping: EarlyStoppingConfig | None = Field(default=None, exclude_if=lambda own: not own)
+    """End the run once its evaluations stop improving."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises to its peak."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -74,8 +100,9 @@ class TrainConfig(Settings):
     """Stop, with a checkpoint, if a reward fails on more than this share of a batch."""
     ignore_diagnoses: tuple[str, ...] = ()
     """Diagnoses, such as `cut_off`, that the run, its report and `check` are not to warn of."""
-    trackers: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    """Where to send the metrics, besides `metrics.jsonl`."""
+    trackers: tuple[Any, ...] = ()
+    """Where to send the metrics, besides `metrics.jsonl`: `tensorboard`, `wandb`, `mlflow`,
+    `FILE.py:CLASS`, or from Python an object with `log(step, metrics)`."""
     profile: tuple[PositiveInt, ...] = ()
     """Steps to record with PyTorch's profiler. True is the second, as the first warms up."""
     distributed: Literal["auto", "ddp", "fsdp", "deepspeed"] = "auto"
@@ -108,7 +135,18 @@ class TrainConfig(Settings):
     @field_validator("trackers", "ignore_diagnoses", mode="before")
     @classmethod
     def _from_one_name(cls, value: Any) -> Any:
-        return (value,) if isinstance(value, str) else value
+        return value if isinstance(value, list | tuple | set) else (value,)
+
+    @field_serializer("trackers", when_used="json")
+    def _as_names(self, trackers: tuple[Any, ...]) -> list[str]:
+        named = (getattr(own, "__name__", type(own).__name__) for own in trackers)
+        pairs = zip(trackers, named, strict=True)
+        return [own if isinstance(own, str) else passed_from_python(name) for own, name in pairs]
+
+    @field_validator("early_stopping", mode="before")
+    @classmethod
+    def _from_false(cls, value: Any) -> Any:
+        return None if value is False else value
 
     @field_validator("ignore_diagnoses")
     @classmethod
@@ -126,10 +164,12 @@ class TrainConfig(Settings):
 
     @model_validator(mode="after")
     def _reject_unused_keys(self) -> Self:
-        if (last := max(self.profile, default=0)) > self.steps:
+        if (last := max(self.profile, default=0)) > self.steps and self.epochs is None:
             raise ValueError(f"'profile' names step {last} of {self.steps}. Name an earlier one.")
         if self.save_every is None:
             self.reject_unused("when save_every is null", "keep_best")
+        if self.eval_every is None:
+            self.reject_unused("when eval_every is null", "early_stopping")
         if self.lr_schedule == "constant":
             self.reject_unused("when lr_schedule is constant", "min_lr_ratio")
         if self.distributed in ("ddp", "deepspeed"):

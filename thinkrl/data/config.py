@@ -4,14 +4,25 @@ import codecs
 import re
 from datetime import date
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    TypeAdapter,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from thinkrl.config.settings import Settings
 from thinkrl.utils.logging import logger
 
 BUILTIN_PREFIX = "builtin:"
+SOURCE_COLUMN = "source_name"
+"""The column in which a row of a mix has the name of its source."""
 TEXT_OPTIONS = ("encoding", "delimiter", "header_line")
 # Braces after a command, as in \boxed{answer}, are LaTeX's: they match without a group.
 TEMPLATE_PLACE = re.compile(r"\\[A-Za-z]{2,}(?:\{[^{}]*\})+|\{([^{}\n\"]+)\}")
@@ -22,6 +33,14 @@ class DataSource(Settings):
 
     path: str
     """A file, a folder, a hub id or `builtin:NAME`."""
+    # These three are not stored at their defaults, so that older runs keep their stored form.
+    name: str | None = Field(default=None, pattern=r"^[\w.-]+$", exclude_if=lambda own: not own)
+    """In a list of sources, its name in the metrics. By default, that of its file or data set."""
+    weight: PositiveFloat | None = Field(default=None, exclude_if=lambda own: not own)
+    """In a list of training sources, its share of the rows that are drawn, up to a factor. If none
+    has a weight, their sizes decide; otherwise it is 1 by default."""
+    columns: dict[str, str] = Field(default_factory=dict, exclude_if=lambda own: not own)
+    """As `data.columns`, for this source alone."""
     subset: str | None = None
     """The configuration of a hub data set, such as `main` for openai/gsm8k."""
     split: str | None = None
@@ -79,6 +98,42 @@ class DataSource(Settings):
         return self
 
 
+def _one_or_several(value: Any, _: Any) -> DataSource | tuple[DataSource, ...]:
+    """A plain union would report the faults of both forms."""
+    if not isinstance(value, list | tuple):
+        source = DataSource.model_validate(value)
+        source.reject_unused("unless the source is in a list", "name", "weight")
+        return source
+    sources = TypeAdapter(tuple[DataSource, ...]).validate_python(value)
+    if not sources or any(source.path == "auto" for source in sources):
+        raise ValueError("a list needs one or more sources, and 'auto' is none.")
+    named = tuple(own.model_copy(update={"name": own.name or _name_of(own)}) for own in sources)
+    names = [source.name for source in named]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise ValueError(f"two sources are named '{repeated[0]}'. Give each its own name.")
+    return named
+
+
+def _name_of(source: DataSource) -> str:
+    path = source.path.removeprefix(BUILTIN_PREFIX).removesuffix(".gz")
+    parts = (Path(path).stem, source.subset, source.split)
+    return re.sub(r"[^\w.-]", "_", "_".join(filter(None, parts))) or "rows"
+
+
+Sources = Annotated[DataSource | tuple[DataSource, ...], WrapValidator(_one_or_several)]
+
+
+class CurriculumConfig(Settings):
+    """Which prompts to pass over, as they have nothing left to teach. `true` takes the defaults."""
+
+    solved_after: PositiveInt = 1
+    """A prompt is solved once all its completions have been right on this many visits in a row."""
+    solved_reward: float | None = None
+    """A completion is right from this reward on. By default, if each of its rewards gives 1."""
+    retry: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """The chance that a solved prompt is tried again when its turn comes, in case it is lost."""
+
+
 class Shot(Settings):
     """A worked example."""
 
@@ -89,13 +144,15 @@ class Shot(Settings):
 class DataConfig(Settings):
     """What to train and evaluate on, and how rows become tokens."""
 
-    train: DataSource = DataSource(path=f"{BUILTIN_PREFIX}arithmetic")
-    """The training rows."""
-    eval: DataSource | None = DataSource(path="auto")
-    """The held-out rows. `auto` takes a built-in task's eval split, and otherwise holds out a
-    tenth of the training prompts. Null turns evaluation off."""
+    train: Sources = DataSource(path=f"{BUILTIN_PREFIX}arithmetic")
+    """The training rows: a source, or a list of sources to mix."""
+    eval: Sources | None = DataSource(path="auto")
+    """The held-out rows: a source or a list. `auto` takes a built-in task's eval split, and
+    otherwise holds out a tenth of each source's prompts. Null turns evaluation off."""
     eval_rows: PositiveInt = 256
-    """Evaluate on at most this many rows."""
+    """Evaluate on at most this many rows of each source."""
+    curriculum: CurriculumConfig | None = Field(default=None, exclude_if=lambda own: not own)
+    """Pass over prompts that are always solved."""
     columns: dict[str, str | None] = Field(default_factory=dict)
     """Your column for each expected one, such as `{prompt: question, answer: label}`. Null
     leaves a column out."""
@@ -133,6 +190,40 @@ class DataConfig(Settings):
     prefetch: PositiveInt = 16
     """Rows that each worker keeps ready."""
 
+    @property
+    def train_sources(self) -> tuple[DataSource, ...]:
+        """`train`, as a list of one or more.
+
+        :meta private:
+        """
+        return self.train if isinstance(self.train, tuple) else (self.train,)
+
+    @property
+    def is_eval_auto(self) -> bool:
+        """Whether the held-out rows follow from the training rows.
+
+        :meta private:
+        """
+        return isinstance(self.eval, DataSource) and self.eval.path == "auto"
+
+    @property
+    def eval_sources(self) -> tuple[DataSource, ...]:
+        """Where held-out rows come from, apart from any that are taken from the training rows.
+
+        :meta private:
+        """
+        if self.is_eval_auto:
+            built_in = (own for own in self.train_sources if own.path.startswith(BUILTIN_PREFIX))
+            return tuple(own.model_copy(update={"split": None, "limit": None}) for own in built_in)
+        return self.eval if isinstance(self.eval, tuple) else (self.eval,) if self.eval else ()
+
+    def is_split(self, source: DataSource) -> bool:
+        """Return whether rows of a training source are held out.
+
+        :meta private:
+        """
+        return self.is_eval_auto and not source.path.startswith(BUILTIN_PREFIX)
+
     def for_bare_prompts(self) -> Self:
         """Return the settings for rows that hold just a `prompt`, as from the command line."""
         template = self.prompt_template
@@ -166,7 +257,19 @@ class DataConfig(Settings):
 
     @field_validator("train")
     @classmethod
-    def _is_not_auto(cls, source: DataSource) -> DataSource:
-        if source.path == "auto":
+    def _is_not_auto(cls, source: Sources) -> Sources:
+        if isinstance(source, DataSource) and source.path == "auto":
             raise ValueError("only data.eval can be 'auto'. Name a file, a folder or a hub id.")
         return source
+
+    @field_validator("eval")
+    @classmethod
+    def _has_no_weights(cls, sources: Sources | None) -> Sources | None:
+        for source in sources if isinstance(sources, tuple) else ():
+            source.reject_unused("on held-out rows, of which each counts once", "weight")
+        return sources
+
+    @field_validator("curriculum", mode="before")
+    @classmethod
+    def _from_switch(cls, value: Any) -> Any:
+        return ({} if value else None) if isinstance(value, bool) else value

@@ -1,7 +1,7 @@
 """An endless, seeded stream of rendered rows, whose position is a single number."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -52,6 +52,20 @@ class RowLoader(Generic[T]):
         self._warn = WarnOnce()
         self.num_dropped = 0
 
+    @property
+    def parts(self) -> Mapping[str, "RowLoader[T]"]:
+        """The loader of each source by its name, as in a mix. A source that is alone has none."""
+        return {"": self}
+
+    @property
+    def num_rows(self) -> int | None:
+        """The rows of one epoch, or None for a stream."""
+        return len(self.rows) if isinstance(self.rows, Sequence) else None
+
+    def epochs_at(self, state: Mapping[str, Any]) -> dict[str, float]:
+        """Return the `epoch` at a `state_dict`, unless the rows are a stream."""
+        return {"epoch": state["position"] / self.num_rows} if self.num_rows else {}
+
     def take(self, count: int) -> list[T]:
         """Return the next `count` items."""
         if self._items is None:
@@ -73,7 +87,7 @@ class RowLoader(Generic[T]):
                 self._warn("dropped", f"Dropping rows (metric data/dropped), first {item}")
         return items
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         """Return the position."""
         return {
             "position": self._position,
@@ -81,7 +95,7 @@ class RowLoader(Generic[T]):
             "fingerprint": self._fingerprint,
         }
 
-    def load_state_dict(self, state: dict[str, int]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go to a saved position. A stream is read again up to there, without rendering."""
         self.close()
         if state["fingerprint"] != self._fingerprint:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, Generic, TypeVar
@@ -10,8 +10,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkrl.data.config import BUILTIN_PREFIX, DataConfig, DataSource
+from thinkrl.data.config import SOURCE_COLUMN, DataConfig, DataSource
 from thinkrl.data.loader import RowLoader, epoch_order
+from thinkrl.data.mixing import MixedLoader
 from thinkrl.data.readers.sources import read_rows
 from thinkrl.data.records import Row
 from thinkrl.data.rendering import DroppedRowError, Renderer
@@ -38,7 +39,7 @@ class Splits(Generic[T]):
         record: What a later call needs to hold the same rows out.
     """
 
-    train: RowLoader[T]
+    train: RowLoader[T] | MixedLoader[T]
     eval: list[T]
     eval_rows: list[Row]
     record: SplitRecord
@@ -50,6 +51,7 @@ def open_splits(
     seed: int,
     check: Callable[[T], None] = lambda item: None,
     record: SplitRecord | None = None,
+    train_check: Callable[[T], None] = lambda item: None,
 ) -> Splits[T]:
     """Read and check the data.
 
@@ -63,58 +65,119 @@ def open_splits(
         seed: The run's seed. It orders the training rows, but does not choose the held-out ones.
         check: Raises an `InputError` for an item that the run could not use.
         record: An earlier split to keep, whatever the config would hold out now.
+        train_check: The same as `check`, for what only training rows need.
     """
-    survey, is_checked = _survey(config, renderer, check, record.rows_read if record else None)
-    held_out, record = _split(survey, config, renderer, record)
-    kept = np.flatnonzero(~np.isin(survey.keys, list(record.held_out_keys)))
-    if not len(kept) and not config.streaming:
-        raise InputError("The run has held out every row that is left in data.train. Restore it.")
-    train_rows, train_keys = survey.rows[kept], survey.keys[kept]
-    if config.check_rows is not None and not is_checked:
-        first = kept[epoch_order(len(kept), config, seed, 0)[: config.check_rows]]
-        chosen = survey.unusual(config.check_rows // _LONGEST_ONE_IN + 1).union(first.tolist())
-        deque(usable_rows(survey.rows[np.array(sorted(chosen))], renderer, check), maxlen=0)
-        logger.info(
-            f"Read {len(survey.rows):,} rows of data.train, and checked {len(chosen):,} in full: "
-            "the first to be used, the longest and the unusual. data.check_rows=null checks all."
-        )
 
-    eval_rows: Iterable[Row] = () if config.eval is None else held_out
-    if (eval_source := eval_source_of(config)) is not None:
-        eval_rows = read_rows(eval_source, "eval", streaming=config.streaming)
-    eval_items = list(islice(usable_rows(eval_rows, renderer, check), config.eval_rows))
+    def check_for_training(item: T) -> None:
+        check(item)
+        train_check(item)
+
+    rows_read = record.rows_read if record else None
+    surveyed = [
+        _survey(config, source, renderer, check_for_training, rows_read)
+        for source in config.train_sources
+    ]
+    held_out, record = _split([survey for survey, _ in surveyed], config, renderer, record)
+    loaders, all_keys = {}, []
+    for source, (survey, is_checked) in zip(config.train_sources, surveyed, strict=True):
+        kept = np.flatnonzero(~np.isin(survey.keys, list(record.held_out_keys)))
+        if not len(kept) and not config.streaming:
+            raise InputError(
+                f"The run has held out every row left in {_key_of(source)}. Restore it."
+            )
+        own_seed = derive_seed(seed, source.name) if source.name else seed
+        if config.check_rows is not None and not is_checked:
+            first = kept[epoch_order(len(kept), config, own_seed, 0)[: config.check_rows]]
+            _check_some(survey, first, source, renderer, check_for_training)
+        all_keys.append(keys := survey.keys[kept])
+        fingerprint = derive_seed(hashlib.blake2b(keys.tobytes()).hexdigest())
+        stream = _Stream(source, renderer, record.held_out_keys)
+        rows = stream if config.streaming else survey.rows[kept]
+        loaders[source.name or ""] = RowLoader(rows, renderer, config, own_seed, fingerprint)
+
+    train_keys = np.concatenate(all_keys)
+    eval_items = eval_sets(config, held_out if config.is_eval_auto else (), renderer, check)
     eval_keys = np.array([prompt_key(row, renderer) for row, _ in eval_items], dtype=np.int64)
     if num_shared := int(np.isin(eval_keys, train_keys).sum()):
         logger.warning(
             f"{num_shared} of {len(eval_items)} rows of data.eval have a prompt that is also "
             "in data.train, so the held-out figures overrate the model."
         )
-
-    stream = _Stream(config.train, renderer, record.held_out_keys)
-    fingerprint = derive_seed(hashlib.blake2b(train_keys.tobytes()).hexdigest())
-    loader = RowLoader(
-        stream if config.streaming else train_rows, renderer, config, seed, fingerprint
-    )
     record = replace(record, train_keys=np.union1d(record.train_keys, train_keys))
-    return Splits(loader, [item for _, item in eval_items], [row for row, _ in eval_items], record)
+    items, eval_rows = [item for _, item in eval_items], [row for row, _ in eval_items]
+    return Splits(_mixed(loaders, config), items, eval_rows, record)
+
+
+def eval_sets(
+    config: DataConfig, held_out: Iterable[Row], renderer: Renderer[T], check: Callable[[T], None]
+) -> list[tuple[Row, T]]:
+    """Return the first `eval_rows` usable rows of each held-out set, with their items."""
+    sets: list[Iterable[Row]] = [*by_source(held_out, config).values()]
+    sets += [read_rows(own, "eval", streaming=config.streaming) for own in config.eval_sources]
+    usable = (islice(usable_rows(rows, renderer, check), config.eval_rows) for rows in sets)
+    return list(chain.from_iterable(usable))
+
+
+def by_source(rows: Iterable[Row], config: DataConfig) -> dict[str, list[Row]]:
+    """Divide rows of `data.train` by the name of their source."""
+    divided: dict[str, list[Row]] = {}
+    for row in rows:
+        name = row.columns[SOURCE_COLUMN] if isinstance(config.train, tuple) else ""
+        divided.setdefault(name, []).append(row)
+    return divided
+
+
+def _mixed(loaders: dict[str, RowLoader[T]], config: DataConfig) -> RowLoader[T] | MixedLoader[T]:
+    if not isinstance(config.train, tuple):
+        return loaders[""]
+    is_weighted = any(source.weight for source in config.train)
+    weights = {
+        name: (source.weight if is_weighted else loader.num_rows) or 1
+        for source, (name, loader) in zip(config.train, loaders.items(), strict=True)
+    }
+    return MixedLoader(loaders, weights)
+
+
+def _check_some(
+    survey: Survey,
+    first: NDArray[np.int64],
+    source: DataSource,
+    renderer: Renderer[T],
+    check: Callable[[T], None],
+) -> None:
+    chosen = survey.unusual(len(first) // _LONGEST_ONE_IN + 1).union(first.tolist())
+    deque(usable_rows(survey.rows[np.array(sorted(chosen))], renderer, check), maxlen=0)
+    logger.info(
+        f"Read {len(survey.rows):,} rows of {_key_of(source)}, and checked {len(chosen):,} in "
+        "full: the first to be used, the longest and the unusual. data.check_rows=null checks all."
+    )
+
+
+def _key_of(source: DataSource) -> str:
+    return f"the source {source.name}" if source.name else "data.train"
 
 
 def held_in_rows(
     config: DataConfig, renderer: Renderer[Any], record: SplitRecord | None = None
 ) -> list[Row]:
     """Return the rows of `data.train` in order, without any that a run holds out of it."""
-    survey, _ = _survey(config.model_copy(update={"streaming": False}), renderer)
+
+    def surveys(settings: DataConfig) -> list[Survey]:
+        return [_survey(settings, source, renderer)[0] for source in config.train_sources]
+
+    whole = surveys(config.model_copy(update={"streaming": False}))
     # A stream is split by its first rows.
-    first = _survey(config, renderer)[0] if config.streaming else survey
-    _, record = _split(first, config, renderer, record)
-    return list(survey.rows[~np.isin(survey.keys, list(record.held_out_keys))])
+    _, record = _split(surveys(config) if config.streaming else whole, config, renderer, record)
+    held_out = list(record.held_out_keys)
+    return [row for survey in whole for row in survey.rows[~np.isin(survey.keys, held_out)]]
 
 
 def recorded_held_out(
     config: DataConfig, renderer: Renderer[Any], record: SplitRecord
 ) -> list[Row]:
     """Return the rows of `data.train` that a record holds out, even if edited, in order."""
-    rows = islice(read_rows(config.train, "train", streaming=config.streaming), record.rows_read)
+    sources = (read_rows(own, "train", streaming=config.streaming) for own in config.train_sources)
+    rows = chain.from_iterable(islice(source, record.rows_read) for source in sources)
     missing = Counter(record.held_out_rows)
     unchanged, found = [], []
     for row in rows if missing else ():
@@ -143,14 +206,6 @@ def prompt_key(row: Row, renderer: Renderer[Any]) -> int | None:
         return None
 
 
-def eval_source_of(config: DataConfig) -> DataSource | None:
-    """Return where the held-out rows come from, unless they are taken from the training rows."""
-    if config.eval is None or config.eval.path != "auto":
-        return config.eval
-    is_builtin = config.train.path.startswith(BUILTIN_PREFIX)
-    return DataSource(path=config.train.path, options=config.train.options) if is_builtin else None
-
-
 def usable_rows(
     rows: Iterable[Row], render: Callable[[Row], T], check: Callable[[T], None] = lambda item: None
 ) -> Iterator[tuple[Row, T]]:
@@ -175,6 +230,7 @@ def usable_rows(
 
 def _survey(
     config: DataConfig,
+    source: DataSource,
     renderer: Renderer[T],
     check: Callable[[T], None] = lambda item: None,
     rows_read: int | None = None,
@@ -188,7 +244,7 @@ def _survey(
             renderer(row)  # Only rendering tells a fault from a row to drop.
             raise
 
-    rows = read_rows(config.train, "train", streaming=config.streaming)
+    rows = read_rows(source, "train", streaming=config.streaming)
     if config.streaming:
         rows = islice(rows, rows_read or _HOLD_OUT_ONE_IN * config.eval_rows)
     elif config.check_rows is not None:
@@ -201,20 +257,28 @@ def _survey(
 
 
 def _split(
-    survey: Survey, config: DataConfig, renderer: Renderer[Any], record: SplitRecord | None
+    surveys: Sequence[Survey],
+    config: DataConfig,
+    renderer: Renderer[Any],
+    record: SplitRecord | None,
 ) -> tuple[list[Row], SplitRecord]:
     """Return the held-out rows, and a record with the keys of all that must not be trained on."""
+
+    def rows_with(keys: frozenset[int]) -> list[Row]:
+        return [row for own in surveys for row in own.rows[np.isin(own.keys, list(keys))]]
+
     if record is None:
-        is_held_out = _choose_held_out(survey.keys, config)
-        rows = list(survey.rows[is_held_out])
-        keys = frozenset(survey.keys[is_held_out].tolist())
+        # A prompt that one source holds out is held out of all.
+        pairs = zip(surveys, config.train_sources, strict=True)
+        chosen = (own.keys[_choose_held_out(own.keys, source, config)] for own, source in pairs)
+        rows = rows_with(keys := frozenset(key for own in chosen for key in own.tolist()))
         rows_read = _HOLD_OUT_ONE_IN * config.eval_rows if config.streaming else None
-        return rows, SplitRecord(tuple(map(row_digest, rows)), keys, survey.keys[:0], rows_read)
-    rows = list(survey.rows[np.isin(survey.keys, list(record.held_out_keys))])
+        return rows, SplitRecord(tuple(map(row_digest, rows)), keys, surveys[0].keys[:0], rows_read)
+    rows = rows_with(record.held_out_keys)
     # Mostly nothing has changed, and the rows need not be read again.
     if tuple(map(row_digest, rows)) != record.held_out_rows:
         rows = recorded_held_out(config, renderer, record)
-    if not rows and config.eval is not None and eval_source_of(config) is None:
+    if not rows and any(map(config.is_split, config.train_sources)):
         logger.warning("The run has held no row of data.train out. Set data.eval to evaluate.")
     # A changed template gives the same rows other prompts.
     now = (key for row in rows if (key := prompt_key(row, renderer)) is not None)
@@ -226,19 +290,23 @@ def num_to_hold_out(config: DataConfig, num_rows: int) -> int:
     return min(config.eval_rows, num_rows // _HOLD_OUT_ONE_IN)
 
 
-def _choose_held_out(keys: NDArray[np.int64], config: DataConfig) -> NDArray[np.bool_]:
+def _choose_held_out(
+    keys: NDArray[np.int64], source: DataSource, config: DataConfig
+) -> NDArray[np.bool_]:
     """Choose whole prompts, so that no held-out row shares its prompt with a training row."""
-    if config.eval is None or eval_source_of(config) is not None:
+    if not config.is_split(source):
         return np.zeros(len(keys), dtype=bool)
     wanted = num_to_hold_out(config, len(keys))
     ranked = np.sort(keys)
     is_held_out: NDArray[np.bool_] = np.isin(keys, ranked[:wanted]) & (keys < ranked[-1])
     if num_rows := int(is_held_out.sum()):
-        logger.info(f"Holding out {num_rows} rows of data.train; set data.eval to choose your own.")
+        logger.info(
+            f"Holding out {num_rows} rows of {_key_of(source)}; set data.eval to choose your own."
+        )
     else:
         logger.warning(
-            "data.train is too small to hold rows out, or they all have one prompt. "
-            "Set data.eval to evaluate."
+            f"{source.name or 'data.train'} is too small to hold rows out, or they all have "
+            "one prompt. Set data.eval to evaluate."
         )
     return is_held_out
 

@@ -64,6 +64,8 @@ def evaluate_rows(
             rows += new
             logger.info(f"Evaluated {len(rows)} of {len(tasks)} rows.")
         summary = {**_totals(rows), "trained_rows": num_trained, **summarise(rows)}
+        if sources := folder.rows_by_source(rows):
+            summary["sources"] = {n: {"rows": len(r), **summarise(r)} for n, r in sources.items()}
         if earlier is not None:
             summary["comparison"] = _comparison(rows, summary, earlier)
         summary |= folder.provenance(settings)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +12,7 @@ from thinkrl.data.records import Row
 from thinkrl.data.rendering import Renderer
 from thinkrl.data.split_record import SplitRecord, read_split
 from thinkrl.data.splits import (
+    eval_sets,
     held_in_rows,
     open_splits,
     prompt_key,
@@ -52,15 +52,17 @@ def evaluation_items(
     data = config.data
     if data.eval is None:
         raise InputError(f"data.eval is null. {_NAME_ROWS}")
-    if data.eval.path != "auto":
-        chosen = list(usable_rows(read_rows(data.eval, "eval"), renderer, check))
-        # Training's default limit would silently cut a benchmark short.
-        if "eval_rows" in data.model_fields_set and len(chosen) > (limit := data.eval_rows):
-            logger.warning(f"data.eval_rows keeps the first {limit} of {len(chosen)} rows.")
-            del chosen[limit:]
+    if not data.is_eval_auto:
+        chosen = []
+        for source in data.eval_sources:
+            own = list(usable_rows(read_rows(source, "eval"), renderer, check))
+            # Training's default limit would silently cut a benchmark short.
+            if "eval_rows" in data.model_fields_set and len(own) > (limit := data.eval_rows):
+                logger.warning(f"data.eval_rows keeps the first {limit} of {len(own)} rows.")
+                del own[limit:]
+            chosen += own
     elif recorded := _recorded(config, model, renderer, split_of):
-        usable = usable_rows(_held_out_rows(recorded, data), renderer, check)
-        chosen = list(islice(usable, data.eval_rows))
+        chosen = eval_sets(data, _held_out_rows(recorded, data), renderer, check)
         logger.info(f"Taking {len(chosen)} of the rows that {recorded.run} held out.")
     else:
         splits = open_splits(data, renderer, 0, check)
@@ -89,7 +91,7 @@ def _recorded(
 ) -> _Recorded | None:
     """Return the split of the config's run, or of the model's if that is one of the same rows."""
     data = config.data
-    if data.train.path.startswith(BUILTIN_PREFIX):
+    if all(source.path.startswith(BUILTIN_PREFIX) for source in data.train_sources):
         return None
     run = config.run.expanduser() if config.run else _run_of(model)
     if run is None:
@@ -111,9 +113,14 @@ def _trains_on(run: Path, data: DataConfig) -> bool:
     stored = stored_config(run).get("data", {}).get("train")
     if not stored:
         return False
-    paths = {Path(path).expanduser().resolve() for path in (stored["path"], data.train.path)}
-    parts = (stored.get("subset"), stored.get("split") or "train")
-    return len(paths) == 1 and parts == (data.train.subset, data.train.split or "train")
+
+    def places(config: DataConfig) -> list[object]:
+        sources = config.train_sources
+        return [
+            (Path(s.path).expanduser().resolve(), s.subset, s.split or "train") for s in sources
+        ]
+
+    return places(DataConfig.parse({"train": stored}, "data")) == places(data)
 
 
 def _held_out_rows(recorded: _Recorded, data: DataConfig) -> list[Row]:
@@ -123,7 +130,8 @@ def _held_out_rows(recorded: _Recorded, data: DataConfig) -> list[Row]:
     if not rows:
         raise InputError(
             f"None of the {len(record.held_out_rows)} rows that {run} held out is in "
-            f"{data.train.path}. Set data.train to the run's own rows, or name others with --data."
+            f"{', '.join(source.path for source in data.train_sources)}. Set data.train to the "
+            "run's own rows, or name others with --data."
         )
     return rows
 

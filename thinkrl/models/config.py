@@ -55,6 +55,9 @@ class ModelConfig(Settings):
     `builtin:characters`."""
     from_scratch: dict[str, Any] | None = None
     """Train from random weights: a `model_type`, and any keys of its transformers config."""
+    tokenizer: ModelName | None = Field(default=None, exclude_if=lambda own: own is None)
+    """A hub id or a folder, if the tokenizer is not with the weights. From Python, it and `name`
+    may be loaded objects."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

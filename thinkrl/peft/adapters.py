@@ -2,6 +2,8 @@
 
 import copy
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import nn
@@ -19,25 +21,19 @@ from thinkrl.models.loading.quantization import (
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.vision.tower import has_tower, tower_modules
 from thinkrl.peft.base_fingerprint import check_base
-from thinkrl.peft.config import PeftConfig
+from thinkrl.peft.config import PEFT_DEFAULT, PeftConfig
+from thinkrl.peft.from_peft import method_of
 from thinkrl.peft.merging import check_layers_merge
-from thinkrl.peft.new_adapter import attach_new_adapter
+from thinkrl.peft.new_adapter import attach_new_adapter, unseen_tokens
 from thinkrl.peft.saved_adapter import attach_saved_adapter
+from thinkrl.peft.scalar_adapter import write_with_score
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.imports import require_extra
 from thinkrl.utils.logging import logger
-from thinkrl.utils.tokenizer import has_new_tokens
+from thinkrl.utils.tokenizer import new_token_ids
 
 # peft's own files do not say that an adapter was trained over a quantised base. This one does.
 QUANTIZED_MARK = "base_is_nf4"
-
-_SAVED_METHODS = {
-    "LORA": "lora",
-    "ADALORA": "adalora",
-    "IA3": "ia3",
-    "PREFIX_TUNING": "prefix_tuning",
-    "P_TUNING": "p_tuning",
-}
 
 
 def adapter_method(source: ModelSource, config: PeftConfig | None = None) -> str | None:
@@ -48,7 +44,7 @@ def adapter_method(source: ModelSource, config: PeftConfig | None = None) -> str
         return "qlora"
     saved = read_adapter_config(source.adapter_dir)
     kind = str(saved.get("peft_type"))
-    return "dora" if saved.get("use_dora") else _SAVED_METHODS.get(kind, kind.lower())
+    return "dora" if saved.get("use_dora") else method_of(kind) or kind.lower()
 
 
 def usable_length(source: ModelSource, config: PeftConfig | None = None) -> int | None:
@@ -77,19 +73,17 @@ def check_trainable(source: ModelSource, head: Head, config: PeftConfig | None =
     if method == "qlora":
         require_extra("bitsandbytes", extra="bitsandbytes")
     _check_quantization(source, method)
-    if method is not None and has_new_tokens(source.tokenizer):
+    takes_tokens = source.adapter_dir is None and method in ("lora", "qlora", "dora")
+    # A saved adapter's tokenizer holds the tokens that it was trained with.
+    added = new_token_ids(source.tokenizer) if source.adapter_dir else unseen_tokens(source)
+    if method is not None and added and not takes_tokens:
         raise InputError(
-            "model.special_tokens: under an adapter, the new tokens' embeddings would never be "
-            "trained. Add them in a run without one, and start from its model."
+            "model.special_tokens: under this adapter, the new tokens' embeddings would never be "
+            "trained. Use a new LoRA, on an export of any adapter that you have."
         )
     if source.adapter_dir is None:
         return
     export = "To add a new adapter on top, merge this one first with: thinkrl export"
-    if source.head_kind != head:
-        raise InputError(
-            f"{source.key}: the adapter in {source.adapter_dir} is for another kind of head. "
-            "Merge it with thinkrl export, and name the result."
-        )
     if method not in ("lora", "qlora", "dora", "ia3"):
         raise InputError(
             f"{source.key}: a saved {method} adapter lacks the state to be trained further. "
@@ -98,10 +92,11 @@ def check_trainable(source: ModelSource, head: Head, config: PeftConfig | None =
     if config is not None:
         saved = read_adapter_config(source.adapter_dir)
         actual = {"method": method, "r": saved.get("r"), "alpha": saved.get("lora_alpha")}
-        for key, value in config.model_dump(exclude_defaults=True).items():
-            if key not in actual and set(value) == set(saved.get(key) or ()):
-                continue
-            if value != actual.get(key):
+        given = config.model_dump(exclude_defaults=True, exclude={"options"})
+        for key, value in given.items():
+            own = actual.get(key, saved.get(key))
+            is_same = set(value) == set(own or ()) if isinstance(value, tuple) else value == own
+            if not is_same and value != PEFT_DEFAULT:
                 raise InputError(
                     f"peft.{key} is {value}, but {source.adapter_dir} holds an adapter that is "
                     f"trained further as it is. Remove the key. {export}"
@@ -124,7 +119,7 @@ def load_for_training(
     """Load a model in which exactly the weights to train require a gradient.
 
     Args:
-        source: The model. If it is a saved adapter, that adapter is trained further.
+        source: The model. If it is a saved adapter, that is trained further, under either head.
         head: What sits on the trunk: the `language` head, or one `scalar`, which is new and gives
             0 if the model has none.
         config: The adapter to add, or None to train every weight.
@@ -138,10 +133,18 @@ def load_for_training(
     adapted = model
     if source.adapter_dir is not None:
         check_base(source)
-        adapted = attach_saved_adapter(model, source.adapter_dir, trainable=True)
+        with TemporaryDirectory() as folder:
+            if needs_score := head == "scalar" and source.head_kind == "language":
+                write_with_score(source.adapter_dir, model, Path(folder))
+            saved = Path(folder) if needs_score else source.adapter_dir
+            adapted = attach_saved_adapter(model, saved, trainable=True)
     elif config is not None:
         adapted = attach_new_adapter(model, source, head, config, num_updates)
     source.family.freeze(model, source)
+    # peft leaves whole modules and new tokens in the base's precision, where updates round away.
+    for weight in adapted.parameters() if method else ():
+        if weight.requires_grad and weight.dtype.itemsize < 4:
+            weight.data = weight.data.float()
     _settle_virtual_tokens(adapted)
     check_layers_merge(adapted)
     return adapted

@@ -52,7 +52,11 @@ class ExpertTargets:
 
     def apply(self, settings: Any) -> None:
         """Change peft's config so that the adapter reaches them if its method can."""
-        if not self._parameters or self._config.prefix_length:
+        is_left_to_peft = (
+            isinstance(self._config.target_modules, str)
+            or "target_parameters" in self._config.options
+        )
+        if not self._parameters or self._config.prefix_length or is_left_to_peft:
             return
         if self._config.method in ("lora", "qlora"):
             self._reach(settings)
@@ -66,7 +70,7 @@ class ExpertTargets:
             settings.target_modules = self._linears_alone()
 
     def _reach(self, settings: Any) -> None:
-        targets = self._config.target_modules
+        targets = self._config.target_names
         chosen = [p for p in self._parameters if targets is None or _is_named(p, targets)]
         if not chosen or not self._fits_the_checkpoint(chosen):
             return
@@ -102,14 +106,14 @@ class ExpertTargets:
     def _names_without_a_layer(self) -> list[str]:
         return [
             target
-            for target in self._config.target_modules or ()
+            for target in self._config.target_names or ()
             if any(_is_named(name, [target]) for name in self._parameters)
             and not any(_ends_with(name, target) for name in self._linears)
         ]
 
     def _linears_alone(self) -> set[str]:
         """In some models, peft takes a bare `down_proj` to mean the experts too, and fails."""
-        targets = self._config.target_modules or {_leaf(name) for name in self._linears}
+        targets = self._config.target_names or {_leaf(name) for name in self._linears}
         shared = {t for t in targets if any(_is_named(name, [t]) for name in self._parameters)}
         named = {_with_parent(name) for name in self._linears if _leaf(name) in shared}
         return named | {target for target in targets if target not in shared or "." in target}

@@ -59,21 +59,19 @@ def check_layers_merge(model: PreTrainedModel) -> None:
             ) from error
 
 
-def merge_adapter(model: PreTrainedModel) -> PreTrainedModel:
-    """Merge an adapter in place, and return its base, untied if the head must now differ."""
-    base = model.get_base_model()
-    if not _adapts_tied_weights(base):
-        return model.merge_and_unload()
-    head = _original(base.get_output_embeddings())
-    head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-    # peft would warn of a tie that is gone.
-    _declare_tied(base, False)
-    model.merge_and_unload()
-    embeddings, head = base.get_input_embeddings(), base.get_output_embeddings()
-    if torch.equal(embeddings.weight, head.weight):
-        head.weight = embeddings.weight
-        _declare_tied(base, True)
-    return base
+def exported_tensors(model: PreTrainedModel) -> tuple[NamedTensors, bool | None]:
+    """Return the tensors of a model's own checkpoint, with any adapter merged.
+
+    The second value says whether a head that was tied still equals the embeddings, and is None if
+    it never was. Only then is it left out.
+    """
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    ends = (base.get_input_embeddings(), base.get_output_embeddings())
+    is_tied = None
+    if ends[1] is not None and _original(ends[0]).weight is _original(ends[1]).weight:
+        embeddings, head = (dict(_walk(end, "", identity, True))["weight"] for end in ends)
+        is_tied = torch.equal(embeddings, head)
+    return _checkpoint_tensors(model, identity, with_tied_head=not is_tied, merge=True), is_tied
 
 
 def merged_tensors(
@@ -115,11 +113,6 @@ def _adapts_tied_weights(model: PreTrainedModel) -> bool:
     return embeddings.weight is head.weight and (embeddings, head) != ends
 
 
-def _declare_tied(model: PreTrainedModel, is_tied: bool) -> None:
-    for config in (model.config, model.config.get_text_config()):
-        config.tie_word_embeddings = is_tied
-
-
 def _original(module: Any) -> Any:
     """Return the layer inside any of peft's wrappers."""
     for key in ("token_adapter", "original_module", "base_layer"):
@@ -130,7 +123,7 @@ def _original(module: Any) -> Any:
 
 def _tied_head(model: PreTrainedModel) -> str | None:
     head = model.get_output_embeddings()
-    if head is None or head.weight is not model.get_input_embeddings().weight:
+    if head is None or _original(head).weight is not _original(model.get_input_embeddings()).weight:
         return None
     return next(f"{name}.weight" for name, module in model.named_modules() if module is head)
 
@@ -151,9 +144,13 @@ def _walk(module: Any, prefix: str, whole: Whole, merge: bool) -> NamedTensors:
         else:
             yield from _walk(module.base_layer, prefix, whole, merge)
         return
+    if "token_adapter" in module._modules:
+        yield from _walk(module.token_adapter, prefix, whole, merge)
+        return
     if hasattr(module, "original_module"):
         # peft trains a full copy of such a module, beside the original.
-        yield from _walk(module.modules_to_save[module.active_adapters[0]], prefix, whole, merge)
+        own = module.modules_to_save[module.active_adapters[0]] if merge else module.original_module
+        yield from _walk(own, prefix, whole, merge)
         return
     for name, parameter in module.named_parameters(recurse=False):
         yield prefix + name, _read(parameter, whole)

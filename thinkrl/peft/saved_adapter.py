@@ -12,8 +12,8 @@ from transformers import PreTrainedModel
 from thinkrl.peft.renaming import follow_renaming
 from thinkrl.utils.errors import InputError
 
-_WEIGHTS = "adapter_model.safetensors"
-_PREFIX = "base_model.model."
+WEIGHTS = "adapter_model.safetensors"
+PREFIX = "base_model.model."
 _MAX_REASON = 300
 
 
@@ -61,14 +61,14 @@ def attach_saved_adapter(model: PreTrainedModel, folder: Path, *, trainable: boo
 
 def adapter_tensor_names(folder: Path) -> list[str]:
     """Return the names of a saved adapter's tensors, from the root of its base model."""
-    if not (folder / _WEIGHTS).is_file():
-        raise InputError(f"{folder} has no {_WEIGHTS}; pickled weights are not read.")
+    if not (folder / WEIGHTS).is_file():
+        raise InputError(f"{folder} has no {WEIGHTS}; pickled weights are not read.")
     try:
-        with safe_open(folder / _WEIGHTS, "pt") as file:
+        with safe_open(folder / WEIGHTS, "pt") as file:
             names = file.keys()
     except (OSError, SafetensorError) as error:
-        raise InputError(f"{folder / _WEIGHTS} is damaged: {error}") from error
-    return [name.removeprefix(_PREFIX) for name in names]
+        raise InputError(f"{folder / WEIGHTS} is damaged: {error}") from error
+    return [name.removeprefix(PREFIX) for name in names]
 
 
 def _overwritten_weights(

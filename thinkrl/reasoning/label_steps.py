@@ -51,6 +51,7 @@ def _fingerprint(config: ReasoningConfig, tasks: Sequence[Task]) -> int:
     """Unlike `digest_of_job`, this matches what release 0.1.0 stored for an unfinished output."""
     settings = [config.model.name, config.labelling, config.problem, config.train.seed]
     settings += [config.rollout.params(), config.rollout.step_separator]
+    settings += filter(None, [config.rollout.min_p])
     return derive_seed(repr(settings), *(repr((t.prompt_ids, t.row.columns)) for t in tasks))
 
 

@@ -9,10 +9,12 @@ from thinkrl.registry.rewards import REWARD_REGISTRY
 from thinkrl.registry.rollouts import ROLLOUT_REGISTRY
 from thinkrl.registry.step_scorers import STEP_SCORER_REGISTRY
 from thinkrl.registry.tasks import TASK_REGISTRY
+from thinkrl.registry.watchers import CALLBACK_REGISTRY, TRACKER_REGISTRY
 
 __all__ = [
     "ADVANTAGE_REGISTRY",
     "ALGORITHM_REGISTRY",
+    "CALLBACK_REGISTRY",
     "ENVIRONMENT_REGISTRY",
     "FAMILY_REGISTRY",
     "LABELLER_REGISTRY",
@@ -22,5 +24,6 @@ __all__ = [
     "SEARCH_REGISTRY",
     "STEP_SCORER_REGISTRY",
     "TASK_REGISTRY",
+    "TRACKER_REGISTRY",
     "Registry",
 ]

@@ -10,7 +10,7 @@ from thinkrl.data.chat.messages import normal_messages
 from thinkrl.data.columns import PROMPT_COLUMNS, check_text_or_messages
 from thinkrl.data.config import DataConfig
 from thinkrl.data.readers.layouts import standardised
-from thinkrl.data.readers.sources import read_rows
+from thinkrl.data.readers.sources import read_sources
 from thinkrl.data.readers.turns import as_turns
 from thinkrl.data.records import Episode, Message, Row, Trace
 from thinkrl.data.server_prompts import MessageRenderer
@@ -41,9 +41,9 @@ def score_file(values: Mapping[str, Any], out: Path) -> list[dict[str, Any]]:
         InputError: `out` cannot be made, the data are broken, or no row could be scored at all.
     """
     config = ScoreConfig.parse(values)
-    if config.data.eval is None:
+    if config.data.eval is None or config.data.is_eval_auto:
         raise InputError("There are no rows to score. Name them with --data.")
-    rows = list(read_rows(config.data.eval, "eval", as_saved=True))
+    rows = list(read_sources(config.data.eval_sources, "eval", as_saved=True))
     # There are real completions to try it on, and each failure is written down with its row.
     reward = config.rewards[0].model_copy(update={"rehearse": False})
     with (

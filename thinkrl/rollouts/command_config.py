@@ -25,6 +25,7 @@ TRAINING_SECTIONS = frozenset(
         "step_scorer",
         "peft",
         "train",
+        "callbacks",
         "library_versions",
     }
 )
@@ -63,10 +64,7 @@ def recorded_settings(config: CommandConfig) -> dict[str, Any]:
     settings = config.model_dump(mode="json", fallback=repr)
     data = settings["data"]
     data["template_date"] = data["template_date"] or date.today().isoformat()
-    if (
-        "eval_rows" not in config.data.model_fields_set
-        and (data["eval"] or {}).get("path") != "auto"
-    ):
+    if "eval_rows" not in config.data.model_fields_set and not config.data.is_eval_auto:
         # Once set, it would limit a named data set.
         del data["eval_rows"]
     return settings

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from thinkrl.data.readers.layouts import without_aliases
-from thinkrl.data.readers.sources import read_rows
+from thinkrl.data.readers.sources import read_sources
 from thinkrl.data.records import Episode, Row, Task, row_id
 from thinkrl.data.splits import usable_rows
 from thinkrl.models.config import ModelConfig
@@ -47,8 +47,8 @@ def sample_completions(
     rows = [Row({"prompt": text, **shown}, "--prompt") for text in prompts]
     if prompts:
         data = data.for_bare_prompts()
-    elif data.eval is not None:
-        rows = list(read_rows(data.eval, "eval"))
+    else:
+        rows = list(read_sources(data.eval_sources, "eval"))
     with ExitStack() as cleanup:
         rollout, runner = open_runner(config.model, config, cleanup)
         tasks = [task for _, task in usable_rows(rows, rollout.renderer)]

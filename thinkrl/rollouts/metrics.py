@@ -5,11 +5,15 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from enum import StrEnum
+from typing import TypeVar
 
 import numpy as np
 
+from thinkrl.data.config import SOURCE_COLUMN
 from thinkrl.data.records import Episode, Example
 from thinkrl.utils.metrics import describe, entropy
+
+Item = TypeVar("Item", Episode, Example)
 
 
 def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
@@ -32,6 +36,7 @@ def summarise_rollouts(groups: Sequence[Sequence[Episode]]) -> dict[str, float]:
         "rollout/turns": _mean(sum(m["role"] == "assistant" for m in e.turns) for e in episodes),
         **_limits(episodes, "rollout"),
         **_by_tool(episodes),
+        **_by_source(episodes, "sources"),
         # The mean surprisal of sampled tokens estimates the entropy, at no cost.
         "rollout/entropy": _mean_surprisal(episodes),
         "rollout/answer_entropy": _mean(map(_completion_entropy, groups)),
@@ -50,13 +55,17 @@ def summarise_evaluation(episodes: Sequence[Episode]) -> dict[str, float]:
         **(scores if episodes[0].rewards else {}),
         **_lengths(episodes, "eval/length"),
         **_limits(episodes, "eval"),
+        **_by_source(episodes, "eval/sources"),
     }
 
 
-def summarise_teacher_kl(per_token: Sequence[float | None]) -> dict[str, float]:
-    """Return the mean over held-out episodes of each one's KL per token, if it has a teacher."""
-    kls = [kl for kl in per_token if kl is not None]
-    return {"eval/teacher_kl": _mean(kls), "eval/teacher_kl_stderr": _standard_error(kls)}
+def summarise_teacher_kl(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Return the mean over held-out episodes of the KL per token that is noted on each."""
+    kls = [kl for episode in episodes if (kl := episode.notes["teacher_kl"]) is not None]
+    metrics = {"eval/teacher_kl": _mean(kls), "eval/teacher_kl_stderr": _standard_error(kls)}
+    for name, own in items_by_source(episodes).items():
+        metrics[f"eval/sources/{name}/teacher_kl"] = _mean(e.notes["teacher_kl"] for e in own)
+    return metrics
 
 
 def length_accuracy(pairs: Sequence[Example]) -> float:
@@ -74,6 +83,27 @@ def errors_by_tool(episodes: Sequence[Episode]) -> dict[str, list[str | None]]:
     """Return, for each tool, what each of its calls raised, or None."""
     names = dict.fromkeys(name for episode in episodes for name in episode.tool_errors)
     return {n: [error for e in episodes for error in e.tool_errors.get(n, ())] for n in names}
+
+
+def items_by_source(items: Iterable[Item]) -> dict[str, list[Item]]:
+    """Divide episodes or examples by the name of their source, if there is a list of sources."""
+    divided: dict[str, list[Item]] = {}
+    for item in items:
+        columns = (item.task if isinstance(item, Episode) else item).row.columns
+        if SOURCE_COLUMN in columns:
+            divided.setdefault(str(columns[SOURCE_COLUMN]), []).append(item)
+    return divided
+
+
+def _by_source(episodes: Sequence[Episode], prefix: str) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    for name, own in items_by_source(episodes).items():
+        if own[0].rewards:
+            metrics[f"{prefix}/{name}/reward"] = _mean(episode.reward for episode in own)
+        metrics[f"{prefix}/{name}/length"] = _mean(e.num_completion_tokens for e in own)
+        metrics[f"{prefix}/{name}/truncated"] = _mean(episode.out_of_tokens for episode in own)
+        metrics[f"{prefix}/{name}/share"] = len(own) / len(episodes)
+    return metrics
 
 
 def _by_tool(episodes: Sequence[Episode]) -> dict[str, float]:

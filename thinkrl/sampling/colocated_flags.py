@@ -12,7 +12,7 @@ from thinkrl.models.loading.quantization import quantization_method
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.vision.tower import has_tower
 from thinkrl.peft.lora_factors import lora_rank, why_not_plain_lora
-from thinkrl.utils.tokenizer import has_new_tokens
+from thinkrl.utils.tokenizer import new_token_ids
 
 
 def model_flags(source: ModelSource, model: PreTrainedModel, scratch: Path) -> list[str]:
@@ -60,7 +60,7 @@ def _fits_checkpoint(source: ModelSource) -> bool:
     """Whether the trainer's tensors have the shapes and the format of those that are stored."""
     return not (
         source.settings.from_scratch
-        or has_new_tokens(source.tokenizer)
+        or new_token_ids(source.tokenizer)
         or quantization_method(source.architecture)
     )
 

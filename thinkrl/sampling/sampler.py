@@ -66,7 +66,9 @@ class SamplingParams(Settings):
     top_k: NonNegativeInt = 0
     """Draw from this many of the likeliest tokens. 0 is off."""
     # At 0 it is not stored, so that the fingerprints in older checkpoints still match.
-    min_p: Annotated[float, Field(ge=0, le=1)] = Field(default=0.0, exclude_if=lambda own: not own)
+    min_p: Annotated[float, Field(ge=0, le=1)] = Field(
+        default=0.0, exclude_if=lambda own: not own, repr=False
+    )
     """Leave out tokens that are less than this share as likely as the likeliest. As in vLLM, it
     comes before `top_k` and `top_p`."""
     repetition_penalty: PositiveFloat = 1.0

@@ -58,6 +58,8 @@ def command(
 
 def _report(summary: Mapping[str, Any]) -> str:
     lines = [_heading(summary), *_tables(summary["figures"], summary.get("rewards", {}), summary)]
+    for name, own in summary.get("sources", {}).items():
+        lines += [f"Source '{name}': {own['rows']} rows", *_table(own["figures"], own["rows"])]
     if count := summary.get("rows_without_reward"):
         lines.append(f"No reward applies to {count} of the rows.")
     if count := summary["trained_rows"]:

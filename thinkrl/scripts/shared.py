@@ -11,7 +11,7 @@ from thinkrl.utils.logging import printable
 
 ConfigFile = Annotated[Path, typer.Option("--config", "-c", help="A YAML config.")]
 ConfigOrRun = Annotated[Path, typer.Option("--config", "-c", help="A YAML config or a run folder.")]
-NewRows = Annotated[Path, typer.Option(help="Write JSON Lines to this new file.")]
+NewRows = Annotated[Path, typer.Option(help="A new .jsonl, .json, .csv, .tsv or .parquet file.")]
 
 
 def overrides_like(example: str) -> Any:

@@ -1,13 +1,15 @@
 """`thinkrl train`."""
 
+import re
 from collections.abc import Iterator
 from decimal import ROUND_HALF_UP, Decimal
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import thinkrl
-from thinkrl.scripts.shared import ConfigFile, is_main_process, overrides_like, show
+from thinkrl.scripts.shared import is_main_process, overrides_like, show
 
 _SCORES = {
     "eval/reward": "Held-out reward",
@@ -15,6 +17,7 @@ _SCORES = {
     "eval/loss": "Held-out loss",
     "eval/accuracy": "Held-out accuracy",
 }
+_SOURCE_SCORE = r"eval/sources/[^/]+/(reward|teacher_kl|loss|accuracy)"
 _SHARES = {
     "eval/truncated": "Completions cut off",
     "eval/out_of_turns": "Out of turns",
@@ -23,14 +26,24 @@ _SHARES = {
 
 
 def command(
-    config: ConfigFile,
+    config: Annotated[
+        Path | None, typer.Option("--config", "-c", help="A YAML config, or a run to resume.")
+    ] = None,
     overrides: Annotated[list[str] | None, overrides_like("train.steps=5")] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Continue from the newest checkpoint.")
+        bool,
+        typer.Option(
+            "--resume",
+            help="Continue the config's run, or the run folder that follows.",
+        ),
     ] = False,
 ) -> None:
     """Train a model. An earlier run is never overwritten."""
-    result = thinkrl.train(config, overrides or (), resume=resume)
+    words = overrides or []
+    # An option's value cannot be optional, so a run folder arrives among the overrides.
+    folders = (word for word in words if "=" not in word or Path(word).is_dir())
+    run = next(folders, None) if resume else None
+    result = thinkrl.train(config, [word for word in words if word != run], resume=run or resume)
     if is_main_process():
         show(summarise_run(result))
 
@@ -53,6 +66,10 @@ def _figures(before: dict[str, Any], after: dict[str, Any]) -> Iterator[str]:
             yield f"{label}: {_figure(before.get(key))} before, {_figure(after[key])} after"
     for label, first, last in means_by_reward(before, after):
         yield f"  Reward '{label}': {_figure(first)} before, {_figure(last)} after"
+    for key in (key for key in after if re.fullmatch(_SOURCE_SCORE, key)):
+        _, _, name, what = key.split("/")
+        change = f"{_figure(before.get(key))} before, {_figure(after[key])} after"
+        yield f"  Source '{name}', {what}: {change}"
     for key, label in _SHARES.items():
         if key in after and (key == "eval/truncated" or before.get(key) or after[key]):
             yield f"{label}: {_percent(before.get(key))} before, {_percent(after[key])} after"

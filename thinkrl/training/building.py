@@ -37,6 +37,7 @@ from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.job import Job, Placement, layout_of
 from thinkrl.training.schema import Config, find_algorithm
 from thinkrl.training.sources.base import BatchSource
+from thinkrl.training.sources.curriculum import Curriculum
 from thinkrl.training.sources.offline import ExampleSource
 from thinkrl.training.sources.online import Rollouts, RolloutSource
 from thinkrl.training.teaching import TeacherSource, open_teacher
@@ -134,8 +135,11 @@ def plain_rollout(config: Config, model: ModelSource) -> Rollout:
 
 def run_rollouts(
     config: Config, model: ModelSource, cleanup: ExitStack
-) -> tuple[Rollouts, Callable[[Task], None]]:
-    """Return the rollouts of an online run, and what refuses a task that they could not run."""
+) -> tuple[Rollouts, Callable[[Task], None], Callable[[Task], None]]:
+    """Return the rollouts of an online run, and what refuses a task that they could not run.
+
+    The first check is for every task, and the second for those that are trained on.
+    """
     train = plain = plain_rollout(config, model)
     separator, hint = config.rollout.step_separator, config.algorithm.second_try_hint
     hinted, scorer = None if hint is None else HintedRollout(plain, hint), None
@@ -159,12 +163,14 @@ def run_rollouts(
             hinted.hinted(task)
         if scorer is not None:
             scorer.check(task)
-        if written is not None:
-            written.written(task, config.rollout.max_new_tokens)
         if hints is not None:
             hints.prompt(task)
 
-    return Rollouts(train, plain, hinted, hints), check
+    def train_check(task: Task) -> None:
+        if written is not None:
+            written.written(task, config.rollout.max_new_tokens)
+
+    return Rollouts(train, plain, hinted, hints), check, train_check
 
 
 def example_renderer(config: Config, model: ModelSource) -> Renderer[Example]:
@@ -201,7 +207,7 @@ def _build_online(
     with noting_opened_models() as reward_models:
         rewards = WeightedRewards(config.rewards, limit, ranks, num_steps=config.train.steps)
         cleanup.callback(rewards.close)
-        rollouts, check_for_rollouts = run_rollouts(config, model, cleanup)
+        rollouts, check_for_rollouts, train_check = run_rollouts(config, model, cleanup)
     renderer, lengths = rollouts.evaluate.renderer, {0}
 
     def check(task: Task) -> None:
@@ -209,7 +215,7 @@ def _build_online(
         check_for_rollouts(task)
         lengths.add(len(task.prompt_ids))
 
-    tasks = open_data(config.data, renderer, seed, check)
+    tasks = open_data(config.data, renderer, seed, check, train_check=train_check)
     cleanup.callback(tasks.train.close)
     logger.info(describe_columns(config.data, renderer))
     rewards.finish_checks(
@@ -232,6 +238,7 @@ def _build_online(
         rollout,
         config.train,
         algorithm,
+        Curriculum(config.data.curriculum, rewards.weights) if config.data.curriculum else None,
     )
 
 

@@ -22,7 +22,7 @@ from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.transformer import TransformerPolicy
 from thinkrl.peft.adapters import load_for_inference
 from thinkrl.rollouts.command_config import CommandConfig, recorded_settings, trained_model
-from thinkrl.rollouts.metrics import length_accuracy
+from thinkrl.rollouts.metrics import items_by_source, length_accuracy
 from thinkrl.training.building import example_renderer, load_policy
 from thinkrl.training.compatibility import asked_by_run
 from thinkrl.training.fingerprints.inputs import check_model
@@ -93,7 +93,19 @@ def evaluate_offline(values: Mapping[str, Any], out: Path, baseline: Path | None
                 rows += new
                 logger.info(f"Evaluated {len(rows)} of {len(examples)} rows.")
             figures = _figures(_measure(algorithm, examples), [row["figures"] for row in rows])
+            sources = {
+                name: {
+                    "rows": len(own),
+                    "figures": _figures(_measure(algorithm, items), [r["figures"] for r in own]),
+                }
+                for (name, own), items in zip(
+                    folder.rows_by_source(rows).items(),
+                    items_by_source(examples).values(),
+                    strict=True,
+                )
+            }
         summary = {"rows": len(rows), "trained_rows": num_trained, "figures": figures}
+        summary |= {"sources": sources} if sources else {}
         if earlier:
             summary["comparison"] = _comparison(rows, figures, earlier, recorded)
         summary |= folder.provenance(recorded)

@@ -44,6 +44,10 @@ class TrainResult:
         metrics = list(run.read(METRICS))
         # A finished run that is resumed may have lost its log.
         first, last = (metrics[0], metrics[-1]) if metrics else ({"step": 0}, {"step": 0})
+        # What a callback logs after a step has been logged is on a line of its own.
+        last = {
+            k: v for line in metrics if line["step"] == last["step"] for k, v in line.items()
+        } or last
         samples = [line for line in run.read(EVAL_SAMPLES) if line["step"] in (0, last["step"])]
         return cls(
             output_dir=run.path,

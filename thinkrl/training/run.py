@@ -1,6 +1,7 @@
 """`thinkrl.train`: from a config to a finished run."""
 
-from collections.abc import Callable, Iterable, Mapping
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from datetime import date
 from functools import partial
@@ -9,11 +10,15 @@ from typing import Any
 from thinkrl.config.run_layout import METRICS
 from thinkrl.data.chat.supplied import supplied_template
 from thinkrl.data.chat.template import fixed_date
+from thinkrl.data.split_record import read_split
 from thinkrl.data.splits import open_splits
 from thinkrl.models.compatibility import open_paired
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.training.building import build
+from thinkrl.training.callbacks.base import Callback, RunState
+from thinkrl.training.callbacks.calling import CallbackList
 from thinkrl.training.compatibility import asked_by_run
+from thinkrl.training.epochs import with_steps
 from thinkrl.training.fingerprints.inputs import (
     WEIGHTS,
     Fingerprints,
@@ -24,18 +29,19 @@ from thinkrl.training.fingerprints.inputs import (
     run_fingerprints,
 )
 from thinkrl.training.job import Job
+from thinkrl.training.progress import ProgressTracker
 from thinkrl.training.result import TrainResult
 from thinkrl.training.run_split import resumed_split
 from thinkrl.training.saving.resuming import with_earlier_defaults, with_saved_adapter
 from thinkrl.training.saving.run_folder import RunFolder
 from thinkrl.training.saving.shutdown import WriteReport, save_outputs, shutting_down
 from thinkrl.training.schema import Config
-from thinkrl.training.trackers import TRACKERS, ProgressTracker, Tracker
+from thinkrl.training.trackers import Tracker, find_tracker, open_tracker
 from thinkrl.training.trainer import Trainer
 from thinkrl.utils.allocator import bound_kernel_caches, keeping_freed_memory
 from thinkrl.utils.errors import refuse_hidden
 from thinkrl.utils.files import WriteError
-from thinkrl.utils.imports import require_extra
+from thinkrl.utils.imports import PYTHON_PREFIX
 from thinkrl.utils.logging import logger
 from thinkrl.utils.stopping import catching_signals
 
@@ -48,23 +54,28 @@ def run_training(
 ) -> TrainResult:
     """Do the work of `thinkrl.train`, which passes in the diagnostics."""
     config = _checked(config, resume)
+    callbacks = [
+        (entry.import_path.removeprefix(PYTHON_PREFIX), entry.build()) for entry in config.callbacks
+    ]
     job = Job.join(config)
     with job.leaving_cleanly(), ExitStack() as cleanup:
+        config = _with_length(config, resume, cleanup)
         config = _with_fixed_date(config, job, cleanup)
         run = cleanup.enter_context(RunFolder.claim(config, job.ranks, resume=resume))
-        trainer, save_model = _set_up(config, job, run, cleanup, resume)
+        trainer, save_model = _set_up(config, job, run, callbacks, cleanup, resume)
         with catching_signals(), shutting_down(run, write_report), ExitStack() as open_trackers:
             trackers = _open_trackers(run, config, diagnose, trainer.step, progress, open_trackers)
             try:
                 trainer.fit(trackers)
             except WriteError:
                 # The model is a third of a checkpoint, so it may still fit.
-                if trainer.step == config.train.steps:
+                if trainer.step == trainer.last_step:
                     with suppress(WriteError):
                         save_model()
                         logger.warning(f"The model was saved all the same, in {run.model_dir}.")
                 raise
             save_model()
+            trainer.finish(trackers)
         if (best := run.checkpoints.best) and best.step != trainer.step:
             path = run.checkpoints.path_of(best.step)
             logger.info(f"The best {best.metric}, {best.value:.3f}, was that of {path}.")
@@ -77,8 +88,25 @@ def _checked(config: Config, resume: bool) -> Config:
     if resume:
         config = with_earlier_defaults(config)
         config = with_saved_adapter(config, config.train.output_dir.expanduser())
-    for name in config.train.trackers:
-        require_extra(name, extra=name)
+    for entry in config.train.trackers:
+        find_tracker(entry)
+    return config
+
+
+def _with_length(config: Config, resume: bool, cleanup: ExitStack) -> Config:
+    if config.train.epochs is not None:
+        record = read_split(config.train.output_dir.expanduser()) if resume else None
+        config = cleanup.enter_context(with_steps(config, record))
+        config = with_earlier_defaults(config) if resume else config
+    train, patience = (
+        config.train,
+        config.train.early_stopping and config.train.early_stopping.patience,
+    )
+    if patience and train.eval_every and patience * train.eval_every >= train.steps:
+        logger.warning(
+            f"train.early_stopping cannot end this run early: it waits for {patience} evaluations, "
+            f"{train.eval_every} steps apart, in {train.steps} steps. Lower train.eval_every."
+        )
     return config
 
 
@@ -90,7 +118,12 @@ def _with_fixed_date(config: Config, job: Job, cleanup: ExitStack) -> Config:
 
 
 def _set_up(
-    config: Config, job: Job, run: RunFolder, cleanup: ExitStack, resume: bool
+    config: Config,
+    job: Job,
+    run: RunFolder,
+    callbacks: Sequence[tuple[str, Callback]],
+    cleanup: ExitStack,
+    resume: bool,
 ) -> tuple[Trainer, Callable[[], None]]:
     """Return a trainer at the step to start from, and the function that saves its final model."""
     model = open_paired(config.model, asked_by_run(config, job.strategy))
@@ -106,13 +139,18 @@ def _set_up(
     others = partial(run_fingerprints, config, model, source.splits)
     inputs |= job.ranks.on_main(others, "hashing the inputs")
     evaluation = evaluation_fingerprint(run.settings, inputs)
-    trainer = Trainer(algorithm, source, run, config.train, evaluation)
+    trained = getattr(algorithm.policy, "model", algorithm.policy)
+    state = RunState(
+        copy.deepcopy(run.settings), run.path, trained, model.tokenizer, job.ranks.is_main
+    )
+    watching = CallbackList(callbacks, state, job.ranks)
+    trainer = Trainer(algorithm, source, run, config.train, evaluation, watching)
     if resume:
         job.ranks.on_main(partial(name_changes, run.path, inputs), "comparing the inputs")
         trainer.restore()
     run.write_records(source.splits.record, inputs, supplied_template(model.tokenizer))
     base = inputs[WEIGHTS].get("base")
-    return trainer, partial(save_outputs, algorithm, run, config, model, base)
+    return trainer, lambda: save_outputs(algorithm, run, config, model, base, trainer.step)
 
 
 def _check_model(run: RunFolder, model: ModelSource) -> Fingerprints:
@@ -134,9 +172,10 @@ def _open_trackers(
 ) -> list[Tracker]:
     if not run.ranks.is_main:
         return []
-    openers = [partial(TRACKERS[name], run, step) for name in config.train.trackers]
     trackers: list[Tracker] = [diagnose(run.settings, run.read(METRICS))]
-    trackers += [cleanup.enter_context(closing(opener())) for opener in openers]
+    for entry in config.train.trackers:
+        own = open_tracker(entry, output_dir=run.path, config=run.settings, first_step=step)
+        trackers.append(cleanup.enter_context(closing(own)) if hasattr(own, "close") else own)
     if progress:
         trackers.append(cleanup.enter_context(closing(ProgressTracker(step, config.train.steps))))
     return trackers

@@ -23,7 +23,7 @@ def resumed_split(run: Path, model: ModelSource) -> SplitRecord:
     """Return the split that a resumed run keeps. Its folder must still hold its earlier config."""
     if (record := read_split(run)) is not None:
         return record
-    splits = _split_again(Config.from_mapping(read_config(run / CONFIG)), model)
+    splits = split_again(Config.from_mapping(read_config(run / CONFIG)), model)
     if splits.record.held_out_rows and not _matches_checkpoint(splits, run):
         logger.warning(
             f"{run} has no {SPLIT}, and data.train has changed since it began, so the rows that "
@@ -46,26 +46,29 @@ def split_of(run: Path) -> SplitRecord:
         if (run / MODEL).is_dir():
             # It has the same tokenizer, and the model that the run began with may be gone.
             settings = settings.model_copy(update={"name": str(run / MODEL), "from_scratch": None})
-        splits = _split_again(config, open_paired(settings, asked_by_run(config, "single")))
+        splits = split_again(config, open_paired(settings, asked_by_run(config, "single")))
         if not _matches_checkpoint(splits, run):
+            paths = ", ".join(source.path for source in config.data.train_sources)
             raise InputError(
-                f"{config.data.train.path} has changed since the run. Restore it, or name other "
-                "rows with --data."
+                f"{paths} has changed since the run. Restore it, or name other rows with --data."
             )
     return splits.record
 
 
-def _split_again(config: Config, model: ModelSource) -> Splits[Any]:
+def split_again(
+    config: Config, model: ModelSource, record: SplitRecord | None = None
+) -> Splits[Any]:
+    """Open a run's training rows as the run does, but without its rewards' checks."""
     renderer: Renderer[Any]
     if config.is_online:
         renderer = plain_rollout(config, model).renderer
     else:
         renderer = example_renderer(config, model)
     data = config.data
-    if data.eval is not None and data.eval.path != "auto":
+    if not data.is_eval_auto:
         # Those rows do not decide the split, and may have been moved.
         data = data.model_copy(update={"eval": None})
-    return open_splits(data, renderer, config.train.seed)
+    return open_splits(data, renderer, config.train.seed, record=record)
 
 
 def _matches_checkpoint(splits: Splits[Any], run: Path) -> bool:

@@ -3,16 +3,17 @@
 import inspect
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from pydantic import Field, PositiveInt, SerializeAsAny, field_validator, model_validator
-from pydantic_core import PydanticCustomError
 
 from thinkrl.algorithms.base import Algorithm
 from thinkrl.algorithms.config import AlgorithmConfig
 from thinkrl.algorithms.teachers.config import TeacherConfig
-from thinkrl.config.settings import Settings
+from thinkrl.config.settings import Settings, unknown_keys
 from thinkrl.config.train import TrainConfig
+from thinkrl.config.trl_names import trl_hint
 from thinkrl.data.config import DataConfig
 from thinkrl.engine.config import OptimizerChoice
 from thinkrl.models.config import ModelConfig
@@ -21,7 +22,8 @@ from thinkrl.registry import ALGORITHM_REGISTRY
 from thinkrl.rewards.config import AnyRewards, RewardConfig
 from thinkrl.rewards.steps.config import StepScorerConfig
 from thinkrl.rollouts.config import RolloutConfig
-from thinkrl.utils.errors import InputError
+from thinkrl.training.callbacks.config import Callbacks
+from thinkrl.utils.errors import InputError, suggest
 
 FORMAT_VERSION = 1
 
@@ -47,6 +49,8 @@ class Config(Settings):
     step_scorer: StepScorerConfig | None = None
     peft: PeftConfig | None = None
     train: TrainConfig = TrainConfig()
+    callbacks: Callbacks = Field(default=(), exclude_if=lambda own: not own)
+    """Code of your own that watches the run, and may end it."""
     library_versions: dict[str, str] = Field(default_factory=dict)
     """In a run folder, the versions that wrote it. It has no effect."""
 
@@ -62,12 +66,23 @@ class Config(Settings):
                 f"This config has format version {version}, and this release of ThinkRL reads "
                 f"up to {FORMAT_VERSION}. Upgrade ThinkRL."
             )
-        config = cls.parse(_with_vllm_defaults(values), find_key=_find_key)
-        algorithm = config.algorithm.for_run_of(config.train.steps)
-        config = config.model_copy(update={"algorithm": algorithm})
+        config = cls.parse(_with_vllm_defaults(values), find_key=partial(_find_key, values))
+        if config.train.epochs is None or "steps" in config.train.model_fields_set:
+            config = config.for_run_of(config.train.steps)
         if config.is_online and not config.has_rewards:
             return config.model_copy(update={"rewards": ()})
         return config
+
+    def for_run_of(self, num_steps: int) -> "Config":
+        """Return the config with this length, and with the defaults that follow from it.
+
+        :meta private:
+        """
+        train = self.train
+        train = train if train.steps == num_steps else train.model_copy(update={"steps": num_steps})
+        return self.model_copy(
+            update={"algorithm": self.algorithm.for_run_of(num_steps), "train": train}
+        )
 
     @property
     def has_rewards(self) -> bool:
@@ -104,19 +119,26 @@ class Config(Settings):
         if not isinstance(value, Mapping) or not isinstance(value.get("name"), str):
             raise ValueError(f"it needs a name, one of: {', '.join(ALGORITHM_REGISTRY)}.")
         config_class = find_algorithm(value["name"]).config_class
-        for key in value.keys() - config_class.model_fields.keys():
+        hints = {}
+        for key in (str(key) for key in value if key not in config_class.model_fields):
+            hints[key] = suggest(key, config_class.model_fields)
             if owners := _algorithms_with_key(key):
-                hint = (
+                hints[key] = (
                     f"It belongs to {', '.join(owners[:3])}, but not to {value['name']}. Remove it "
                     f"from the config, or reset the section with algorithm={value['name']}."
                 )
-                raise PydanticCustomError("unknown_key", "{hint}", {"key": key, "hint": hint})
+        if hints and config_class.model_config["extra"] == "forbid":
+            raise unknown_keys(hints)
         return config_class.model_validate(value)
 
     @model_validator(mode="after")
     def _check_sections(self) -> Self:
         if self.data.eval is None:
-            self.train.reject_unused("when data.eval is null", "keep_best")
+            self.train.reject_unused("when data.eval is null", "keep_best", "early_stopping")
+        if self.train.epochs is not None:
+            self._check_epochs()
+        if not self.has_rewards:
+            self.data.reject_unused("without rewards to tell what is solved", "curriculum")
         if self.peft is not None and self.peft.prefix_length:
             self._check_virtual_tokens(self.peft.method)
         if self.is_online:
@@ -126,6 +148,15 @@ class Config(Settings):
         self._check_reasoning()
         self._check_teacher()
         return self
+
+    def _check_epochs(self) -> None:
+        # A run stores the steps that its epochs came to.
+        if "steps" in self.train.model_fields_set and not self.library_versions:
+            raise ValueError("train.steps and train.epochs both set the run's length. Keep one.")
+        if self.data.streaming:
+            raise ValueError(
+                "train.epochs needs the number of rows, which a stream lacks. Set train.steps."
+            )
 
     def _check_teacher(self) -> None:
         algorithm, teacher, rollout = self.algorithm, self.teacher, self.rollout
@@ -235,7 +266,7 @@ def _with_vllm_defaults(values: Mapping[str, Any]) -> Mapping[str, Any]:
     rollout, algorithm = values.get("rollout"), values.get("algorithm")
     if not (isinstance(rollout, Mapping) and rollout.get("sampler") == "vllm"):
         return values
-    if RolloutConfig.parse(rollout, "rollout", _find_key).has_penalty:
+    if RolloutConfig.parse(rollout, "rollout", partial(_find_key, values)).has_penalty:
         return values
     algorithm = {"name": algorithm} if isinstance(algorithm, str) else algorithm
     if not (isinstance(algorithm, Mapping) and isinstance(algorithm.get("name"), str)):
@@ -253,15 +284,25 @@ def _algorithms_with_key(key: str) -> list[str]:
     return owners
 
 
-def _find_key(key: str) -> str | None:
-    """Return the dotted name of a key that exists, but in another section."""
+def _find_key(values: Mapping[str, Any], key: str) -> str | None:
+    """Say where a key goes that is one of TRL's, or that exists in another section."""
+    section, algorithm = values.get("algorithm"), AlgorithmConfig
+    with suppress(InputError):
+        name = (
+            section.get("name")
+            if isinstance(section, Mapping)
+            else getattr(section, "name", section)
+        )
+        algorithm = find_algorithm(str(name)).config_class
     sections: dict[str, type[Settings]] = {
-        "algorithm": AlgorithmConfig,
+        "algorithm": algorithm,
         "model": ModelConfig,
         "data": DataConfig,
         "rollout": RolloutConfig,
         "peft": PeftConfig,
         "train": TrainConfig,
     }
-    homes = [f"{name}.{key}" for name, section in sections.items() if key in section.model_fields]
-    return homes[0] if len(homes) == 1 else None
+    homes = [f"'{name}.{key}'" for name, own in sections.items() if key in own.model_fields]
+    if 0 < len(homes) <= 2 and key != "name":
+        return f"Did you mean {' or '.join(homes)}?"
+    return trl_hint(key, algorithm.model_fields)

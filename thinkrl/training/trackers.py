@@ -1,33 +1,28 @@
-"""Live views of a run's metrics: the progress bar, TensorBoard and Weights & Biases."""
+"""Where a run's metrics go, besides its log: TensorBoard, W&B, MLflow, or a user's own."""
 
+import inspect
+import json
 import math
 import os
+import re
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-
-from thinkrl.training.saving.run_folder import RunFolder
-from thinkrl.utils.logging import console
-from thinkrl.utils.stopping import is_stopping
-
-# The metrics that the progress display shows, where a run has them.
-_HEADLINES = {
-    "reward/mean": "reward",
-    "teacher_kl": "teacher KL",
-    "loss": "loss",
-    "eval/reward": "held-out reward",
-    "eval/teacher_kl": "held-out teacher KL",
-    "eval/loss": "held-out loss",
-    "eval/accuracy": "held-out accuracy",
-}
+from thinkrl.config.run_layout import MLFLOW_ID, WANDB_ID
+from thinkrl.registry import TRACKER_REGISTRY
+from thinkrl.utils.errors import InputError, blaming
+from thinkrl.utils.imports import construct, require_extra
 
 
 class Tracker(Protocol):
-    """Receives each step's metrics."""
+    """Receives each step's metrics, in the first process.
+
+    A class that `train.trackers` names is given those of these arguments that it takes: the run's
+    `output_dir`, its `config` as a dict, and the `first_step`, which is above 0 on a resume.
+    """
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         """Record one step. Step 0 has only the first evaluation."""
@@ -36,77 +31,43 @@ class Tracker(Protocol):
         """Flush and release."""
 
 
+def find_tracker(entry: Any) -> Any:
+    """Return the class or the object of an entry of `train.trackers`, if it can be used."""
+    with blaming("train.trackers"):
+        found = TRACKER_REGISTRY[entry] if isinstance(entry, str) else entry
+        if not callable(getattr(found, "log", None)):
+            raise InputError(f"{entry!r:.60} has no method log(step, metrics). Add one.")
+    if found in (TensorBoardTracker, WandbTracker, MLflowTracker):
+        require_extra(found.package, extra=found.package)
+    return found
+
+
+def open_tracker(entry: Any, **offered: Any) -> Any:
+    """Return the tracker of such an entry. A class gets those of `offered` that it takes."""
+    if not inspect.isclass(found := find_tracker(entry)):
+        return found
+    taken = inspect.signature(found).parameters
+    with blaming(f"train.trackers: {found.__name__}"):
+        return construct(found, {name: offered[name] for name in offered.keys() & taken})
+
+
 def log_to_all(trackers: Sequence[Tracker], step: int, metrics: Mapping[str, float]) -> None:
     """Give one step to each tracker."""
     for tracker in trackers:
         tracker.log(step, metrics)
 
 
-class ProgressTracker:
-    """A progress bar with the reward and the time left, or a line per step in a log file."""
-
-    def __init__(self, first_step: int, last_step: int, output: Console = console) -> None:
-        self._last_step = last_step
-        self._start = (first_step, time.monotonic())
-        self._latest: dict[str, float] = {}
-        self._console = output
-        self._bar = Progress(
-            TextColumn("step"),
-            MofNCompleteColumn(),
-            BarColumn(bar_width=16),
-            TextColumn("{task.description}", markup=False),
-            console=output,
-            disable=not output.is_terminal,
-            refresh_per_second=1,
-        )
-        self._task = self._bar.add_task("starting", total=last_step, completed=first_step)
-        self._bar.start()
-
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        # Ctrl-C also ends a `tee` that reads the output, and a broken pipe would prevent the save.
-        if is_stopping():
-            return
-        # A bar keeps the last evaluation in view. In a log, it would read as a new one each step.
-        if self._bar.disable:
-            self._latest.clear()
-        self._latest |= {key: metrics[key] for key in _HEADLINES if key in metrics}
-        # An on-policy loss is near 0 by construction, so it is shown only where nothing else is.
-        if self._latest.keys() & {"reward/mean", "teacher_kl"}:
-            self._latest.pop("loss", None)
-        parts = [
-            f"{label} {self._latest[k]:.3f}" for k, label in _HEADLINES.items() if k in self._latest
-        ]
-        first_step, started = self._start
-        if step == first_step:
-            self._start = (step, time.monotonic())
-        elif step < self._last_step:
-            left = (time.monotonic() - started) / (step - first_step) * (self._last_step - step)
-            parts.append(f"{format_duration(left)} left")
-        self._bar.update(self._task, completed=step, description="  ".join(parts), refresh=True)
-        if self._bar.disable:
-            self._console.print(f"step {step}/{self._last_step}  {'  '.join(parts)}")
-
-    def close(self) -> None:
-        if not self._bar.disable:
-            self._bar.stop()
-
-
-def format_duration(seconds: float) -> str:
-    """Write a duration as `4:05` or `1:04:05`."""
-    minutes, rest = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02d}:{rest:02d}" if hours else f"{minutes}:{rest:02d}"
-
-
 class TensorBoardTracker:
     """Writes event files to the run's `tensorboard/`."""
 
-    def __init__(self, run: RunFolder, first_step: int) -> None:
+    package = "tensorboard"
+
+    def __init__(self, output_dir: Path, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # Hides the steps that an interrupted run logged after its last checkpoint.
         purge_step = first_step + 1 if first_step else 0
-        self._writer = SummaryWriter(str(run.path / "tensorboard"), purge_step=purge_step)
+        self._writer = SummaryWriter(str(output_dir / "tensorboard"), purge_step=purge_step)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
@@ -120,19 +81,21 @@ class TensorBoardTracker:
 class WandbTracker:
     """Logs to Weights & Biases, which its own `WANDB_*` environment variables configure."""
 
-    def __init__(self, run: RunFolder, first_step: int) -> None:
+    package = "wandb"
+
+    def __init__(self, output_dir: Path, config: dict[str, Any]) -> None:
         import wandb
 
-        id_file = run.path / "wandb_run_id"
+        id_file = output_dir / WANDB_ID
         if not id_file.is_file():
             id_file.write_text(uuid.uuid4().hex)
         self._run = wandb.init(
             project=os.environ.get("WANDB_PROJECT", "thinkrl"),
-            name=os.environ.get("WANDB_NAME", run.path.name),
+            name=os.environ.get("WANDB_NAME", output_dir.name),
             id=id_file.read_text(),
             resume="allow",
-            dir=run.path,
-            config=run.settings,
+            dir=output_dir,
+            config=config,
         )
         # wandb drops a step lower than one it has seen, as a resumed run's can be.
         self._run.define_metric("*", step_metric="step")
@@ -144,7 +107,47 @@ class WandbTracker:
         self._run.finish()
 
 
-TRACKERS: dict[str, Callable[[RunFolder, int], Tracker]] = {
-    "tensorboard": TensorBoardTracker,
-    "wandb": WandbTracker,
-}
+class MLflowTracker:
+    """Logs to MLflow, which its own `MLFLOW_*` environment variables configure."""
+
+    package = "mlflow"
+
+    def __init__(self, output_dir: Path, config: dict[str, Any]) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        import mlflow
+        from mlflow.entities import Param
+
+        self._client = client = mlflow.MlflowClient()
+        if (id_file := output_dir / MLFLOW_ID).is_file():
+            self._id = id_file.read_text()
+            client.update_run(self._id, status="RUNNING")
+            return
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "thinkrl")
+        found = client.get_experiment_by_name(name)
+        experiment = found.experiment_id if found else client.create_experiment(name)
+        self._id = client.create_run(experiment, run_name=output_dir.name).info.run_id
+        id_file.write_text(self._id)
+        # Parameters cannot change, so a resume leaves them as they were.
+        params = [Param(_mlflow_name(key), text) for key, text in _flattened(config)]
+        client.log_batch(self._id, params=params)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        from mlflow.entities import Metric
+
+        now, finite = int(time.time() * 1000), (m for m in metrics.items() if math.isfinite(m[1]))
+        self._client.log_batch(self._id, [Metric(_mlflow_name(k), v, now, step) for k, v in finite])
+
+    def close(self) -> None:
+        self._client.set_terminated(self._id)
+
+
+def _mlflow_name(name: str) -> str:
+    return re.sub(r"[^\w./ -]", "_", name)[:250]
+
+
+def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _flattened(item, f"{key}.{name}".lstrip("."))
+    else:
+        yield key, (value if isinstance(value, str) else json.dumps(value))[:500]

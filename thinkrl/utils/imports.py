@@ -18,6 +18,8 @@ from pydantic import ValidationError
 from thinkrl.utils.errors import InputError, describe_exception, refuse_hidden, suggest
 from thinkrl.utils.seeding import derive_seed
 
+PYTHON_PREFIX = "python:"
+
 
 def require_extra(module: str, extra: str) -> None:
     """Check that an optional dependency is installed, or say how to install it."""
@@ -30,6 +32,20 @@ def require_extra(module: str, extra: str) -> None:
         )
 
 
+def passed_from_python(label: str) -> str:
+    """Return what a stored config has in place of an object that cannot be stored."""
+    return f"{PYTHON_PREFIX}{label}"
+
+
+def pass_again(what: str) -> InputError:
+    """Return the error for such an object, when the config is read again."""
+    return InputError(
+        f"{what} came from the script or notebook that started the run, so the run folder does not "
+        "hold it. Pass it again from Python, as in thinkrl.train(resume=RUN, overrides={KEY: "
+        "OBJECT}), or override its key with a file."
+    )
+
+
 def import_object(path: str) -> Any:
     """Import `file.py:name` or `package.module:name`.
 
@@ -39,6 +55,9 @@ def import_object(path: str) -> Any:
     location, _, name = path.rpartition(":")
     if not location or not name:
         raise InputError(f"'{path}' is not an import path. Write it as FILE.py:NAME.")
+    is_gone = location == "__main__" and not hasattr(sys.modules["__main__"], name)
+    if path.startswith(PYTHON_PREFIX) or is_gone or "<" in name:
+        raise pass_again(f"'{name}'")
     module = _import_file(Path(location)) if location.endswith(".py") else _import_module(location)
     if not hasattr(module, name):
         public = [key for key, value in vars(module).items() if callable(value) and key[0] != "_"]

@@ -15,10 +15,12 @@ from thinkrl.utils.jsonl import (
     append_jsonl,
     encode_line,
     parse_line,
+    read_jsonl,
     truncate_jsonl,
     whole_lines,
 )
 from thinkrl.utils.logging import logger
+from thinkrl.utils.row_files import encode_rows, is_json_lines
 
 FORMAT_VERSION = 1
 LOCK = ".lock"
@@ -135,7 +137,12 @@ class PartialRows:
         self.count += len(rows)
 
     def finish(self) -> None:
-        """Give the rows the output's name."""
+        """Give the rows the output's name, and its format."""
+        if not is_json_lines(self._out):
+            with self.finishing() as write:
+                for row in filter(None, read_jsonl(self.path)):
+                    write(row)
+            return
         with explaining_writes(self._out):
             flush_to_disk(self.path)
             self.path.replace(self._out)
@@ -147,8 +154,12 @@ class PartialRows:
         with ExitStack() as cleanup:
             with explaining_writes(self._out):
                 file = cleanup.enter_context(atomic_file(self._out))
-            yield explaining_writes(self._out)(lambda row: file.write(encode_line(row)))
+            held: list[Mapping[str, Any]] = []
+            is_streamed = is_json_lines(self._out)
+            write_line = explaining_writes(self._out)(lambda row: file.write(encode_line(row)))
+            yield write_line if is_streamed else held.append
             with explaining_writes(self._out):
+                file.write(b"" if is_streamed else encode_rows(held, self._out))
                 cleanup.close()
         self.path.unlink(missing_ok=True)
         self.progress.unlink(missing_ok=True)

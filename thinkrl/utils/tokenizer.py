@@ -23,7 +23,7 @@ PLAIN_CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 _MARKER = "END OF THE TEXT"
-_USERS_TOKENS, _HAS_GROWN = "thinkrl_special_tokens", "_thinkrl_has_grown"
+_USERS_TOKENS, _NEW_IDS = "thinkrl_special_tokens", "_thinkrl_new_ids"
 _QUESTION = {"role": "user", "content": "Hello"}
 _TEMPLATE_FAULTS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
 _needing_parts: dict[str, bool] = {}
@@ -59,7 +59,7 @@ def load_tokenizer(
         size, own = len(tokenizer), {*users_tokens(tokenizer), *special_tokens}
         tokenizer.add_tokens(list(special_tokens), special_tokens=True)
         tokenizer.init_kwargs[_USERS_TOKENS] = sorted(own)
-        vars(tokenizer)[_HAS_GROWN] = len(tokenizer) > size
+        vars(tokenizer)[_NEW_IDS] = range(size, len(tokenizer))
     if tokenizer.pad_token is None:
         # Masks come from lengths, so the pad token can safely be one that also means something.
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
@@ -74,9 +74,9 @@ def users_tokens(tokenizer: PreTrainedTokenizerBase) -> Sequence[str]:
     return tokens
 
 
-def has_new_tokens(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """Whether `load_tokenizer` has added a token that the model has never seen."""
-    return bool(vars(tokenizer).get(_HAS_GROWN))
+def new_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """Return the tokens that `load_tokenizer` has added, and that the model has never seen."""
+    return list(vars(tokenizer).get(_NEW_IDS, ()))
 
 
 def _as_published(

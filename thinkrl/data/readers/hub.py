@@ -45,6 +45,14 @@ def read_dataset(
     return numbered(_rows_of(_with_image_files(loaded), name), name)
 
 
+def rows_of_object(rows: Any, name: str) -> Iterator[Mapping[str, Any]]:
+    """Yield the rows of a `datasets` set, or of any iterable of dicts."""
+    for row in _rows_of(rows, name) if hasattr(rows, "iter") else rows:
+        if not isinstance(row, Mapping):
+            raise InputError(f"{name}: a row is a dict of columns, but one is {row!r:.60}.")
+        yield row
+
+
 @contextmanager
 def _loading(source: DataSource, key: str) -> Iterator[None]:
     try:

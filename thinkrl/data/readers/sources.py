@@ -1,22 +1,26 @@
 """Reading rows from files, folders, the hub and built-in tasks."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from thinkrl.config.settings import dotted
-from thinkrl.data.config import BUILTIN_PREFIX, DataSource
+from thinkrl.data.config import BUILTIN_PREFIX, SOURCE_COLUMN, DataSource
 from thinkrl.data.readers.bounds import check_row
 from thinkrl.data.readers.files import FORMATS, format_of, numbered, read_file
-from thinkrl.data.readers.hub import read_dataset
+from thinkrl.data.readers.hub import read_dataset, rows_of_object
 from thinkrl.data.readers.layouts import standardised
 from thinkrl.data.records import Row
 from thinkrl.registry import TASK_REGISTRY
-from thinkrl.utils.errors import InputError, nearest
+from thinkrl.utils.errors import InputError, nearest, suggest
+from thinkrl.utils.imports import PYTHON_PREFIX, pass_again
 
 Role = Literal["train", "eval"]
+
+STREAMS: dict[str, Iterable[Any]] = {}
+"""The streams that have been passed from Python, by the path that stands for each."""
 
 
 def read_rows(
@@ -54,7 +58,7 @@ def read_rows(
                 raise read
             check_row(read)
             row = Row(read.columns, read.place, folder)
-            row = row if as_saved else standardised(row)
+            row = row if as_saved else with_own_columns(row, source)
         except InputError as error:
             if on_broken is None:
                 raise
@@ -65,6 +69,24 @@ def read_rows(
         raise InputError(f"{source.path} has no rows. Check {key}.")
 
 
+def read_sources(sources: Iterable[DataSource], role: Role, **options: Any) -> Iterator[Row]:
+    """Yield the rows of one source after the other. The options are those of `read_rows`."""
+    return (row for source in sources for row in read_rows(source, role, **options))
+
+
+def with_own_columns(row: Row, source: DataSource) -> Row:
+    """Return a row as it was saved with the usual columns, and those of its source."""
+    row, added = standardised(row), {SOURCE_COLUMN: source.name} if source.name else {}
+    for expected, actual in source.columns.items():
+        if actual not in row.columns:
+            raise InputError(
+                f"{row.place}: the source's columns.{expected} names '{actual}', but there is no "
+                f"such column. {suggest(actual, row.columns)}"
+            )
+        added[expected] = row.columns[actual]
+    return row._replace(columns={**row.columns, **added}) if added else row
+
+
 def _folder_of(source: DataSource) -> Path | None:
     path = Path(source.path).expanduser()
     if source.path.startswith(BUILTIN_PREFIX) or not path.exists():
@@ -73,6 +95,10 @@ def _folder_of(source: DataSource) -> Path | None:
 
 
 def _open(source: DataSource, role: Role, key: str, streaming: bool) -> Iterator[Row | InputError]:
+    if source.path.startswith(PYTHON_PREFIX):
+        if source.path not in STREAMS:
+            raise pass_again(f"{key} is a stream, which")
+        return numbered(rows_of_object(STREAMS[source.path], key), key)
     if source.path.startswith(BUILTIN_PREFIX):
         if source.subset or source.split not in (None, "train", "eval"):
             raise InputError(f"{key}: a built-in task has only the splits train and eval.")

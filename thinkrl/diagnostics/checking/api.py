@@ -10,10 +10,11 @@ from thinkrl.diagnostics.checking.result import Item, without_warnings
 from thinkrl.engine.ranks import ALONE
 from thinkrl.models.compatibility import check_pairing, open_paired
 from thinkrl.training.compatibility import asked_by_run
+from thinkrl.training.epochs import with_steps
 from thinkrl.training.job import Job
 from thinkrl.training.schema import Config
+from thinkrl.training.trackers import find_tracker
 from thinkrl.utils.errors import ThinkRLError
-from thinkrl.utils.imports import require_extra
 from thinkrl.utils.text_files import warn_once
 
 _DIAGNOSES = {
@@ -37,8 +38,10 @@ def rehearse(config: Config) -> Iterator[Item]:
 
 def _items(config: Config) -> Iterator[Item]:
     try:
-        for name in config.train.trackers:
-            require_extra(name, extra=name)
+        for entry in config.train.trackers:
+            find_tracker(entry)
+        for callback in config.callbacks:
+            callback.build()
         is_launched = "WORLD_SIZE" in os.environ
         job = Job.join(config) if is_launched else Job(ALONE, "single")
         if not is_launched and config.train.strategy != "auto":
@@ -55,6 +58,7 @@ def _items(config: Config) -> Iterator[Item]:
             if audit.stops_the_run:
                 yield Item("model", "skipped", "It is not loaded until the data can be used.")
                 return
+            config = cleanup.enter_context(with_steps(config))
             yield from DryRun(config, model, job, audit, cleanup).items()
     except ThinkRLError as error:
         yield Item("run", "fault", str(error))

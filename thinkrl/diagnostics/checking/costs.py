@@ -14,8 +14,8 @@ from thinkrl.algorithms.base import Algorithm
 from thinkrl.config.run_layout import CONFIG, METRICS, MODEL
 from thinkrl.diagnostics.checking.result import Item, verdict
 from thinkrl.diagnostics.disk import run_folder_bytes
+from thinkrl.training.progress import format_duration
 from thinkrl.training.schema import Config
-from thinkrl.training.trackers import format_duration
 from thinkrl.utils.accelerator import accelerator_of
 
 _TIGHT = 0.9

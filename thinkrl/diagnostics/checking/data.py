@@ -4,14 +4,16 @@ import copy
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from thinkrl.data.column_use import describe_columns
+from thinkrl.data.config import DataSource
 from thinkrl.data.readers.sources import Role, read_rows
 from thinkrl.data.records import Example, Row, Task, Trace, answered
 from thinkrl.data.rendering import DroppedRowError, Renderer
-from thinkrl.data.splits import eval_source_of, num_to_hold_out
+from thinkrl.data.splits import num_to_hold_out
 from thinkrl.diagnostics.checking.result import Item, Status
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.rewards.base import Failure, Reward
@@ -46,7 +48,7 @@ class DataAudit:
 
     def __init__(self, config: Config, model: ModelSource) -> None:
         self.num_rows: Counter[Role] = Counter()
-        self.longest = 0
+        self.longest = self._num_split_off = 0
         self.without_reference: set[str] = set()
         self._config = config
         self._counts: Counter[str] = Counter()
@@ -66,9 +68,7 @@ class DataAudit:
     @property
     def num_held_out(self) -> int:
         """The rows of one evaluation."""
-        if self._is_split:
-            return num_to_hold_out(self._config.data, self.num_rows["train"])
-        return self.num_rows["eval"]
+        return self._num_split_off + self.num_rows["eval"]
 
     @property
     def stops_the_run(self) -> bool:
@@ -102,7 +102,7 @@ class DataAudit:
     def _is_split(self) -> bool:
         """Whether the held-out rows are taken from those of `data.train`."""
         data = self._config.data
-        return data.eval is not None and eval_source_of(data) is None
+        return all(map(data.is_split, data.train_sources))
 
     def _status(self, kind: str) -> Status:
         # An environment may make another problem of the same prompt, from the other columns.
@@ -123,7 +123,7 @@ class DataAudit:
         config = self._config
         rewards = WeightedRewards(config.rewards, num_steps=config.train.steps)
         cleanup.callback(rewards.close)
-        rollouts, check_for_rollouts = run_rollouts(config, model, cleanup)
+        rollouts, check_for_rollouts, train_check = run_rollouts(config, model, cleanup)
 
         def check(task: Task) -> None:
             rewards.check(task)
@@ -136,33 +136,46 @@ class DataAudit:
                 self._note("no gold", f"{task.row.place}: {failure.reason}.")
                 self.without_reference.add(task.row.place)
 
-        self._read(rollouts.evaluate.renderer, check)
+        self._read(rollouts.evaluate.renderer, check, train_check)
 
-    def _read(self, renderer: Renderer[Any], check: Callable[[Any], None]) -> None:
+    def _read(
+        self,
+        renderer: Renderer[Any],
+        check: Callable[[Any], None],
+        train_check: Callable[[Any], None] = lambda item: None,
+    ) -> None:
         data = self._config.data
         self._columns = describe_columns(data, renderer)
-        rows = islice(self._rows("train"), self._stream_length() if data.streaming else None)
-        for row, item in self._usable(rows, renderer, check):
-            identity = derive_seed(renderer.identity(row))
-            self._trained_on.add(identity)
-            content = hash((identity, *_sequences(item)))
-            if content in self._contents:
-                self._note("duplicates", row.place)
-            self._contents.add(content)
-            self.num_rows["train"] += 1
-        for row, _ in islice(self._usable(self._rows("eval"), renderer, check), data.eval_rows):
-            if derive_seed(renderer.identity(row)) in self._trained_on:
-                self._note("shared", row.place)
-            self.num_rows["eval"] += 1
 
-    def _rows(self, role: Role) -> Iterator[Row]:
-        data = self._config.data
-        source = data.train if role == "train" else eval_source_of(data)
-        if source is None:
-            return iter(())
-        return read_rows(
-            source, role, streaming=data.streaming, on_broken=lambda e: self._note("bad rows", e)
-        )
+        def check_both(item: Any) -> None:
+            check(item)
+            train_check(item)
+
+        for source in data.train_sources:
+            rows = islice(
+                self._rows(source, "train"), self._stream_length() if data.streaming else None
+            )
+            before = self.num_rows["train"]
+            for row, item in self._usable(rows, renderer, check_both):
+                identity = derive_seed(renderer.identity(row))
+                self._trained_on.add(identity)
+                content = hash((identity, *_sequences(item)))
+                if content in self._contents:
+                    self._note("duplicates", row.place)
+                self._contents.add(content)
+                self.num_rows["train"] += 1
+            if data.is_split(source):
+                self._num_split_off += num_to_hold_out(data, self.num_rows["train"] - before)
+        for source in data.eval_sources:
+            usable = self._usable(self._rows(source, "eval"), renderer, check)
+            for row, _ in islice(usable, data.eval_rows):
+                if derive_seed(renderer.identity(row)) in self._trained_on:
+                    self._note("shared", row.place)
+                self.num_rows["eval"] += 1
+
+    def _rows(self, source: DataSource, role: Role) -> Iterator[Row]:
+        note = partial(self._note, "bad rows")
+        return read_rows(source, role, streaming=self._config.data.streaming, on_broken=note)
 
     def _stream_length(self) -> int:
         """A stream may be endless. Dynamic sampling can take more than this."""

@@ -71,6 +71,8 @@ def _what_takes_memory(config: Config) -> dict[str, Any]:
     """Return the config as JSON, without the data, and without code that only this process has."""
     values = config.model_dump(mode="json", include=_SECTIONS, exclude_unset=True, fallback=repr)
     values["algorithm"]["name"] = _importable_name(config.algorithm.name)
+    for key in ("trackers", "epochs"):
+        values.get("train", {}).pop(key, None)
     values["data"] = {"eval": None} if config.data.eval is None else {}
     for key in ("environment", "agent", "method", "max_turns", "deterministic"):
         values.get("rollout", {}).pop(key, None)

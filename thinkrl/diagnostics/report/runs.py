@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from thinkrl.config.files import read_config
-from thinkrl.config.run_layout import CONFIG, LOGS, METRICS
+from thinkrl.config.run_layout import CONFIG, LOGS, METRICS, MODEL
 from thinkrl.diagnostics.diagnosis import Diagnosis
 from thinkrl.diagnostics.report.gain import Scores, held_out_gain, oriented, paired_change
 from thinkrl.diagnostics.report.history import History
@@ -64,6 +64,7 @@ def _describe(folder: Path, num_runs: int) -> tuple[dict[str, Any], Any, Scores]
     settings = fit([list(pair) for pair in _flatten(hide_secrets(config))], _SETTINGS // num_runs)
     run: dict[str, Any] = {
         "last_step": history.last_step,
+        "has_model": (folder / MODEL).is_dir(),
         "gain": gain,
         "findings": [
             {"name": found.name, "step": found.step, "message": fit(found.message, 2000)}

@@ -33,7 +33,7 @@ def weights_fingerprint(folder: Path | None) -> str | None:
     if folder is None:
         return None
     try:
-        headers = {path: _read_header(path) for path in _weight_files(folder)}
+        headers = {path: _read_header(path) for path in weight_files(folder)}
         spans = [e["data_offsets"] for _, tensors in headers.values() for e in tensors.values()]
         sizes = [stop - start for start, stop in spans]
         budget = READ_BUDGET if sum(sizes) <= READ_BUDGET else READ_BUDGET // len(sizes)
@@ -49,7 +49,8 @@ def weights_fingerprint(folder: Path | None) -> str | None:
     return digest_of(sorted(digests)) if digests else None
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
+    """Return the safetensors files of a saved model or adapter."""
     for name in _WEIGHTS:
         if (folder / name).is_file():
             return [folder / name]

@@ -113,6 +113,9 @@ def _read_new(settings: ModelConfig, key: str) -> ModelInfo:
 
 
 def _tokenizer(location: str, settings: ModelConfig) -> PreTrainedTokenizerBase:
+    if settings.tokenizer is not None:
+        own = settings.model_copy(update={"tokenizer": None, "revision": None})
+        return _tokenizer(os.path.expanduser(settings.tokenizer), own)
     if location == scratch.CHARACTERS:
         with TemporaryDirectory() as folder:
             scratch.character_tokenizer().save_pretrained(folder)

@@ -113,9 +113,7 @@ def _cache_of(out: Path) -> Path:
 def _read(data: str | Path | Mapping[str, Any], out: Path) -> list[Row]:
     tables.check_output(out)
     source = dict(data) if isinstance(data, Mapping) else {"path": data}
-    rows = list(read_rows(DataSource.parse(source, "--data"), "train", key="--data"))
-    tables.check_output(out, rows)
-    return rows
+    return list(read_rows(DataSource.parse(source, "--data"), "train", key="--data"))
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The rows that the judging commands read, and the files that they write."""
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,14 +7,12 @@ from typing import Any
 
 from thinkrl.data.columns import PROMPT_COLUMNS, check_text_or_messages, prompt_in
 from thinkrl.data.readers.layouts import without_aliases
-from thinkrl.data.records import Row
 from thinkrl.rewards.judging.base import Text, read_column
-from thinkrl.utils.errors import InputError, first_line
+from thinkrl.utils.errors import InputError
 from thinkrl.utils.files import flush_to_disk, make_folders_above
+from thinkrl.utils.row_files import check_format, encode_rows
 
 Record = dict[str, Any]
-
-_FORMATS = (".parquet", ".json", ".jsonl")
 
 
 def read_prompt(columns: Mapping[str, Any], name: str | None) -> Text:
@@ -42,29 +39,19 @@ def read_completion(columns: Mapping[str, Any], name: str) -> Text:
     return check_text_or_messages(completion, name)
 
 
-def check_output(path: Path, rows: Sequence[Row] = ()) -> None:
+def check_output(path: Path) -> None:
     """Refuse an output that exists or could not be written, before any call is paid for."""
-    if path.suffix.lower() not in _FORMATS:
-        raise InputError(f"--out: {path} must end in one of {', '.join(_FORMATS)}.")
+    check_format(path)
     if os.path.lexists(path):
         raise InputError(f"--out: {path} exists, and is never overwritten. Choose another name.")
     make_folders_above(path)
     if not os.access(path.parent, os.W_OK):
         raise InputError(f"--out: {path.parent} must be a folder that you can write to.")
-    if rows and path.suffix.lower() == ".parquet":
-        _as_parquet([row.columns for row in rows])
 
 
 def write_output(path: Path, records: Sequence[Record]) -> None:
     """Write a new file, whole or not at all, in the format that its name ends in."""
-    records = [without_aliases(record) for record in records]
-    if path.suffix.lower() == ".parquet":
-        content = _as_parquet(records)
-    else:
-        lines = [json.dumps(record, default=str) for record in records]
-        is_array = path.suffix.lower() == ".json"
-        content = ("[\n" + ",\n".join(lines) + "\n]" if is_array else "\n".join(lines)).encode()
-        content += b"\n"
+    content = encode_rows([without_aliases(record) for record in records], path)
     staging = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         staging.write_bytes(content)
@@ -74,19 +61,3 @@ def write_output(path: Path, records: Sequence[Record]) -> None:
         staging.rename(path)
     finally:
         staging.unlink(missing_ok=True)
-
-
-def _as_parquet(records: Sequence[Mapping[str, Any]]) -> bytes:
-    import pyarrow
-    import pyarrow.parquet
-
-    names = dict.fromkeys(name for record in records for name in record)
-    sink = pyarrow.BufferOutputStream()
-    try:
-        table = pyarrow.table({name: [record.get(name) for record in records] for name in names})
-        pyarrow.parquet.write_table(table, sink)
-    except (pyarrow.ArrowException, OverflowError, UnicodeError) as error:
-        raise InputError(
-            f"--out: Parquet cannot hold these rows ({first_line(error)}). Write .jsonl instead."
-        ) from error
-    return bytes(sink.getvalue())

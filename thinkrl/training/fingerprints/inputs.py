@@ -136,8 +136,10 @@ def _components(config: Config) -> Iterator[tuple[str, Mapping[str, Any], Any, M
     yield "algorithm", ALGORITHM_REGISTRY, config.algorithm.name, dict(config.algorithm)
     if config.optimizer.name not in BUILT_IN_OPTIMIZERS:
         yield "optimizer", {}, config.optimizer.name, {}
-    if config.data.train.path.startswith(BUILTIN_PREFIX):
-        yield "data.train", TASK_REGISTRY, config.data.train.path.removeprefix(BUILTIN_PREFIX), {}
+    for source in config.data.train_sources:
+        if source.path.startswith(BUILTIN_PREFIX):
+            key = f"data.train ({source.name})" if source.name else "data.train"
+            yield key, TASK_REGISTRY, source.path.removeprefix(BUILTIN_PREFIX), {}
     if not config.is_online:
         return
     for index, reward in enumerate(config.rewards):

@@ -21,15 +21,16 @@ def data_fingerprints(
     splits: Splits[Any], config: DataConfig, *, takes_images: bool
 ) -> dict[str, dict[str, str]]:
     """Return the hashes of the training rows and of the held-out ones."""
-    rows = splits.train.rows
-    if not isinstance(rows, Sequence):
-        rows = list(islice(rows, _MOST_STREAMED_ROWS))
-    train = _of_rows(rows, takes_images)
-    if config.streaming and (path := Path(config.train.path).expanduser()).exists():
-        files = sorted(filter(Path.is_file, [path, *path.rglob("*")]))
-        train["files"] = _digest_of_files(files)
-    held_out = _of_rows([item.row for item in splits.eval], takes_images)
-    return {"data.train": train, "data.eval": held_out}
+    prints = {}
+    for source, loader in zip(config.train_sources, splits.train.parts.values(), strict=True):
+        rows = loader.rows
+        if not isinstance(rows, Sequence):
+            rows = list(islice(rows, _MOST_STREAMED_ROWS))
+        own = _of_rows(rows, takes_images)
+        if config.streaming and (path := Path(source.path).expanduser()).exists():
+            own["files"] = _digest_of_files(sorted(filter(Path.is_file, [path, *path.rglob("*")])))
+        prints[f"data.train ({source.name})" if source.name else "data.train"] = own
+    return prints | {"data.eval": _of_rows([item.row for item in splits.eval], takes_images)}
 
 
 def _of_rows(rows: Sequence[Row], takes_images: bool) -> dict[str, str]:

@@ -29,7 +29,7 @@ from thinkrl.utils.logging import logger
 
 _BEST_FILE = "best.json"
 # The first of these that a run has ranks its checkpoints, by the value times the sign.
-_SIGNS = {"eval/reward": 1, "eval/teacher_kl": -1, "eval/loss": -1}
+SIGNS = {"eval/reward": 1, "eval/teacher_kl": -1, "eval/loss": -1}
 _PHASE = "writing a checkpoint"
 
 
@@ -74,10 +74,10 @@ class Checkpoints:
 
     def rate(self, step: int, metrics: Mapping[str, float]) -> bool:
         """Return whether a step did better on held-out data than any before. If so, save it."""
-        metric = next((name for name in _SIGNS if name in metrics), None)
+        metric = next((name for name in SIGNS if name in metrics), None)
         if metric is None or not math.isfinite(metrics[metric]):
             return False
-        if self.best is not None and _SIGNS[metric] * (metrics[metric] - self.best.value) <= 0:
+        if self.best is not None and SIGNS[metric] * (metrics[metric] - self.best.value) <= 0:
             return False
         self.best = Best(step, metric, metrics[metric])
         return True

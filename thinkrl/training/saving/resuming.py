@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from thinkrl.config.run_layout import CHECKPOINTS, CONFIG, LOGS, WANDB_ID
+from thinkrl.config.run_layout import CHECKPOINTS, CONFIG, LOGS, MLFLOW_ID, WANDB_ID
 from thinkrl.config.runs import checkpoint_value, stored_config
 from thinkrl.config.stored import is_folder
 from thinkrl.config.yaml_text import parse_yaml
@@ -94,16 +94,15 @@ def check_changes(folder: Path, settings: Mapping[str, Any]) -> None:
 
 
 def detach_from_original(folder: Path) -> None:
-    """See that a copy of a run writes neither to the original's logs nor to its W&B run."""
+    """See that a copy of a run writes neither to the original's logs nor to its trackers' runs."""
     for log in (folder / name for name in LOGS):
         if log.is_file() and (log.is_symlink() or log.stat().st_nlink > 1):
             shutil.copyfile(log, log.with_name(f".{log.name}.copy")).replace(log)
-    if not (folder / WANDB_ID).is_file():
-        return
     written = parse_yaml((folder / CONFIG).read_text(encoding="utf-8"), str(folder / CONFIG))
     original = written.get("train", {}).get("output_dir", folder)
-    if not is_folder(original, folder) and (Path(original).expanduser() / WANDB_ID).is_file():
-        (folder / WANDB_ID).unlink()
+    for name in () if is_folder(original, folder) else (WANDB_ID, MLFLOW_ID):
+        if (Path(original).expanduser() / name).is_file():
+            (folder / name).unlink(missing_ok=True)
 
 
 def _own_config(folder: Path) -> dict[str, Any]:

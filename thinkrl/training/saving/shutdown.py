@@ -28,11 +28,16 @@ WriteReport = Callable[[Sequence[Path], Path], object]
 
 
 def save_outputs(
-    algorithm: Algorithm[Any], run: RunFolder, config: Config, model: ModelSource, base: str | None
+    algorithm: Algorithm[Any],
+    run: RunFolder,
+    config: Config,
+    model: ModelSource,
+    base: str | None,
+    step: int,
 ) -> None:
     """Write the final weights. `model/` comes last, as it marks a run as finished."""
     outputs = {k: v for k, v in algorithm.outputs().items() if k not in run.finished_outputs}
-    run.set_aside(outputs, config.train.steps)
+    run.set_aside(outputs, step)
     for name in sorted(outputs, key=lambda name: name == run.model_dir.name):
         write = partial(_write_output, config=config, model=model, base=base)
         output, engine = outputs[name], algorithm.engine

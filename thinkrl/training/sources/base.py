@@ -37,6 +37,10 @@ class BatchSource(ABC):
     def evaluate(self, step: int) -> StepLog:
         """Measure the policy after `step` steps. Without held-out data there are no metrics."""
 
+    def epochs(self) -> dict[str, float]:
+        """Return the `epoch` that has been trained up to, and that of each source of a mix."""
+        return self.splits.train.epochs_at(self.splits.train.state_dict())
+
     def settle(self) -> None:  # noqa: B027
         """Wait for any work in the background, so that a checkpoint can hold its results."""
 

@@ -24,6 +24,7 @@ from thinkrl.rollouts.stored_episodes import restore_groups, store_groups
 from thinkrl.rollouts.teacher_hints import TeacherHints
 from thinkrl.sampling.sampler import SamplingParams
 from thinkrl.training.sources.base import BatchSource, StepLog
+from thinkrl.training.sources.curriculum import MAX_SKIPS_PER_PROMPT, Curriculum
 from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.seeding import derive_seed
@@ -43,9 +44,13 @@ class Rollouts(NamedTuple):
 
 
 class _Round(NamedTuple):
-    """A step's prompts, with their episodes if those were started ahead or restored."""
+    """A step's prompts, with their episodes if those were started ahead or restored.
 
-    loader_state: dict[str, int]
+    `skipped` has the places, among the rows that were drawn, of those that were passed over.
+    """
+
+    loader_state: dict[str, Any]
+    skipped: list[int]
     request: RolloutRequest
     fingerprint: int
     started: Future[Groups] | None
@@ -57,7 +62,8 @@ class _Round(NamedTuple):
                 return None
             return store_groups(future.result(), self.request.tasks)
 
-        return {"loader": self.loader_state, "fingerprint": self.fingerprint, "groups": groups}
+        state = {"loader": self.loader_state, "fingerprint": self.fingerprint, "groups": groups}
+        return state | ({"skipped": self.skipped} if self.skipped else {})
 
 
 class RolloutSource(BatchSource):
@@ -74,6 +80,7 @@ class RolloutSource(BatchSource):
         config: The `rollout` section.
         train: The `train` section.
         algorithm: Says which groups to keep or to try again, and measures a run without rewards.
+        curriculum: What passes over solved prompts, if anything does.
     """
 
     def __init__(
@@ -85,11 +92,12 @@ class RolloutSource(BatchSource):
         config: RolloutConfig,
         train: TrainConfig,
         algorithm: Algorithm[Any],
+        curriculum: Curriculum | None = None,
     ) -> None:
         super().__init__(tasks, algorithm.engine.ranks)
         self._rollouts, self._runner, self._rewards = rollouts, runner, rewards
         self._config, self._train = config, train
-        self._algorithm = algorithm
+        self._algorithm, self._curriculum = algorithm, curriculum
         self._ahead: deque[_Round] = deque()
         self._restored: list[Mapping[str, Any]] = []
         self._warn = WarnOnce()
@@ -114,13 +122,16 @@ class RolloutSource(BatchSource):
         else:
             self._give_up(len(kept), len(groups))
         kept, metrics = kept[:wanted], summarise_rollouts(groups)
+        if self._curriculum is not None:
+            self._curriculum.add(groups)
+            metrics["data/solved"] = self._curriculum.num_solved
         if self._rollouts.hinted is not None:
             with clock("time/sample"):
                 again = self._try_again(self._rollouts.hinted, kept, step)
             kept = [again.get(index, group) for index, group in enumerate(kept)]
             groups += again.values()
             metrics["rollout/second_tries"] = len(again) / len(kept)
-        metrics |= clock.seconds | self._runner.sync_metrics
+        metrics |= clock.seconds | self._runner.sync_metrics | self.epochs()
         metrics |= {"rollout/groups": len(groups), "data/dropped": self.splits.train.num_dropped}
         if config.max_staleness:
             versions = (t.policy_version or 0 for group in groups for e in group for t in e.traces)
@@ -146,6 +157,11 @@ class RolloutSource(BatchSource):
             metrics = self._evaluate_samples(step).metrics | metrics
         return StepLog(metrics, groups)
 
+    def epochs(self) -> dict[str, float]:
+        """Rows that are being sampled ahead do not count yet."""
+        ahead = [*(own.loader_state for own in self._ahead), *(s["loader"] for s in self._restored)]
+        return self.splits.train.epochs_at(ahead[0]) if ahead else super().epochs()
+
     def settle(self) -> None:
         self._runner.settle()
 
@@ -155,12 +171,15 @@ class RolloutSource(BatchSource):
         return super().state_dict() | {
             "rewards": self._rewards.state_dict(),
             "ahead": {str(index): state for index, state in enumerate(ahead)},
+            **({"curriculum": self._curriculum.state_dict()} if self._curriculum else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._rewards.load_state_dict(state["rewards"])
         self._restored = list(state["ahead"].values())
+        if self._curriculum is not None:
+            self._curriculum.load_state_dict(state.get("curriculum", ()))
 
     def _collate(self, groups: Groups) -> Batch:
         is_truncated = self._algorithm.config.scores_as_sampled
@@ -191,7 +210,7 @@ class RolloutSource(BatchSource):
         kls = [kl / length if length else None for kl, length in totals.tolist()]
         pairs = zip(episodes, kls, strict=True)
         noted = [[replace(e, notes={**e.notes, "teacher_kl": kl})] for e, kl in pairs]
-        return StepLog(metrics | summarise_teacher_kl(kls), noted)
+        return StepLog(metrics | summarise_teacher_kl([group[0] for group in noted]), noted)
 
     def _start_later_steps(self, step: int) -> None:
         while len(self._ahead) < min(self._config.max_staleness, self._train.steps - step):
@@ -206,10 +225,10 @@ class RolloutSource(BatchSource):
         if saved:
             position = saved["loader"]
             loader.load_state_dict(position)
-        tasks = self._take(config.prompts_per_step)
+        seed = derive_seed(self._train.seed, "rollout", step, refill)
+        tasks, skipped = self._take_unsolved(seed, saved.get("skipped", ()) if saved else None)
         if saved:
             loader.load_state_dict(latest)
-        seed = derive_seed(self._train.seed, "rollout", step, refill)
         # Stored episodes are not used if the prompts, or the way to sample them, have changed.
         free_keys = {"vllm", "max_concurrent", "max_cache_gb", "router_replay"}
         way = config.model_dump(mode="json", exclude=free_keys, fallback=_kind)
@@ -218,9 +237,25 @@ class RolloutSource(BatchSource):
         if saved.get("fingerprint") == fingerprint and isinstance(saved["groups"], list):
             stored = Future()
             stored.set_result(restore_groups(saved["groups"], tasks))
-        return _Round(
-            position, self._request(self._rollouts.train, tasks, seed), fingerprint, stored
-        )
+        request = self._request(self._rollouts.train, tasks, seed)
+        return _Round(position, skipped, request, fingerprint, stored)
+
+    def _take_unsolved(
+        self, seed: int, as_before: Sequence[int] | None
+    ) -> tuple[list[Task], list[int]]:
+        """A restored round skips what it did at first, as the curriculum has moved on since."""
+        tasks: list[Task] = []
+        skipped: list[int] = []
+        while missing := self._config.prompts_per_step - len(tasks):
+            for place, task in enumerate(self._take(missing), len(tasks) + len(skipped)):
+                if as_before is None and self._curriculum is not None:
+                    may_skip = len(skipped) < MAX_SKIPS_PER_PROMPT * self._config.prompts_per_step
+                    is_skipped = may_skip and self._curriculum.passes_over(task, seed, place)
+                else:
+                    is_skipped = place in (as_before or ())
+                skipped += [place] * is_skipped
+                tasks += [task] * (not is_skipped)
+        return tasks, skipped
 
     def _try_again(self, rollout: Rollout, groups: Groups, step: int) -> dict[int, list[Episode]]:
         chosen = {

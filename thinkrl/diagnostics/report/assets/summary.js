@@ -14,6 +14,7 @@ function progress(run) {
   const planned = Number(run.settings.get("train.steps"));
   if (!planned) return count(run.last_step, "step");
   if (run.last_step >= planned) return `Finished, ${count(run.last_step, "step")}`;
+  if (run.has_model) return `Finished early, at ${stepName(run.last_step)} of ${planned.toLocaleString("en-US")}`;
   return `Unfinished, at ${stepName(run.last_step)} of ${planned.toLocaleString("en-US")}`;
 }
 
@@ -139,7 +140,7 @@ function showSummary() {
   const title = isComparison ? `${runs.length} runs side by side` : run.name;
   document.title = visible(`${title} \u00b7 ThinkRL report`);
   fill(byId("title"), make("bdi", "", title));
-  const shared = ["algorithm.name", "model.name", "data.train.path"]
+  const shared = ["algorithm.name", "model.name", "teacher.name", "data.train.path"]
     .filter((key) => run.settings.has(key) && !differs(key))
     .map((key) => make("bdi", "tag", run.settings.get(key)));
   const state = !isComparison && progress(run);

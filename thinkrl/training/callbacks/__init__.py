@@ -1,0 +1,1 @@
+"""Users' code that watches a run, and may end it."""

@@ -1,0 +1,1 @@
+"""`thinkrl export`: from a run to a model that others can serve."""

@@ -1,0 +1,117 @@
+"""What an export takes from the run that trained its model."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby, islice
+from pathlib import Path
+from typing import Any
+
+from thinkrl.config.run_layout import CHECKPOINTS, EVAL_SAMPLES, METRICS, SAMPLES
+from thinkrl.config.runs import is_run, run_of_model, stored_config
+from thinkrl.data.config import DataConfig
+from thinkrl.models.loading.fingerprint import local_folder
+from thinkrl.models.loading.pretrained_config import ADAPTER_CONFIG, read_adapter_config
+from thinkrl.utils.jsonl import Line, read_jsonl
+
+_PROMPTS_LOOKED_AT = 512
+_LONGEST_CHAIN = 16
+
+
+@dataclass(frozen=True)
+class RunHistory:
+    """A run, up to the step of the weights that are exported.
+
+    Attributes:
+        folder: The run folder.
+        config: Its stored config, as a plain dict. Its code need not be at hand.
+        named_step: The step in the name of the checkpoint or the earlier model, if it is one.
+    """
+
+    folder: Path
+    config: dict[str, Any]
+    named_step: int | None
+
+    @classmethod
+    def of(cls, weights: Path) -> "RunHistory | None":
+        """Return that of a saved model or a checkpoint, if it lies in its run folder."""
+        weights = weights.resolve()
+        is_checkpoint = weights.parent.name == CHECKPOINTS and is_run(weights.parents[1])
+        run = weights.parents[1] if is_checkpoint else run_of_model(weights)
+        if run is None or "algorithm" not in (config := stored_config(run)):
+            return None
+        step = re.search(r"step-(\d+)", weights.name)
+        return cls(run, config, int(step[1]) if step else None)
+
+    @cached_property
+    def data(self) -> DataConfig:
+        """How its rows became prompts."""
+        return DataConfig.parse(self.config.get("data", {}), "data")
+
+    @cached_property
+    def step(self) -> int:
+        """The steps that the weights have had."""
+        return self.named_step or max((line["step"] for line in self._read(METRICS)), default=0)
+
+    def metrics_at(self, step: int) -> Line:
+        """Return all that was logged for a step."""
+        return {
+            k: v for line in self._read(METRICS) if line["step"] == step for k, v in line.items()
+        }
+
+    def samples(self, count: int) -> list[Line]:
+        """Return held-out samples of the latest evaluation, or else the first trained ones."""
+        last = max(
+            (line["step"] for line in self._read(EVAL_SAMPLES) if line["step"] <= self.step),
+            default=None,
+        )
+        held_out = (line for line in self._read(EVAL_SAMPLES) if line["step"] == last)
+        return list(islice(self._read(SAMPLES) if last is None else held_out, count))
+
+    @cached_property
+    def system_prompt(self) -> str | None:
+        """The config's system message, or else the one that every logged prompt has had."""
+        groups = groupby(self._read(SAMPLES), lambda line: (line["step"], line["group"]))
+        firsts = (next(lines) for _, lines in groups)
+        seen = {_system_of(line) for line in islice(firsts, _PROMPTS_LOOKED_AT)}
+        return self.data.system_prompt or (seen.pop() if len(seen) == 1 else None)
+
+    @cached_property
+    def base(self) -> str:
+        """The model that it all began with, through any earlier runs and adapters."""
+        name = str(self.config["model"]["name"])
+        for _ in range(_LONGEST_CHAIN):
+            run, folder = run_of_model(name), Path(name).expanduser()
+            if (folder / ADAPTER_CONFIG).is_file():
+                name = read_adapter_config(folder).get("base_model_name_or_path") or name
+            elif run is not None and (earlier := stored_config(run).get("model")):
+                name = str(earlier["name"])
+        return name
+
+    @property
+    def base_precision(self) -> str | None:
+        """The dtype that the base's config states, if that is at hand."""
+        if (folder := local_folder(self.base, self.config["model"].get("revision"))) is None:
+            return None
+        try:
+            config = json.loads((folder / "config.json").read_bytes())
+        except (OSError, ValueError):
+            return None
+        own = (config, config.get("text_config") or {})
+        return next((c[k] for c in own for k in ("dtype", "torch_dtype") if c.get(k)), "float32")
+
+    def _read(self, log: str) -> Iterator[Line]:
+        if (self.folder / log).is_file():
+            yield from filter(None, read_jsonl(self.folder / log))
+
+
+def _system_of(sample: Line) -> str | None:
+    prompt, columns = sample["prompt"], sample.get("columns", {})
+    if isinstance(prompt, list) and prompt[0]["role"] in ("system", "developer"):
+        text = prompt[0]["content"]
+        return text if isinstance(text, str) else None
+    text = columns.get("system") or columns.get("system_prompt")
+    # A long column is logged cut short.
+    return text if isinstance(text, str) and not text.endswith("...") else None
