@@ -148,6 +148,7 @@ def test_the_quickstart_raises_none(run):
 
 GRPO = {
     "algorithm": {"advantage": "group_mean"},
+    "rewards": [{"name": "math"}],
     "rollout": {"prompts_per_step": 4, "samples_per_prompt": 4},
 }
 

@@ -34,7 +34,11 @@ TWO = {"WORLD_SIZE": "2"}
         ({}, {"rollout.max_staleness": 1}, "no effect unless sampler is vllm"),
         (
             {},
-            {"rollout.sampler": "vllm", "rollout.max_staleness": 1, "rollout.top_k": 5},
+            {
+                "rollout.sampler": "vllm",
+                "rollout.max_staleness": 1,
+                "rollout.repetition_penalty": 2,
+            },
             "does not report the log-probs",
         ),
         ({}, {"rollout.sampler": "vllm", "peft.method": "p_tuning"}, "virtual tokens"),
@@ -46,6 +50,9 @@ def test_a_request_that_cannot_be_met_is_refused(
 ):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(
+        "thinkrl.training.building.check_server", lambda *_: pytest.fail("a server was called")
+    )
     with pytest.raises(InputError, match=message):
         thinkrl.train(config, overrides)
     assert not Path(config["train"]["output_dir"]).exists()
@@ -82,7 +89,7 @@ def test_a_server_turns_the_correction_on_unless_the_user_chooses(config):
     assert correction() is None
     assert correction("rollout.sampler=vllm", "algorithm.mismatch_max=3") == "token_truncate"
     assert correction("rollout.sampler=vllm", "algorithm.mismatch_correction=null") is None
-    assert correction("rollout.sampler=vllm", "rollout.top_p=0.9") is None
+    assert correction("rollout.sampler=vllm", "rollout.repetition_penalty=1.1") is None
 
 
 def settings_of(own, stage=None):

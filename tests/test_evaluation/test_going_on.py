@@ -5,7 +5,6 @@ import os
 from pathlib import Path
 
 import pytest
-from transformers import PreTrainedModel
 
 import thinkrl
 from tests.tiny import read_jsonl, write_jsonl
@@ -99,7 +98,7 @@ def test_a_failed_write_is_named(commands, monkeypatch, name):
 
 
 def test_a_failed_export_is_named_and_leaves_nothing(commands, model_dir, monkeypatch):
-    monkeypatch.setattr(PreTrainedModel, "save_pretrained", full_disk)
+    monkeypatch.setattr("thinkrl.models.loading.weight_files.save_file", full_disk)
     with pytest.raises(ThinkRLError, match=r"Could not write out.*disk is full"):
         thinkrl.export(model_dir, "out")
     assert not list(Path().iterdir())

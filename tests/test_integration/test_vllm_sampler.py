@@ -88,12 +88,13 @@ def test_answers_end_as_they_do_in_process(server):
 @pytest.mark.parametrize(
     "cut", [{"top_k": 1}, pytest.param({"top_p": 0.01}, marks=pytest.mark.exhaustive)]
 )
-def test_logprobs_of_a_cut_distribution_are_withheld(server, cut):
+def test_logprobs_are_those_of_the_truncated_distribution(server, cut):
     with open_sampler(server, trained(server, 1)) as sampler:
         sampler.sync_weights(0)
         trace, greedy = sampler.sample(requests(1, **cut) + requests(1, temperature=0))
+        (penalised,) = sampler.sample(requests(1, repetition_penalty=2))
     assert trace.token_ids == greedy.token_ids
-    assert trace.sampler_logprobs is None
+    assert (set(trace.sampler_logprobs), penalised.sampler_logprobs) == ({0}, None)
 
 
 def test_answers_in_flight_survive_updates_and_see_only_whole_weights(server, background):

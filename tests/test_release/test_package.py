@@ -17,8 +17,8 @@ from packaging.utils import canonicalize_name
 from thinkrl.config.files import copy_shipped_config, read_config, shipped_configs
 
 ROOT = Path(__file__).parents[2]
-# What comes with another dependency, at the version that it fixes.
-INDIRECT = {"pydantic_core"}
+# What comes with another dependency, at the version that it fixes, or with the notebook that runs.
+INDIRECT = {"pydantic_core", "IPython"}
 
 
 def files_in(folder, *patterns):
@@ -103,7 +103,7 @@ def test_the_base_install_has_what_is_imported_and_no_more(distribution, syntax)
     modules = {name.partition(".")[0] for name in modules}
     modules -= {*sys.stdlib_module_names, "thinkrl", *INDIRECT}
     renamed = {"PIL": "pillow", "dotenv": "python-dotenv", "yaml": "pyyaml"}
-    renamed["ruamel"] = "ruamel.yaml"
+    renamed |= {"ruamel": "ruamel.yaml", "mlflow": "mlflow-skinny"}
     renamed |= dict.fromkeys(("cupy", "cupyx"), "cupy-cuda12x")
     imported = {canonicalize_name(renamed.get(name, name)) for name in modules}
     requirements = [Requirement(text) for text in distribution.requires]

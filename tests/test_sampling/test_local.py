@@ -138,9 +138,10 @@ def test_tokens_are_drawn_from_the_distribution_that_transformers_defines(settin
     tokens = torch.tensor([trace.token_ids[-1] for trace in traces])
     shares = tokens.bincount(minlength=tiny.VOCAB_SIZE) / 4000
     assert ((shares - expected).abs() <= 5 * (expected / 4000).sqrt()).all()
-    # What is reported is the distribution after temperature, and before the rest.
+    # A policy cannot score a penalty, so then only the temperature is in what is reported.
+    scored = logits / params.temperature if "repetition_penalty" in settings else reshaped
     reported = torch.tensor([trace.sampler_logprobs[-1] for trace in traces])
-    torch.testing.assert_close(reported, (logits[0] / params.temperature).log_softmax(-1)[tokens])
+    torch.testing.assert_close(reported, scored[0].log_softmax(-1)[tokens])
 
 
 @pytest.mark.parametrize("fast_path", [True, False])

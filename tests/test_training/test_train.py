@@ -242,7 +242,8 @@ def test_a_run_without_any_score_logs_null_and_changes_nothing(config, model_dir
 
 
 def test_settings_that_spoil_learning_are_explained_once(config, caplog):
-    train(config, rollout__max_new_tokens=1, rollout__top_k=2, rewards=[lambda completion: 1])
+    config["rollout"]["repetition_penalty"] = 2
+    train(config, rollout__max_new_tokens=1, rewards=[lambda completion: 1])
     assert caplog.text.count("the same reward") == 1
     assert caplog.text.count("Raise rollout.max_new_tokens") == 1
     assert caplog.text.count("biases the gradient") == 1

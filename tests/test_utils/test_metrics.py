@@ -123,7 +123,7 @@ def test_a_cupy_that_cannot_load_is_no_error(source, tmp_path, monkeypatch):
 def test_the_summary_of_a_step():
     def episode(text, reward):
         trace = Trace((1, *[8] * len(text)), (False, *[True] * len(text)))
-        return replace(make_episode(text), traces=(trace,), reward=reward)
+        return replace(make_episode(text), traces=(trace,), reward=reward, rewards={"r": reward})
 
     same, different = [episode("a", 0.0)] * 2, [episode("bb", 0.0), episode("cccccc", 1.0)]
     summary = summarise_rollouts([same, different])

@@ -27,6 +27,12 @@ def test_rows_come_back_and_no_cell_is_a_formula(ending, tmp_path):
     assert list(table["reward"]) == [0.5, 0]
 
 
+def test_a_column_of_several_types_is_text_in_parquet(tmp_path):
+    rows = [ROWS[0] | {"id": 1}, ROWS[1] | {"id": "a"}]
+    thinkrl.score(rows, tiny.share_of_digits, out=tmp_path / "out.parquet")
+    assert list(pd.read_parquet(tmp_path / "out.parquet")["id"]) == ["1", "a"]
+
+
 def test_generate_writes_parquet_and_refuses_an_unknown_ending(model_dir, tmp_path):
     options = {"model": model_dir, "prompts": ["1+1="], "overrides": ["rollout.max_new_tokens=3"]}
     (episode,) = thinkrl.generate(**options, out=tmp_path / "out.parquet")

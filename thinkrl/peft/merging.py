@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from thinkrl.models.loading.sharded import whole_tensor
+from thinkrl.models.patching import overridden
 from thinkrl.utils.errors import InputError, first_line
 
 Whole = Callable[[Tensor], Tensor]
@@ -100,9 +101,13 @@ def _checkpoint_tensors(
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     omitted = None if with_tied_head else _tied_head(base)
     tensors = (item for item in _walk(base, "", whole, merge) if item[0] != omitted)
+    # What read a quantised checkpoint cannot be reversed, so the architecture's own is used.
+    is_packed = getattr(getattr(base, "hf_quantizer", None), "pre_quantized", False)
     # A conversion may fuse several tensors, but only within a layer.
     for _, layer in groupby(tensors, key=lambda item: _layer_of(item[0])):
-        yield from revert_weight_conversion(base, dict(layer)).items()
+        with overridden([(base, "_weight_conversions", None)] * is_packed):
+            reverted = revert_weight_conversion(base, dict(layer))
+        yield from reverted.items()
 
 
 def _adapts_tied_weights(model: PreTrainedModel) -> bool:

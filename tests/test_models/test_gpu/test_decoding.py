@@ -141,9 +141,11 @@ def endless_requests():
 )
 @pytest.mark.parametrize(("interval", "expected"), [(1, range(18)), (8, [0, 1, 9, 17])])
 def test_the_host_waits_for_the_device_only_between_runs(
-    interval, expected, architecture, set_interval
+    interval, expected, architecture, set_interval, monkeypatch
 ):
     set_interval(interval)
+    # As on a GPU.
+    monkeypatch.setattr("thinkrl.models.kernels.truncation._num_to_sort", lambda p, _: p.shape[1])
     model, passes, waits = tiny.make_model(architecture), [], set()
     sampler = make_sampler(model, stop_tokens=[])
     model.lm_head.register_forward_hook(lambda *_: passes.append(1))

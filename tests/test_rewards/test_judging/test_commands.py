@@ -143,9 +143,8 @@ def test_ctrl_c_keeps_the_reply_in_flight(run, server, monkeypatch):
         ("rubrics", [{"text": "q"}], "o.json", "line 1: there is no column 'completion'"),
         ("rubrics", [{"completion": "a"}], "o.json", "no prompt column among: completion"),
         ("rubrics", [], "o.json", "Check --data"),
-        ("rubrics", [{"text": "q"}], "o.csv", "must end in"),
+        ("rubrics", [{"text": "q"}], "o.xlsx", "must end in"),
         ("rubrics", [{"text": "q"}], "in.jsonl/o.json", "cannot make in.jsonl"),
-        ("rubrics", [{"id": 1}, {"id": "a"}], "o.parquet", "Write .jsonl instead"),
         ("pairs", [{"prompt": "q", "completion": "a"}] * 2, "o.json", "two different completions"),
     ],
 )

@@ -60,6 +60,9 @@ def test_a_checkpoint_is_exported_a_shard_at_a_time(architecture, config, tmp_pa
     sizes = [path.stat().st_size for path in (tmp_path / "out").glob("*.safetensors")]
     assert max(sizes) < sum(sizes) / 4
     assert torch.equal(logits_of(tmp_path / "out"), logits_of(result.model_dir))
+    assert (
+        0 < thinkrl.export(tmp_path / "out", tmp_path / "half", dtype="float16").rounding_kl < 1e-4
+    )
 
 
 @pytest.mark.parametrize("place", ["config", "rows", "examples"])

@@ -57,12 +57,11 @@ def test_an_adapters_dropout_is_off_while_scoring():
     assert algorithm.compute_loss(rows)["kl"] == 0
 
 
-def test_the_ratio_is_one_under_temperature_and_top_k_in_a_whole_run(config, caplog):
+def test_the_ratio_is_one_under_temperature_and_top_k_in_a_whole_run(config):
     overrides = {"rollout.temperature": 0.5, "rollout.top_k": 2, "train.steps": 2}
     config["rewards"] = [lambda completion: sum(map(ord, completion))]
     steps = thinkrl.train(config, overrides, progress=False).metrics[1:]
     assert max(line["mismatch_gap"] for line in steps) < 1e-5
-    assert "biases the gradient" in caplog.text
 
 
 def test_the_reference_is_the_sft_adapter_also_after_a_resume(config, model_dir, tmp_path):

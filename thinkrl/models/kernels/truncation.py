@@ -40,14 +40,17 @@ class Truncation(NamedTuple):
             least = least.maximum(logits.topk(self.top_k).values[:, -1:])
         if self.top_p == 1 or not len(logits):
             return least
-        probs, width = logits.masked_fill(logits < least, -torch.inf).softmax(1), logits.shape[1]
-        if probs.is_cpu:
-            # Rarer tokens add up to less than 1 - top_p, so they need not be sorted. On a GPU,
-            # counting them would wait for the device.
-            width = max(1, int((probs >= (1 - self.top_p) / width).sum(1).max()))
-        top, tokens = probs.topk(width)
+        probs = logits.masked_fill(logits < least, -torch.inf).softmax(1)
+        top, tokens = probs.topk(_num_to_sort(probs, self.top_p))
         num_kept = (top.cumsum(1) - top < self.top_p).sum(1, keepdim=True).clamp(min=1)
         return least.maximum(logits.gather(1, tokens.gather(1, num_kept - 1)))
 
 
 WHOLE = Truncation()
+
+
+def _num_to_sort(probs: Tensor, top_p: float) -> int:
+    """The rarest tokens add up to less than 1 - top_p. On a GPU, counting them would wait."""
+    if not probs.is_cpu:
+        return probs.shape[1]
+    return max(1, int((probs >= (1 - top_p) / probs.shape[1]).sum(1).max()))

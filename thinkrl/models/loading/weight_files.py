@@ -52,7 +52,9 @@ def save_streamed(
     model: PreTrainedModel, tensors: Iterable[tuple[str, Tensor]], folder: Path, **changes: Any
 ) -> None:
     """Save a model with these unquantised tensors, and with `changes` to its config."""
-    as_plain = [(model, "_hf_peft_config_loaded", False), (model, "hf_quantizer", None)]
+    as_plain: list[Any] = [(model, "_hf_peft_config_loaded", False), (model, "hf_quantizer", None)]
+    # A quantiser's conversions cannot be reversed, and these tensors have their names already.
+    as_plain.append((model, "_weight_conversions", []))
     with overridden(as_plain), without_bars():
         model.save_pretrained(folder, state_dict={})
     for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME):

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from thinkrl.data.processor import blank_image
 from thinkrl.models.config import ModelConfig
-from thinkrl.models.experts.finding import find_experts
+from thinkrl.models.experts.finding import find_experts, takes_choices
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.patching import checkpointable_layers
 
@@ -40,7 +40,8 @@ def load_plain(source: ModelSource) -> PreTrainedModel:
     """Load a model without an adapter. Experts are converted as they load, so they go to disk."""
     is_language = source.head_kind == "language"
     skeleton = source.skeleton(source.language_class, source.architecture) if is_language else None
-    if skeleton is not None and (experts := find_experts(skeleton)):
+    experts = {} if skeleton is None else find_experts(skeleton)
+    if skeleton is not None and any(map(takes_choices, experts.values())):
         settings: dict[str, Any] = source.settings.model_dump(
             include={"dtype", "trust_remote_code"}
         )
