@@ -76,16 +76,19 @@ def train(
         from thinkrl.diagnostics.diagnosis import Diagnosis
         from thinkrl.diagnostics.report.page import write_report
         from thinkrl.training.callbacks.config import with_callbacks
-        from thinkrl.training.inputs.models import load_trained
+        from thinkrl.training.inputs.models import load_trained, refuse_frozen_layers
         from thinkrl.training.inputs.storing import loaded_model, stored_in_run
         from thinkrl.training.run import run_training
 
+        model = loaded_model(values)
+        if values.get("peft") is None:
+            refuse_frozen_layers(model)
         with stored_in_run(with_callbacks(values, callbacks), resume=is_resumed) as stored:
             settings = _validated(stored)
             result = run_training(
                 settings, Diagnosis, write_report, resume=is_resumed, progress=progress
             )
-        if (model := loaded_model(values)) is not None:
+        if model is not None:
             load_trained(model, result.model_dir)
         return result
 

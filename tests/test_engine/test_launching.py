@@ -22,6 +22,7 @@ def as_file(run, path):
     return path
 
 
+@pytest.mark.exhaustive
 def test_three_ranks_on_two_nodes(inputs, alone, tmp_path):
     """One job for several checks, as starting it takes longer than they do."""
     zero3, own_json = jobs.STRATEGIES["zero3"], tmp_path / "deepspeed.json"
@@ -81,6 +82,7 @@ def test_three_ranks_on_two_nodes(inputs, alone, tmp_path):
         jobs.assert_same_run(tmp_path / name, alone("grpo"))
 
 
+@pytest.mark.exhaustive
 def test_accelerate_launch_chooses_the_strategy(inputs, alone, tmp_path):
     config = as_file(make_run(inputs, "grpo", tmp_path / "run"), tmp_path / "grpo.yaml")
     address = ("--main_process_ip", "127.0.0.1", "--main_process_port", jobs.free_port())
@@ -154,3 +156,12 @@ def test_two_gpus_make_the_run_of_one(strategy, inputs, tmp_path, monkeypatch):
     for case in runs:
         assert [facts[case]["processes"] for facts in ranks] == [2, 2]
         jobs.assert_same_run(tmp_path / case, tmp_path / f"{case}_alone", tolerance=1e-4)
+
+
+def test_ranks_share_the_first_ones_objects_and_any_ones_stop(model_dir, tmp_path):
+    script, run = "tests.test_engine.objects_script", tmp_path / "run"
+    status, output = jobs.finish(jobs.torchrun("-m", script, model_dir, run))
+    assert status == 0, output[-3000:]
+    assert torch.equal(*(torch.load(run / f"{rank}.pt") for rank in (0, 1)))
+    assert tiny.read_jsonl(run / "metrics.jsonl")[-1]["step"] == 2
+    assert len(list((run / "inputs").iterdir())) == 2

@@ -248,3 +248,10 @@ def test_a_reward_model_and_a_critic_start_from_a_language_adapter(config, model
     trunks = (merged.model, adapted.eval().get_base_model().model)
     states = (trunk(input_ids=torch.tensor([[4, 9, 5]])).last_hidden_state for trunk in trunks)
     torch.testing.assert_close(*states, atol=1e-2, rtol=0)
+
+
+@pytest.mark.parametrize("change", [{"use_rslora": True}, {"options": {"lora_bias": True}}])
+def test_a_resume_refuses_a_key_that_the_run_did_not_store(change, config):
+    thinkrl.train(config, {"peft": {}, "train.steps": 1})
+    with pytest.raises(InputError, match=f"Cannot resume.*peft.{next(iter(change))} was None"):
+        thinkrl.train(config, {"peft": change}, resume=True)

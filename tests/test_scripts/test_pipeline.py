@@ -13,6 +13,7 @@ SCRIPT = Path(__file__).parents[2] / "examples/rlhf/run.sh"
 
 @pytest.mark.slow
 @pytest.mark.integration
+@pytest.mark.exhaustive
 def test_the_classic_pipeline_runs_by_commands_alone(model_dir, tmp_path):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     overrides = ["train.steps=3", "data.train.limit=40", "data.eval_rows=8"]

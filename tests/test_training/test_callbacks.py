@@ -81,6 +81,13 @@ def test_a_failing_callback_loses_no_step(config, tmp_path):
     assert tiny.without_times(resumed.metrics) == tiny.without_times(whole.metrics)
 
 
+def test_a_state_that_is_not_json_costs_no_checkpoint(config, caplog):
+    (recorder := Recorder()).state_dict = lambda: {1}
+    assert thinkrl.train(config, callbacks=[recorder]).model_dir.is_dir()
+    assert ("save", 4) in recorder.events
+    assert "Recorder 1 is not saved" in caplog.text
+
+
 def test_a_callback_for_transformers_gets_trls_names_and_controls_the_run(config):
     class Theirs(transformers.TrainerCallback):
         def on_log(self, args, state, control, logs=None, **_):

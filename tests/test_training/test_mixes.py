@@ -71,6 +71,11 @@ def test_without_weights_an_epoch_has_each_row_of_each_source_once(config):
     assert sorted(trained + held_out) == sorted(r["prompt"] for r in rows("+", 20) + rows("-", 30))
 
 
+def test_a_column_of_the_users_own_is_not_taken_for_a_mix(config):
+    config["data"]["train"] = [row | {"source_name": "acme"} for row in rows("+", 20)]
+    assert "acme" not in str(thinkrl.train(config, {"train.steps": 1}).metrics)
+
+
 def test_an_offline_run_has_a_loss_for_each_held_out_set(config):
     del config["rollout"], config["rewards"]
     first, second = ([r | {"completion": text} for r in rows("+", 4)] for text in ("1", "abc"))
@@ -96,6 +101,11 @@ def test_a_curriculum_passes_over_solved_prompts_and_resumes_exactly(mixed, tmp_
     assert prompts_of(resumed) == prompts_of(whole)
     weights = (r.model_dir / "model.safetensors" for r in (whole, resumed))
     assert len({path.read_bytes() for path in weights}) == 1
+
+
+def test_varied_scores_on_a_wider_scale_are_not_solved(config):
+    config["rewards"] = [lambda completion: 3 + sum(map(ord, completion))]
+    assert thinkrl.train(config, {"data.curriculum": True}).metrics[-1]["data/solved"] == 0
 
 
 def test_a_curriculum_goes_on_when_every_prompt_is_solved(config):

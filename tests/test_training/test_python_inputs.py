@@ -85,6 +85,22 @@ def test_a_loaded_model_is_trained_as_it_is_and_gets_the_result(is_edited, confi
     assert 0 < (saved - start).abs().max() < 0.05
 
 
+def test_a_model_in_bfloat16_keeps_a_small_update_on_average(config):
+    model = tiny.make_model(hidden_size=128).bfloat16()
+    start = tiny.flat_weights(model).float()
+    config["model"] = {"name": model, "tokenizer": tiny.make_tokenizer()}
+    result = thinkrl.train(config, {"algorithm.learning_rate": 2e-5, "train.steps": 1})
+    update = tiny.flat_weights(AutoModelForCausalLM.from_pretrained(result.model_dir)) - start
+    kept = (tiny.flat_weights(model) - start) @ update / (update @ update)
+    assert kept == pytest.approx(1, abs=0.1)
+
+
+def test_frozen_layers_are_not_trained_unasked(config):
+    (model := tiny.make_model()).model.norm.requires_grad_(False)
+    with pytest.raises(InputError, match=r"model\.norm\.weight is frozen"):
+        thinkrl.train(config | {"model": model})
+
+
 def test_a_peft_model_is_trained_further_and_gets_the_result(config, model_dir):
     settings = peft.LoraConfig(r=2, init_lora_weights=False, task_type="CAUSAL_LM")
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model_dir), settings)

@@ -27,6 +27,14 @@ def test_rows_come_back_and_no_cell_is_a_formula(ending, tmp_path):
     assert list(table["reward"]) == [0.5, 0]
 
 
+def test_a_table_is_read_as_it_was_written(tmp_path):
+    texts = ["-1/2", "- item", "'=1", "'tis", "-5", "'-5", "@a", "\tx"]
+    rows = [{"prompt": "?", "completion": text} for text in texts]
+    thinkrl.score(rows, tiny.share_of_digits, out=tmp_path / "a.csv")
+    thinkrl.score(tmp_path / "a.csv", tiny.share_of_digits, out=tmp_path / "b.jsonl")
+    assert [row["completion"] for row in tiny.read_jsonl(tmp_path / "b.jsonl")] == texts
+
+
 def test_a_column_of_several_types_is_text_in_parquet(tmp_path):
     rows = [ROWS[0] | {"id": 1}, ROWS[1] | {"id": "a"}]
     thinkrl.score(rows, tiny.share_of_digits, out=tmp_path / "out.parquet")

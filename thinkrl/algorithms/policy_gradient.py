@@ -251,10 +251,8 @@ class PolicyGradient(Algorithm[ConfigT]):
         old_logprobs = part.get("old_logprobs", logprobs).detach()
         log_ratios = log_ratio(logprobs, old_logprobs, mask)
         credited = self.credited_logprobs(scores)
-        episodes, (estimates, per_token_metrics) = (
-            Episodes(part),
-            self._advantages(part, old_logprobs),
-        )
+        episodes = Episodes(part)
+        estimates, per_token_metrics = self._advantages(part, old_logprobs)
         joined = map(episodes.join, (credited, log_ratios, estimates, mask))
         per_token, per_token_metrics["clip_fraction"] = map(episodes.split, self.objective(*joined))
         if config.mismatch_correction or "sampler_logprobs" in part:
@@ -290,9 +288,9 @@ class PolicyGradient(Algorithm[ConfigT]):
             taught = taught & part["has_teacher"][:, None] if "has_teacher" in part else taught
             metrics["teacher_kl"] = kl = log_ratio(old_logprobs, part["teacher_logprobs"], taught)
             estimates = estimates - self.config.teacher_coef * kl
-        return estimates * part[
-            "is_high_entropy"
-        ] if "is_high_entropy" in part else estimates, metrics
+        if "is_high_entropy" in part:
+            estimates = estimates * part["is_high_entropy"]
+        return estimates, metrics
 
     def credited_logprobs(self, scores: Scores) -> Tensor:
         """Return the log-probs `[B, T]` that an advantage multiplies."""

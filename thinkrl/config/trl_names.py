@@ -62,7 +62,7 @@ _NAMES: dict[str, str] = {
     "save_steps": "train.save_every",
     "save_total_limit": "train.keep_checkpoints",
     "eval_steps": "train.eval_every",
-    "load_best_model_at_end": "train.keep_best",
+    "load_best_model_at_end": "train.keep_best, with an export of that checkpoint",
     "early_stopping_patience": "train.early_stopping",
     "report_to": "train.trackers",
     "fsdp": "train.distributed",

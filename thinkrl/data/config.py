@@ -129,7 +129,8 @@ class CurriculumConfig(Settings):
     solved_after: PositiveInt = 1
     """A prompt is solved once all its completions have been right on this many visits in a row."""
     solved_reward: float | None = None
-    """A completion is right from this reward on. By default, if each of its rewards gives 1."""
+    """A completion is right from this reward on. By default, each reward must give 1 or more,
+    and the whole group must score the same."""
     retry: Annotated[float, Field(gt=0, le=1)] = 0.1
     """The chance that a solved prompt is tried again when its turn comes, in case it is lost."""
 

@@ -28,11 +28,13 @@ class Row(NamedTuple):
         columns: Its values.
         place: Where it is (`train.jsonl, line 7`), for messages.
         folder: What the paths of its images are relative to, if it was read from a file.
+        source: The name of its source, if that is one of a list.
     """
 
     columns: Mapping[str, Any]
     place: str
     folder: Path | None = None
+    source: str = ""
 
 
 @dataclass(frozen=True)

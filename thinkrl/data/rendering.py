@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from thinkrl.data.chat.format import ChatFormat, Prompt
 from thinkrl.data.chat.messages import (
+    SYSTEM_ROLES,
     Conversation,
     Tool,
     normal_messages,
@@ -92,6 +93,16 @@ class Renderer(ABC, Generic[T]):
             return json.dumps([prompt, *images] if images else prompt, default=_content_of)
         except InputError as error:
             raise InputError(f"{row.place}: {error}") from error
+
+    def system_message(self, row: Row) -> str | None:
+        """Return the text of the system message that the model is shown with a row, if any."""
+        try:
+            columns = self.renamed(row).columns
+            first = self.as_messages(self.find_prompt(columns), columns)[0]
+        except InputError:
+            return None
+        is_system = first["role"] in SYSTEM_ROLES and isinstance(first["content"], str)
+        return first["content"] if is_system else None
 
     @abstractmethod
     def render(self, row: Row) -> T:

@@ -18,7 +18,7 @@ class MessageRenderer(Renderer[Task]):
 
     def render(self, row: Row) -> Task:
         prompt = self.find_prompt(row.columns)
-        row = Row({**row.columns, "prompt": prompt}, row.place)
+        row = row._replace(columns={**row.columns, "prompt": prompt})
         return Task(row, tuple(self.as_messages(prompt, row.columns)), ())
 
 

@@ -4,13 +4,13 @@ import hashlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkrl.data.config import SOURCE_COLUMN, DataConfig, DataSource
+from thinkrl.data.config import DataConfig, DataSource
 from thinkrl.data.loader import RowLoader, epoch_order
 from thinkrl.data.mixing import MixedLoader
 from thinkrl.data.readers.sources import read_rows
@@ -24,6 +24,7 @@ from thinkrl.utils.seeding import derive_seed
 
 T = TypeVar("T")
 
+_ROWS_FOR_THE_SYSTEM_MESSAGE = 1024
 _HOLD_OUT_ONE_IN = 10
 _LONGEST_ONE_IN = 20
 
@@ -37,12 +38,14 @@ class Splits(Generic[T]):
         eval: The held-out items. There are none if evaluation is off.
         eval_rows: The row of each, as it was read.
         record: What a later call needs to hold the same rows out.
+        system_message: One that the training rows bring along, and share.
     """
 
     train: RowLoader[T] | MixedLoader[T]
     eval: list[T]
     eval_rows: list[Row]
     record: SplitRecord
+    system_message: str | None = None
 
 
 def open_splits(
@@ -78,7 +81,7 @@ def open_splits(
         for source in config.train_sources
     ]
     held_out, record = _split([survey for survey, _ in surveyed], config, renderer, record)
-    loaders, all_keys = {}, []
+    loaders, all_keys, systems = {}, [], set()
     for source, (survey, is_checked) in zip(config.train_sources, surveyed, strict=True):
         kept = np.flatnonzero(~np.isin(survey.keys, list(record.held_out_keys)))
         if not len(kept) and not config.streaming:
@@ -89,6 +92,8 @@ def open_splits(
         if config.check_rows is not None and not is_checked:
             first = kept[epoch_order(len(kept), config, own_seed, 0)[: config.check_rows]]
             _check_some(survey, first, source, renderer, check_for_training)
+        spread = survey.rows[kept[:: len(kept) // _ROWS_FOR_THE_SYSTEM_MESSAGE + 1]]
+        systems |= {renderer.system_message(row) for row in spread}
         all_keys.append(keys := survey.keys[kept])
         fingerprint = derive_seed(hashlib.blake2b(keys.tobytes()).hexdigest())
         stream = _Stream(source, renderer, record.held_out_keys)
@@ -105,26 +110,18 @@ def open_splits(
         )
     record = replace(record, train_keys=np.union1d(record.train_keys, train_keys))
     items, eval_rows = [item for _, item in eval_items], [row for row, _ in eval_items]
-    return Splits(_mixed(loaders, config), items, eval_rows, record)
+    shared = systems.pop() if len(systems) == 1 and config.system_prompt not in systems else None
+    return Splits(_mixed(loaders, config), items, eval_rows, record, shared)
 
 
 def eval_sets(
     config: DataConfig, held_out: Iterable[Row], renderer: Renderer[T], check: Callable[[T], None]
 ) -> list[tuple[Row, T]]:
     """Return the first `eval_rows` usable rows of each held-out set, with their items."""
-    sets: list[Iterable[Row]] = [*by_source(held_out, config).values()]
+    sets: list[Iterable[Row]] = [[*own] for _, own in groupby(held_out, lambda row: row.source)]
     sets += [read_rows(own, "eval", streaming=config.streaming) for own in config.eval_sources]
     usable = (islice(usable_rows(rows, renderer, check), config.eval_rows) for rows in sets)
     return list(chain.from_iterable(usable))
-
-
-def by_source(rows: Iterable[Row], config: DataConfig) -> dict[str, list[Row]]:
-    """Divide rows of `data.train` by the name of their source."""
-    divided: dict[str, list[Row]] = {}
-    for row in rows:
-        name = row.columns[SOURCE_COLUMN] if isinstance(config.train, tuple) else ""
-        divided.setdefault(name, []).append(row)
-    return divided
 
 
 def _mixed(loaders: dict[str, RowLoader[T]], config: DataConfig) -> RowLoader[T] | MixedLoader[T]:

@@ -32,12 +32,14 @@ class PackedRows(Sequence[Row]):
         starts: `[N]`, where each begins.
         unpacked: By their start, the rows that hold other objects than JSON's and bytes.
         folder: That of every row.
+        source: Likewise.
     """
 
     data: bytes = field(repr=False)
     starts: NDArray[np.int64]
     unpacked: dict[int, Row]
     folder: Path | None
+    source: str
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -50,7 +52,7 @@ class PackedRows(Sequence[Row]):
         if start in self.unpacked:
             return self.unpacked[start]
         columns, place = pickle.loads(memoryview(self.data)[start:])  # nosec B301
-        return Row(columns, place, self.folder)
+        return Row(columns, place, self.folder, self.source)
 
 
 class _PlainPickler(pickle.Pickler):
@@ -74,7 +76,7 @@ class Survey:
     def __init__(self, rows: Iterable[tuple[Row, str]]) -> None:
         data, starts, keys, lengths = io.BytesIO(), array("q"), array("q"), array("q")
         unpacked: dict[int, Row] = {}
-        folder = None
+        folder, source = None, ""
         self._seen_names: set[tuple[str, ...]] = set()
         self._seen_kinds: dict[str, set[Any]] = defaultdict(set)
         self._first_of_a_kind: list[int] = []
@@ -82,7 +84,7 @@ class Survey:
             if self._is_new_kind(row.columns):
                 self._first_of_a_kind.append(len(starts))
             starts.append(data.tell())
-            folder = row.folder
+            folder, source = row.folder, row.source
             try:
                 _PlainPickler(data).dump((row.columns, row.place))
             except pickle.PicklingError:
@@ -90,7 +92,7 @@ class Survey:
                 data.write(b"\0")
             keys.append(derive_seed(identity))
             lengths.append(len(identity))
-        self.rows = PackedRows(data.getvalue(), np.asarray(starts), unpacked, folder)
+        self.rows = PackedRows(data.getvalue(), np.asarray(starts), unpacked, folder, source)
         self.keys: NDArray[np.int64] = np.asarray(keys)
         self._prompt_sizes = np.asarray(lengths)
         self._row_sizes = np.diff(starts, append=data.tell())

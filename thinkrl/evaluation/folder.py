@@ -7,7 +7,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from thinkrl.data.config import SOURCE_COLUMN
 from thinkrl.data.records import Row, row_id
 from thinkrl.evaluation.estimates import CONFIDENCE, NUM_RESAMPLES
 from thinkrl.utils.errors import InputError, first_line
@@ -47,15 +46,16 @@ def write_summary(path: Path, summary: Mapping[str, Any]) -> None:
 
 def row_header(row: Row) -> dict[str, Any]:
     """Return the start of a row's line."""
-    return {"row": row.place, "id": row_id(row), "columns": row.columns}
+    source = {"source": row.source} if row.source else {}
+    return {"row": row.place, "id": row_id(row), **source, "columns": row.columns}
 
 
 def rows_by_source(rows: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
     """Divide such lines by the name of their source, if there is a list of sources."""
     divided: dict[str, list[dict[str, Any]]] = {}
     for row in rows:
-        if SOURCE_COLUMN in row["columns"]:
-            divided.setdefault(str(row["columns"][SOURCE_COLUMN]), []).append(row)
+        if "source" in row:
+            divided.setdefault(row["source"], []).append(row)
     return divided
 
 

@@ -123,7 +123,7 @@ def _peft_config(config: PeftConfig, task_type: str, num_updates: int) -> Any:
 
     def make(kind: Any, **own: Any) -> Any:
         known = [field.name for field in fields(kind)]
-        for name in config.options.keys() - known:
+        if name := min(config.options.keys() - known, default=None):
             raise InputError(
                 f"peft.options: {kind.__name__} has no '{name}'. {suggest(name, known)}"
             )

@@ -9,7 +9,6 @@ from typing import TypeVar
 
 import numpy as np
 
-from thinkrl.data.config import SOURCE_COLUMN
 from thinkrl.data.records import Episode, Example
 from thinkrl.utils.metrics import describe, entropy
 
@@ -89,9 +88,8 @@ def items_by_source(items: Iterable[Item]) -> dict[str, list[Item]]:
     """Divide episodes or examples by the name of their source, if there is a list of sources."""
     divided: dict[str, list[Item]] = {}
     for item in items:
-        columns = (item.task if isinstance(item, Episode) else item).row.columns
-        if SOURCE_COLUMN in columns:
-            divided.setdefault(str(columns[SOURCE_COLUMN]), []).append(item)
+        if source := (item.task if isinstance(item, Episode) else item).row.source:
+            divided.setdefault(source, []).append(item)
     return divided
 
 

@@ -208,12 +208,15 @@ def _build_online(
         rewards = WeightedRewards(config.rewards, limit, ranks, num_steps=config.train.steps)
         cleanup.callback(rewards.close)
         rollouts, check_for_rollouts, train_check = run_rollouts(config, model, cleanup)
-    renderer, lengths = rollouts.evaluate.renderer, {0}
+    renderer, lengths, hinted_lengths = rollouts.evaluate.renderer, {0}, {0}
 
     def check(task: Task) -> None:
         rewards.check(task)
         check_for_rollouts(task)
         lengths.add(len(task.prompt_ids))
+        if rollouts.teacher_hints is not None:
+            start, num_replaced = rollouts.teacher_hints.prompt(task)
+            hinted_lengths.add(len(start) + len(task.prompt_ids) - num_replaced)
 
     tasks = open_data(config.data, renderer, seed, check, train_check=train_check)
     cleanup.callback(tasks.train.close)
@@ -222,6 +225,8 @@ def _build_online(
         warn_of_unscored_rows="unscored_rows" not in config.train.ignore_diagnoses
     )
     longest = max(lengths) + rollout.max_new_tokens
+    if teacher is not None:
+        teacher.check_length(max(hinted_lengths) + rollout.max_new_tokens)
     if rollout.vllm.colocate:
         check_colocation(rollout.vllm, model, ranks.count)
     elif rollout.sampler == "vllm":

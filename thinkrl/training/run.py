@@ -59,7 +59,7 @@ def run_training(
     ]
     job = Job.join(config)
     with job.leaving_cleanly(), ExitStack() as cleanup:
-        config = _with_length(config, resume, cleanup)
+        config = _with_length(_with_shared_inputs(config, job), resume, cleanup)
         config = _with_fixed_date(config, job, cleanup)
         run = cleanup.enter_context(RunFolder.claim(config, job.ranks, resume=resume))
         trainer, save_model = _set_up(config, job, run, callbacks, cleanup, resume)
@@ -93,15 +93,19 @@ def _checked(config: Config, resume: bool) -> Config:
     return config
 
 
+def _with_shared_inputs(config: Config, job: Job) -> Config:
+    """Objects may differ between ranks, as a new adapter's random weights do. The first's count."""
+    own = {key: getattr(config, key) for key in ("model", "teacher", "data")}
+    return config.model_copy(update=job.ranks.on_main(lambda: own, "agreeing on the inputs"))
+
+
 def _with_length(config: Config, resume: bool, cleanup: ExitStack) -> Config:
     if config.train.epochs is not None:
         record = read_split(config.train.output_dir.expanduser()) if resume else None
         config = cleanup.enter_context(with_steps(config, record))
         config = with_earlier_defaults(config) if resume else config
-    train, patience = (
-        config.train,
-        config.train.early_stopping and config.train.early_stopping.patience,
-    )
+    train = config.train
+    patience = train.early_stopping and train.early_stopping.patience
     if patience and train.eval_every and patience * train.eval_every >= train.steps:
         logger.warning(
             f"train.early_stopping cannot end this run early: it waits for {patience} evaluations, "
@@ -148,7 +152,8 @@ def _set_up(
     if resume:
         job.ranks.on_main(partial(name_changes, run.path, inputs), "comparing the inputs")
         trainer.restore()
-    run.write_records(source.splits.record, inputs, supplied_template(model.tokenizer))
+    template, system = supplied_template(model.tokenizer), source.splits.system_message
+    run.write_records(source.splits.record, inputs, template, system)
     base = inputs[WEIGHTS].get("base")
     return trainer, lambda: save_outputs(algorithm, run, config, model, base, trainer.step)
 

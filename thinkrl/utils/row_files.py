@@ -18,7 +18,7 @@ Rows = Sequence[Mapping[str, Any]]
 FORMATS = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 _LINES = ("", ".jsonl", ".ndjson")
 # A spreadsheet would run such a cell as a formula. A signed number is none.
-_FORMULA = re.compile(r"(?![+-]?[\d.,]+\Z)\s*[=+\-@]|[\t\r]")
+_FORMULA = re.compile(r"'*(?:(?![+-]?[\d.,]+\Z)\s*[=+\-@]|[\t\r\n])")
 
 
 def check_format(path: Path) -> None:
@@ -44,6 +44,11 @@ def encode_rows(rows: Rows, path: Path) -> bytes:
         case _:
             content = b"".join(map(encode_line, rows))
     return gzip.compress(content) if path.suffix.lower() == ".gz" else content
+
+
+def unescaped(cell: str) -> str:
+    """Remove the apostrophe that keeps a spreadsheet from running a cell as a formula."""
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def _format_of(path: Path) -> str:

@@ -104,6 +104,7 @@ def test_sizes_follow_the_arithmetic_of_a_large_model(tmp_path):
     assert usage["long"]["notes"][-1].endswith(f": {10 * GIB // (30_008 * TOKEN_BYTES)}.")
 
 
+@pytest.mark.exhaustive
 def test_each_kind_of_run_and_model_is_simulated(tmp_path):
     def saved(architecture):
         return tiny.save_model(tmp_path / architecture, architecture)

@@ -14,7 +14,11 @@ RUNS = TESTS / "test_engine"
 
 @pytest.mark.slow
 @pytest.mark.integration
-@pytest.mark.parametrize("paths", [[RUNS], [TESTS, "--ignore", RUNS]], ids=["runs", "the rest"])
+@pytest.mark.parametrize(
+    "paths",
+    [pytest.param([RUNS], marks=pytest.mark.exhaustive), [TESTS, "--ignore", RUNS]],
+    ids=["runs", "the rest"],
+)
 def test_the_gpu_tests_pass_on_the_simulated_card(paths, tmp_path):
     options = ["-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider", "--basetemp", tmp_path]
     done = subprocess.run(

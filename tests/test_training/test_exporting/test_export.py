@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import thinkrl
 from tests import tiny
 from thinkrl.models.loading import weight_files
-from thinkrl.training.exporting.weights import round_without_bias
+from thinkrl.models.loading.weight_files import round_without_bias
 
 TOKENS = torch.tensor([[4, 9, 5, 11, 7]])
 
@@ -95,6 +95,25 @@ def test_a_client_that_sends_only_the_question_gets_the_runs_completion(place, c
         result.output_dir, ["rollout.temperature=0"], model=out, out=tmp_path / "eval"
     )
     assert again["figures"]["reward"]["mean"] == pytest.approx(result.eval_after["eval/reward"])
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"), [({}, "s:rows"), ({"context": []}, "s:config"), (None, "s:config")]
+)
+def test_the_system_message_is_the_one_that_was_trained(data, expected, config, tmp_path):
+    del config["rollout"], config["rewards"]
+    systems = ["rows", "rows" if data is not None else ""]
+    rows = [{"system": system, "prompt": "1", "completion": "2"} for system in systems]
+    config["data"] = {"train": rows, "eval": None, "system_prompt": "config", **(data or {})}
+    run = thinkrl.train(config, {"algorithm.name": "sft", "train.steps": 1}).output_dir
+    (run / "model/notes.py").write_text("KEY = 1")
+
+    thinkrl.export(run, out := tmp_path / "out")
+
+    chat = [{"role": "user", "content": "1"}]
+    assert expected in AutoTokenizer.from_pretrained(out).apply_chat_template(chat, tokenize=False)
+    assert "max_new_tokens" not in (out / "generation_config.json").read_text()
+    assert not list(out.glob("*.py"))
 
 
 def test_the_card_tells_of_the_run_and_of_no_folder(config, tmp_path):

@@ -26,7 +26,7 @@ def test_a_push_is_private_and_holds_the_export(hub, model_dir, cli, tmp_path):
 
 
 def test_a_public_repository_needs_consent_and_loses_its_old_shards(hub, model_dir, tmp_path):
-    old = {"model-00001-of-00002.safetensors": b"", "LICENSE": b""}
+    old = {"model-00001-of-00002.safetensors": b"", "adapter_config.json": b"", "LICENSE": b""}
     hub.repos["team/open"] = {"private": False, "files": old}
     with pytest.raises(InputError, match="is public"):
         thinkrl.export(model_dir, tmp_path / "out", push="team/open")

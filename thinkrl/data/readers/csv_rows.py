@@ -16,6 +16,7 @@ from thinkrl.data.readers.layouts import USUAL_COLUMNS, plain_name
 from thinkrl.data.records import Row
 from thinkrl.utils import limits
 from thinkrl.utils.errors import InputError
+from thinkrl.utils.row_files import unescaped
 from thinkrl.utils.text_files import warn_once
 
 _DELIMITERS = ",;\t|"
@@ -139,7 +140,7 @@ def _rows(
                 f"delimiter, {dotted(key, 'delimiter')}."
             )
             continue
-        row = Row(dict(zip(names, cells, strict=False)), place)
+        row = Row(dict(zip(names, map(unescaped, cells), strict=False)), place)
         _warn_of_suspect_values(row, delimiter, path)
         yield row
 

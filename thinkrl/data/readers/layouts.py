@@ -49,7 +49,7 @@ def standardised(row: Row) -> Row:
         _add_other_names(columns)
     except InputError as error:
         raise InputError(f"{row.place}: {error}") from error
-    return Row(columns, row.place, row.folder)
+    return row._replace(columns=columns)
 
 
 def plain_name(name: str) -> str:

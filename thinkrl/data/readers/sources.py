@@ -57,7 +57,7 @@ def read_rows(
             if isinstance(read, InputError):
                 raise read
             check_row(read)
-            row = Row(read.columns, read.place, folder)
+            row = Row(read.columns, read.place, folder, source.name or "")
             row = row if as_saved else with_own_columns(row, source)
         except InputError as error:
             if on_broken is None:

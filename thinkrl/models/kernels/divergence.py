@@ -175,7 +175,8 @@ class _SlicedDivergence(torch.autograd.Function):
     def backward(ctx: Any, grad_value: Tensor, _: Tensor) -> tuple[Any, ...]:
         hidden, weight, bias, lse_p, lse_q, offset = ctx.saved_tensors
         slicing, teacher_logits, divergence = ctx.options
-        factor = grad_value * slicing.slope * (1 - divergence.beta * (divergence.name == "jsd"))
+        share = 1 - divergence.beta if divergence.name == "jsd" else 1
+        factor = grad_value * slicing.slope * share
         teacher_slices = teacher_logits()
 
         def gradient(_: slice, logits: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -13,8 +14,10 @@ from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHT
 from thinkrl.models.loading.fingerprint import weight_files
 from thinkrl.models.loading.quiet import without_bars
 from thinkrl.models.patching import overridden
+from thinkrl.utils.seeding import derive_seed
 
 SHARD_BYTES = 2**30
+_VALUES_AT_A_TIME = 2**22
 
 
 def mapped_tensors(folder: Path) -> dict[str, Tensor]:
@@ -75,3 +78,25 @@ def edit_config(folder: Path, **changes: Any) -> None:
 
     values = edited(json.loads((folder / CONFIG_NAME).read_bytes())) | changes
     (folder / CONFIG_NAME).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
+def round_without_bias(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Round each value up or down by chance, so that its expectation is the value itself.
+
+    Most of what RL changes in a weight is below half a step of bfloat16. Rounding to the nearest
+    would return such a weight to the base's value, and so undo the training. The chances follow
+    from the values, so equal tensors stay equal, and an export repeats.
+    """
+    result = values.to(dtype, copy=True)
+    if dtype.itemsize >= values.dtype.itemsize:
+        return result
+    exact, flat = values.flatten(), result.view(-1)
+    seeded = torch.Generator().manual_seed(derive_seed(exact[:64].tolist()))
+    for own, nearest in zip(
+        exact.split(_VALUES_AT_A_TIME), flat.split(_VALUES_AT_A_TIME), strict=True
+    ):
+        error = own - nearest
+        other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+        is_moved = torch.rand(len(own), generator=seeded) < error / (other.float() - nearest)
+        nearest.copy_(torch.where(is_moved, other, nearest))
+    return result

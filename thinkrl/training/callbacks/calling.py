@@ -9,6 +9,7 @@ from thinkrl.engine.ranks import Ranks
 from thinkrl.training.callbacks.base import Callback, RunState
 from thinkrl.training.callbacks.trainer_callback import TrainerCallbackAdapter
 from thinkrl.utils.errors import InputError, describe_exception
+from thinkrl.utils.logging import logger
 
 
 class CallbackList:
@@ -57,10 +58,16 @@ class CallbackList:
 
     def state_dict(self) -> dict[str, str]:
         """Return the state of each that has one, as JSON text."""
-        return {
-            key: _blaming(key, "state_dict", lambda own=own: json.dumps(own.state_dict()))  # type: ignore[misc]
-            for key, own in self._with("state_dict").items()
-        }
+        states = {}
+        for key, own in self._with("state_dict").items():
+            try:
+                states[key] = json.dumps(own.state_dict(), default=lambda array: array.tolist())
+            except Exception as error:  # It must not cost the checkpoint.
+                logger.warning(
+                    f"The state of the callback {key} is not saved ({describe_exception(error)}). "
+                    "Have its state_dict return JSON values."
+                )
+        return states
 
     def load_state_dict(self, state: Mapping[str, str]) -> None:
         """Restore what `state_dict` returned, in those that the run had then too."""

@@ -1,6 +1,8 @@
 """`thinkrl.export`: from a run, or one of its checkpoints, to a plain transformers model."""
 
+import json
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,7 +19,7 @@ from thinkrl.training.exporting.card import model_card
 from thinkrl.training.exporting.history import RunHistory
 from thinkrl.training.exporting.probe import Probe, load_plain, open_saved, precision_of
 from thinkrl.training.saving.checkpoint_files import STATE_FILE
-from thinkrl.training.saving.checkpoints import Checkpoints
+from thinkrl.training.saving.checkpoints import BEST_FILE, Checkpoints
 from thinkrl.utils.errors import InputError, suggest
 from thinkrl.utils.files import atomic_folder, explaining_writes
 from thinkrl.utils.logging import logger
@@ -104,6 +106,7 @@ def _weights_of(given: Path) -> Path:
     if not (given.is_dir() and is_run(given)):
         return given / MODEL if (given / MODEL).is_dir() else given
     if (given / MODEL).is_dir():
+        _name_better_checkpoint(given)
         return model_folder(given)
     latest = Checkpoints(given / CHECKPOINTS, keep=1).find_latest()
     if latest is None:
@@ -112,6 +115,16 @@ def _weights_of(given: Path) -> Path:
         )
     logger.info(f"{given} has not finished, so {latest.name} is exported.")
     return latest
+
+
+def _name_better_checkpoint(run: Path) -> None:
+    with suppress(OSError, ValueError, KeyError):
+        best = json.loads((run / CHECKPOINTS / BEST_FILE).read_bytes())
+        if (history := RunHistory.of(run / MODEL)) and best["step"] < history.step:
+            logger.info(
+                f"This exports the last step, {history.step}. The best {best['metric']} was that "
+                f"of {run / CHECKPOINTS / best['checkpoint']}, which can be exported too."
+            )
 
 
 def _write(

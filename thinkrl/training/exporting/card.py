@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import ModelCardData, constants
 
 from thinkrl.data.config import BUILTIN_PREFIX, DataSource
 from thinkrl.training.exporting.history import RunHistory
@@ -15,7 +15,7 @@ from thinkrl.utils.secrets import without_keys
 _FIGURE = re.compile(
     r"eval/((sources/[^/]+/)?(reward|teacher_kl|loss|accuracy|truncated)|reward/.+/mean)"
 )
-_HUB_ID = re.compile(r"[\w][\w.-]*/[\w][\w.-]*")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def model_card(
@@ -68,14 +68,8 @@ def _settings(history: RunHistory) -> Iterator[tuple[str, str]]:
             ),
         )
     if teacher := config.get("teacher"):
-        yield (
-            "Teacher",
-            _code(_short(teacher["name"]))
-            if teacher["name"]
-            else "on a server"
-            if teacher["server"]
-            else "itself, with a hint",
-        )
+        unnamed = "on a server" if teacher["server"] else "itself, with a hint"
+        yield "Teacher", _code(_short(teacher["name"])) if teacher["name"] else unnamed
     if peft := config.get("peft"):
         yield "Adapter", f"{peft['method']}, merged"
     yield "Learning rate", f"{config['algorithm']['learning_rate']:g}"
@@ -98,9 +92,8 @@ def _figures(history: RunHistory) -> list[str]:
     if not rows:
         return ["## Held-out figures", "These weights were not evaluated."]
     note = "They were measured in the run, before the weights were rounded."
-    note += " A reward is that of greedy completions. After ± is a standard error." * (
-        "eval/reward" in after
-    )
+    if "eval/reward" in after:
+        note += " A reward is that of greedy completions. After ± is a standard error."
     return ["## Held-out figures", _table(("Metric", "Before", "After"), rows), note]
 
 
@@ -132,13 +125,13 @@ def _usage(history: RunHistory, name: str, has_defaults: bool) -> Iterator[str]:
         yield f"Pass the stop strings {_code(json.dumps(stop))}."
     if rollout.get("environment") or rollout.get("agent"):
         yield "It was trained over several turns, so give it the same tools and replies."
-    yield "It was evaluated greedily, which transformers does by default."
-    yield "For vLLM and llama.cpp, pass a temperature of 0."
+    if history.is_greedy:
+        yield "It was evaluated greedily, so ask a server for a temperature of 0."
     question = '"..."' if is_text else '[{"role": "user", "content": "..."}]'
     yield _block(
         "from transformers import pipeline\n\n"
         f'generate = pipeline("text-generation", {json.dumps(name)})\n'
-        f"print(generate({question}, do_sample=False))",
+        f"print(generate({question}))",
         "python",
     )
 
@@ -149,16 +142,10 @@ def _source(source: DataSource) -> str:
 
 
 def _is_on_the_hub(name: str) -> bool:
-    is_file = Path(name).suffix.lower() in (
-        ".jsonl",
-        ".json",
-        ".csv",
-        ".tsv",
-        ".parquet",
-        ".gz",
-        ".py",
-    )
-    return bool(_HUB_ID.fullmatch(name)) and not is_file and not Path(name).parent.exists()
+    """A folder's name may look like a hub id, so it must also have been downloaded."""
+    cached = (f"{kind}--{name.replace('/', '--')}" for kind in ("models", "datasets"))
+    is_id = _HUB_ID.fullmatch(name) and not Path(name).exists()
+    return bool(is_id) and any(Path(constants.HF_HUB_CACHE, own).is_dir() for own in cached)
 
 
 def _short(name: str) -> str:

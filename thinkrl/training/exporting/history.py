@@ -5,18 +5,17 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from thinkrl.config.run_layout import CHECKPOINTS, EVAL_SAMPLES, METRICS, SAMPLES
+from thinkrl.config.run_layout import CHECKPOINTS, EVAL_SAMPLES, METRICS, SAMPLES, SYSTEM_MESSAGE
 from thinkrl.config.runs import is_run, run_of_model, stored_config
 from thinkrl.data.config import DataConfig
 from thinkrl.models.loading.fingerprint import local_folder
 from thinkrl.models.loading.pretrained_config import ADAPTER_CONFIG, read_adapter_config
 from thinkrl.utils.jsonl import Line, read_jsonl
 
-_PROMPTS_LOOKED_AT = 512
 _LONGEST_CHAIN = 16
 
 
@@ -72,11 +71,14 @@ class RunHistory:
 
     @cached_property
     def system_prompt(self) -> str | None:
-        """The config's system message, or else the one that every logged prompt has had."""
-        groups = groupby(self._read(SAMPLES), lambda line: (line["step"], line["group"]))
-        firsts = (next(lines) for _, lines in groups)
-        seen = {_system_of(line) for line in islice(firsts, _PROMPTS_LOOKED_AT)}
-        return self.data.system_prompt or (seen.pop() if len(seen) == 1 else None)
+        """The system message that the training rows shared, or else the config's."""
+        path = self.folder / SYSTEM_MESSAGE
+        return path.read_bytes().decode() if path.is_file() else self.data.system_prompt
+
+    @property
+    def is_greedy(self) -> bool:
+        """Whether its held-out figures are those of greedy completions."""
+        return bool(self.config.get("rollout") and self.config.get("rewards"))
 
     @cached_property
     def base(self) -> str:
@@ -105,13 +107,3 @@ class RunHistory:
     def _read(self, log: str) -> Iterator[Line]:
         if (self.folder / log).is_file():
             yield from filter(None, read_jsonl(self.folder / log))
-
-
-def _system_of(sample: Line) -> str | None:
-    prompt, columns = sample["prompt"], sample.get("columns", {})
-    if isinstance(prompt, list) and prompt[0]["role"] in ("system", "developer"):
-        text = prompt[0]["content"]
-        return text if isinstance(text, str) else None
-    text = columns.get("system") or columns.get("system_prompt")
-    # A long column is logged cut short.
-    return text if isinstance(text, str) and not text.endswith("...") else None

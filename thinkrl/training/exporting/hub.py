@@ -37,8 +37,8 @@ def push(folder: Path, repo_id: str, *, public: bool) -> str:
             repo_id=url.repo_id,
             folder_path=folder,
             commit_message="Upload a model trained with ThinkRL",
-            # The shards of an earlier push would be loaded in place of these, or beside them.
-            delete_patterns=["model*.safetensors", "model.safetensors.index.json"],
+            # The shards or the adapter of an earlier push would be loaded in place of these.
+            delete_patterns=["model*.safetensors*", "adapter_config.json", "adapter_model.*"],
         )
     return str(url)
 

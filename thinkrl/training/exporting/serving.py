@@ -14,7 +14,6 @@ from thinkrl.utils.errors import InputError
 from thinkrl.utils.logging import logger
 from thinkrl.utils.tokenizer import render_chat
 
-_DEFAULT_NEW_TOKENS = 1024
 _QUESTION = {"role": "user", "content": "What is it?"}
 _SYSTEM = """\
 {%- if messages[0]['role'] not in ['system', 'developer'] -%}
@@ -31,11 +30,15 @@ _EXAMPLES = """\
 
 
 def write_generation_config(source: ModelSource, history: RunHistory, folder: Path) -> None:
-    """Replace the base's sampling defaults with the run's greedy evaluation."""
-    tokenizer, rollout = source.tokenizer, history.config.get("rollout", {})
+    """Decode by default as the run's evaluation did. An offline run leaves the base's defaults."""
+    if not (rollout := history.config.get("rollout")):
+        return
+    tokenizer, keys = source.tokenizer, ("temperature", "top_p", "top_k", "min_p")
+    sampling = {} if history.is_greedy else {key: rollout[key] for key in keys if key in rollout}
     GenerationConfig(
-        do_sample=False,
-        max_new_tokens=rollout.get("max_new_tokens", _DEFAULT_NEW_TOKENS),
+        do_sample=bool(sampling),
+        **sampling,
+        max_new_tokens=rollout["max_new_tokens"],
         repetition_penalty=rollout.get("repetition_penalty", 1.0),
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=sorted(source.stop_tokens) or None,

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME
 
 from thinkrl.config.files import read_config
@@ -22,6 +23,7 @@ from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.loading.weight_files import (
     edit_config,
     mapped_tensors,
+    round_without_bias,
     save_streamed,
     write_weights,
 )
@@ -38,11 +40,9 @@ from thinkrl.training.saving.resuming import with_saved_adapter
 from thinkrl.training.saving.shutdown import save_output
 from thinkrl.training.schema import Config
 from thinkrl.utils.errors import InputError, ThinkRLError, first_line
-from thinkrl.utils.seeding import derive_seed
 
 # Merging reorders float32 sums. The limit is relative to the largest output.
 _TOLERANCE = 1e-3
-_VALUES_AT_A_TIME = 2**22
 
 
 class _PartialCheckpointError(Exception):
@@ -162,10 +162,7 @@ def _writes_into_its_base(adapter: Mapping[str, object]) -> bool:
 def write_rounded(source: ModelSource, folder: Path, dtype: str) -> None:
     """Write a model that has no adapter in this precision, with its config and tokenizer."""
     origin = Path(source.location)
-    for path in (
-        *(origin / n for n in (CONFIG_NAME, GENERATION_CONFIG_NAME)),
-        *origin.glob("*.py"),
-    ):
+    for path in (origin / CONFIG_NAME, origin / GENERATION_CONFIG_NAME, *_own_code(source)):
         if path.is_file():
             shutil.copyfile(path, folder / path.name)
     edit_config(folder, dtype=dtype)
@@ -183,23 +180,9 @@ def write_rounded(source: ModelSource, folder: Path, dtype: str) -> None:
     write_weights(rounded(), folder)
 
 
-def round_without_bias(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Round each value up or down by chance, so that its expectation is the value itself.
-
-    Most of what RL changes in a weight is below half a step of bfloat16. Rounding to the nearest
-    would return such a weight to the base's value, and so undo the training. The chances follow
-    from the values, so equal tensors stay equal, and an export repeats.
-    """
-    result = values.to(dtype, copy=True)
-    if dtype.itemsize >= values.dtype.itemsize:
-        return result
-    exact, flat = values.flatten(), result.view(-1)
-    seeded = torch.Generator().manual_seed(derive_seed(exact[:64].tolist()))
-    for own, nearest in zip(
-        exact.split(_VALUES_AT_A_TIME), flat.split(_VALUES_AT_A_TIME), strict=True
-    ):
-        error = own - nearest
-        other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
-        is_moved = torch.rand(len(own), generator=seeded) < error / (other.float() - nearest)
-        nearest.copy_(torch.where(is_moved, other, nearest))
-    return result
+def _own_code(source: ModelSource) -> set[Path]:
+    """Return the modules that the model's config names, and their imports, but no other script."""
+    named = (getattr(source.architecture, "auto_map", None) or {}).values()
+    modules = (Path(source.location, f"{name.rpartition('.')[0]}.py") for name in map(str, named))
+    found = [str(path) for path in modules if path.is_file() and path.stem.isidentifier()]
+    return {Path(path) for own in found for path in (own, *get_relative_import_files(own))}

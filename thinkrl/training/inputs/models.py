@@ -17,7 +17,8 @@ from thinkrl.models.loading.fingerprint import local_folder
 from thinkrl.models.loading.pretrained_config import ADAPTER_CONFIG, read_adapter_config
 from thinkrl.models.loading.quiet import without_bars
 from thinkrl.models.loading.source import ModelSource
-from thinkrl.models.loading.weight_files import mapped_tensors, save_streamed
+from thinkrl.models.loading.weight_files import mapped_tensors, round_without_bias, save_streamed
+from thinkrl.models.vision.tower import has_tower, tower_modules
 from thinkrl.peft.adapters import QUANTIZED_MARK
 from thinkrl.peft.merging import base_tensors, identity
 from thinkrl.peft.saved_adapter import PREFIX, WEIGHTS
@@ -59,6 +60,20 @@ def stored_model(section: dict[str, Any], key: str, folder: InputFolder) -> dict
     return section | changes
 
 
+def refuse_frozen_layers(model: Any) -> None:
+    """Refuse a model that is to be trained whole, but of which the caller has frozen a part."""
+    if not isinstance(model, PreTrainedModel) or getattr(model, "peft_config", None):
+        return
+    tower = tuple(f"{name}." for name in tower_modules(model)) if has_tower(model.config) else ()
+    weights = {name: w for name, w in model.named_parameters() if not name.startswith(tower)}
+    frozen = [name for name, weight in weights.items() if not weight.requires_grad]
+    if 0 < len(frozen) < len(weights):
+        raise InputError(
+            f"model: {frozen[0]} is frozen, but a run without an adapter trains every weight. Call "
+            "model.requires_grad_(), or choose layers with peft.target_modules."
+        )
+
+
 def is_quantized_on_load(model: Any) -> bool:
     """Whether a loaded model is in 4 bits, as for QLoRA."""
     return bool(getattr(model, "is_loaded_in_4bit", False))
@@ -93,10 +108,8 @@ def _origin(model: Any, key: str) -> tuple[str | None, str | None]:
 def _is_as_saved(model: Any, folder: Path) -> bool:
     base = _base_of(model)
     try:
-        config, saved = (
-            AutoConfig.from_pretrained(folder, trust_remote_code=False),
-            mapped_tensors(folder),
-        )  # nosec B615
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)  # nosec B615
+        saved = mapped_tensors(folder)
     except (OSError, ValueError):
         return False
     if _settings_of(config.to_dict()) != _settings_of(base.config.to_dict()):
@@ -212,11 +225,11 @@ def _load_weights(model: Any, folder: Path) -> None:
     if saved != [type(base).__name__]:
         raise ValueError(f"the run has trained a {saved[0]}")
     trained = type(base).from_pretrained(folder, use_safetensors=True).state_dict()
-    if {n: t.shape for n, t in trained.items()} != {
-        n: t.shape for n, t in base.state_dict().items()
-    }:
+    own = base.state_dict()
+    if {n: t.shape for n, t in trained.items()} != {n: t.shape for n, t in own.items()}:
         raise ValueError("the trained one has other shapes")
-    base.load_state_dict(trained)
+    for name, tensor in trained.items():
+        own[name].copy_(round_without_bias(tensor, own[name].dtype))
 
 
 def _load_adapter(model: Any, folder: Path) -> None:

@@ -81,13 +81,8 @@ def _as_list(rows: Any, key: str, limit: Any) -> list[Mapping[str, Any]]:
         rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
     elif not isinstance(rows, Iterable):
         rows = map(rows.__getitem__, range(len(rows)))
-    most = (
-        limit
-        if isinstance(limit, int)
-        else None
-        if isinstance(rows, Sized)
-        else _MOST_GENERATED + 1
-    )
+    most = None if isinstance(rows, Sized) else _MOST_GENERATED + 1
+    most = limit if isinstance(limit, int) else most
     listed = list(islice(rows_of_object(rows, key), most))
     if not listed:
         raise InputError(f"{key} has no rows. If it is a generator, it may have been used up.")

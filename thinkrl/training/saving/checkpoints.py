@@ -27,7 +27,7 @@ from thinkrl.utils.files import (
 )
 from thinkrl.utils.logging import logger
 
-_BEST_FILE = "best.json"
+BEST_FILE = "best.json"
 # The first of these that a run has ranks its checkpoints, by the value times the sign.
 SIGNS = {"eval/reward": 1, "eval/teacher_kl": -1, "eval/loss": -1}
 _PHASE = "writing a checkpoint"
@@ -196,7 +196,7 @@ class Checkpoints:
             self._failure = error
 
     def _prune(self, best: Best | None) -> None:
-        note = self._folder / _BEST_FILE
+        note = self._folder / BEST_FILE
         if best is None:
             note.unlink(missing_ok=True)
         else:

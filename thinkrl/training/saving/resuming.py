@@ -35,6 +35,17 @@ _FIXED = (
 )
 # These may change if the run has a fingerprint of the weights, which then have to be the same.
 _LOCATION = ("model.name", "model.revision")
+# Users choose the keys of these.
+_FREE_FORM = (
+    *("data.columns", "data.train.columns", "data.eval.columns", "data.chat_template_options"),
+    *("algorithm.loss", "peft.options"),
+)
+_STORED_IF_SET = (
+    *("teacher", "callbacks", "model.tokenizer", "train.epochs", "train.early_stopping"),
+    *("peft.use_rslora", "peft.modules_to_save", "peft.options"),
+    *("data.curriculum", "data.train.columns", "data.eval.columns"),
+    *("rollout.min_p", "rollout.method", "rollout.agent", "rollout.deterministic"),
+)
 
 
 def with_earlier_defaults(config: Config) -> Config:
@@ -125,9 +136,15 @@ def _differences(before: Any, after: Any, key: str = "") -> Iterator[tuple[str, 
         if before != after:
             yield key, before, after
         return
-    # A key that only one side has is a setting of another release, unless users choose the keys.
-    is_free_form = key in ("data.columns", "data.chat_template_options")
-    for name in (
-        before.keys() | after.keys() if is_free_form else filter(after.__contains__, before)
-    ):
+    # A key that only one side has is a setting of another release, unless it is one of these.
+    names = (
+        name
+        for name in {**before, **after}
+        if (name in before and name in after) or _may_be_absent(key, name)
+    )
+    for name in names:
         yield from _differences(before.get(name), after.get(name), f"{key}.{name}".lstrip("."))
+
+
+def _may_be_absent(section: str, name: str) -> bool:
+    return section.startswith(_FREE_FORM) or f"{section}.{name}".lstrip(".") in _STORED_IF_SET

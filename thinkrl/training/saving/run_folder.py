@@ -19,6 +19,7 @@ from thinkrl.config.run_layout import (
     METRICS,
     MODEL,
     SPLIT,
+    SYSTEM_MESSAGE,
     TEMPLATE,
 )
 from thinkrl.config.runs import missing_from_model
@@ -39,7 +40,7 @@ from thinkrl.utils.secrets import hide_secrets, without_keys
 from thinkrl.utils.version import __version__
 
 _RESULTS = (CHECKPOINTS, MODEL, "critic")
-_RECORDS = (CONFIG, FINGERPRINTS, TEMPLATE, SPLIT, *LOGS)
+_RECORDS = (CONFIG, FINGERPRINTS, TEMPLATE, SYSTEM_MESSAGE, SPLIT, *LOGS)
 _LONGEST_COLUMN = 1000
 
 
@@ -83,7 +84,11 @@ class RunFolder:
             yield run
 
     def write_records(
-        self, split: SplitRecord, fingerprints: Mapping[str, Any], template: str | None
+        self,
+        split: SplitRecord,
+        fingerprints: Mapping[str, Any],
+        template: str | None,
+        system: str | None,
     ) -> None:
         """Store the resolved config, which `--config` takes as it is, and what the run read.
 
@@ -91,12 +96,14 @@ class RunFolder:
             split: Which rows are held out.
             fingerprints: The hashes of the run's inputs.
             template: A chat template that ThinkRL has supplied, for the export of a checkpoint.
+            system: A system message that the training rows share, for an export.
         """
         texts = {
             SPLIT: split.to_json(),
             CONFIG: dump_yaml(self.settings),
             FINGERPRINTS: json.dumps(fingerprints, indent=2) + "\n",
             TEMPLATE: template,
+            SYSTEM_MESSAGE: system,
         }
         for name, text in texts.items():
             if text is not None:

@@ -40,7 +40,7 @@ class Curriculum:
         """Take in scored groups."""
         for group in groups:
             streak = self._streaks.pop(key := row_id(group[0].task.row), 0)
-            if all(map(self._is_solved, group)):
+            if self._is_solved(group):
                 self._streaks[key] = streak + 1
 
     def state_dict(self) -> list[tuple[str, int]]:
@@ -51,9 +51,14 @@ class Curriculum:
         """Restore what `state_dict` returned."""
         self._streaks = dict(state)
 
-    def _is_solved(self, episode: Episode) -> bool:
-        least = self._config.solved_reward
-        if least is None:
-            given = (label for label, score in episode.rewards.items() if score is not None)
-            least = sum(max(self._weights[label], 0) for label in given)
-        return episode.reward is not None and episode.reward >= least - _ROUNDING
+    def _is_solved(self, group: Sequence[Episode]) -> bool:
+        if None in (rewards := [episode.reward for episode in group]):
+            return False
+        if (least := self._config.solved_reward) is not None:
+            return all((reward or 0) >= least - _ROUNDING for reward in rewards)
+        scores = (item for episode in group for item in episode.rewards.items())
+        wanted = (
+            score for label, score in scores if score is not None and self._weights[label] > 0
+        )
+        # On a wider scale 1 may be a poor score, and then the group still has something to teach.
+        return len(set(rewards)) == 1 and all(score >= 1 - _ROUNDING for score in wanted)

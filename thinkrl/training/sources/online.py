@@ -253,8 +253,10 @@ class RolloutSource(BatchSource):
                     is_skipped = may_skip and self._curriculum.passes_over(task, seed, place)
                 else:
                     is_skipped = place in (as_before or ())
-                skipped += [place] * is_skipped
-                tasks += [task] * (not is_skipped)
+                if is_skipped:
+                    skipped.append(place)
+                else:
+                    tasks.append(task)
         return tasks, skipped
 
     def _try_again(self, rollout: Rollout, groups: Groups, step: int) -> dict[int, list[Episode]]:
