@@ -15,6 +15,8 @@ import numpy as np
 from scipy import stats
 
 import thinkrl
+from thinkrl.data import Batch
+from thinkrl.registry import ALGORITHM_REGISTRY
 
 Samples = list[dict[str, Any]]
 
@@ -24,6 +26,17 @@ class OnlyEvaluate(thinkrl.Callback):
 
     def on_start(self, run: thinkrl.RunState) -> None:
         run.stop()
+
+
+@ALGORITHM_REGISTRY.register("open_sft")
+class WithoutEndOfTurn(ALGORITHM_REGISTRY["sft"]):
+    """Most samples are truncated, and an end after each would teach the student to break off."""
+
+    def annotate(self, batch: Batch) -> Batch:
+        """Leave each row's last trained token out."""
+        mask = batch["loss_mask"]
+        is_last = mask.cumsum(1) == mask.sum(1, keepdim=True)
+        return super().annotate(batch.with_columns(loss_mask=mask & ~is_last))
 
 
 def teacher_samples(config: thinkrl.Config, prompts: list[str], seconds: float) -> Samples:
@@ -76,7 +89,10 @@ def main() -> None:
     sft = thinkrl.train(
         {
             "model": config.model.name,
-            "algorithm": {"name": "sft", "learning_rate": config.algorithm.learning_rate},
+            "algorithm": {
+                "name": "open_sft",
+                "learning_rate": config.algorithm.learning_rate,
+            },
             "data": {"train": rows, "eval": None},
             "train": {**schedule, "epochs": 1, "output_dir": flags.out / "sft"},
         }

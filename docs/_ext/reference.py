@@ -73,7 +73,7 @@ def _is_section(name: str) -> bool:
 
 def _subsections(settings: type[BaseModel], prefix: str, shown: dict[type, str]) -> Iterator[str]:
     for name, field in settings.model_fields.items():
-        for section in sections_in(field.annotation):
+        for section in dict.fromkeys(sections_in(field.annotation)):
             path, keys = prefix + name, keys_of(section)
             if not any(key.meaning for key in keys.values()):
                 continue

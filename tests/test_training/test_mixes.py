@@ -1,5 +1,6 @@
 """Epochs, lists of sources and the curriculum."""
 
+import json
 from collections import Counter
 from statistics import fmean
 
@@ -61,6 +62,11 @@ def test_a_mix_keeps_its_weights_and_reports_each_source(mixed, tmp_path):
     assert {name: own["rows"] for name, own in summary.items()} == {"near": 2, "far": 3}
     assert summary["far"]["figures"]["reward"]["mean"] == pytest.approx(far)
     assert thinkrl.check(mixed, {"train.output_dir": tmp_path / "other"}).items
+
+
+def test_a_run_says_how_often_it_will_pass_over_each_source(mixed, cli, tmp_path):
+    (tmp_path / "mix.yaml").write_text(json.dumps(mixed))
+    assert "sums 2.2, minus 0.38" in cli("train", "-c", "mix.yaml", "train.epochs=1")[2]
 
 
 def test_without_weights_an_epoch_has_each_row_of_each_source_once(config):

@@ -158,6 +158,8 @@ def test_the_other_functions_take_objects_and_leave_none_behind(model_dir, tmp_p
         ({"data.train": iter(["a", "b"])}, "a row is a dict"),
         ({"data.train": [{"prompt": "a", "check": len}]}, "the column 'check' cannot be stored"),
         ({"model": torch.nn.Linear(1, 1)}, "must be a transformers model"),
+        ({"data.train": {"prompt": ["a"]}}, "Dataset.from_dict"),
+        ({"peft": peft.LoraConfig}, "is a class"),
         ({"peft": peft.LoHaConfig()}, "LoHaConfig is not supported"),
         ({"train.steps": datasets.Dataset.from_list(ROWS)}, "a Dataset"),
     ],

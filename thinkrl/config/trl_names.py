@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 _BATCH = (
-    "rollout.prompts_per_step, which counts a whole step's prompts, or offline train.batch_size. "
-    "Gradient accumulation is automatic"
+    "part of rollout.prompts_per_step, which is per_device_train_batch_size x processes x "
+    "gradient_accumulation_steps / num_generations. Offline, train.batch_size is that product"
 )
 _NAMES: dict[str, str] = {
     "max_steps": "train.steps",
@@ -22,9 +22,9 @@ _NAMES: dict[str, str] = {
     "adam_beta2": "the second of algorithm.adam_betas",
     "adam_epsilon": "algorithm.adam_eps",
     "optim": "optimizer.name",
-    "bf16": "model.dtype",
-    "fp16": "model.dtype",
-    "use_cpu": "model.device",
+    "bf16": "model.dtype=bfloat16",
+    "fp16": "model.dtype=float16",
+    "use_cpu": "model.device=cpu",
     "model_name_or_path": "model.name",
     "processing_class": "model.tokenizer",
     "train_dataset": "data.train",

@@ -30,6 +30,12 @@ class MixedLoader(Generic[T]):
         return sum(part.num_rows or 0 for part in self.parts.values()) or None
 
     @property
+    def passes_per_epoch(self) -> dict[str, float]:
+        """How often an epoch of the mix goes through each source. Streams have no entry."""
+        sizes = {name: size for name, part in self.parts.items() if (size := part.num_rows)}
+        return {name: self._shares[name] * sum(sizes.values()) / n for name, n in sizes.items()}
+
+    @property
     def num_dropped(self) -> int:
         """The rows that have been left out so far."""
         return sum(part.num_dropped for part in self.parts.values())

@@ -36,6 +36,8 @@ def method_of(peft_type: Any) -> str | None:
 
 def section_of(config: Any) -> dict[str, Any]:
     """Return the section that makes the same adapter. Where the defaults differ, peft's hold."""
+    if isinstance(config, type):
+        raise InputError(f"peft is a class. Pass one of its objects: {config.__name__}(...).")
     if (method := method_of(config.peft_type)) is None:
         raise InputError(f"peft: {type(config).__name__} is not supported. Use a LoraConfig.")
     if getattr(config, "lora_dropout", 0):

@@ -40,7 +40,10 @@ class EarlyStopping:
     def reason(self) -> str:
         """Say why the run ends."""
         count = f"{self._num_since} evaluation{'s' * (self._num_since > 1)}"
-        return f"{self._metric} has not improved in {count}, since step {self._best_step}"
+        return (
+            f"{self._metric} has not improved in {count}, since step {self._best_step}. To go on, "
+            "resume with a higher train.early_stopping.patience"
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Return the count, and what it is of."""

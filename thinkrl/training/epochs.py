@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from thinkrl.data.mixing import MixedLoader
 from thinkrl.data.split_record import SplitRecord
 from thinkrl.models.compatibility import open_paired
 from thinkrl.training.compatibility import asked_by_run
@@ -35,12 +36,16 @@ def with_steps(config: Config, record: SplitRecord | None = None) -> Iterator[Co
     try:
         on_cpu = config.model.model_copy(update={"device": "cpu"})
         model = open_paired(on_cpu, asked_by_run(config, "single"))
-        num_rows, is_counting = split_again(config, model, record).train.num_rows or 0, False
+        loader = split_again(config, model, record).train
+        num_rows, is_counting = loader.num_rows or 0, False
         per_step = config.rollout.prompts_per_step if config.is_online else config.train.batch_size
         steps = max(1, math.ceil(round(epochs * num_rows / per_step, 6)))
         logger.info(
-            f"{epochs:g} epochs of {num_rows:,} rows, {per_step} a step, are {steps:,} steps."
+            f"train.epochs={epochs:g}: {num_rows:,} rows, {per_step} a step, end at step {steps:,}."
         )
+        if isinstance(loader, MixedLoader):
+            passes = (f"{name} {epochs * own:.2g}" for name, own in loader.passes_per_epoch.items())
+            logger.info(f"The passes over each source are: {', '.join(passes)}.")
         yield config.for_run_of(steps)
     finally:
         logger.removeFilter(is_new)

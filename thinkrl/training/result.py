@@ -61,7 +61,9 @@ class TrainResult:
 
     def __repr__(self) -> str:
         shown = ("model_dir", "eval_before", "eval_after")
-        return f"TrainResult({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+        steps = self.metrics[-1]["step"] if self.metrics else 0
+        values = ", ".join(f"{name}={getattr(self, name)!r}" for name in shown)
+        return f"TrainResult(steps={steps}, {values})"
 
 
 def _eval_metrics(line: dict[str, Any]) -> dict[str, float | None]:

@@ -41,7 +41,7 @@ from thinkrl.training.trainer import Trainer
 from thinkrl.utils.allocator import bound_kernel_caches, keeping_freed_memory
 from thinkrl.utils.errors import refuse_hidden
 from thinkrl.utils.files import WriteError
-from thinkrl.utils.imports import PYTHON_PREFIX
+from thinkrl.utils.imports import PYTHON_PREFIX, pass_again
 from thinkrl.utils.logging import logger
 from thinkrl.utils.stopping import catching_signals
 
@@ -85,6 +85,14 @@ def run_training(
 def _checked(config: Config, resume: bool) -> Config:
     """Refuse a config that cannot run here, and give a resumed one the run's earlier defaults."""
     refuse_hidden(config.model_dump())
+    named = {"rewards": config.rewards, "callbacks": config.callbacks}
+    if missing := [
+        f"{key}.{number} ({entry.name.removeprefix(PYTHON_PREFIX)})"
+        for key, entries in named.items()
+        for number, entry in enumerate(entries)
+        if isinstance(entry.name, str) and entry.name.startswith(PYTHON_PREFIX)
+    ]:
+        raise pass_again(f"{'Each of ' if missing[1:] else ''}{', '.join(missing)}")
     if resume:
         config = with_earlier_defaults(config)
         config = with_saved_adapter(config, config.train.output_dir.expanduser())

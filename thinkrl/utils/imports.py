@@ -41,8 +41,8 @@ def pass_again(what: str) -> InputError:
     """Return the error for such an object, when the config is read again."""
     return InputError(
         f"{what} came from the script or notebook that started the run, so the run folder does not "
-        "hold it. Pass it again from Python, as in thinkrl.train(resume=RUN, overrides={KEY: "
-        "OBJECT}), or override its key with a file."
+        "hold it. From Python, pass it again among the overrides, or pass the same config. On the "
+        'command line, override its key with a file, as in "rewards=[my_rewards.py:correct]".'
     )
 
 

@@ -163,11 +163,7 @@ def _with_token_figures(check: ExportCheck, trained: Tensor, exported: Tensor) -
 
 def _base_precision(source: ModelSource, history: RunHistory | None) -> str:
     """An adapter's config is its base's. A run's own model is in float32, whatever its base was."""
-    if (
-        source.adapter_dir is not None
-        or history is None
-        or history.config["model"].get("from_scratch")
-    ):
+    if source.adapter_dir is not None or history is None:
         return precision_of(source)
     if (stated := history.base_precision) not in DTYPES:
         logger.warning(f"The precision of {history.base} is not known, so pass --dtype to have it.")

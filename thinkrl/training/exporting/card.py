@@ -8,6 +8,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData, constants
 
+from thinkrl.config.run_layout import INPUTS, MODEL
 from thinkrl.data.config import BUILTIN_PREFIX, DataSource
 from thinkrl.training.exporting.history import RunHistory
 from thinkrl.utils.secrets import without_keys
@@ -34,17 +35,17 @@ def model_card(
     sources = history.data.train_sources
     algorithm = _short(config["algorithm"]["name"])
     header = ModelCardData(
-        base_model=base if _is_on_the_hub(base) else None,
+        base_model=base if base and _is_on_the_hub(base) else None,
         datasets=[source.path for source in sources if _is_on_the_hub(source.path)] or None,
         library_name="transformers",
         pipeline_tag="text-generation" if is_language else "text-classification",
         tags=["thinkrl", algorithm],
     )
+    start = _code(_short(base)) if base else "A model from random weights"
     parts = [
         f"---\n{header.to_yaml()}\n---",
         f"# {_code(name)}",
-        f"{_code(_short(base))}, trained with {_code(algorithm)} by ThinkRL "
-        f"for {history.step:,} steps.",
+        f"{start}, trained with {_code(algorithm)} by ThinkRL for {history.step:,} steps.",
         "## Training",
         _table(("Setting", "Value"), list(_settings(history))),
         *_figures(history),
@@ -57,8 +58,12 @@ def model_card(
 
 def _settings(history: RunHistory) -> Iterator[tuple[str, str]]:
     config = history.config
-    if (start := str(config["model"]["name"])) != history.base:
-        yield "Started from", _code(_short(start))
+    start = Path(str(config["model"]["name"]))
+    if str(start) != history.base and not config["model"].get("from_scratch"):
+        yield (
+            "Started from",
+            _code(start.parent.name if start.name == MODEL else _short(str(start))),
+        )
     yield "Data", ", ".join(map(_source, history.data.train_sources))
     if rewards := config.get("rewards"):
         yield (
@@ -91,7 +96,8 @@ def _figures(history: RunHistory) -> list[str]:
     ]
     if not rows:
         return ["## Held-out figures", "These weights were not evaluated."]
-    note = "They were measured in the run, before the weights were rounded."
+    on_rows = f", on {count:,} prompts" if (count := history.num_held_out) else ""
+    note = f"They were measured in the run{on_rows}, before any rounding of the weights."
     if "eval/reward" in after:
         note += " A reward is that of greedy completions. After ± is a standard error."
     return ["## Held-out figures", _table(("Metric", "Before", "After"), rows), note]
@@ -137,8 +143,11 @@ def _usage(history: RunHistory, name: str, has_defaults: bool) -> Iterator[str]:
 
 
 def _source(source: DataSource) -> str:
-    label = source.name if source.name and not _is_on_the_hub(source.path) else _short(source.path)
-    return _code(label) + (f" x {source.weight:g}" if source.weight else "")
+    if _is_on_the_hub(source.path) or not (source.name or INPUTS in Path(source.path).parts):
+        label = _code(_short(source.path))
+    else:
+        label = _code(source.name) if source.name else "rows passed from Python"
+    return label + (f" x {source.weight:g}" if source.weight else "")
 
 
 def _is_on_the_hub(name: str) -> bool:

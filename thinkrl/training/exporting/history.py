@@ -60,6 +60,11 @@ class RunHistory:
             k: v for line in self._read(METRICS) if line["step"] == step for k, v in line.items()
         }
 
+    @property
+    def num_held_out(self) -> int:
+        """The completions of its evaluation, of which an offline run has none."""
+        return sum(line["step"] == self.step for line in self._read(EVAL_SAMPLES))
+
     def samples(self, count: int) -> list[Line]:
         """Return held-out samples of the latest evaluation, or else the first trained ones."""
         last = max(
@@ -81,20 +86,24 @@ class RunHistory:
         return bool(self.config.get("rollout") and self.config.get("rewards"))
 
     @cached_property
-    def base(self) -> str:
-        """The model that it all began with, through any earlier runs and adapters."""
-        name = str(self.config["model"]["name"])
+    def base(self) -> str | None:
+        """The model that it all began with, through any earlier runs. None for random weights."""
+        model = self.config["model"]
         for _ in range(_LONGEST_CHAIN):
-            run, folder = run_of_model(name), Path(name).expanduser()
-            if (folder / ADAPTER_CONFIG).is_file():
-                name = read_adapter_config(folder).get("base_model_name_or_path") or name
-            elif run is not None and (earlier := stored_config(run).get("model")):
-                name = str(earlier["name"])
+            name = str(model["name"])
+            if model.get("from_scratch") is not None:
+                return None
+            if ((folder := Path(name).expanduser()) / ADAPTER_CONFIG).is_file():
+                model = {"name": read_adapter_config(folder).get("base_model_name_or_path") or name}
+            elif (run := run_of_model(name)) is not None:
+                model = stored_config(run).get("model", model)
         return name
 
     @property
     def base_precision(self) -> str | None:
         """The dtype that the base's config states, if that is at hand."""
+        if self.base is None:
+            return "float32"
         if (folder := local_folder(self.base, self.config["model"].get("revision"))) is None:
             return None
         try:

@@ -55,6 +55,8 @@ def _is_source(entry: Any) -> bool:
 def _stored(source: Any, key: str, folder: InputFolder, cleanup: ExitStack) -> Any:
     is_section = isinstance(source, Mapping) and not hasattr(source, "save_to_disk")
     section = dict(source) if is_section else {"path": source}
+    if "path" not in section and section and all(isinstance(v, list) for v in section.values()):
+        raise InputError(f"{key} is a dict of columns. Pass datasets.Dataset.from_dict of it.")
     rows: Any = section.get("path")
     is_rows = isinstance(rows, Iterable) or (
         isinstance(rows, Sized) and hasattr(rows, "__getitem__")
