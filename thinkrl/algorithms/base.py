@@ -389,6 +389,7 @@ class Algorithm(ABC, Generic[ConfigT]):
         ranks = self.engine.data_parallel
         share = ranks.split(batch, self.policy, self.max_tokens_per_microbatch)
         routing.count_ahead(len(share.own))
+        self.engine.expect_passes(len(share.own))
         passes = partial(self._make_passes, batch, share, routing)
         sums = ranks.make_passes(passes, "updating the weights")
         totals = {"loss": 0.0}

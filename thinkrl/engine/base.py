@@ -84,6 +84,7 @@ class Engine(ABC):
         dtypes = [getattr(policy, "compute_dtype", None) for policy in policies]
         self._scale = LossScale(is_enabled=torch.float16 in dtypes)
         self._losses: list[Tensor] = []
+        self._num_passes = 1
 
     @property
     def data_parallel(self) -> DataParallel:
@@ -92,6 +93,13 @@ class Engine(ABC):
         :meta private:
         """
         return DataParallel(self.ranks, self.in_lockstep, self.layout.ranks_per_pass)
+
+    def expect_passes(self, count: int) -> None:
+        """Say how many micro-batches the next update has.
+
+        :meta private:
+        """
+        self._num_passes = count
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of one micro-batch's weighted loss."""

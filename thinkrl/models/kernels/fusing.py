@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo.exc import TorchDynamoException
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import SiLUActivation
 
+from thinkrl.models.kernels.elementwise import rms_norm, swiglu
 from thinkrl.models.patching import Forwards, forwards_replaced
 from thinkrl.utils.errors import InputError, first_line
 
@@ -88,6 +90,8 @@ def _normalise(norm: Any, hidden: Tensor) -> Tensor:
     weight = norm.weight
     if hidden.dtype != weight.dtype:
         return type(norm).forward(norm, hidden)  # type: ignore[no-any-return]
+    if _is_trained_on_a_cpu(hidden) and type(weight) is nn.Parameter and weight.ndim == 1:
+        return rms_norm(hidden, weight, norm.variance_epsilon)
 
     def run(states: Tensor) -> Tensor:
         # CUDA's autocast would return float32, which quantised layers pass on to all activations.
@@ -109,13 +113,23 @@ def _gate(mlp: Any, hidden: Tensor) -> Tensor:
     # It is computed again after the policy's block has ended, and must take the same way.
     as_now: Forwards = {mlp.down_proj: mlp.down_proj.forward}
 
+    is_swiglu = _is_trained_on_a_cpu(gate) and type(mlp.act_fn) in (nn.SiLU, SiLUActivation)
+
     def run(gate: Tensor, up: Tensor) -> Tensor:
+        product = swiglu(gate, up) if is_swiglu else mlp.act_fn(gate) * up
         with forwards_replaced(as_now):
-            output: Tensor = mlp.down_proj(mlp.act_fn(gate) * up)
+            output: Tensor = mlp.down_proj(product)
         return output
 
     # Computing again stops once the last input is there, which is before the matmul.
     return _storing_nothing(run, gate, up)
+
+
+def _is_trained_on_a_cpu(states: Tensor) -> bool:
+    """Whether they are plain float32 activations, and enough of them to be worth a kernel."""
+    is_plain = type(states) is Tensor and states.is_cpu and states.dtype == torch.float32
+    is_trained = torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+    return is_plain and is_trained and states.numel() >= _LEAST_RECOMPUTED
 
 
 def _storing_nothing(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
