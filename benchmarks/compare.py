@@ -22,12 +22,13 @@ from running import (
     summarise,
 )
 from torch.utils.benchmark import Timer
-from workloads import GRPO_WORKLOADS, Job, distill_job, dpo_job, grpo_job
+from workloads import GRPO_WORKLOADS, Job, agent_job, distill_job, dpo_job, grpo_job, tail_job
 
 from thinkrl import InputError
 from thinkrl.models.kernels.onednn_linear import linear
 
 _ROW = "{:<11}{:<16}{:>9}{:>14}{:>10}{:>10}{:>8}{:>9}{:>9}"
+_SCRIPTED = {"tail": tail_job, "agent": agent_job}
 _HEADINGS = ("seconds", "min, max", "sampling", "the rest", "tokens", "peak GB", "FLOP use")
 
 
@@ -80,6 +81,8 @@ def make_job(workload: str, options: argparse.Namespace, folder: Path) -> Job:
     if workload in PATTERNS:
         model = save_pattern(workload, options.model, folder)
         return grpo_job("short", read_columns(options.data), model, options.steps)
+    if workload in _SCRIPTED:
+        return _SCRIPTED[workload](read_columns(options.data), options.model, options.steps)
     if workload == "distill":
         return distill_job(
             read_columns(options.data), options.model, options.teacher, options.steps
@@ -99,7 +102,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--teacher", default=TEACHER, help="for distill")
     parser.add_argument("--gpu", action="store_true", help="run the GPU workloads")
-    choices = [*GRPO_WORKLOADS, *PATTERNS, "distill", "dpo", *GPU_WORKLOADS]
+    choices = [*GRPO_WORKLOADS, *_SCRIPTED, *PATTERNS, "distill", "dpo", *GPU_WORKLOADS]
     parser.add_argument("--workloads", nargs="+", choices=choices)
     parser.add_argument("--steps", type=int, default=4, help="the first one is not counted")
     parser.add_argument("--vllm-python", help="a Python that has vLLM, to time its sampling too")
@@ -107,7 +110,7 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if options.steps < 2:
         parser.error("--steps must be at least 2, as the first step is not counted")
-    on_cpu = [*GRPO_WORKLOADS, *PATTERNS, "distill", *["dpo"] * bool(options.pairs)]
+    on_cpu = [*GRPO_WORKLOADS, *_SCRIPTED, *PATTERNS, "distill", *["dpo"] * bool(options.pairs)]
     options.workloads = options.workloads or (list(GPU_WORKLOADS) if options.gpu else on_cpu)
     options.gpu = any(workload in GPU_WORKLOADS for workload in options.workloads)
     if options.gpu and not torch.cuda.is_available():
@@ -127,7 +130,7 @@ def main() -> None:
         for workload in options.workloads:
             job = make_job(workload, options, Path(folder))
             job = replace(job, thinkrl=options.set, trl=job.trl | options.set_trl)
-            samples = options.vllm_python and job.algorithm == "grpo"
+            samples = options.vllm_python and job.algorithm == "grpo" and not job.turn_lengths
             sides, results = pythons | ({"vllm": options.vllm_python} if samples else {}), {}
             for side, python in sides.items():
                 if result := run_job(job, side, python):

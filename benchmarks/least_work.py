@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from workloads import Job
+from workloads import AGENT_OBSERVED, Job
 
 from thinkrl.utils.sequences import common_prefix_length
 
@@ -29,6 +29,7 @@ def least_flops(job: Job, answer_lengths: Sequence[float]) -> Iterator[float]:
         rows = job.rows[step * job.rows_per_step :][: job.rows_per_step]
         prompts = tokens([row["prompt"] for row in rows], is_open=True)
         answers = length * job.rows_per_step * job.samples_per_prompt
+        prompts += (job.turns - 1) * AGENT_OBSERVED * job.rows_per_step * job.samples_per_prompt
         if job.algorithm == "dpo":
             chats = [row["prompt"] + row[key] for row in rows for key in ("chosen", "rejected")]
             answers = tokens(chats, is_open=False) - prompts

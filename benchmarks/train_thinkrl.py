@@ -3,20 +3,56 @@
 import json
 import sys
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from least_work import least_flops
-from workloads import Job, has_gained, peak_memory, write_result
+from workloads import OBSERVATION, Job, has_gained, peak_memory, write_result
 
 import thinkrl
+from thinkrl.environments import Environment, Step
+from thinkrl.sampling.token_sampler import SequenceState
 from thinkrl.training.progress import ProgressTracker
 
 
 class GainedError(Exception):
     """Ends a run that has reached its goal."""
+
+
+class Lookups(Environment):
+    """Answers every turn but the last, whatever it says."""
+
+    def __init__(self, turns: int) -> None:
+        self._left = turns
+
+    def reset(self, row: Any, seed: int) -> None:
+        """Leave the prompt as it is."""
+
+    def step(self, message: Any) -> Step:
+        """Return the observation, or end the episode."""
+        self._left -= 1
+        return Step(OBSERVATION) if self._left else Step()
+
+
+@contextmanager
+def ending_turns(job: Job) -> Iterator[None]:
+    """Impose the job's `turn_lengths` behind the sampler's back, so that it cannot plan by them."""
+    lengths, start, append = cycle(job.turn_lengths), SequenceState.__init__, SequenceState.append
+
+    def started(seq: Any, *arguments: Any) -> None:
+        start(seq, *arguments)
+        seq.limit = next(lengths, None)
+
+    def appended(seq: Any, token: int, logprob: float) -> None:
+        is_last = len(seq.tokens) + 1 == seq.limit
+        append(seq, max(seq._stop_tokens) if is_last else token, logprob)
+
+    with patch.multiple(SequenceState, __init__=started, append=appended):
+        yield
 
 
 def make_config(job: Job, folder: Path) -> dict[str, Any]:
@@ -42,6 +78,8 @@ def make_config(job: Job, folder: Path) -> dict[str, Any]:
         "samples_per_prompt": job.samples_per_prompt,
         "max_new_tokens": job.max_new_tokens,
     }
+    if job.turns > 1:
+        rollout |= {"environment": {"name": Lookups, "turns": job.turns}, "max_turns": job.turns}
     if job.algorithm == "distill":
         return {**config, "teacher": job.teacher, "rollout": rollout}
     config["algorithm"]["kl_coef"] = 0.0
@@ -62,7 +100,12 @@ def train(job: Job) -> tuple[list[dict[str, float]], list[float]]:
                 raise GainedError
 
     watching = patch.object(ProgressTracker, "log", log)
-    with tempfile.TemporaryDirectory() as folder, watching, suppress(GainedError):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        watching,
+        ending_turns(job),
+        suppress(GainedError),
+    ):
         thinkrl.train(make_config(job, Path(folder)), job.thinkrl)
     return logged, rewards
 

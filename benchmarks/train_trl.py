@@ -5,13 +5,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from itertools import cycle, islice
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import trl
 from datasets import Dataset
 from transformers import Trainer, TrainerCallback
-from workloads import Job, has_gained, peak_memory, write_result
+from workloads import AGENT_OBSERVED, OBSERVATION, Job, has_gained, peak_memory, write_result
 
 
 def now() -> float:
@@ -80,6 +84,36 @@ class HeldOutReward(TrainerCallback):
         return statistics.mean(job.right_answer([[{"content": t}] for t in texts], answers, golds))
 
 
+def look_up() -> str:
+    """Return the same items each time."""
+    return OBSERVATION
+
+
+def as_a_call(tokenizer: Any, token_ids: list[int], **_: Any) -> dict[str, Any]:
+    """Read any turn as a call of the tool, which SmolLM2 has not learnt to write."""
+    call = {"type": "function", "function": {"name": "look_up", "arguments": {}}}
+    text = tokenizer.decode(token_ids, skip_special_tokens=True)
+    return {"role": "assistant", "content": text, "tool_calls": [call]}
+
+
+def with_a_schema(tokenizer: Any) -> Any:
+    """Make TRL parse each turn."""
+    tokenizer.response_schema = {}
+    return tokenizer
+
+
+def generate_within(job: Job, stop_token: int, generate: Callable[..., Any], **inputs: Any) -> Any:
+    """Impose the job's `turn_lengths`."""
+    num_rows, width = inputs["input_ids"].shape
+    ends = width + torch.tensor(list(islice(cycle(job.turn_lengths), num_rows)))
+
+    def stop_at_limits(token_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        scores[ends == token_ids.shape[1] + 1, stop_token] = 1e4
+        return scores
+
+    return generate(**inputs, logits_processor=[stop_at_limits])
+
+
 def make_trainer(job: Job, output_dir: str) -> Trainer:
     """Return TRL's trainer for the job."""
     num_rows = job.rows_per_step * job.samples_per_prompt
@@ -113,21 +147,35 @@ def make_trainer(job: Job, output_dir: str) -> Trainer:
             **settings,
         )
         return trl.DistillationTrainer(job.model, job.teacher, args=distilling, train_dataset=rows)
+    if job.turns > 1:
+        settings["max_tool_calling_iterations"] = job.turns - 1
+        settings["generation_kwargs"] = {"max_new_tokens": max(job.turn_lengths)}
     groups = trl.GRPOConfig(
         num_generations=job.samples_per_prompt,
-        max_completion_length=job.max_new_tokens,
+        max_completion_length=job.max_new_tokens + (job.turns - 1) * AGENT_OBSERVED,
         loss_type="grpo",
         beta=0.0,
         shuffle_dataset=False,
         **settings,
     )
-    return trl.GRPOTrainer(job.model, reward_funcs=job.reward, args=groups, train_dataset=rows)
+    tools = [look_up] if job.turns > 1 else None
+    trainer = trl.GRPOTrainer(job.model, job.reward, groups, train_dataset=rows, tools=tools)
+    if job.turn_lengths:
+        model, stop_token = trainer.model, trainer.processing_class.eos_token_id
+        model.generate = partial(generate_within, job, stop_token, model.generate)
+    return trainer
 
 
 def main(job_path: str, result_path: str) -> None:
     """Train and write the result."""
     job, timer = Job.load(job_path), StepTimer()
-    with tempfile.TemporaryDirectory() as output_dir:
+    calling = patch.multiple(
+        "trl.trainer.grpo_trainer",
+        supports_tool_calling=lambda _: True,
+        add_response_schema=with_a_schema,
+        parse_response=as_a_call,
+    )
+    with tempfile.TemporaryDirectory() as output_dir, calling if job.turns > 1 else nullcontext():
         trainer = make_trainer(job, output_dir)
         trainer.add_callback(timer)
         trainer.add_callback(held_out := HeldOutReward(job, trainer))

@@ -13,6 +13,11 @@ Rows = Sequence[Mapping[str, Any]]
 
 # Few-shot examples per question, prompts per step, samples per prompt, and new tokens.
 GRPO_WORKLOADS = {"short": (3, 4, 8, 16), "reasoning": (0, 4, 8, 128), "long": (27, 2, 4, 64)}
+# The limits of a group's completions in `tail`. Each is 1.39 times the one before.
+TAIL_LENGTHS = [round(24 * 10 ** (n / 7)) for n in range(8)]
+AGENT_TURNS, AGENT_TURN_LENGTH, AGENT_OBSERVED = 6, 24, 48
+# With what SmolLM2's template writes around it, that is 48 tokens.
+OBSERVATION = " ".join(["item"] * 38)
 DPO_PAIRS, DPO_PAIRS_PER_STEP = 32, 8
 GAIN = 0.2
 # One row is enough to keep a CPU busy, and it is faster than 2, 4 or TRL's default of 8.
@@ -27,6 +32,9 @@ class Job:
         rows: Chat rows, in the form that both frameworks read.
         rows_per_step: Prompts, or for DPO pairs.
         teacher: For distillation, the model whose reverse KL is minimised.
+        turn_lengths: The completions of a step take these limits in turn. At its limit, a
+            completion gets the stop token in place of what the model would draw.
+        turns: With several, each but the last counts as a tool call, and gets `OBSERVATION`.
         device: `cpu` computes in float32, and `cuda` in bfloat16.
         held_out: Rows with an `answer`. With them, the reward is for that answer, and the job ends
             once it `has_gained`.
@@ -43,6 +51,8 @@ class Job:
     samples_per_prompt: int = 1
     max_new_tokens: int = 0
     teacher: str | None = None
+    turn_lengths: list[int] = field(default_factory=list)
+    turns: int = 1
     learning_rate: float = 1e-6
     lr_schedule: str = "constant"
     seed: int = 0
@@ -103,6 +113,18 @@ def grpo_job(workload: str, gsm8k: Rows, model: str, steps: int) -> Job:
 def distill_job(gsm8k: Rows, model: str, teacher: str, steps: int) -> Job:
     """Build distillation on the prompts and sizes of `short`."""
     return replace(grpo_job("short", gsm8k, model, steps), algorithm="distill", teacher=teacher)
+
+
+def tail_job(gsm8k: Rows, model: str, steps: int) -> Job:
+    """Build `reasoning` with completions whose lengths vary tenfold."""
+    job = grpo_job("reasoning", gsm8k, model, steps)
+    return replace(job, max_new_tokens=max(TAIL_LENGTHS), turn_lengths=TAIL_LENGTHS)
+
+
+def agent_job(gsm8k: Rows, model: str, steps: int) -> Job:
+    """Build episodes of several turns on the questions of `reasoning`."""
+    job, total = grpo_job("reasoning", gsm8k, model, steps), AGENT_TURNS * AGENT_TURN_LENGTH
+    return replace(job, max_new_tokens=total, turn_lengths=[AGENT_TURN_LENGTH], turns=AGENT_TURNS)
 
 
 def dpo_job(pairs: Rows, model: str) -> Job:
