@@ -39,6 +39,16 @@ UNTRACED = (
     "test_gpu/test_compile.py",
     "test_environments/test_training.py",
     "test_vllm_training.py",
+    "test_every_estimator_raises_the_reward",
+    "test_reasoning/test_training.py::test_a_model_learns",
+    "test_train.py::test_a_tiny_model_learns",
+    "test_train.py::test_an_interrupted_run_resumes_exactly",
+    "test_each_method_trains_resumes_reloads_and_exports",
+    "test_each_shipped_config_runs",
+    "test_a_real_run_is_told_of_its_symptom_once",
+    "test_release/",
+    "test_device_map.py",
+    "test_pacing.py",
 )
 CHROMIUM_FLAGS = [
     "--disable-gpu",

@@ -65,8 +65,9 @@ def save_model(folder):
 def at_a_tiny_size(values):
     """Return a config with fewer steps, rows and tokens. Nothing else changes."""
     values = read_config(values, {"train.steps": 2, "data.eval_rows": 4})
-    if values["data"].get("train"):
-        values = read_config(values, {"data.train.limit": _NUM_ROWS})
+    if train := values["data"].get("train"):
+        places = [f".{n}" for n in range(len(train))] if isinstance(train, list | tuple) else [""]
+        values = read_config(values, {f"data.train{at}.limit": _NUM_ROWS for at in places})
     if rollout := values.get("rollout"):
         length = min(rollout.get("max_new_tokens", 8), 8)
         values["rollout"] = {**rollout, "prompts_per_step": 2, "max_new_tokens": length}

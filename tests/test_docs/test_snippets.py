@@ -31,7 +31,8 @@ from thinkrl.utils.imports import import_object
 SELF_CONTAINED = ("docs/quickstart.md", "docs/own_task.md", "docs/own_algorithm.md")
 # These are never run: they install, start a server, or have tests of their own.
 OTHER_PROGRAMS = re.compile(
-    r"(\S*/)?(\.|cd|git|make|pip|python3?|pytest|llama-server|lm_eval|sh|bash|\S+\.sh)"
+    r"(\S*/)?(\.|cd|git|make|pip|python3?|pytest|sh|bash|\S+\.sh"
+    r"|llama-server|lm_eval|transformers|vllm)"
 )
 LAUNCHERS = ("torchrun", "accelerate")
 NEEDS_A_SERVER = re.compile(r"thinkrl serve|--url|server\.url|sampler=vllm|Client\(")

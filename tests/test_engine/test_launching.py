@@ -114,6 +114,7 @@ def test_a_killed_rank_ends_the_job_with_an_error(inputs, tmp_path):
     assert (tmp_path / "run/checkpoints/step-000001/state.json").is_file()
 
 
+@pytest.mark.exhaustive
 def test_sharded_weights_reach_a_server_and_half_precision_holds(inputs, tmp_path):
     with StandIn(inputs / "model") as server:
         rollout = {"rollout.sampler": "vllm", "rollout.vllm": {"url": server.url, "bridge_port": 0}}

@@ -16,6 +16,7 @@ CASES = ("grpo_idle_rank", "ppo_lora")
 STRATEGIES = list(jobs.STRATEGIES) if os.environ.get("THINKRL_TEST_ALL") else ["ddp", "fsdp"]
 
 
+@pytest.mark.exhaustive
 def test_two_processes_make_the_run_of_one(tmp_path, subtests):
     save_mixture(tmp_path / "model", "mixtral", **ASKING)
     prompts = [{"prompt": f"{'so ' * (i % 3) * (i > 1)}{i // 4}+{i % 4}="} for i in range(12)]
