@@ -25,7 +25,7 @@ from torch.utils.benchmark import Timer
 from workloads import GRPO_WORKLOADS, Job, agent_job, distill_job, dpo_job, grpo_job, tail_job
 
 from thinkrl import InputError
-from thinkrl.models.kernels.onednn_linear import linear
+from thinkrl.models.kernels.cpu_linear import linear
 
 _ROW = "{:<11}{:<16}{:>9}{:>14}{:>10}{:>10}{:>8}{:>9}{:>9}"
 _SCRIPTED = {"tail": tail_job, "agent": agent_job}

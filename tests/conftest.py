@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import sys
 
 # Set before any library reads them. No test may reach the network.
 os.environ.update(
@@ -21,6 +22,7 @@ from hypothesis import settings
 
 from tests import tiny
 from tests.devices import IS_SIMULATED
+from thinkrl.models.kernels import native
 from thinkrl.scripts.cli import main
 from thinkrl.utils.logging import logger
 
@@ -136,3 +138,16 @@ def page():
         browser = playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
         yield browser.new_page()
         browser.close()
+
+
+@pytest.fixture
+def c_kernels():
+    if sys.platform != "linux" or not shutil.which("gcc"):
+        pytest.skip("needs Linux and GCC")
+    assert native.library() is not None
+    return native.library()
+
+
+@pytest.fixture
+def without_c_kernels(monkeypatch):
+    monkeypatch.setattr(native, "library", lambda: None)

@@ -18,8 +18,8 @@ import thinkrl.training.run
 from tests import tiny
 from thinkrl.data.loader import RowLoader
 from thinkrl.engine.base import Engine
+from thinkrl.models.kernels import cpu_linear as products
 from thinkrl.models.kernels import fusing
-from thinkrl.models.kernels import onednn_linear as products
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.training import job
 from thinkrl.training.trainer import Trainer

@@ -26,7 +26,7 @@ def files_in(folder, *patterns):
     return {path.relative_to(folder).as_posix() for path in paths if path.is_file()}
 
 
-SOURCES = files_in(ROOT / "thinkrl", "*.py", "*.html", "*.css", "*.js") | {"py.typed"}
+SOURCES = files_in(ROOT / "thinkrl", "*.py", "*.c", "*.h", "*.html", "*.css", "*.js") | {"py.typed"}
 CONFIGS = {f"configs/{name}" for name in files_in(ROOT / "configs", "*.yaml")}
 
 

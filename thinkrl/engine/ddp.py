@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from thinkrl.engine.base import Engine, ModuleT
+from thinkrl.models.kernels.accumulation import accumulating_in_place
 
 
 class DDPEngine(Engine):
@@ -28,7 +29,8 @@ class DDPEngine(Engine):
         if len(self._losses) == 1 < self._num_passes:
             for weight in self._named_weights().values():
                 weight.grad = torch.zeros_like(weight) if weight.is_cpu else None
-        super()._backward(loss)
+        with accumulating_in_place():
+            super()._backward(loss)
 
     def _update(self, frozen: Collection[str], *, is_allowed: bool) -> dict[str, float]:
         self.ranks.all_reduce(self._gradients(frozen), "all-reducing gradients")

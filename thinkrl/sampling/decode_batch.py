@@ -6,10 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from thinkrl.models.attention.interface import Attention
 from thinkrl.models.attention.layers import TokenMixing
 from thinkrl.models.attention.recurrent import RecurrentLayer
 from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.sampling.cache import PagedCache, Prefix, states_of
+from thinkrl.sampling.cpu_attention import CpuDecodeAttention, block_table, suits_cpu_attention
 from thinkrl.sampling.decode_attention import DecodeAttention
 from thinkrl.sampling.graphs import Graphs
 from thinkrl.sampling.page_table import PageTable, arrange_pages
@@ -53,12 +55,16 @@ class DecodeBatch:
             # A recurrent layer updates the first states of the pool in place, one for each row.
             rows = sorted(rows, key=lambda row: states_of([row])[0].index)
         self.rows = rows
+        self._is_native = not graphs.is_on and suits_cpu_attention(cache)
         self._tables: list[Tensor] = []
         self._num_regions: list[int] = []
         # For each step, the rows' positions, and their places in each pool.
         steps = np.zeros((num_steps, 1 + len(cache.kv_pools), num_rows), np.int64)
         steps[:, 0, : len(rows)] = np.arange(num_steps)[:, None] + [row.length for row in rows]
         for index, pool in enumerate(cache.kv_pools):
+            if self._is_native:
+                self._tables.append(block_table(rows, index))
+                continue
             table = arrange_pages(cache, index, rows, num_rows, in_round_sizes=graphs.is_on)
             self._tables += table.tensors()
             self._num_regions.append(len(table.regions))
@@ -83,7 +89,7 @@ class DecodeBatch:
             pool.release(pages)
 
     def _forward(self, tokens: Tensor, step: Tensor, *tensors: Tensor) -> Tensor:
-        (positions, *places), rest, layers = step.unbind(), iter(tensors), self._cache.states()
+        (positions, *places), layers = step.unbind(), self._cache.states()
 
         def recur(layer: RecurrentLayer, hidden: Tensor) -> Tensor:
             slots = {name: states[: len(tokens)] for name, states in next(layers).items()}
@@ -94,6 +100,14 @@ class DecodeBatch:
                     states.copy_(after[name])
             return output[None, :, 0]
 
-        tables = [PageTable.take(rest, count) for count in self._num_regions]
-        attention = DecodeAttention(self._cache, positions, places, tables)
+        attention = self._attention(positions, places, tensors)
         return self._log.decode(tokens, positions, TokenMixing(attention, recur))
+
+    def _attention(
+        self, positions: Tensor, places: Sequence[Tensor], tensors: Sequence[Tensor]
+    ) -> Attention:
+        if self._is_native:
+            return CpuDecodeAttention(self._cache, positions, tensors)
+        rest = iter(tensors)
+        tables = [PageTable.take(rest, count) for count in self._num_regions]
+        return DecodeAttention(self._cache, positions, places, tables)

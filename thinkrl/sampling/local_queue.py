@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 from thinkrl.data.records import Trace
 from thinkrl.models.policies.causal import CausalPolicy
+from thinkrl.sampling.decode_linear import decoding_linears
 from thinkrl.sampling.plain import decode_plain
-from thinkrl.sampling.prepacking import prepacked_linears
 from thinkrl.sampling.queues import Inbox
 from thinkrl.sampling.sampler import Request
 from thinkrl.sampling.shared_prefix import SharedPrefixDecoder
@@ -101,4 +101,4 @@ class LocalQueue(Inbox):
         self._decoder.add([*new])
         if self._may_pack and max(limit for _, limit in limits) >= _PASSES_WORTH_PACKING:
             self._may_pack = False
-            self._packing.enter_context(prepacked_linears(self._policy.model))
+            self._packing.enter_context(decoding_linears(self._policy.model))

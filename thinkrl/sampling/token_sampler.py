@@ -162,7 +162,8 @@ def invert_cumulative(logprobs: Tensor, uniforms: Tensor) -> Tensor:
 
     A running sum over a whole vocabulary is slow, so a block is chosen first, then a token in it.
     """
-    vocab_size, probs = logprobs.shape[1], logprobs.exp()
+    # On a CPU, torch's softmax is faster than its exp.
+    vocab_size, probs = logprobs.shape[1], logprobs.softmax(1)
     if vocab_size % _BLOCK:
         probs = torch.nn.functional.pad(probs, (0, -vocab_size % _BLOCK))
     blocks = probs.unflatten(1, (-1, _BLOCK))

@@ -38,7 +38,7 @@ from thinkrl.training.saving.shutdown import WriteReport, save_outputs, shutting
 from thinkrl.training.schema import Config
 from thinkrl.training.trackers import Tracker, find_tracker, open_tracker
 from thinkrl.training.trainer import Trainer
-from thinkrl.utils.allocator import bound_kernel_caches, keeping_freed_memory
+from thinkrl.utils.allocator import bound_kernel_caches, keeping_freed_memory, release_freed_memory
 from thinkrl.utils.errors import refuse_hidden
 from thinkrl.utils.files import WriteError
 from thinkrl.utils.imports import PYTHON_PREFIX, pass_again
@@ -74,6 +74,7 @@ def run_training(
                         save_model()
                         logger.warning(f"The model was saved all the same, in {run.model_dir}.")
                 raise
+            release_freed_memory()
             save_model()
             trainer.finish(trackers)
         if (best := run.checkpoints.best) and best.step != trainer.step:

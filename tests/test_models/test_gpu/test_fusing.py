@@ -54,6 +54,7 @@ def test_a_policy_scores_as_transformers_does(architecture, checkpointing, devic
     assert_scores_as_transformers(CausalPolicy(model, activation_checkpointing=checkpointing))
 
 
+@pytest.mark.usefixtures("without_c_kernels")
 def test_an_mlp_stores_no_wide_activation_but_two_and_repeats_no_matrix_product():
     mlp, hidden = tiny.make_model().model.layers[0].mlp, torch.randn(7, 32, requires_grad=True)
 

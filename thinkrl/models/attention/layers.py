@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from thinkrl.models.attention.cpu_flash import CpuFlashAttention, suits_cpu_flash
 from thinkrl.models.attention.flash import FlashTreeAttention, find_kernel
 from thinkrl.models.attention.interface import (
     Attention,
@@ -85,12 +86,14 @@ class TreeAttention:
     """Each node attends to itself and its ancestors: on a fused kernel if one suits the layer."""
 
     def __init__(self, tree: PrefixTree, dtype: torch.dtype) -> None:
-        self._for_kind = cache(partial(_choose_attention, tree, dtype))
+        self._tree, self._for_kind = tree, cache(partial(_choose_attention, tree, dtype))
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
     ) -> Tensor:
         kind = AttentionKind.of(query, key, value, options)
+        if suits_cpu_flash(kind, query):
+            return CpuFlashAttention(self._tree)(query, key, value, options)
         return self._for_kind(kind)(query, key, value, options)
 
 

@@ -16,6 +16,7 @@ from torch._dynamo.exc import TorchDynamoException
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import SiLUActivation
 
+from thinkrl.models.kernels import native
 from thinkrl.models.kernels.elementwise import rms_norm, swiglu
 from thinkrl.models.patching import Forwards, forwards_replaced
 from thinkrl.utils.errors import InputError, first_line
@@ -80,6 +81,8 @@ def cheaper_forwards(model: nn.Module) -> Forwards:
         forward = _normalise if type(block).__name__.endswith("Norm") else _gate
         if _suits(forward, block):
             forwards[block] = partial(forward, block)
+        elif forward is _normalise and _suits(_unfused_from_one, block):
+            forwards[block] = partial(_normalise_from_one, block)
         elif forward is _normalise and not any(block.children()):
             forwards[block] = partial(_recompute, block)
     return forwards
@@ -90,7 +93,7 @@ def _normalise(norm: Any, hidden: Tensor) -> Tensor:
     weight = norm.weight
     if hidden.dtype != weight.dtype:
         return type(norm).forward(norm, hidden)  # type: ignore[no-any-return]
-    if _is_trained_on_a_cpu(hidden) and type(weight) is nn.Parameter and weight.ndim == 1:
+    if native.takes(hidden, weight) and weight.shape == hidden.shape[-1:]:
         return rms_norm(hidden, weight, norm.variance_epsilon)
 
     def run(states: Tensor) -> Tensor:
@@ -101,8 +104,19 @@ def _normalise(norm: Any, hidden: Tensor) -> Tensor:
     return _storing_nothing(run, hidden) if hidden.is_cpu else run(hidden)
 
 
+def _normalise_from_one(norm: Any, hidden: Tensor) -> Tensor:
+    """Gemma's and Qwen3.5's norm, which scales by `1 + weight`."""
+    if native.takes(hidden, norm.weight) and norm.weight.shape == hidden.shape[-1:]:
+        return rms_norm(hidden, 1 + norm.weight, norm.eps)
+    return _recompute(norm, hidden)
+
+
+def _unfused_from_one(norm: Any, hidden: Tensor) -> Tensor:
+    return nn.functional.rms_norm(hidden, norm.weight.shape, 1 + norm.weight, norm.eps)
+
+
 def _recompute(norm: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-    """Run any other norm, such as Gemma's with `1 + weight`, by its own code."""
+    """Run any other norm by its own code."""
     run = partial(type(norm).forward, norm, **kwargs)
     return _storing_nothing(run, *args) if args else run()
 
@@ -110,26 +124,20 @@ def _recompute(norm: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
 def _gate(mlp: Any, hidden: Tensor) -> Tensor:
     """Store two of the four wide activations. The other two are element-wise, and so are cheap."""
     gate, up = mlp.gate_proj(hidden), mlp.up_proj(hidden)
+    is_swiglu = type(mlp.act_fn) in (nn.SiLU, SiLUActivation) and gate.shape == up.shape
+    if is_swiglu and native.takes(gate, up):
+        return mlp.down_proj(swiglu(gate, up))  # type: ignore[no-any-return]
     # It is computed again after the policy's block has ended, and must take the same way.
     as_now: Forwards = {mlp.down_proj: mlp.down_proj.forward}
 
-    is_swiglu = _is_trained_on_a_cpu(gate) and type(mlp.act_fn) in (nn.SiLU, SiLUActivation)
-
     def run(gate: Tensor, up: Tensor) -> Tensor:
-        product = swiglu(gate, up) if is_swiglu else mlp.act_fn(gate) * up
+        product = mlp.act_fn(gate) * up
         with forwards_replaced(as_now):
             output: Tensor = mlp.down_proj(product)
         return output
 
     # Computing again stops once the last input is there, which is before the matmul.
     return _storing_nothing(run, gate, up)
-
-
-def _is_trained_on_a_cpu(states: Tensor) -> bool:
-    """Whether they are plain float32 activations, and enough of them to be worth a kernel."""
-    is_plain = type(states) is Tensor and states.is_cpu and states.dtype == torch.float32
-    is_trained = torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
-    return is_plain and is_trained and states.numel() >= _LEAST_RECOMPUTED
 
 
 def _storing_nothing(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -154,10 +162,11 @@ def _suits(forward: Forward, block: nn.Module) -> bool:
 @torch.no_grad()
 def _agree(kind: Any, own: Forward, other: Forward) -> bool:
     """Run a class's own code on a stand-in, which lacks any setting of its own, such as a clamp."""
-    hidden = torch.linspace(-40, 50, 24, device="cpu").view(1, 3, 8)
+    # In float64, so that no C kernel is built for a model that is on a GPU.
+    hidden = torch.linspace(-40, 50, 24, dtype=torch.float64, device="cpu").view(1, 3, 8)
     block = kind.__new__(kind)
     nn.Module.__init__(block)
-    block.weight, block.variance_epsilon = hidden[0, 0], 100.0
+    block.weight, block.variance_epsilon, block.eps = hidden[0, 0], 100.0, 100.0
     block.gate_proj, block.up_proj, block.act_fn = torch.neg, torch.cos, torch.abs
     block.down_proj = nn.AvgPool1d(2, stride=1)
     try:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from thinkrl.models.kernels.onednn_linear import linear
+from thinkrl.models.kernels import native
+from thinkrl.models.kernels.accumulation import running_gradient
+from thinkrl.models.kernels.cpu_linear import add_linear, linear
 
 # Logits held at a time. On a CPU, a chunk that stays in the cache is also the fastest.
 _CPU_CHUNK, _GPU_CHUNK = 2**21, 2**26
@@ -157,7 +159,8 @@ class Slicing(NamedTuple):
         `gradient` gives that of each slice's logits times `slope`, and may overwrite them.
         """
         softcap, grad_hidden = self.transform.softcap, at_least_float32(torch.zeros_like(hidden))
-        grad_weight = torch.empty_like(weight) if needs[1] else None
+        total = running_gradient(weight) if needs[1] else None
+        grad_weight = torch.empty_like(weight) if needs[1] and total is None else None
         grad_bias = torch.empty_like(bias) if needs[2] and bias is not None else None
         for span, rows, logits in self.slices(hidden, weight, bias):
             # A cap's slope is 1 - tanh ** 2.
@@ -166,7 +169,9 @@ class Slicing(NamedTuple):
             if tanh is not None:
                 grad_logits *= tanh.square_().neg_().add_(1)
             grad_logits = grad_logits.to(hidden.dtype)
-            grad_hidden += linear(grad_logits, rows.T)
+            add_linear(grad_hidden, grad_logits, rows.T)
+            if total is not None:
+                add_linear(total[span], grad_logits.T, hidden.T)
             if grad_weight is not None:
                 grad_weight[span] = linear(grad_logits.T, hidden.T)
             if grad_bias is not None:
@@ -184,6 +189,29 @@ def _locate(targets: Tensor, span: slice) -> tuple[Tensor, Tensor]:
     columns = targets - span.start
     clamped = columns.clamp(0, span.stop - span.start - 1)
     return clamped[:, None], columns == clamped
+
+
+def _softmax_sums(logits: Tensor, with_mean: bool) -> tuple[Tensor, Tensor]:
+    """Return each row's log-sum-exp and, if asked, its mean logit under its softmax."""
+    if native.takes(logits):
+        sums = logits.new_empty(len(logits)), logits.new_empty(len(logits))
+        native.call("softmax_sums", logits, *sums, *logits.shape)
+        return sums
+    log_sum = logits.logsumexp(1)
+    return log_sum, logits.softmax(1).mul_(logits).sum(1) if with_mean else log_sum
+
+
+def _softmax_gradient(
+    logits: Tensor, log_sum: Tensor, mean: Tensor, offset: Tensor, slope: Tensor | None
+) -> None:
+    """Overwrite each logit `z` with `p * (offset + slope * (z - mean))`. The rest are `[N]`."""
+    if native.takes(logits, log_sum, offset) and logits.is_contiguous():
+        native.call("softmax_gradient", logits, log_sum, mean, offset, slope, *logits.shape)
+        return
+    factor = offset[:, None]
+    if slope is not None:
+        factor = factor + slope[:, None] * (logits - mean[:, None])
+    logits.sub_(log_sum[:, None]).exp_().mul_(factor)
 
 
 def over_ranks(
@@ -211,10 +239,9 @@ class _ChunkedHead(torch.autograd.Function):
         for span, _, logits in slicing.slices(hidden, weight, bias):
             columns, inside = _locate(targets, span)
             chosen = torch.where(inside, logits.gather(1, columns)[:, 0], chosen)
-            slice_log_sum = logits.logsumexp(1)
+            slice_log_sum, slice_mean = _softmax_sums(logits, with_entropy)
             log_sum = torch.logaddexp(log_sum, slice_log_sum)
             if with_entropy:
-                slice_mean = logits.softmax(1).mul_(logits).sum(1)
                 mean_logit = mean_logit.lerp(slice_mean, (slice_log_sum - log_sum).exp())
         if slicing.mesh is not None:
             chosen, log_sum, mean_logit = over_ranks(chosen, log_sum, mean_logit, slicing.mesh)
@@ -230,12 +257,10 @@ class _ChunkedHead(torch.autograd.Function):
 
         def gradient(span: slice, logits: Tensor) -> Tensor:
             # d logprob / d z = onehot - p, and d entropy / d z = -p * (z - E[z]).
-            factor = -grad_logprobs[:, None]
-            if with_entropy:
-                factor = factor - grad_entropy[:, None] * (logits - mean_logit[:, None])
-            grad_logits = logits.sub_(log_sum[:, None]).exp_().mul_(factor)
+            slope = -grad_entropy if with_entropy else None
+            _softmax_gradient(logits, log_sum, mean_logit, -grad_logprobs, slope)
             columns, inside = _locate(targets, span)
-            return grad_logits.scatter_add_(1, columns, (grad_logprobs * inside)[:, None])
+            return logits.scatter_add_(1, columns, (grad_logprobs * inside)[:, None])
 
         gradients = slicing.backward(gradient, hidden, weight, bias, ctx.needs_input_grad)
         return *gradients, None, None, None

@@ -23,8 +23,9 @@ from thinkrl.models.attention.layers import MixingLayers, TokenMixing, TreeAtten
 from thinkrl.models.attention.packing import PrefixTree, split_as_rectangles, split_as_trees
 from thinkrl.models.attention.tree_recurrence import TreeRecurrence
 from thinkrl.models.experts.mixture import Mixture
+from thinkrl.models.kernels.cpu_linear import faster_linears
 from thinkrl.models.kernels.fusing import cheaper_forwards, compilable_blocks, compiled_blocks
-from thinkrl.models.kernels.onednn_linear import faster_linears
+from thinkrl.models.kernels.rotary import with_fused_rotary
 from thinkrl.models.loading.devices import input_device, is_spread
 from thinkrl.models.loading.pretrained_config import Head, context_length
 from thinkrl.models.loading.runnable import make_runnable
@@ -241,7 +242,9 @@ class TransformerPolicy(Policy):
 
         :meta private:
         """
-        with self.mixing_layers.using(self.model.config, mixing):
+        layers = self.mixing_layers
+        rotary = with_fused_rotary(layers.windows) if token_ids.is_cpu else {}
+        with layers.using(self.model.config, mixing), forwards_replaced(rotary):
             return self._run_trunk(token_ids, positions)
 
     def score(self, batch: Batch, want: Sequence[Quantity] = ("logprobs",)) -> Scores:

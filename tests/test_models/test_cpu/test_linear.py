@@ -1,4 +1,4 @@
-"""Matmuls by oneDNN, which any x86 processor is made to take here."""
+"""Float32 linear layers, by MKL and by oneDNN, which any x86 processor is made to take here."""
 
 import platform
 from unittest.mock import patch
@@ -12,22 +12,25 @@ from tests.test_models.cases import few
 from tests.test_models.test_gpu.helpers import assert_scores_as_transformers
 from tests.test_models.test_packing import saved_elements
 from thinkrl.models import CausalPolicy
-from thinkrl.models.kernels import fusing, onednn_linear
+from thinkrl.models.kernels import cpu_linear, fusing, native
 from thinkrl.models.patching import forwards_replaced
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs oneDNN on x86")
 
-
-@pytest.fixture(autouse=True)
-def as_for_a_large_model_on_amd(monkeypatch):
-    monkeypatch.setattr(onednn_linear, "_prefers_onednn", lambda: True)
-    monkeypatch.setattr(onednn_linear, "_LEAST_WEIGHTS", 0)
+@pytest.fixture(autouse=True, params=["torch", "onednn", "onednn without C"])
+def as_for_a_large_model(request, monkeypatch):
+    if request.param != "torch" and platform.machine() != "x86_64":
+        pytest.skip("needs oneDNN on x86")
+    if request.param.endswith("without C"):
+        request.getfixturevalue("without_c_kernels")
+    monkeypatch.setattr(cpu_linear, "_prefers_onednn", lambda: request.param != "torch")
+    monkeypatch.setattr(cpu_linear, "_LEAST_WEIGHTS", 0)
     monkeypatch.setattr(fusing, "_LEAST_RECOMPUTED", 0)
 
 
 def count_matmuls(function):
-    kernel = torch.ops.mkldnn._linear_pointwise
-    with patch.object(torch.ops.mkldnn, "_linear_pointwise", wraps=kernel) as counted:
+    onednn = torch.ops.mkldnn, "_linear_pointwise"
+    owner, name = onednn if cpu_linear._prefers_onednn() else (torch, "mm")
+    with patch.object(owner, name, wraps=getattr(owner, name)) as counted:
         function()
     return counted.call_count
 
@@ -54,22 +57,31 @@ def test_an_mlp_repeats_no_matmul_in_the_backward_pass():
     mlp, hidden = tiny.make_model().model.layers[0].mlp, torch.randn(7, 32, requires_grad=True)
 
     def both_passes():
-        with forwards_replaced(fusing.cheaper_forwards(mlp) | onednn_linear.faster_linears(mlp)):
+        with forwards_replaced(fusing.cheaper_forwards(mlp) | cpu_linear.faster_linears(mlp)):
             output = mlp(hidden)
         output.sum().backward()
 
     assert count_matmuls(both_passes) == 9
 
 
+def test_an_mlp_stores_neither_its_norms_output_nor_its_product():
+    layer, hidden = tiny.make_model().model.layers[0], torch.randn(100, 32, requires_grad=True)
+    if not native.takes(hidden):
+        pytest.skip("needs the C kernels")
+    with forwards_replaced(fusing.cheaper_forwards(layer) | cpu_linear.faster_linears(layer)):
+        sizes = saved_elements(lambda: layer.mlp(layer.post_attention_layernorm(hidden)))
+    assert sorted(size // 100 for size in sizes if size >= 3200) == [32, 48, 48]
+
+
 def test_a_frozen_layer_does_not_store_its_input():
     layer = torch.nn.Linear(4, 3).requires_grad_(False)
-    with forwards_replaced(onednn_linear.faster_linears(layer)):
+    with forwards_replaced(cpu_linear.faster_linears(layer)):
         assert saved_elements(lambda: layer(torch.randn(9, 4, requires_grad=True))) == [12]
 
 
 def test_autocast_and_no_rows_are_left_to_torch():
     layer = torch.nn.Linear(4, 3)
-    with forwards_replaced(onednn_linear.faster_linears(layer)):
+    with forwards_replaced(cpu_linear.faster_linears(layer)):
         assert layer(torch.empty(0, 4)).shape == (0, 3)
         with torch.autocast("cpu", torch.bfloat16):
             assert layer(torch.randn(2, 4)).dtype == torch.bfloat16
@@ -78,4 +90,4 @@ def test_autocast_and_no_rows_are_left_to_torch():
 def test_a_layer_that_another_library_has_patched_is_left_alone():
     layer = torch.nn.Linear(4, 3)
     layer.forward = torch.neg
-    assert onednn_linear.faster_linears(layer) == {}
+    assert cpu_linear.faster_linears(layer) == {}

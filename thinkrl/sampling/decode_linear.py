@@ -1,0 +1,71 @@
+"""Linear layers for the few rows of a decoding pass on a CPU.
+
+A general matmul rearranges the weights at every call, and with few rows that is nearly half of its
+time. The C kernel needs no such step. Without it, oneDNN lays the weights out once beforehand.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from thinkrl.models.kernels import native
+from thinkrl.models.kernels.cpu_linear import large_linears, linear
+from thinkrl.models.patching import forwards_replaced
+
+_MOST_ROWS = 128
+_TYPICAL_ROWS = 32
+_MOST_PACKED_BYTES = 2**31
+
+
+def decoding_linears(model: nn.Module) -> AbstractContextManager[None]:
+    """Speed up a model's float32 layers within a block that neither trains nor needs gradients."""
+    layers = large_linears(model)
+    if layers and (kernels := native.library()):
+        scratch = native.empty(_MOST_ROWS, max(layer.weight.shape[1] for layer in layers))
+        kernel = kernels.decode_linear
+        return forwards_replaced({layer: _Native(layer, kernel, scratch) for layer in layers})
+    # Packing makes a second copy, and has been measured only on x86.
+    limit = _MOST_PACKED_BYTES * torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    totals = accumulate(layer.weight.nbytes for layer in layers)
+    fitting = [layer for layer, total in zip(layers, totals, strict=True) if total <= limit]
+    return forwards_replaced({layer: _Prepacked(layer) for layer in fitting})
+
+
+class _Native:
+    """A pass calls this hundreds of times, so it does little more than pass on addresses."""
+
+    def __init__(self, layer: nn.Linear, kernel: Callable[..., None], scratch: Tensor) -> None:
+        self._layer, self._kernel, self._scratch = layer, kernel, scratch
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        weight, bias = self._layer.weight, self._layer.bias
+        (*leading, inputs), (outputs, width) = hidden.shape, weight.shape
+        rows = math.prod(leading)
+        fits = 0 < rows <= _MOST_ROWS and inputs == width and weight.is_contiguous()
+        if not (fits and native.is_plain(hidden, weight)):
+            return linear(hidden, weight, bias)
+        hidden, output = hidden.contiguous(), hidden.new_empty((*leading, outputs))
+        addresses = hidden.data_ptr(), weight.data_ptr(), output.data_ptr()
+        self._kernel(*addresses, self._scratch.data_ptr(), rows, inputs, outputs)
+        return output if bias is None else output.add_(bias)
+
+
+class _Prepacked:
+    def __init__(self, layer: nn.Linear) -> None:
+        self._layer = layer
+        self._packed: Tensor | None = None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        weight, bias = self._layer.weight, self._layer.bias
+        if hidden.numel() > _MOST_ROWS * hidden.shape[-1] or torch.is_autocast_enabled("cpu"):
+            return linear(hidden, weight, bias)
+        if self._packed is None:
+            self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(
+            hidden, self._packed, bias, "none", [], ""
+        )
+        return output
