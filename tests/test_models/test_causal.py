@@ -96,6 +96,16 @@ def test_a_pass_well_over_the_token_budget_is_checkpointed(budget, setting, num_
     tiny.assert_same_direction(gradient, tiny.gradient_of(model.eval()(**rows).loss, model))
 
 
+@pytest.mark.parametrize(("length", "num_runs"), [(2560, 1), (2562, 2)])
+def test_a_cpus_default_budget_lets_a_pass_of_twice_its_size_store_all(length, num_runs):
+    model, calls = tiny.make_model(max_position_embeddings=4096, num_hidden_layers=1), []
+    algorithm, input_ids = SFT(model), torch.full((1, length), 5)
+    model.model.layers[0].input_layernorm.register_forward_pre_hook(lambda *_: calls.append(1))
+    loss_mask = (torch.arange(length) > 0)[None]
+    algorithm.compute_loss({"input_ids": input_ids, "loss_mask": loss_mask})["loss"].backward()
+    assert len(calls) == num_runs
+
+
 def test_the_model_is_left_as_it_was():
     model, rows = tiny.make_model("gpt2").train(), tiny.grouped_rows()
     attention = model.config._attn_implementation

@@ -30,7 +30,13 @@ from thinkrl.models.family import find_family
 from thinkrl.models.kernels.divergence import Divergence, DivergenceName
 from thinkrl.models.loading.source import ModelSource
 from thinkrl.models.policies.base import Policy, Quantity, Scores
-from thinkrl.models.policies.budget import CPU_BUDGET, MemoryBudget, MemoryDemand, Workload
+from thinkrl.models.policies.budget import (
+    CPU_BUDGET,
+    CPU_STORED,
+    MemoryBudget,
+    MemoryDemand,
+    Workload,
+)
 from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.models.policies.offloading import OffloadedWeights, own_weights
 from thinkrl.models.policies.transformer import TransformerPolicy
@@ -132,11 +138,12 @@ class Algorithm(ABC, Generic[ConfigT]):
         self.memory_budget = self._fit_to_device(demand, workload or Workload())
         tokens = max_tokens_per_microbatch or self.memory_budget.tokens
         self.max_tokens_per_microbatch = tokens
+        stored = max_tokens_per_microbatch or self.memory_budget.stored or tokens
         for policy in policies:
             # Policies that are trained in one pass share the room, each by its size.
             room = self.memory_budget.room * demand.share_of(policy)
             policy.set_token_budget(
-                tokens, room, engine.ranks.maximum if engine.in_lockstep else None
+                stored, room, engine.ranks.maximum if engine.in_lockstep else None
             )
 
     @classmethod
@@ -363,7 +370,7 @@ class Algorithm(ABC, Generic[ConfigT]):
 
     def _fit_to_device(self, demand: MemoryDemand, workload: Workload) -> MemoryBudget:
         if (card := accelerator_of(self.policy.device)) is None:
-            return MemoryBudget(CPU_BUDGET)
+            return MemoryBudget(CPU_BUDGET, stored=CPU_STORED)
         stays = self.engine.in_lockstep or "reference" in self._averages
         movable = own_weights(self._reference, self.policy) if self._reference and not stays else []
         size = sum(weight.nbytes for weight in movable)

@@ -95,7 +95,8 @@ class TrainConfig(Settings):
     default 1280 on a CPU, and on a GPU what should fit, up to 16384."""
     activation_checkpointing: bool | None = None
     """Recompute activations in the backward pass: much less memory, for about a third more time.
-    By default, only in a pass that a long row takes more than a quarter over the token budget."""
+    By default, only in a pass that a long row takes more than a quarter over the token budget,
+    or over 2,560 tokens under a CPU's default one."""
     max_reward_failure_rate: Share = 0.5
     """Stop, with a checkpoint, if a reward fails on more than this share of a batch."""
     ignore_diagnoses: tuple[str, ...] = ()

@@ -55,7 +55,7 @@ class DecodeBatch:
             # A recurrent layer updates the first states of the pool in place, one for each row.
             rows = sorted(rows, key=lambda row: states_of([row])[0].index)
         self.rows = rows
-        self._is_native = not graphs.is_on and suits_cpu_attention(cache)
+        self._is_native = not (graphs.is_on or num_idle) and suits_cpu_attention(cache)
         self._tables: list[Tensor] = []
         self._num_regions: list[int] = []
         # For each step, the rows' positions, and their places in each pool.

@@ -16,6 +16,7 @@ from thinkrl.models.kernels import native
 from thinkrl.models.kernels.cpu_linear import large_linears, linear
 from thinkrl.models.patching import forwards_replaced
 
+# A multiple of 32, to which the kernel rounds up the rows in its scratch space.
 _MOST_ROWS = 128
 _TYPICAL_ROWS = 32
 _MOST_PACKED_BYTES = 2**31
@@ -29,7 +30,8 @@ def decoding_linears(model: nn.Module) -> AbstractContextManager[None]:
         kernel = kernels.decode_linear
         return forwards_replaced({layer: _Native(layer, kernel, scratch) for layer in layers})
     # Packing makes a second copy, and has been measured only on x86.
-    limit = _MOST_PACKED_BYTES * torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    limit = _MOST_PACKED_BYTES if is_x86 and torch.backends.mkldnn.is_available() else 0
     totals = accumulate(layer.weight.nbytes for layer in layers)
     fitting = [layer for layer, total in zip(layers, totals, strict=True) if total <= limit]
     return forwards_replaced({layer: _Prepacked(layer) for layer in fitting})

@@ -15,8 +15,8 @@ from thinkrl.sampling.shared_prefix import SharedPrefixDecoder
 from thinkrl.sampling.token_sampler import SequenceState
 from thinkrl.utils.errors import InputError, StoppedError
 
-# Packing the weights costs about as much as it saves in five passes.
-_PASSES_WORTH_PACKING = 8
+# Where `decoding_linears` packs the weights, that costs about as much as five passes save.
+_LEAST_PASSES = 8
 
 
 class LocalQueue(Inbox):
@@ -48,9 +48,9 @@ class LocalQueue(Inbox):
         self._decoder: SharedPrefixDecoder | None = None
         self._batches: deque[list[SequenceState]] = deque()
         self._futures: dict[SequenceState, Future[Trace]] = {}
-        self._packing = ExitStack()
-        # Packed weights cannot be compiled.
-        self._may_pack, self._is_closed = not policy.compiles, False
+        self._linears = ExitStack()
+        # Their kernels cannot be compiled.
+        self._may_replace_linears, self._is_closed = not policy.compiles, False
 
     def submit(self, request: Request) -> Future[Trace]:
         future = super().submit(request)
@@ -76,7 +76,7 @@ class LocalQueue(Inbox):
     def close(self) -> None:
         """Fail what is unfinished, so that no other thread waits for ever."""
         self._is_closed = True
-        self._packing.close()
+        self._linears.close()
         if self._decoder:
             self._decoder.close()
         self._decoder = None
@@ -99,6 +99,6 @@ class LocalQueue(Inbox):
             return
         self._decoder = self._decoder or self._make_decoder()
         self._decoder.add([*new])
-        if self._may_pack and max(limit for _, limit in limits) >= _PASSES_WORTH_PACKING:
-            self._may_pack = False
-            self._packing.enter_context(decoding_linears(self._policy.model))
+        if self._may_replace_linears and max(limit for _, limit in limits) >= _LEAST_PASSES:
+            self._may_replace_linears = False
+            self._linears.enter_context(decoding_linears(self._policy.model))

@@ -1,6 +1,7 @@
 """Compiling the C kernels, and working without them."""
 
 import logging
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,8 +32,25 @@ def test_they_are_built_once_and_again_for_another_processor(tmp_path, monkeypat
     assert (len(first), len(built())) == (1, 2)
 
 
+@pytest.mark.usefixtures("c_kernels")
+def test_a_damaged_copy_is_built_again(tmp_path, monkeypatch):
+    name = Path(native.library()._name).name
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "thinkrl").mkdir()
+    (tmp_path / "thinkrl" / name).touch()
+    assert load_afresh() is not None
+
+
+def test_a_user_without_a_home_goes_without_them(monkeypatch):
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("os.getuid", lambda: 987_654)
+    assert load_afresh() is None
+
+
 @pytest.mark.parametrize(
-    ("name", "value"), [("CC", "false"), ("CC", "no-such-compiler"), ("XDG_CACHE_HOME", __file__)]
+    ("name", "value"),
+    [("CC", "false"), ("CC", "no-such-compiler"), ("CC", "'cc"), ("XDG_CACHE_HOME", __file__)],
 )
 def test_where_they_cannot_be_built_the_log_says_what_they_need(name, value, monkeypatch, caplog):
     monkeypatch.setenv(name, value)

@@ -1,9 +1,12 @@
 """The element-wise C kernels against torch's own operations."""
 
+import functools
+import math
+
 import pytest
 import torch
 from torch.nn import functional
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+from transformers.models.llama.modeling_llama import LlamaAttention, apply_rotary_pos_emb
 
 from tests import tiny
 from tests.test_models.test_gpu.helpers import assert_scores_as_transformers
@@ -108,3 +111,24 @@ def test_a_token_that_is_ruled_out_has_no_probability_and_a_nan_is_not_hidden(ch
     hidden = torch.tensor([[3], [torch.nan]])
     logprobs, _ = chunked_logprobs(hidden, head, targets, chunk_size=chunk_size)
     torch.testing.assert_close(logprobs, torch.tensor([0.5, torch.nan]).log(), equal_nan=True)
+
+
+def test_a_large_vocabularys_unlikely_tokens_all_count():
+    head, count = torch.nn.Linear(1, 250_001, bias=False), 250_000
+    head.weight.data[0], head.weight.data[1:] = 0, -17
+    logprobs, _ = chunked_logprobs(torch.ones(1, 1), head, torch.tensor([0]))
+    assert logprobs.item() == pytest.approx(-math.log1p(count * math.exp(-17)), abs=1e-5)
+
+
+def test_a_users_wrapper_of_the_attention_layers_still_runs(monkeypatch):
+    policy, calls = CausalPolicy(tiny.make_model()), []
+    own = LlamaAttention.forward
+
+    @functools.wraps(own)
+    def halved(*args, **kwargs):
+        calls.append(1)
+        return own(*args, **kwargs)[0] / 2, None
+
+    monkeypatch.setattr(LlamaAttention, "forward", halved)
+    assert_scores_as_transformers(policy)
+    assert calls

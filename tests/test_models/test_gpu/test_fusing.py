@@ -30,7 +30,7 @@ def with_uneven_norms(architecture):
 
 @pytest.mark.parametrize(
     ("architecture", "count"),
-    # Gemma's norms add 1 to their weight, so they run their own code. Seed-OSS's MLPs have dropout.
+    # Gemma's norms add 1 to their weight. Seed-OSS's MLPs have dropout, so they run their own code.
     [("llama", 7), ("qwen3", 11), ("gemma2", 11), ("seed_oss", 5), ("gpt2", 0)],
 )
 def test_norms_and_plain_mlps_are_replaced_and_the_gradient_stays(architecture, count):
@@ -44,6 +44,44 @@ def test_norms_and_plain_mlps_are_replaced_and_the_gradient_stays(architecture, 
     assert len(norms) == count
     assert not any("forward" in vars(module) for module in model.modules())
     tiny.assert_same_direction(tiny.gradient_of(logprobs.sum(), model), expected)
+
+
+class AnyNorm(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.linspace(0.5, 2, 8))
+        setattr(self, name, 0.3)
+
+    def scaled(self, hidden, eps):
+        return hidden * (hidden.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+class EpsNorm(AnyNorm):
+    def forward(self, hidden):
+        return self.scaled(hidden, self.eps) * self.weight + getattr(self, "bias", 0)
+
+
+class FromOneNorm(AnyNorm):
+    def forward(self, hidden):
+        return self.scaled(hidden, self.variance_epsilon) * (1 + self.weight)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "extra"),
+    [
+        (EpsNorm, "eps", {}),
+        (FromOneNorm, "variance_epsilon", {}),
+        (EpsNorm, "eps", {"variance_epsilon": 9.0}),
+        (EpsNorm, "eps", {"bias": torch.nn.Parameter(torch.ones(8))}),
+    ],
+)
+def test_a_norm_keeps_its_result_whatever_it_calls_its_settings(kind, name, extra):
+    norm, hidden = kind(name), torch.linspace(-2, 3, 24).view(3, 8)
+    for key, value in extra.items():
+        setattr(norm, key, value)
+    expected = norm(hidden)
+    with forwards_replaced(fusing.cheaper_forwards(norm)):
+        torch.testing.assert_close(norm(hidden), expected)
 
 
 @on_each_device

@@ -26,6 +26,7 @@ from thinkrl.utils.errors import InputError, first_line
 _MAX_GRAPHS = 64
 # Fewer activations than this are not worth the bookkeeping of computing them again.
 _LEAST_RECOMPUTED = 2**16
+_EPSILONS = ("variance_epsilon", "eps")
 
 Forward = Callable[[Any, Tensor], Tensor]
 
@@ -90,16 +91,16 @@ def cheaper_forwards(model: nn.Module) -> Forwards:
 
 def _normalise(norm: Any, hidden: Tensor) -> Tensor:
     """One kernel on a GPU, where transformers launches seven. It stores only its input."""
-    weight = norm.weight
+    weight, eps = norm.weight, _epsilon(norm)
     if hidden.dtype != weight.dtype:
         return type(norm).forward(norm, hidden)  # type: ignore[no-any-return]
     if native.takes(hidden, weight) and weight.shape == hidden.shape[-1:]:
-        return rms_norm(hidden, weight, norm.variance_epsilon)
+        return rms_norm(hidden, weight, eps)
 
     def run(states: Tensor) -> Tensor:
         # CUDA's autocast would return float32, which quantised layers pass on to all activations.
         with torch.autocast(states.device.type, enabled=False):
-            return nn.functional.rms_norm(states, weight.shape, weight, norm.variance_epsilon)
+            return nn.functional.rms_norm(states, weight.shape, weight, eps)
 
     return _storing_nothing(run, hidden) if hidden.is_cpu else run(hidden)
 
@@ -107,12 +108,17 @@ def _normalise(norm: Any, hidden: Tensor) -> Tensor:
 def _normalise_from_one(norm: Any, hidden: Tensor) -> Tensor:
     """Gemma's and Qwen3.5's norm, which scales by `1 + weight`."""
     if native.takes(hidden, norm.weight) and norm.weight.shape == hidden.shape[-1:]:
-        return rms_norm(hidden, 1 + norm.weight, norm.eps)
+        return rms_norm(hidden, 1 + norm.weight, _epsilon(norm))
     return _recompute(norm, hidden)
 
 
 def _unfused_from_one(norm: Any, hidden: Tensor) -> Tensor:
-    return nn.functional.rms_norm(hidden, norm.weight.shape, 1 + norm.weight, norm.eps)
+    """What the probe takes for `_normalise_from_one`, whose fallback is the class's own code."""
+    return nn.functional.rms_norm(hidden, norm.weight.shape, 1 + norm.weight, _epsilon(norm))
+
+
+def _epsilon(norm: Any) -> float:
+    return next(vars(norm)[name] for name in _EPSILONS if name in vars(norm))  # type: ignore[no-any-return]
 
 
 def _recompute(norm: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
@@ -154,19 +160,23 @@ def _suits(forward: Forward, block: nn.Module) -> bool:
         # An adapter's dropout is off only while the policy runs, and not in the backward pass.
         if not is_plain or type(parts["down_proj"]) is not nn.Linear:
             return False
+    epsilons = tuple(name for name in _EPSILONS if name in vars(block))
+    weights = [name for name, _ in block.named_parameters()]
+    if forward is not _gate and (len(epsilons) != 1 or weights != ["weight"]):
+        return False
     kind: Any = type(block)
-    return _agree(kind, kind.forward, forward)
+    return _agree(kind, kind.forward, forward, epsilons)
 
 
 @cache
 @torch.no_grad()
-def _agree(kind: Any, own: Forward, other: Forward) -> bool:
+def _agree(kind: Any, own: Forward, other: Forward, epsilons: tuple[str, ...]) -> bool:
     """Run a class's own code on a stand-in, which lacks any setting of its own, such as a clamp."""
     # In float64, so that no C kernel is built for a model that is on a GPU.
     hidden = torch.linspace(-40, 50, 24, dtype=torch.float64, device="cpu").view(1, 3, 8)
     block = kind.__new__(kind)
     nn.Module.__init__(block)
-    block.weight, block.variance_epsilon, block.eps = hidden[0, 0], 100.0, 100.0
+    vars(block).update(dict.fromkeys(epsilons, 100.0), weight=hidden[0, 0])
     block.gate_proj, block.up_proj, block.act_fn = torch.neg, torch.cos, torch.abs
     block.down_proj = nn.AvgPool1d(2, stride=1)
     try:

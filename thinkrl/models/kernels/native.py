@@ -74,10 +74,13 @@ def library() -> ctypes.CDLL | None:
         code = _compiler(*_FLAGS, f"-I{_SOURCES}", "-E", "-P", "-dD", "-xc", "-", text=source)
         key = hashlib.sha256(f"{_FLAGS}{code}".encode()).hexdigest()[:16]
         path = user_cache_path("thinkrl", ensure_exists=True) / f"kernels-{key}.so"
-        if not path.exists():
+        try:
+            kernels = ctypes.CDLL(str(path))
+        except OSError:
             _build(source, path)
-        kernels = ctypes.CDLL(str(path))
-    except (OSError, subprocess.CalledProcessError) as error:
+            kernels = ctypes.CDLL(str(path))
+    # platformdirs raises a RuntimeError where there is no home, and shlex a ValueError.
+    except (OSError, RuntimeError, ValueError, subprocess.CalledProcessError) as error:
         reason = first_line(OSError(getattr(error, "stderr", None) or error))
         logger.info(
             f"Sampling and training on this CPU are slower without the C kernels ({reason}). "

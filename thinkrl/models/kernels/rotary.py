@@ -40,15 +40,21 @@ def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 @cache
 def _rebound(forward: Callable[..., Any]) -> Callable[..., Any] | None:
-    # Its decorators only rename the argument that holds the KV cache.
-    plain = inspect.unwrap(forward)
-    own = plain.__globals__.get(_NAME) if _NAME in plain.__code__.co_names else None
-    if own is None or not _is_usual(own):
+    plain = inspect.unwrap(forward, stop=lambda wrapper: not _is_dispensable(wrapper))
+    if not inspect.isfunction(plain) or _NAME not in plain.__code__.co_names:
+        return None
+    if (own := plain.__globals__.get(_NAME)) is None or not _is_usual(own):
         return None
     names = plain.__globals__ | {_NAME: partial(_rotate_both, own)}
     copy = FunctionType(plain.__code__, names, None, plain.__defaults__, plain.__closure__)
     copy.__kwdefaults__ = plain.__kwdefaults__
     return copy
+
+
+def _is_dispensable(wrapper: Callable[..., Any]) -> bool:
+    """Whether it only renames the KV cache's argument, or offers the Hub's rotary kernel."""
+    module = getattr(wrapper, "__globals__", {}).get("__name__", "")
+    return bool(module == "transformers.utils.deprecation" or module.startswith("kernels."))
 
 
 @torch.no_grad()

@@ -12,6 +12,8 @@ from thinkrl.utils.accelerator import Accelerator
 from thinkrl.utils.memory import DoesNotFitError, format_bytes
 
 CPU_BUDGET, GPU_BUDGET = 1280, 16384
+# A CPU's budget is small because more is no faster, so a long row may exceed it uncheckpointed.
+CPU_STORED = 2048
 _LEAST_ON_A_GPU = 1024
 # The rest is for the chunks of logits, the batch's columns and gaps between allocations.
 _SHARE_FOR_ACTIVATIONS = 0.8
@@ -40,11 +42,13 @@ class MemoryBudget(NamedTuple):
         tokens: The most in one pass, unless a row alone has more.
         room: The bytes that the activations of a pass may take.
         offloads_reference: Whether the reference's weights wait on the host between their passes.
+        stored: What takes the place of `tokens` in deciding on gradient checkpointing.
     """
 
     tokens: int
     room: float = math.inf
     offloads_reference: bool = False
+    stored: int | None = None
 
 
 @dataclass(frozen=True)

@@ -399,7 +399,7 @@ class TransformerPolicy(Policy):
         narrows = bool(self.mixing_layers.recurrent) and self.device.type != "cpu"
         rows = probe_rows(self.model.config).to(self.device)
         tree = PrefixTree.build(rows.tolist(), self.device)
-        # In float32 no flash kernel is chosen. Those have a probe of their own.
+        # In float32 none of a GPU's flash kernels is chosen. Those have a probe of their own.
         mixing = TokenMixing(TreeAttention(tree, torch.float32), TreeRecurrence(tree, min_shared=2))
         with torch.no_grad(), self._autocast() if narrows else nullcontext():
             hidden = self.hidden_states(tree.token_ids, tree.positions, mixing)

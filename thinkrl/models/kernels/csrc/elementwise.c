@@ -71,15 +71,22 @@ void softmax_sums(const float *logits, float *log_sum, float *mean, i64 rows, i6
     for (i64 r = 0; r < rows; r++) {
         const float *z = logits + r * width;
         // Finite, so that a row that is all minus infinity gives that, and not NaN.
-        float most = -__FLT_MAX__, sum = 0, weighted = 0;
+        float most = -__FLT_MAX__;
 #pragma omp simd reduction(max : most)
         for (i64 i = 0; i < width; i++) most = MAX(most, z[i]);
+        // In blocks, as one long sum in float32 would lose the unlikely tokens.
+        double total = 0, total_weighted = 0;
+        for (i64 first = 0; first < width; first += 512) {
+            const i64 end = MIN(width, first + 512);
+            float sum = 0, weighted = 0;
 #pragma omp simd reduction(+ : sum, weighted)
-        for (i64 i = 0; i < width; i++) {
-            const float p = exp_of(z[i] - most);
-            sum += p, weighted += p * z[i];
+            for (i64 i = first; i < end; i++) {
+                const float p = exp_of(z[i] - most);
+                sum += p, weighted += p * z[i];
+            }
+            total += sum, total_weighted += weighted;
         }
-        log_sum[r] = most + logf(sum), mean[r] = weighted / sum;
+        log_sum[r] = most + logf(total), mean[r] = total_weighted / total;
     }
 }
 
