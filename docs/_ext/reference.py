@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from docs._ext.tables import (
     Key,
+    KeyTables,
     describe_value,
     key_table,
     keys_of,
@@ -61,17 +62,20 @@ def _config() -> Iterator[str]:
         key_table(keys_of(Config)),
         flags=re.MULTILINE,
     )
-    yield from _subsections(Config, "", {AlgorithmConfig: "algorithm"})
+    tables = KeyTables()
+    yield from _subsections(Config, "", {AlgorithmConfig: "algorithm"}, tables)
     yield "## `server`"
-    yield "Only `thinkrl eval` reads it, [in place of `model`](../evaluation.md#a-chat-server)."
-    yield key_table(keys_of(ChatConfig))
+    yield "Only `thinkrl eval` reads it, [in place of `model`](../evaluation.md)."
+    yield tables("server", keys_of(ChatConfig))
 
 
 def _is_section(name: str) -> bool:
     return bool(sections_in(Config.model_fields[name].annotation))
 
 
-def _subsections(settings: type[BaseModel], prefix: str, shown: dict[type, str]) -> Iterator[str]:
+def _subsections(
+    settings: type[BaseModel], prefix: str, shown: dict[type, str], tables: KeyTables
+) -> Iterator[str]:
     for name, field in settings.model_fields.items():
         for section in dict.fromkeys(sections_in(field.annotation)):
             path, keys = prefix + name, keys_of(section)
@@ -85,8 +89,8 @@ def _subsections(settings: type[BaseModel], prefix: str, shown: dict[type, str])
             else:
                 shown[section] = path
                 about = summary(section).removeprefix(f"`{path}`: ")
-                yield from (about[0].upper() + about[1:], key_table(keys))
-                yield from _subsections(section, f"{path}.", shown)
+                yield from (about[0].upper() + about[1:], tables(path, keys))
+                yield from _subsections(section, f"{path}.", shown, tables)
 
 
 def _algorithms() -> Iterator[str]:
@@ -98,11 +102,11 @@ def _algorithms() -> Iterator[str]:
         {"name": shared["name"]._replace(default="required"), **_without(shared, "name")}
     )
     yield "## Every policy gradient"
-    yield "[The policy gradient](../algorithms/policy_gradient.md) has the formulas."
+    yield "[Policy gradients](../algorithms/policy_gradient.md) has the formulas."
     yield key_table(_changed(gradient, shared))
     yield "## Each algorithm"
     shown: dict[type, str] = {}
-    nested = []
+    nested, tables = [], KeyTables()
     for name, algorithm in built_in(registry.ALGORITHM_REGISTRY).items():
         settings = algorithm.config_class
         is_gradient = issubclass(settings, PolicyGradientConfig)
@@ -113,8 +117,8 @@ def _algorithms() -> Iterator[str]:
         if defaults := [f"`{k}: {v.default[1:]}" for k, v in changed.items() if k in base]:
             yield f"Its own defaults: {', '.join(defaults)}."
         if further := _without(changed, *base):
-            yield key_table(further)
-        nested += _subsections(settings, "algorithm.", shown) if name == "sft" else ()
+            yield tables(name, further)
+        nested += _subsections(settings, "algorithm.", shown, tables) if name == "sft" else ()
     yield from nested
 
 
@@ -128,19 +132,20 @@ def _without(keys: dict[str, Key], *names: str) -> dict[str, Key]:
 
 def _components(title: str, about: str, names: registry.Registry) -> Iterator[str]:
     yield from (f"## {title}", about)
+    tables = KeyTables()
     for name, component in built_in(names).items():
         is_settings = isinstance(component, type) and issubclass(component, BaseModel)
         keys = keys_of(component) if is_settings else options_of(component, [ChatConfig])
         keys = _without(keys, "name")
         yield from (f"### `{name}`", summary(component))
-        yield key_table(keys).replace("`SandboxConfig`", "[the sandbox](rewards.md#the-sandbox)")
+        yield tables(name, keys).replace("`SandboxConfig`", "[the sandbox](rewards.md#the-sandbox)")
 
 
 def _rewards() -> Iterator[str]:
     yield "# Reward and environment keys"
     about = "An entry of `rewards` takes these beside [its own keys](config.md#rewards)."
     yield from _components("Rewards", about, registry.REWARD_REGISTRY)
-    about = "They go under `rollout.environment`. See [Environments](../environments.md)."
+    about = "They go under `rollout.environment`. See [Agents](../agents.md)."
     yield from _components("Environments", about, registry.ENVIRONMENT_REGISTRY)
     yield "## The sandbox"
     yield "They go under `sandbox`. [Code rewards](../code.md#limits) says what is not held."

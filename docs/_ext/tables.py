@@ -79,6 +79,27 @@ def key_table(keys: Mapping[str, Key]) -> str:
     return table(("Key", "Takes", "Default", "Meaning"), rows) if keys else "It takes no keys."
 
 
+class KeyTables:
+    """The tables of one page. Keys that an earlier one describes are only named."""
+
+    def __init__(self) -> None:
+        self._earlier: dict[str, Mapping[str, Key]] = {}
+
+    def __call__(self, title: str, keys: Mapping[str, Key]) -> str:
+        """Return the table that goes under the heading `title`."""
+        shared = {
+            other: [name for name, key in keys.items() if theirs.get(name) == key]
+            for other, theirs in self._earlier.items()
+        }
+        other = max(shared, key=lambda other: len(shared[other]), default="")
+        names = shared[other] if len(shared.get(other, ())) >= 3 else []
+        own = self._earlier[title] = {name: key for name, key in keys.items() if name not in names}
+        if not names:
+            return key_table(keys)
+        note = f"As for `{other}`: {', '.join(f'`{name}`' for name in names)}."
+        return f"{note}\n\n{key_table(own)}" if own else note
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Return a Markdown table."""
     lines = [" | ".join(cell.replace("|", "\\|") for cell in row) for row in (header, *rows)]

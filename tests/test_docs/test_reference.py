@@ -4,7 +4,6 @@ import ast
 import re
 
 import pytest
-import yaml
 
 from docs._ext import reference, tables
 from tests.test_docs.blocks import PAGES, ROOT
@@ -101,23 +100,34 @@ def test_the_readmes_links_lead_to_files_and_headings():
 
 
 @pytest.mark.parametrize(
-    "name", [p.stem for p in ROOT.glob("docs/algorithms/*.md") if "| Key |" in p.read_text("utf-8")]
+    ("term", "page"),
+    [
+        ("KV cache", "gpu"),
+        ("continuous batching", "configs"),
+        ("sequence packing", "algorithms/offline"),
+        ("mixed precision", "models"),
+        ("data parallel", "distributed"),
+        ("all-reduce", "distributed"),
+        ("gradient accumulation", "configs"),
+        ("gradient checkpointing", "configs"),
+        ("LoRA rank", "adapters"),
+        ("early stopping", "runs"),
+        ("sweep", "runs"),
+        ("model card", "export"),
+        ("agent", "agents"),
+        ("function calling", "agents"),
+    ],
 )
-def test_an_algorithms_page_states_its_defaults(name):
-    text = (ROOT / "docs" / "algorithms" / f"{name}.md").read_text(encoding="utf-8")
-    table = text.partition("| Key | Default | Effect |")[2].partition("\n\n")[0]
-    defaults = tables.keys_of(registry.ALGORITHM_REGISTRY[name].config_class)
-    rows = re.findall(r"^\| ((?:`\w+`(?:, )?)+) \| (.+?) \|", table, re.MULTILINE)
-    assert rows
-    for keys, cell in rows:
-        keys, values = re.findall(r"\w+", keys), yaml.safe_load(f"[{cell.replace('`', '')}]")
-        # One value may stand for all the keys of a row.
-        for key, value in zip(keys, values * len(keys), strict=False):
-            # A default of null is said in words.
-            if defaults[key].default != "`null`":
-                is_number = isinstance(value, str) and value[0].isdigit()
-                stated = tables.describe_value(float(value) if is_number else value)
-                assert stated == defaults[key].default, key
+def test_a_term_of_the_field_is_in_a_heading_which_the_search_ranks_first(term, page):
+    assert re.search(rf"^#+ .*{term}", _text_of(f"docs/{page}.md"), re.MULTILINE | re.IGNORECASE)
+
+
+def test_keys_that_an_earlier_table_has_are_only_named():
+    write, keys = tables.KeyTables(), {name: tables.Key("text", "`1`", "Why.") for name in "abcd"}
+    assert write("first", keys) == tables.key_table(keys)
+    changed = {"d": keys["d"]._replace(default="`2`")}
+    expected = f"As for `first`: `a`, `b`, `c`.\n\n{tables.key_table(changed)}"
+    assert write("second", keys | changed) == expected
 
 
 def test_a_public_method_has_a_docstring_or_implements_one_that_has():

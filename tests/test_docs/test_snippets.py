@@ -28,7 +28,7 @@ from thinkrl.scripts.cli import app
 from thinkrl.utils.imports import import_object
 
 # These promise to work as they stand, so nothing is supplied to them.
-SELF_CONTAINED = ("docs/quickstart.md", "docs/own_task.md", "docs/own_algorithm.md")
+SELF_CONTAINED = ("docs/quickstart.md", "docs/own_task.md", "docs/extending.md")
 # These are never run: they install, start a server, or have tests of their own.
 OTHER_PROGRAMS = re.compile(
     r"(\S*/)?(\.|cd|git|make|pip|python3?|pytest|sh|bash|\S+\.sh"

@@ -1,4 +1,4 @@
-"""The limits on what is read, which docs/limits.md states. Each is far above real use."""
+"""The limits on what is read, as docs/data.md and docs/configs.md state them."""
 
 MIB = 2**20
 

@@ -1,4 +1,4 @@
-"""Run folders made without training, in the format of docs/run_folder.md."""
+"""Run folders made without training, in the format of docs/runs.md."""
 
 import json
 import re
