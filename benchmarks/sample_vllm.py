@@ -11,8 +11,9 @@ from workloads import Job, write_result
 def main(job_path: str, result_path: str) -> None:
     """Time each step's sampling, with log-probs, as a trainer needs them."""
     job = Job.load(job_path)
-    dtype = "float32" if job.device == "cpu" else "bfloat16"
-    engine = vllm.LLM(job.model, dtype=dtype, max_model_len=8192, enable_prefix_caching=True)
+    on_cpu = {"dtype": "float32", "enforce_eager": True}
+    options = on_cpu if job.device == "cpu" else {"dtype": "bfloat16"}
+    engine = vllm.LLM(job.model, max_model_len=8192, enable_prefix_caching=True, **options)
     params = vllm.SamplingParams(
         n=job.samples_per_prompt, max_tokens=job.max_new_tokens, logprobs=0, detokenize=False
     )

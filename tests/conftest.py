@@ -51,6 +51,7 @@ UNTRACED = (
     "test_release/",
     "test_device_map.py",
     "test_pacing.py",
+    "test_closed_form.py",
 )
 CHROMIUM_FLAGS = [
     "--disable-gpu",
