@@ -8,7 +8,9 @@ from torch import Tensor
 
 from thinkrl.models.attention.interface import AttentionOptions
 from thinkrl.models.kernels import native
-from thinkrl.sampling.cache import PagedCache, Prefix
+from thinkrl.sampling.cache import PagedCache, Prefix, round_up
+
+_PAGES_AT_A_TIME = 64
 
 
 def suits_cpu_attention(cache: PagedCache) -> bool:
@@ -18,7 +20,9 @@ def suits_cpu_attention(cache: PagedCache) -> bool:
 
 def block_table(rows: Sequence[Prefix], pool: int) -> Tensor:
     """Return `[R, W]`, where each row's pages are. Those that a window has left are never read."""
-    table = np.zeros((len(rows), 1 + max(max(row.pages[pool]) for row in rows)), np.int64)
+    # Rounded up, so that one recording of a pass serves rows as they grow.
+    width = round_up(1 + max(max(row.pages[pool]) for row in rows), _PAGES_AT_A_TIME)
+    table = np.zeros((len(rows), width), np.int64)
     for own, row in zip(table, rows, strict=True):
         own[[*row.pages[pool]]] = [page.index for page in row.pages[pool].values()]
     return torch.from_numpy(table)

@@ -12,6 +12,7 @@ from thinkrl.models.attention.recurrent import RecurrentLayer
 from thinkrl.models.policies.causal import CausalPolicy
 from thinkrl.sampling.cache import PagedCache, Prefix, states_of
 from thinkrl.sampling.cpu_attention import CpuDecodeAttention, block_table, suits_cpu_attention
+from thinkrl.sampling.cpu_graph import has_forward_hooks
 from thinkrl.sampling.decode_attention import DecodeAttention
 from thinkrl.sampling.graphs import Graphs
 from thinkrl.sampling.page_table import PageTable, arrange_pages
@@ -45,7 +46,7 @@ class DecodeBatch:
         num_rows: int,
         num_steps: int,
     ) -> None:
-        self._policy, self._cache, self._graphs, self._log = policy, cache, graphs, log
+        self._policy, self._cache, self._log = policy, cache, log
         self._num_idle = num_idle = num_rows - len(rows)
         self._idle_pages = {pool: [pool.allocate()] for pool in cache.kv_pools if num_idle}
         if states := cache.state_pool:
@@ -56,6 +57,8 @@ class DecodeBatch:
             rows = sorted(rows, key=lambda row: states_of([row])[0].index)
         self.rows = rows
         self._is_native = not (graphs.is_on or num_idle) and suits_cpu_attention(cache)
+        can_replay = self._is_native and not (policy.compiles or has_forward_hooks(policy.model))
+        self._run = graphs.on_cpu.run if can_replay else graphs.run
         self._tables: list[Tensor] = []
         self._num_regions: list[int] = []
         # For each step, the rows' positions, and their places in each pool.
@@ -77,7 +80,7 @@ class DecodeBatch:
     def __call__(self, tokens: Tensor) -> Tensor:
         """Return the logits `[R, vocabulary]` after the rows' newest tokens `[R]`."""
         padded = torch.nn.functional.pad(tokens, (0, self._num_idle))
-        hidden = self._graphs.run(self._forward, padded, next(self._steps), *self._tables)
+        hidden = self._run(self._forward, padded, next(self._steps), *self._tables)
         self._log.keep_step(len(self.rows))
         for row in self.rows:
             row.length += 1

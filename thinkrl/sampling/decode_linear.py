@@ -5,8 +5,8 @@ time. The C kernel needs no such step. Without it, oneDNN lays the weights out o
 """
 
 import math
-from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -25,10 +25,9 @@ _MOST_PACKED_BYTES = 2**31
 def decoding_linears(model: nn.Module) -> AbstractContextManager[None]:
     """Speed up a model's float32 layers within a block that neither trains nor needs gradients."""
     layers = large_linears(model)
-    if layers and (kernels := native.library()):
+    if layers and native.library():
         scratch = native.empty(_MOST_ROWS, max(layer.weight.shape[1] for layer in layers))
-        kernel = kernels.decode_linear
-        return forwards_replaced({layer: _Native(layer, kernel, scratch) for layer in layers})
+        return forwards_replaced({layer: partial(_native, layer, scratch) for layer in layers})
     # Packing makes a second copy, and has been measured only on x86.
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     limit = _MOST_PACKED_BYTES if is_x86 and torch.backends.mkldnn.is_available() else 0
@@ -37,23 +36,16 @@ def decoding_linears(model: nn.Module) -> AbstractContextManager[None]:
     return forwards_replaced({layer: _Prepacked(layer) for layer in fitting})
 
 
-class _Native:
-    """A pass calls this hundreds of times, so it does little more than pass on addresses."""
-
-    def __init__(self, layer: nn.Linear, kernel: Callable[..., None], scratch: Tensor) -> None:
-        self._layer, self._kernel, self._scratch = layer, kernel, scratch
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        weight, bias = self._layer.weight, self._layer.bias
-        (*leading, inputs), (outputs, width) = hidden.shape, weight.shape
-        rows = math.prod(leading)
-        fits = 0 < rows <= _MOST_ROWS and inputs == width and weight.is_contiguous()
-        if not (fits and native.is_plain(hidden, weight)):
-            return linear(hidden, weight, bias)
-        hidden, output = hidden.contiguous(), hidden.new_empty((*leading, outputs))
-        addresses = hidden.data_ptr(), weight.data_ptr(), output.data_ptr()
-        self._kernel(*addresses, self._scratch.data_ptr(), rows, inputs, outputs)
-        return output if bias is None else output.add_(bias)
+def _native(layer: nn.Linear, scratch: Tensor, hidden: Tensor) -> Tensor:
+    weight, bias = layer.weight, layer.bias
+    (*leading, inputs), (outputs, width) = hidden.shape, weight.shape
+    rows = math.prod(leading)
+    fits = 0 < rows <= _MOST_ROWS and inputs == width and weight.is_contiguous()
+    if not (fits and native.is_plain(hidden, weight)):
+        return linear(hidden, weight, bias)
+    output = hidden.new_empty((*leading, outputs))
+    native.call("decode_linear", hidden, weight, output, scratch, rows, inputs, outputs)
+    return output if bias is None else output.add_(bias)
 
 
 class _Prepacked:

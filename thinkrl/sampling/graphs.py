@@ -13,6 +13,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
+from thinkrl.sampling.cpu_graph import CpuGraph
 from thinkrl.utils.accelerator import Accelerator, Graph, accelerator_of
 from thinkrl.utils.errors import first_line
 from thinkrl.utils.logging import logger
@@ -42,18 +43,20 @@ class Graphs:
 
     The function may only read tensors that stay in place until `forget` is called. One that waits
     for the device, as routing to experts can, cannot be recorded, and is then always run as it is.
-    Graphs are made while `is_on`, which is only on a GPU.
+    Graphs are made while `is_on`, which is only on a GPU. A CPU has `on_cpu` instead.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._card = accelerator_of(device)
         self.is_on = self._card is not None
+        self.on_cpu = CpuGraph()
         self._identity = object()
         self._was_out_of_memory = False
 
     def forget(self) -> None:
         """Never replay the graphs so far, because a tensor that they read has been replaced."""
         self._identity = object()
+        self.on_cpu.forget()
 
     def run(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Return `function(*inputs)`. It must be the same function each time."""

@@ -12,7 +12,10 @@ import re
 import shlex
 import subprocess  # nosec B404
 import tempfile
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +31,7 @@ _FLAGS = ["-O3", "-march=native", "-fopenmp", "-fno-math-errno", "-fno-trapping-
 _SCALARS = {"i64": ctypes.c_int64, "float": ctypes.c_float}
 _PLAIN_TYPES = (Tensor, nn.Parameter)
 _ALIGNMENT, _LEAST_FROM_MALLOC = 64, 2**17
+_record = ContextVar[Callable[[Callable[[], None]], None] | None]("record", default=None)
 
 
 def is_plain(*tensors: Tensor) -> bool:
@@ -45,12 +49,24 @@ def takes(*tensors: Tensor) -> bool:
 
 def call(kernel: str, *arguments: Tensor | float | None) -> None:
     """Run a kernel. It checks no size, so the caller must. What it writes must be contiguous."""
-    values, alive = list(arguments), []
-    for index, argument in enumerate(arguments):
-        if isinstance(argument, Tensor):
-            alive.append(dense := argument.contiguous())
-            values[index] = dense.data_ptr()
-    getattr(library(), kernel)(*values)
+    dense = [each.contiguous() if isinstance(each, Tensor) else each for each in arguments]
+    # A recording must not take these addresses for ones that were handed to unknown code.
+    with torch._C.DisableTorchFunction():
+        values = [each.data_ptr() if isinstance(each, Tensor) else each for each in dense]
+    run = partial(getattr(library(), kernel), *values)
+    run()
+    if record := _record.get():
+        record(run)
+
+
+@contextmanager
+def recording(record: Callable[[Callable[[], None]], None]) -> Iterator[None]:
+    """Give `record` each kernel call of the block, with the addresses that it had."""
+    token = _record.set(record)
+    try:
+        yield
+    finally:
+        _record.reset(token)
 
 
 def empty(*shape: int) -> Tensor:
@@ -59,7 +75,7 @@ def empty(*shape: int) -> Tensor:
     torch asks glibc for aligned blocks, and each such request needs a little more than it keeps. So
     every temporary as large as the stored activations would leave a lasting gap between them.
     """
-    if (size := math.prod(shape)) < _LEAST_FROM_MALLOC:
+    if (size := math.prod(shape)) < _LEAST_FROM_MALLOC or _record.get():
         return torch.empty(shape, dtype=torch.float32, device="cpu")
     block = np.empty(size + _ALIGNMENT // 4, np.float32)
     return torch.from_numpy(block[-block.ctypes.data % _ALIGNMENT // 4 :][:size].reshape(shape))
