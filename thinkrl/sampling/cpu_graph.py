@@ -5,6 +5,7 @@ code and data. So a small model's Python takes a quarter of the time. A replay i
 kernel calls on tensors that stay in place.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -40,24 +41,24 @@ class CpuGraph:
     """
 
     def __init__(self) -> None:
+        self._shapes: Hashable = None
+        self._passes_to_wait: float = _PASSES_BEFORE_RECORDING
+        self._replay: Callable[..., Tensor] | None = None
         self._is_on = True
-        self.forget()
 
     def forget(self) -> None:
         """Drop the recording, because a tensor that it reads has been replaced."""
-        self._shapes: Hashable = None
-        self._num_passes = 0
-        self._replay: Callable[..., Tensor] | None = None
+        self._replay = None
 
     def run(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Return `function(*inputs)`. It must be the same function each time."""
         if (shapes := tuple(tensor.shape for tensor in inputs)) != self._shapes:
-            self.forget()
-            self._shapes = shapes
+            self._shapes, self._replay = shapes, None
+            self._passes_to_wait = _PASSES_BEFORE_RECORDING
         if self._replay is not None:
             return self._replay(*inputs)
-        self._num_passes += 1
-        if not self._is_on or self._num_passes != _PASSES_BEFORE_RECORDING + 1:
+        if self._passes_to_wait or not self._is_on:
+            self._passes_to_wait -= 1
             return function(*inputs)
         places, recorder = [tensor.clone() for tensor in inputs], _Recorder()
         with native.recording(recorder.add_kernel), _ReadWatcher(recorder), recorder:
@@ -65,6 +66,8 @@ class CpuGraph:
         self._is_on = recorder.is_replayable
         if recorder.is_recording:
             self._replay = partial(recorder.replay, places, output)
+        else:
+            self._passes_to_wait = math.inf
         return output.clone()
 
 
