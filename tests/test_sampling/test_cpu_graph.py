@@ -1,9 +1,11 @@
 """Replayed decoding passes on a CPU give what the passes themselves do."""
 
+import ctypes
 from unittest.mock import patch
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 from tests import tiny
 from tests.test_models.cases import few
@@ -14,8 +16,8 @@ from thinkrl.models.kernels.elementwise import swiglu
 from thinkrl.sampling import cpu_graph
 from thinkrl.sampling.cpu_graph import CpuGraph
 
-NUM_PASSES = 10
-DENSE = ["llama", "phi", "gemma3_text", "qwen3_5_text", "gpt2", "lfm2"]
+NUM_PASSES, NUM_TOKENS = 10, 70
+DENSE = ["llama", "phi", "gemma3_text", "gpt2"]
 
 
 def run_passes(function, graph=None):
@@ -56,8 +58,10 @@ def test_a_replay_gives_the_same_bits_without_running_the_function(function, c_k
         lambda x: torch.from_numpy(x.numpy() * 2),
         lambda x: x[x > 0].sum(),
         lambda x: (x * 2).t_()[0],
+        lambda x: x * ctypes.c_float.from_address(x.data_ptr()).value,
+        torch.inference_mode()(lambda x: x.double() * 2),
     ],
-    ids=["branch", "tolist", "numpy", "mask", "in_place_view"],
+    ids=["branch", "tolist", "numpy", "mask", "in_place_view", "address", "inference_mode"],
 )
 def test_a_pass_that_depends_on_values_is_never_replayed(function):
     assert run_passes(function) == NUM_PASSES
@@ -80,21 +84,37 @@ def test_other_shapes_and_replaced_tensors_are_recorded_anew():
             assert output.tolist() == [value * factor] * size
 
 
-@pytest.mark.parametrize("architecture", few(DENSE, "llama", "qwen3_5_text"))
-def test_replayed_logprobs_are_those_of_transformers(architecture, monkeypatch, c_kernels):
-    monkeypatch.setattr(cpu_linear, "_LEAST_WEIGHTS", 0)
-    model = tiny.make_model(architecture)
-    # Long enough for the KV cache to be resized on the way.
+def sample_and_check(model):
+    """Return how many passes were replayed, once the log-probs have been checked."""
+    sampler = make_sampler(model, stop_tokens=[])
     with counting_replays() as replay:
-        batch = Batch.from_traces(make_sampler(model).sample(make_requests(max_new_tokens=70)))
-    assert replay.call_count > 0
+        batch = Batch.from_traces(sampler.sample(make_requests(max_new_tokens=NUM_TOKENS)))
     expected = tiny.score_one_by_one(model, batch)[0]
     torch.testing.assert_close(batch["sampler_logprobs"], expected, atol=1e-4, rtol=0)
+    return replay.call_count
 
 
-def test_a_hook_of_the_user_sees_every_pass(c_kernels):
+@pytest.mark.parametrize("architecture", few(DENSE, "llama"))
+def test_replayed_logprobs_are_those_of_transformers_across_resizes_of_the_cache(
+    architecture, monkeypatch, c_kernels
+):
+    monkeypatch.setattr(cpu_linear, "_LEAST_WEIGHTS", 0)
+    num_replays = sample_and_check(tiny.make_model(architecture))
+    # The first token needs no pass, four wait, one is recorded, and so is one after each resize.
+    assert NUM_TOKENS / 2 < num_replays < NUM_TOKENS - 6
+
+
+def test_inference_mode_gives_the_same_logprobs(c_kernels):
     model = tiny.make_model("llama")
-    sampler = make_sampler(model)
-    with model.model.norm.register_forward_hook(lambda *_: None), counting_replays() as replay:
-        sampler.sample(make_requests(max_new_tokens=20))
-    assert replay.call_count == 0
+    with torch.inference_mode():
+        assert sample_and_check(model) == 0
+
+
+@pytest.mark.parametrize("is_global", [False, True])
+def test_a_hook_of_the_user_sees_every_pass(is_global, c_kernels):
+    model, seen = tiny.make_model("llama"), []
+    sampler, norm = make_sampler(model, stop_tokens=[]), model.model.norm
+    register = register_module_forward_hook if is_global else norm.register_forward_hook
+    with register(lambda module, *_: seen.append(module)):
+        sampler.sample(make_requests(max_new_tokens=NUM_TOKENS))
+    assert seen.count(norm) >= NUM_TOKENS

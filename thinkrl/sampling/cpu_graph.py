@@ -5,7 +5,6 @@ code and data. So a small model's Python takes a quarter of the time. A replay i
 kernel calls on tensors that stay in place.
 """
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -42,7 +41,7 @@ class CpuGraph:
 
     def __init__(self) -> None:
         self._shapes: Hashable = None
-        self._passes_to_wait: float = _PASSES_BEFORE_RECORDING
+        self._num_passes, self._fits = 0, True
         self._replay: Callable[..., Tensor] | None = None
         self._is_on = True
 
@@ -54,25 +53,25 @@ class CpuGraph:
         """Return `function(*inputs)`. It must be the same function each time."""
         if (shapes := tuple(tensor.shape for tensor in inputs)) != self._shapes:
             self._shapes, self._replay = shapes, None
-            self._passes_to_wait = _PASSES_BEFORE_RECORDING
+            self._num_passes, self._fits = 0, True
         if self._replay is not None:
             return self._replay(*inputs)
-        if self._passes_to_wait or not self._is_on:
-            self._passes_to_wait -= 1
+        self._num_passes += 1
+        if not (self._is_on and self._fits and self._num_passes > _PASSES_BEFORE_RECORDING):
             return function(*inputs)
         places, recorder = [tensor.clone() for tensor in inputs], _Recorder()
         with native.recording(recorder.add_kernel), _ReadWatcher(recorder), recorder:
             output = function(*places)
-        self._is_on = recorder.is_replayable
+        self._is_on, self._fits = recorder.is_replayable, recorder.is_recording
         if recorder.is_recording:
             self._replay = partial(recorder.replay, places, output)
-        else:
-            self._passes_to_wait = math.inf
         return output.clone()
 
 
 def has_forward_hooks(model: nn.Module) -> bool:
     """Whether a pass calls any hook, which a replay would not."""
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return True
     return any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
 
 
@@ -109,13 +108,13 @@ class _Recorder(TorchDispatchMode):
             op = torch.ops.aten.clone.default
         call = partial(op, *args, **(kwargs or {}))
         output = call()
-        has_subclass = not set(types) <= {Tensor, nn.Parameter}
-        if has_subclass or op.namespace != "aten" or _NOT_REPLAYABLE.intersection(op.tags):
+        if not _can_replay(op, types):
             self.is_replayable = False
         if op.is_view or not self.is_recording:
             return output
         made = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
         if op._schema.is_mutable:
+            # Results that it does not write in place would be lost.
             self.is_replayable = all(result.alias_info for result in op._schema.returns)
             self._calls.append(call)
             return output
@@ -136,6 +135,13 @@ class _ReadWatcher(TorchFunctionMode):
         if getattr(function, "__name__", "") in _READS:
             self._recorder.is_replayable = False
         return function(*args, **(kwargs or {}))
+
+
+def _can_replay(op: OpOverload, types: Sequence[type]) -> bool:
+    # In inference mode, `to` and `reshape` arrive undecomposed, and pass for views when they copy.
+    if torch.is_inference_mode_enabled() or not set(types) <= {Tensor, nn.Parameter}:
+        return False
+    return op.namespace == "aten" and _NOT_REPLAYABLE.isdisjoint(op.tags)
 
 
 def _copy_results(call: Callable[[], Any], places: Sequence[Tensor]) -> None:

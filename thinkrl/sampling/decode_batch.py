@@ -57,7 +57,9 @@ class DecodeBatch:
             rows = sorted(rows, key=lambda row: states_of([row])[0].index)
         self.rows = rows
         self._is_native = not (graphs.is_on or num_idle) and suits_cpu_attention(cache)
-        can_replay = self._is_native and not (policy.compiles or has_forward_hooks(policy.model))
+        # A recording would hold on to the recurrent states while their pool is resized.
+        can_replay = self._is_native and not (policy.compiles or cache.state_pool)
+        can_replay = can_replay and not has_forward_hooks(policy.model)
         self._run = graphs.on_cpu.run if can_replay else graphs.run
         self._tables: list[Tensor] = []
         self._num_regions: list[int] = []
