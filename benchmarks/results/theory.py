@@ -23,7 +23,8 @@ import thinkrl
 from benchmarks.results.seeds import Figures, over_seeds, parser_for
 
 TOKENS, EOS, LENGTH = [".", "a", "b", "c"], 0, 3
-PROMPT = "c"
+# Under RoPE, "c" and "cc" have the same state, so after one letter the optimum is out of reach.
+PROMPT = "bc"
 COEFFICIENTS = (0.5, 1.0, 2.0)
 IN_THE_REWARD = {"kl_in": "reward", "advantage_scale": "none"}
 # A mean over each completion's own tokens would weigh short completions more.
@@ -69,8 +70,8 @@ def chance_of_reward(model: LlamaForCausalLM, completions: Sequence[str]) -> flo
     chances = []
     for completion in completions:
         ids = torch.tensor([TOKENS.index(token) for token in PROMPT + completion])
-        logprobs = model(ids[None, :-1]).logits[0].log_softmax(1)
-        chances.append(logprobs.gather(1, ids[1:, None]).sum().exp().item())
+        logprobs = model(ids[None, :-1]).logits[0, len(PROMPT) - 1 :].log_softmax(1)
+        chances.append(logprobs.gather(1, ids[len(PROMPT) :, None]).sum().exp().item())
     return float(np.average([*map(is_rewarded, completions)], weights=chances))
 
 
