@@ -1,5 +1,5 @@
 # The warm-up for looped_cpu.yaml: a tiny looped model, from random weights, starts to sort letters.
-# It is stopped early on purpose, so that RL has something left to teach. Nothing is downloaded.
+# It has only 100 demonstrations, so RL on other prompts has more to teach. Nothing is downloaded.
 
 model:
   name: builtin:characters  # only a tokenizer
@@ -19,11 +19,11 @@ algorithm:
   learning_rate: 3.0e-3
 
 data:
-  train: {path: builtin:sorting, limit: 600}
+  train: {path: builtin:sorting, limit: 100}
   chat: false
 
 train:
-  steps: 70
+  steps: 150
   batch_size: 32
   warmup_steps: 10
   lr_schedule: linear
