@@ -50,6 +50,7 @@ def plan_all(folder, cases):
     command = [sys.executable, "-m", "tests.test_diagnostics.test_planning.worker", path]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
+    sys.stderr.write(done.stderr)
     return json.loads(path.read_text())
 
 
@@ -138,6 +139,18 @@ def test_each_kind_of_run_and_model_is_simulated(tmp_path):
         assert plan["usage"]["fits"], name
         assert plan["usage"]["updating"] > 0
         assert bool(plan["usage"]["sampling"]) == ("rollout" in configs[name]), name
+
+
+def test_a_wide_recurrent_layer_is_planned_on_the_fast_path(tmp_path, capsys):
+    sizes = {"linear_num_value_heads": 32, "linear_value_head_dim": 128}
+    config = make_config(
+        tiny.save_model(tmp_path, "qwen3_5_text", **sizes), "sft", train={"max_length": 16}
+    )
+
+    plans = plan_all(tmp_path, {"wide": (config, {"gpu_memory": 8})})
+
+    assert plans["wide"]["usage"]["fits"]
+    assert "plain path" not in capsys.readouterr().err
 
 
 def test_on_a_cpu_the_plan_is_the_peak_that_the_profiler_sees(tmp_path, monkeypatch):

@@ -237,7 +237,9 @@ def _placeholders(model: nn.Module) -> dict[str, Tensor]:
     """Stand in for the checkpoint of a model that is on the meta device."""
     made: dict[Tensor, Tensor] = {}
     for tensor in (tensors := model.state_dict(keep_vars=True)).values():
-        is_large = tensor.numel() >= _SMALLEST_PLACEHOLDER
+        # The probe of a recurrent layer follows a NaN through its depthwise convolution.
+        is_kernel = tensor.ndim == 3 and tensor.shape[1] == 1
+        is_large = tensor.numel() >= _SMALLEST_PLACEHOLDER and not is_kernel
         made[tensor] = (
             placeholder(tensor.shape, tensor.stride(), tensor.dtype)
             if is_large
