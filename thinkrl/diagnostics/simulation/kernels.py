@@ -103,12 +103,20 @@ def _embedding_bag(weight: Tensor, indices: Tensor, offsets: Tensor, *args: Any)
     return output, torch.zeros_like(indices), torch.zeros_like(offsets), offsets.new_empty(0)
 
 
+def _batched_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """Sum in float32, as CUDA does. A CPU without half-precision units is far slower otherwise."""
+    _require(left.dtype == right.dtype, "bmm takes operands of one dtype")
+    wide = torch.float32 if left.dtype in _HALF_PRECISIONS else left.dtype
+    return torch.bmm(left.to(wide), right.to(wide)).to(left.dtype)
+
+
 STAND_INS: dict[OpOverload, Callable[..., Any]] = {
     aten._flash_attention_forward.default: _flash_forward,
     aten._flash_attention_backward.default: _flash_backward,
     aten._scaled_dot_product_efficient_attention.default: _efficient_attention,
     aten._embedding_bag_forward_only.default: _embedding_bag,
     aten.histc.default: _histogram,
+    aten.bmm.default: _batched_matmul,
     **{
         operator: torch._decomp.decomposition_table[operator]
         for operator in (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default)
