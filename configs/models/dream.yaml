@@ -1,4 +1,6 @@
-# Coupled-GRPO on Dream, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+# Coupled-GRPO on Dream, with an adapter. It has not been run on this checkpoint.
+# It fits a card of 24 GB. To simulate that:
+#   thinkrl plan --config dream.yaml --gpus 1 --gpu-memory 24
 
 model:
   name: Dream-org/Dream-v0-Instruct-7B  # or apple/DiffuCoder-7B-Instruct

@@ -1,5 +1,7 @@
-# GRPO on Gemma 3, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+# GRPO on Gemma 3, with an adapter. It has not been run on this checkpoint.
 # The rows are text, so the vision tower is left as it is.
+# It fits a card of 16 GB. To simulate that:
+#   thinkrl plan --config gemma3.yaml --gpus 1 --gpu-memory 16
 
 model:
   name: google/gemma-3-4b-it  # gated: accept its licence, then run hf auth login

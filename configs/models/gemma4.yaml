@@ -1,5 +1,7 @@
-# GRPO on Gemma 4, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+# GRPO on Gemma 4, with an adapter. It has not been run on this checkpoint.
 # The rows are text, so the vision and audio towers are left as they are.
+# It fits a card of 16 GB. To simulate that:
+#   thinkrl plan --config gemma4.yaml --gpus 1 --gpu-memory 16
 
 model:
   name: google/gemma-4-E2B-it

@@ -1,5 +1,7 @@
-# GRPO on gpt-oss, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+# GRPO on gpt-oss, with an adapter. It has not been run on this checkpoint.
 # Its MXFP4 experts are dequantised as they load, so the base takes 42 GB in bfloat16.
+# It fits a card of 80 GB. To simulate that:
+#   thinkrl plan --config gpt_oss.yaml --gpus 1 --gpu-memory 80
 
 model:
   name: openai/gpt-oss-20b

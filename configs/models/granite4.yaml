@@ -1,4 +1,6 @@
-# GRPO on Granite 4, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+# GRPO on Granite 4, with an adapter. It has not been run on this checkpoint.
+# It fits a card of 16 GB. To simulate that:
+#   thinkrl plan --config granite4.yaml --gpus 1 --gpu-memory 16
 
 model:
   name: ibm-granite/granite-4.0-h-1b
@@ -19,4 +21,5 @@ rollout: {prompts_per_step: 16, samples_per_prompt: 8, max_new_tokens: 512}
 
 train:
   steps: 200
+  activation_checkpointing: true  # without mamba-ssm, the scan keeps about twice the estimate
   output_dir: runs/granite4

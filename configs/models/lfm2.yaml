@@ -1,4 +1,6 @@
-# GRPO on LFM2, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+# GRPO on LFM2, with an adapter. It has not been run on this checkpoint.
+# It fits a card of 16 GB. To simulate that:
+#   thinkrl plan --config lfm2.yaml --gpus 1 --gpu-memory 16
 
 model:
   name: LiquidAI/LFM2-1.2B

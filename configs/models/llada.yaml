@@ -1,4 +1,6 @@
-# diffu-GRPO on LLaDA, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+# diffu-GRPO on LLaDA, with an adapter. It has not been run on this checkpoint.
+# It fits a card of 24 GB. To simulate that:
+#   thinkrl plan --config llada.yaml --gpus 1 --gpu-memory 24
 
 model:
   name: GSAI-ML/LLaDA-8B-Instruct

@@ -1,4 +1,6 @@
-# GRPO on Llama, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+# GRPO on Llama, with an adapter. It has not been run on this checkpoint.
+# It fits a card of 16 GB. To simulate that:
+#   thinkrl plan --config llama.yaml --gpus 1 --gpu-memory 16
 
 model:
   name: meta-llama/Llama-3.2-1B-Instruct  # gated: accept its licence, then run hf auth login

@@ -1,4 +1,6 @@
-# GRPO on Olmo 3, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+# GRPO on Olmo 3, with an adapter. It has not been run on this checkpoint.
+# It fits a card of 24 GB. To simulate that:
+#   thinkrl plan --config olmo3.yaml --gpus 1 --gpu-memory 24
 
 model:
   name: allenai/Olmo-3-7B-Instruct

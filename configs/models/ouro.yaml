@@ -1,5 +1,7 @@
 # RLTT on Ouro, with the sizes of its paper (arXiv 2602.10520), which trained on MATH.
-# It needs a GPU, and has not been run: the public checkpoints have never been loaded here.
+# It has not been run: the public checkpoints have never been loaded here.
+# It fits a card of 48 GB. To simulate that:
+#   thinkrl plan --config ouro.yaml --gpus 1 --gpu-memory 48
 
 model:
   name: ByteDance/Ouro-1.4B-Thinking  # or Ouro-2.6B-Thinking, or either without the suffix

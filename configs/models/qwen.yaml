@@ -1,4 +1,6 @@
-# GRPO on Qwen, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+# GRPO on Qwen, with an adapter. It has not been run on this checkpoint.
+# It fits a card of 16 GB. To simulate that:
+#   thinkrl plan --config qwen.yaml --gpus 1 --gpu-memory 16
 
 model:
   name: Qwen/Qwen3-0.6B  # or Qwen/Qwen2.5-0.5B-Instruct, without chat_template_options

@@ -1,5 +1,7 @@
-# GRPO on Qwen3.5, with an adapter. It needs a GPU, and has not been run on this checkpoint.
+# GRPO on Qwen3.5, with an adapter. It has not been run on this checkpoint.
 # The rows are text, so the vision tower is left as it is.
+# It fits a card of 16 GB. To simulate that:
+#   thinkrl plan --config qwen3_5.yaml --gpus 1 --gpu-memory 16
 
 model:
   name: Qwen/Qwen3.5-0.8B  # or Qwen/Qwen3.5-35B-A3B, a mixture of experts

@@ -1,5 +1,7 @@
-# GRPO on SmolVLM, with an adapter on its language model. It needs the extra `vision`, and is sized
-# for a GPU; configs/recipes/vision_cpu.yaml is the one for a CPU. See docs/vision.md.
+# GRPO on SmolVLM, with an adapter on its language model. It needs the extra `vision`.
+# configs/recipes/vision_cpu.yaml is the one for a CPU. See docs/vision.md.
+# It fits a card of 16 GB, without the images' activations. To simulate that:
+#   thinkrl plan --config smolvlm.yaml --gpus 1 --gpu-memory 16
 
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct  # or SmolVLM-500M-Instruct
