@@ -21,5 +21,4 @@ rollout: {prompts_per_step: 16, samples_per_prompt: 8, max_new_tokens: 512}
 
 train:
   steps: 200
-  activation_checkpointing: true  # without mamba-ssm, the scan keeps about twice the estimate
   output_dir: runs/granite4

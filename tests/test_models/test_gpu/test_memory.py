@@ -76,6 +76,27 @@ def test_offloaded_activations_leave_the_card_and_change_no_gradient(fast_path, 
     assert checkpointed - offloaded >= layer_inputs
 
 
+@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("granitemoehybrid", {"mamba_d_state": 64, "mamba_chunk_size": 128}),
+        ("qwen3_5_text", {"linear_key_head_dim": 64, "linear_value_head_dim": 64}),
+    ],
+)
+def test_the_estimate_of_activations_counts_a_recurrent_layers_scan(kind, sizes, fast_path, card):
+    model = tiny.make_model(kind, max_position_embeddings=256, **sizes).to(GPU, torch.bfloat16)
+    policy, batch = CausalPolicy(model, fast_path=fast_path), Batch.from_mapping(long_rows(256))
+    policy.score(batch)
+
+    before = card.allocated_memory()
+    scores = policy.score(batch)
+    stored = card.allocated_memory() - before
+
+    assert scores.logprobs.requires_grad
+    assert 0.8 < 256 * policy.activation_bytes.stored / stored < 1.25
+
+
 def test_a_reference_waits_on_the_host_only_if_the_card_is_short_of_room(card, shrink):
     rows = tiny.grouped_rows() | {"rewards": (torch.arange(12) % 4 == 1).float()}
 

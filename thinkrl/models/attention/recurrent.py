@@ -6,6 +6,7 @@ The layer's code is transformers', so it takes the GPU kernels that are installe
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -64,6 +65,21 @@ class RecurrentLayer:
 Recurrence = Callable[[RecurrentLayer, Tensor], Tensor]
 """Takes a layer and its input `[1, N, width]`, and returns its output `[1, N, width]`. It is
 called once per recurrent layer, in order."""
+
+
+def scan_bytes(module: Any) -> int:
+    """Estimate what a module's scan stores per token for the backward pass, or 0 if it has none.
+
+    Without their kernels, transformers scans in float32 and keeps each chunk's matrices for every
+    head, which is several times what the layer's matmuls store. The factors are measured.
+    """
+    if all(hasattr(module, size) for size in ("chunk_size", "ssm_state_size", "head_dim")):
+        per_head = 10 * module.chunk_size + 22 * module.ssm_state_size + 44 * module.head_dim
+        return 0 if find_spec("mamba_ssm") else int(module.num_heads * per_head)
+    if all(hasattr(module, size) for size in ("num_v_heads", "head_k_dim", "head_v_dim")):
+        per_head = 36 * (module.head_k_dim + module.head_v_dim)
+        return 0 if find_spec("fla") else int(module.num_v_heads * per_head)
+    return 0
 
 
 class StateCache:

@@ -21,6 +21,7 @@ from thinkrl.models.attention.inspection import inspect_layers
 from thinkrl.models.attention.interface import UnsupportedLayerError
 from thinkrl.models.attention.layers import MixingLayers, TokenMixing, TreeAttention
 from thinkrl.models.attention.packing import PrefixTree, split_as_rectangles, split_as_trees
+from thinkrl.models.attention.recurrent import scan_bytes
 from thinkrl.models.attention.tree_recurrence import TreeRecurrence
 from thinkrl.models.experts.mixture import Mixture
 from thinkrl.models.kernels.cpu_linear import faster_linears
@@ -318,6 +319,7 @@ class TransformerPolicy(Policy):
             if len(shape) > 1 and text.vocab_size not in shape
         )
         stored = BYTES_PER_FEATURE * features * (_WITH_AN_ADAPTER if self.is_adapted else 1)
+        stored += sum(map(scan_bytes, self.model.modules()))
         num_layers = len(checkpointable_layers(self.model))
         embeddings = self.transformer.get_input_embeddings().weight
         inputs = num_layers * embeddings.shape[1] * embeddings.itemsize
