@@ -17,12 +17,12 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 
 import thinkrl
 from benchmarks.results.classic_grading import NEW_TOKENS, positivity, reward_and_kl
+from benchmarks.results.plots import curve, plotting
 from benchmarks.results.runs import Settings, train
-from benchmarks.results.seeds import Figures, half_width, over_seeds, parser_for
+from benchmarks.results.seeds import Figures, over_seeds, parser_for
 
 MODEL = "distilbert/distilgpt2"
 OPENINGS = ("The", "This", "I thought the", "In the end, the", "Honestly, the", "For me, the")
@@ -31,7 +31,8 @@ SUBJECTS = (
     "sequel director album song concert play game meal food service hotel room trip course talk"
 )
 VERBS = ("was", "is", "felt", "seemed", "turned out", "has been", "looks", "made me")
-STEPS, SAVE_EVERY, PAIRS_PER_STEP = 32, 8, 24
+STEPS, SAVE_EVERY, PAIRS_PER_STEP = 24, 8, 16
+SAVED = range(SAVE_EVERY, STEPS + 1, SAVE_EVERY)
 # What both frameworks are given.
 SHARED = {"learning_rate": 3e-5, "kl_coef": 0.05, "beta": 0.3, "prompts": 8, "samples": 4}
 METHODS = ("PPO", "GRPO", "DPO", "TRL's GRPO", "TRL's DPO")
@@ -104,17 +105,17 @@ def measure(trl_python: str, seed: int, folder: Path) -> Figures:
     random.Random(0).shuffle(prompts)
     held_out, prompts = prompts[:192], prompts[192:]
     sft = learn_to_end(prompts[:768], seed, folder / "sft")
-    pairs = label_pairs(sft, prompts, seed)
+    pairs = label_pairs(sft, prompts[:960], seed)
     config = {
         "model": {"name": sft},
         "algorithm": {"name": "reward_model", "learning_rate": 1e-4, "center_coef": 0.01},
         "data": {"train": pairs[150:], "eval": pairs[:150]},
-        "train": {"epochs": 2, "batch_size": 16, "lr_schedule": "linear", "eval_every": 1000},
+        "train": {"epochs": 1, "batch_size": 16, "lr_schedule": "linear", "eval_every": 1000},
     }
     scorer = train(config, seed, folder / "reward_model")
     figures = {"pairs": len(pairs), "reward model": scorer.eval_after["eval/accuracy"]}
     figures["length"] = scorer.eval_after["eval/length_accuracy"]
-    figures["SFT: reward"], _ = reward_and_kl(sft, sft, held_out, seed)
+    figures["SFT: reward"], figures["SFT: KL"] = reward_and_kl(sft, sft, held_out, seed)
     own = configs(sft, scorer.model_dir, prompts, pairs[150:])
     job = SHARED | {"model": str(sft), "reward_model": str(scorer.model_dir), "seed": seed}
     job |= {"steps": STEPS, "save_every": SAVE_EVERY, "new_tokens": NEW_TOKENS}
@@ -127,7 +128,7 @@ def measure(trl_python: str, seed: int, folder: Path) -> Figures:
             rows = own[name.removeprefix("TRL's ")]["data"]["train"]
             command = [trl_python, Path(__file__).with_name("classic_trl.py"), out]
             subprocess.run(command, input=json.dumps(job | {"rows": rows}), text=True, check=True)
-        for step in range(SAVE_EVERY, STEPS + 1, SAVE_EVERY):
+        for step in SAVED:
             reward, kl = reward_and_kl(out / f"checkpoint-{step}", sft, held_out, seed)
             figures |= {f"{name}, {step}: reward": reward, f"{name}, {step}: KL": kl}
             shutil.rmtree(out / f"checkpoint-{step}")
@@ -136,17 +137,11 @@ def measure(trl_python: str, seed: int, folder: Path) -> Figures:
 
 def plot(values: dict[str, np.ndarray], path: Path) -> None:
     """Draw reward against KL, with 95% intervals of the reward over the seeds."""
-    figure = Figure(figsize=(5.5, 4), layout="constrained")
-    axes = figure.subplots()
-    for name in METHODS:
-        steps = range(SAVE_EVERY, STEPS + 1, SAVE_EVERY)
-        kls = [0, *(values[f"{name}, {step}: KL"].mean() for step in steps)]
-        rewards = [values["SFT: reward"], *(values[f"{name}, {step}: reward"] for step in steps)]
-        style = {"marker": "o", "capsize": 2, "linestyle": "--" if "TRL" in name else "-"}
-        axes.errorbar(kls, np.mean(rewards, 1), [*map(half_width, rewards)], label=name, **style)
-    axes.set(xlabel="KL from the SFT model, per completion", ylabel="The classifier's P(positive)")
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=120)
+    with plotting(path, "KL from the SFT model, per completion", "P(positive)") as axes:
+        for name in METHODS:
+            points = ["SFT", *(f"{name}, {step}" for step in SAVED)]
+            kls, rewards = ([values[f"{at}: {of}"] for at in points] for of in ("KL", "reward"))
+            curve(axes, kls, rewards, label=name, linestyle="--" if "TRL" in name else "-")
 
 
 if __name__ == "__main__":

@@ -27,23 +27,26 @@ def reward_and_kl(policy: Path, sft: Path, prompts: list[str], seed: int) -> tup
     """Sample a completion of each prompt, and return their mean reward and KL(policy, SFT)."""
     tokenizer = AutoTokenizer.from_pretrained(sft, padding_side="left")
     tokenizer.pad_token, stop = tokenizer.eos_token, tokenizer.eos_token_id
-    models = [AutoModelForCausalLM.from_pretrained(path) for path in (policy, sft)]
+    model, start_model = (AutoModelForCausalLM.from_pretrained(path) for path in (policy, sft))
     sampling = {"do_sample": True, "top_k": 0, "max_new_tokens": NEW_TOKENS, "pad_token_id": stop}
     torch.manual_seed(seed)
     texts, total = [], 0.0
     for start in range(0, len(prompts), 64):
         inputs = tokenizer(prompts[start : start + 64], padding=True, return_tensors="pt")
-        ids = models[0].generate(**inputs, **sampling)
+        drawn = model.generate(
+            **inputs, **sampling, return_dict_in_generate=True, output_logits=True
+        )
+        ids = drawn.sequences
         texts += tokenizer.batch_decode(ids, skip_special_tokens=True)
         stops = ids[:, inputs.input_ids.shape[1] :] == stop
         is_drawn = stops.cumsum(1) - stops.long() == 0
         mask = torch.cat([inputs.attention_mask, is_drawn], 1)[:, :-1]
         positions = (mask.cumsum(1) - 1).clamp(min=0)
         given = {"attention_mask": mask, "position_ids": positions, "use_cache": False}
-        own, reference = (
-            model(ids[:, :-1], logits_to_keep=stops.shape[1], **given).logits[is_drawn]
-            for model in models
-        )
+        own = torch.stack(drawn.logits, 1)[is_drawn]
+        reference = start_model(ids[:, :-1], logits_to_keep=stops.shape[1], **given).logits[
+            is_drawn
+        ]
         # Summed over the vocabulary at each token, which has less variance than the log-ratio.
         own, reference = own.log_softmax(1), reference.log_softmax(1)
         total += (own.exp() * (own - reference)).sum().item()

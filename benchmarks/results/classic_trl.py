@@ -2,10 +2,33 @@
 
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import trl
 from datasets import Dataset
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+
+def reward_of(folder: str) -> Callable[..., list[float]]:
+    """Score a text at the end token that the model was trained on, which TRL would leave out."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    model = AutoModelForSequenceClassification.from_pretrained(folder)
+
+    @torch.no_grad()
+    def score(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+        texts = [p + c + tokenizer.eos_token for p, c in zip(prompts, completions, strict=True)]
+        return [model(**tokenizer(text, return_tensors="pt")).logits.item() for text in texts]
+
+    return score
+
+
+def skip_padding(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """TRL pads on the left and gives no positions, so GPT-2's would differ from sampling's."""
+    if inputs.get("position_ids") is None:
+        inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    return args, inputs
 
 
 def train(job: dict[str, Any], folder: str) -> None:
@@ -39,7 +62,10 @@ def train(job: dict[str, Any], folder: str) -> None:
         beta=job["kl_coef"],
         **settings,
     )
-    trl.GRPOTrainer(job["model"], job["reward_model"], groups, train_dataset=rows).train()
+    trainer = trl.GRPOTrainer(job["model"], reward_of(job["reward_model"]), groups, rows)
+    for model in (trainer.model, trainer.ref_model):
+        model.transformer.register_forward_pre_hook(skip_padding, with_kwargs=True)
+    trainer.train()
 
 
 if __name__ == "__main__":

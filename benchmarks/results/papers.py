@@ -15,9 +15,9 @@ from benchmarks.results.runs import differences, train
 from benchmarks.results.seeds import Figures, over_seeds, parser_for
 from benchmarks.results.worksheets import warm_up
 
-LINES, GROUPS = range(10, 17), 640
+LINES, GROUPS = range(10, 17), 480
 # The clip acts only from a step's second update on.
-SHARED = {"learning_rate": 2e-4, "kl_coef": 0.0, "minibatches": 4}
+SHARED = {"learning_rate": 1e-4, "kl_coef": 0.0, "minibatches": 4}
 CRITIC = {"critic_learning_rate": 1e-3}
 METHODS: dict[str, dict[str, Any]] = {
     "GRPO": {"name": "grpo"},
@@ -44,7 +44,7 @@ class WithinBudget(thinkrl.Callback):
 
 def measure(seed: int, folder: Path) -> Figures:
     """Return each method's greedy accuracy on held-out sheets."""
-    config = warm_up(LINES, 0.02, seed, folder / "warm_up")
+    config = warm_up(LINES, 0.005, seed, folder / "warm_up")
     config["rewards"] = [{"name": "math", "require_finished": True}]
     changes = {"rollout.prompts_per_step": 16, "train.steps": GROUPS // 16}
     figures = {}

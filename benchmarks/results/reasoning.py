@@ -9,27 +9,27 @@ python -m benchmarks.results.reasoning
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 
 import thinkrl
+from benchmarks.results.plots import curve, plotting
 from benchmarks.results.runs import Settings, differences, train
-from benchmarks.results.seeds import Figures, half_width, over_seeds, parser_for
+from benchmarks.results.seeds import Figures, over_seeds, parser_for
 from benchmarks.results.worksheets import LINE, warm_up
 
-LINES, SAMPLES = range(6, 7), (4, 8, 16)
+LINES, SAMPLES = range(5, 6), (4, 8, 16)
 METHODS = ("majority vote", "best-of-N", "beam search", "MCTS")
 
 
 def train_prm(config: Settings, seed: int, folder: Path) -> thinkrl.TrainResult:
     """Label the policy's solutions to some training rows, and train a PRM from the policy."""
-    labels, problems = folder / "steps.jsonl", config["data"]["train"][:2000]
-    labelling = {"labelling": {"name": "monte_carlo", "solutions": 4, "rollouts": 2}}
+    labels, problems = folder / "steps.jsonl", config["data"]["train"][:1500]
+    labelling = {"labelling": {"name": "monte_carlo", "solutions": 4, "rollouts": 4}}
     thinkrl.label_steps(config | labelling, {"train.seed": seed}, data=problems, out=labels)
     prm = {
         "model": config["model"],
-        "algorithm": {"name": "prm", "learning_rate": 2e-3, "labels": "hard"},
+        "algorithm": {"name": "prm", "learning_rate": 1e-3},
         "data": {"train": labels, "eval_rows": 800, "chat": False},
-        "train": {"steps": 1000, "batch_size": 32, "lr_schedule": "linear", "eval_every": 1000},
+        "train": {"steps": 600, "batch_size": 32, "lr_schedule": "linear", "eval_every": 1000},
     }
     return train(prm, seed, folder / "prm")
 
@@ -60,7 +60,7 @@ def search(config: Settings, scorer: Settings, seed: int, folder: Path) -> Figur
 
 def measure(seed: int, folder: Path) -> Figures:
     """Run the whole loop."""
-    config = warm_up(LINES, 0.15, seed, folder / "warm_up")
+    config = warm_up(LINES, 0.2, seed, folder / "warm_up")
     prm = train_prm(config, seed, folder)
     figures = {"PRM": prm.eval_after["eval/accuracy"]}
     figures["majority label"] = prm.eval_after["eval/majority_accuracy"]
@@ -68,26 +68,21 @@ def measure(seed: int, folder: Path) -> Figures:
     figures |= differences(figures, ["PRM"], "majority label")
     figures |= search(config, scorer, seed, folder)
     config["rewards"] = [{"name": "math", "require_finished": True}]
-    grpo = {"name": "grpo", "learning_rate": 3e-4, "kl_coef": 0.0}
+    grpo = {"name": "grpo", "learning_rate": 1e-4, "kl_coef": 0.0}
     stepwise = scorer | {"algorithm": grpo | {"step_credit": "step"}}
     for name, own in (("outcome alone", {"algorithm": grpo}), ("step rewards", stepwise)):
-        length = {"rollout.prompts_per_step": 16, "train.steps": 50}
+        length = {"rollout.prompts_per_step": 16, "train.steps": 20}
         figures[name] = train(config | own, seed, folder / name, length).eval_after["eval/reward"]
     return figures | differences(figures, ["step rewards"], "outcome alone")
 
 
 def plot(values: dict[str, np.ndarray], path: Path) -> None:
     """Draw accuracy against tokens, with 95% intervals over the seeds."""
-    figure = Figure(figsize=(5.5, 4), layout="constrained")
-    axes = figure.subplots()
     curves = {"greedy": ["greedy"]} | {m: [f"{m}, {n}" for n in SAMPLES] for m in METHODS}
-    for label, names in curves.items():
-        tokens = [values[f"{name}: tokens"].mean() for name in names]
-        means, errors = ([of(values[name]) for name in names] for of in (np.mean, half_width))
-        axes.errorbar(tokens, means, errors, marker="o", capsize=3, label=label)
-    axes.set(xlabel="Generated tokens per problem", ylabel="Held-out accuracy")
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=120)
+    with plotting(path, "Generated tokens per problem", "Held-out accuracy") as axes:
+        for label, names in curves.items():
+            tokens = [values[f"{name}: tokens"] for name in names]
+            curve(axes, tokens, [values[name] for name in names], label=label)
 
 
 if __name__ == "__main__":

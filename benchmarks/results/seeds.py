@@ -2,8 +2,8 @@
 
 import argparse
 import json
+import os
 import shutil
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -30,14 +30,19 @@ def over_seeds(
         folder, path = flags.out / f"seed-{seed}", flags.out / f"seed-{seed}.json"
         if not path.exists():
             shutil.rmtree(folder, ignore_errors=True)
-            start = time.monotonic()
-            figures = measure(seed, folder) | {"minutes": (time.monotonic() - start) / 60}
+            start = cpu_minutes()
+            figures = measure(seed, folder) | {"minutes": cpu_minutes() - start}
             path.write_text(json.dumps(figures, indent=2))
         found.append(json.loads(path.read_text()))
     values = {name: np.array([figures[name] for figures in found]) for name in found[0]}
     for name, own in values.items():
         print(f"{name:50}{interval(own)}   {np.round(own, 3).tolist()}")
     return values
+
+
+def cpu_minutes() -> float:
+    """Return the processor time of this process and of its finished children."""
+    return sum(os.times()[:4]) / 60
 
 
 def half_width(values: Sequence[float]) -> float:

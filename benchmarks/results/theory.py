@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from matplotlib.figure import Figure
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 import thinkrl
+from benchmarks.results.plots import plotting
 from benchmarks.results.seeds import Figures, over_seeds, parser_for
 
 TOKENS, EOS, LENGTH = [".", "a", "b", "c"], 0, 3
@@ -121,18 +121,14 @@ def measure(seed: int, folder: Path) -> Figures:
 
 def plot(values: dict[str, np.ndarray], path: Path) -> None:
     """Draw where each run ended against where it should."""
-    figure = Figure(figsize=(5.5, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.axline((0.5, 0.5), slope=1, color="0.7", linewidth=1, zorder=0)
-    for method, marker in zip(METHODS, "os^Dvx", strict=True):
-        ends, errors = (
-            np.concatenate([values[f"{method}, b = {b}: {key}"] for b in COEFFICIENTS])
-            for key in ("end", "error")
-        )
-        axes.plot(ends - errors, ends, marker, label=method, fillstyle="none")
-    axes.set(xlabel="Chance of the reward, by the closed form", ylabel="After training")
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=120)
+    with plotting(path, "Chance of the reward, by the closed form", "After training") as axes:
+        axes.axline((0.5, 0.5), slope=1, color="0.7", linewidth=1, zorder=0)
+        for method, marker in zip(METHODS, "os^Dvx", strict=True):
+            ends, errors = (
+                np.concatenate([values[f"{method}, b = {b}: {key}"] for b in COEFFICIENTS])
+                for key in ("end", "error")
+            )
+            axes.plot(ends - errors, ends, marker, label=method, fillstyle="none")
 
 
 if __name__ == "__main__":

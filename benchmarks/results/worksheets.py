@@ -1,13 +1,13 @@
 """Running totals: a task with many steps that a model of characters learns from random weights.
 
 The prompt is a worksheet, with lines such as `+7=??`, and the completion is that sheet filled in.
-Only the last total is graded.
+Only the last total is graded. The demonstrations often drop a carry, so the model's errors are
+systematic, and greedy decoding or a vote does not remove them.
 """
 
 import math
 import random
 from collections import deque
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,23 @@ from benchmarks.results.runs import Settings, train
 LINE = len("+7=??\n")
 MODEL = {
     "model_type": "llama",
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 3,
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_attention_heads": 4,
     "rope_parameters": {"rope_type": "default", "rope_theta": 100.0},
     "initializer_range": 0.05,
 }
+
+
+def fill_in(terms: list[int], rng: random.Random) -> str:
+    """Return a demonstration, which drops a carry with a chance that grows with the term."""
+    total, lines = 0, []
+    for term in terms:
+        is_dropped = total % 10 + term >= 10 and rng.random() < term / 15
+        total += term - 10 * is_dropped
+        lines.append(f"+{term}={total:02}")
+    return "\n".join(lines)
 
 
 def make_rows(lines: range, count: int) -> list[dict[str, Any]]:
@@ -34,8 +44,7 @@ def make_rows(lines: range, count: int) -> list[dict[str, Any]]:
         if 10 <= sum(terms) <= 99:
             # Padded, so that each line is as far from its copy as in any other sheet.
             prompt = "".join(f"+{term}=??\n" for term in terms).ljust(LINE * lines[-1], ".") + ">"
-            totals = zip(terms, accumulate(terms), strict=True)
-            completion = "\n".join(f"+{term}={total:02}" for term, total in totals)
+            completion = fill_in(terms, rng)
             rows[prompt] = {"prompt": prompt, "completion": completion, "answer": str(sum(terms))}
     return list(rows.values())
 
@@ -43,7 +52,7 @@ def make_rows(lines: range, count: int) -> list[dict[str, Any]]:
 def warm_up(lines: range, chance: float, seed: int, folder: Path) -> Settings:
     """Train by SFT, and return a config for that model with other rows to train and evaluate on.
 
-    SFT ends once a sample would be the reference solution with about this `chance`. A fixed number
+    SFT ends once a sample would equal its demonstration with about this `chance`. A fixed number
     of steps would leave the seeds far apart.
     """
     rows, recent = make_rows(lines, 16_000), deque[float](maxlen=10)
