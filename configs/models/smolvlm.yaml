@@ -11,7 +11,7 @@ model:
 
 algorithm:
   name: grpo
-  learning_rate: 2.0e-4
+  learning_rate: 1.0e-4
   kl_coef: 0.0
 
 peft: {method: lora, r: 16}

@@ -8,7 +8,7 @@ model:
 
 algorithm:
   name: grpo
-  learning_rate: 5.0e-4
+  learning_rate: 1.0e-4  # at 5.0e-4, groups can agree on one answer within 3 steps, and learning stops
   kl_coef: 0.0
 
 data:
@@ -29,6 +29,6 @@ rollout:
 
 train:
   steps: 32
-  eval_every: 16
+  eval_every: 32
   lr_schedule: linear
   output_dir: runs/vision_cpu
