@@ -28,7 +28,9 @@ def over_seeds(
     found = []
     for seed in flags.seeds:
         folder, path = flags.out / f"seed-{seed}", flags.out / f"seed-{seed}.json"
-        if not path.exists():
+        if path.exists():
+            print(f"Seed {seed} is read from {path}. Delete that to run it again.")
+        else:
             shutil.rmtree(folder, ignore_errors=True)
             start = cpu_minutes()
             figures = measure(seed, folder) | {"minutes": cpu_minutes() - start}

@@ -4,7 +4,7 @@ A policy that earns a 0/1 reward with probability p at the start must converge t
 p e^(1/b) / (p e^(1/b) + 1 - p) under the KL coefficient b. The control is GRPO's usual k3 in the
 loss, whose optimum is another. Probabilities are exact: every completion is scored by transformers.
 
-python -m benchmarks.results.theory
+python -m benchmarks.results.theory --seeds 3 4 5
 """
 
 import math
