@@ -67,6 +67,14 @@ class Accelerator:
         with torch.cuda.device(self.device):
             torch.cuda.empty_cache()
 
+    def avoid_cudnn_attention(self) -> None:
+        """Keep `scaled_dot_product_attention` off cuDNN, which builds a plan for each new shape.
+
+        torch prefers it on Hopper and Blackwell. The switch is the whole process's and stays off,
+        as a layer that is recomputed in the backward pass must get the kernel that it had.
+        """
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
     def warm_up(self, function: Callable[[], Tensor]) -> tuple[Tensor, bool]:
         """Call `function` as `capture` would, and also return whether it made a host sync."""
         mode = torch.cuda.get_sync_debug_mode()

@@ -229,3 +229,15 @@ def test_half_precision_with_flash_attn_stays_near_float32(dtype, device, instal
     policy = CausalPolicy(tiny.make_model(initializer_range=0.05).to(device), compute_dtype=dtype)
     assert policy.attention_kernels() == ["flash-attn"]
     assert_scores_as_transformers(policy, 0.03, 0.03)
+
+
+@on_each_device
+def test_cudnn_is_off_on_a_gpu_also_for_a_layer_that_is_recomputed(device):
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    model, seen = tiny.make_model().to(device), []
+    policy = CausalPolicy(model, fast_path=False, activation_checkpointing=True)
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+    )
+    policy.score(Batch.from_mapping(tiny.grouped_rows())).logprobs.sum().backward()
+    assert seen == [device == "cpu"] * 2

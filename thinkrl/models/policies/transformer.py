@@ -44,6 +44,7 @@ from thinkrl.models.policies.base import (
     Scores,
 )
 from thinkrl.models.policies.caches import release_caches
+from thinkrl.utils.accelerator import accelerator_of
 from thinkrl.utils.errors import InputError, first_line
 from thinkrl.utils.logging import WarnOnce
 from thinkrl.utils.memory import is_out_of_memory
@@ -225,6 +226,8 @@ class TransformerPolicy(Policy):
         """
         if torch.is_grad_enabled() and not is_sampling:
             release_caches(self)
+        if card := accelerator_of(self.device):
+            card.avoid_cudnn_attention()
         with ExitStack() as stack:
             stack.enter_context(dropout_off(self.model))
             stack.enter_context(self._autocast())
