@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.devices import on_each_device
+from tests.devices import GPU, on_each_device
 from tests.test_models.test_gpu.helpers import in_each_half_precision
 from thinkrl.data import Batch
 from thinkrl.models import CausalPolicy
-from thinkrl.models.kernels.head import chunked_logprobs
+from thinkrl.models.kernels.head import LinearHead, LogitTransform, Slicing, chunked_logprobs
 from thinkrl.registry.algorithms import ALGORITHM_REGISTRY
 from thinkrl.sampling import LocalSampler, Request, SamplingParams
 
@@ -78,3 +78,11 @@ def test_sampling_in_float16_stays_near_float32_though_scores_overflow(key_bias,
     attention.k_proj.bias.data[7::8] = 0.0
     expected = tiny.score_one_by_one(model.cpu(), batch)[0]
     torch.testing.assert_close(batch["sampler_logprobs"], expected, atol=0.01, rtol=0)
+
+
+@pytest.mark.gpu
+def test_the_heads_slices_start_at_aligned_rows():
+    head = LinearHead(torch.zeros(1000, 8, device=GPU), None, LogitTransform())
+    hidden = torch.zeros(7, 8, device=GPU)
+    slicing, weight, _ = Slicing.of(hidden, head, chunk_size=7 * 333)
+    assert [span.start for span, *_ in slicing.slices(hidden, weight, None)] == [0, 320, 640, 960]

@@ -16,6 +16,8 @@ from thinkrl.models.kernels.cpu_linear import add_linear, linear
 
 # Logits held at a time. On a CPU, a chunk that stays in the cache is also the fastest.
 _CPU_CHUNK, _GPU_CHUNK = 2**21, 2**26
+# cuBLAS has its fast kernels only for rows that start at aligned addresses.
+_ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,10 @@ class Slicing(NamedTuple):
     ) -> tuple["Slicing", Tensor, Tensor | None]:
         """Return slices of `chunk_size` logits, with this rank's rows of the weight and bias."""
         chunk_size = chunk_size or (_CPU_CHUNK if hidden.device.type == "cpu" else _GPU_CHUNK)
-        slicing = cls(max(1, chunk_size // max(1, len(hidden))), head.transform)
+        width = max(1, chunk_size // max(1, len(hidden)))
+        if not hidden.is_cpu and width > _ALIGNMENT:
+            width -= width % _ALIGNMENT
+        slicing = cls(width, head.transform)
         weight, bias = head.weight, head.bias
         if not isinstance(weight, DTensor):
             return slicing, weight, bias
