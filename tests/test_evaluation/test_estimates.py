@@ -57,3 +57,16 @@ def test_a_share_that_no_row_has_is_not_certain_to_be_0():
     exact = binomtest(0, 10).proportion_ci(method="exact")
     figure = estimates([{"accuracy": 0.0}] * 10)["accuracy"]
     assert (figure["low"], figure["high"]) == pytest.approx((exact.low, exact.high))
+
+
+def test_the_intervals_of_few_rows_are_students_within_each_figures_bounds():
+    rows = [{"accuracy": v, "reward": v, "tokens": 8 * v} for v in (0.25, 0.5)]
+    found, gains = (
+        {name: (own["low"], own["high"]) for name, own in estimates(rows, are_gains=gain).items()}
+        for gain in (False, True)
+    )
+    # The tables' t for one degree of freedom, and a standard error of 1/8.
+    low, high = 0.375 - 12.706 / 8, 0.375 + 12.706 / 8
+    assert found["reward"] == gains["reward"] == pytest.approx((low, high), abs=1e-3)
+    assert found["tokens"] == pytest.approx((0, 8 * high), abs=1e-2)
+    assert (found["accuracy"], gains["accuracy"]) == ((0, 1), (-1, 1))

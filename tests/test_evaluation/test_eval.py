@@ -100,7 +100,8 @@ def test_two_models_are_compared_on_the_same_rows_only(cli, served):
     cli("eval", "--config", config, "--out", "bad", "server.model=bad")
     status, output, _ = cli("eval", "--config", config, "--out", "good", "--baseline", "bad")
     assert status == 0
-    assert "+58.3%  [+25.0%, +100.0%]" in output
+    # Gains of 1/4, 1/2 and 1, with a t of 4.303.
+    assert "+58.3%  [-36.5%, +100.0%]" in output
     assert summary_of("good")["comparison"]["differences"]["accuracy"]["rows"] == 3
     requests.clear()
     for change in ("data.eval.limit=2", "data.prompt_template=Solve {q}"):

@@ -12,6 +12,7 @@ from thinkrl.utils.errors import InputError
 
 CONFIDENCE = 0.95
 NUM_RESAMPLES = 9999
+_ENOUGH_TO_RESAMPLE = 30
 _SHARES = ("pass@", "majority_vote", "prm_", "truncated", "out_of_turns", "unanswered", "unscored")
 
 
@@ -81,13 +82,23 @@ def is_share(figure: str) -> bool:
     return figure.startswith(_SHARES) or "accuracy" in figure
 
 
-def bounded_interval(values: Sequence[float], lowest: float, highest: float) -> Estimate:
-    """Return `bootstrap_interval`, widened where values that have bounds are all the same.
+def mean_interval(
+    values: Sequence[float], lowest: float = -math.inf, highest: float = math.inf
+) -> Estimate:
+    """Return `bootstrap_interval`, widened where it is too narrow, and within the values' bounds.
 
-    Resampling those shows no spread. But of n problems, none differs from the rest with a chance
-    of 2.5% even if a share 1 - 0.025^(1/n) of all problems does (Clopper and Pearson's limit).
+    A resampled mean never leaves the range of the values, so of few it also spans Student's t
+    interval. Values that are all the same show no spread. But of n problems, none differs from the
+    rest with a chance of 2.5% even if a share 1 - 0.025^(1/n) of all does (Clopper and Pearson).
     """
-    if len(values) < 2 or min(values) != max(values):
-        return bootstrap_interval(values)
-    value, unseen = float(values[0]), 1 - ((1 - CONFIDENCE) / 2) ** (1 / len(values))
-    return Estimate(value, value - unseen * (value - lowest), value + unseen * (highest - value))
+    mean, low, high = estimate = bootstrap_interval(values)
+    if low is None or high is None:
+        return estimate
+    if min(values) == max(values) and math.isfinite(highest - lowest):
+        unseen = 1 - ((1 - CONFIDENCE) / 2) ** (1 / len(values))
+        return Estimate(mean, mean - unseen * (mean - lowest), mean + unseen * (highest - mean))
+    if len(values) >= _ENOUGH_TO_RESAMPLE:
+        return estimate
+    error = statistics.stdev(values) / math.sqrt(len(values))
+    half = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1)) * error
+    return Estimate(mean, max(lowest, min(low, mean - half)), min(highest, max(high, mean + half)))

@@ -1,5 +1,6 @@
 """The figures of one problem, their means over problems, and paired differences."""
 
+import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from enum import StrEnum
 from typing import Any
 
 from thinkrl.data.records import Episode
-from thinkrl.evaluation.estimates import bootstrap_interval, bounded_interval, is_share, pass_at_k
+from thinkrl.evaluation.estimates import is_share, mean_interval, pass_at_k
 from thinkrl.evaluation.voting import majority_vote
 from thinkrl.rewards.base import Reward
 from thinkrl.rewards.code.reward import CodeReward
@@ -134,20 +135,18 @@ def compare(figures: Sequence[Figures], baseline: Sequence[Figures]) -> Estimate
             }
             for ours, theirs in zip(figures, baseline, strict=True)
         ],
-        lowest_share=-1,
+        are_gains=True,
     )
 
 
-def estimates(problems: Sequence[Figures], lowest_share: float = 0) -> Estimates:
+def estimates(problems: Sequence[Figures], *, are_gains: bool = False) -> Estimates:
     """Return each figure's mean and interval, over the problems that have it."""
     found: Estimates = {}
     for name in dict.fromkeys(name for figures in problems for name in figures):
         if values := [value for figures in problems if (value := figures.get(name)) is not None]:
-            estimate = (
-                bounded_interval(values, lowest_share, 1)
-                if is_share(name)
-                else bootstrap_interval(values)
-            )
+            highest = 1 if is_share(name) else math.inf
+            lowest = 0 if is_share(name) or name == "tokens" else -math.inf
+            estimate = mean_interval(values, -highest if are_gains else lowest, highest)
             found[name] = {**estimate._asdict(), "rows": len(values)}
     return found
 

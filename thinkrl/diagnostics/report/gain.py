@@ -74,9 +74,9 @@ def paired_change(before: Scores, after: Scores) -> dict[str, Any] | None:
         low, high = mean - margin, mean + margin
     else:
         # SciPy takes a second to import, and an offline run's report has no use for it.
-        from thinkrl.evaluation.estimates import bootstrap_interval
+        from thinkrl.evaluation.estimates import mean_interval
 
-        _, low, high = bootstrap_interval(changes)
+        _, low, high = mean_interval(changes)
     better, worse = rows_that_moved(before, after)
     return {
         "mean": mean,
