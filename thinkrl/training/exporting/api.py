@@ -57,13 +57,13 @@ class ExportCheck:
 
         :meta private:
         """
-        text = f"Its weights are in {self.dtype}, and its outputs are within "
-        text += f"{self.from_trained:.1e} of the trained model's."
+        text = f"Its weights are in {self.dtype}"
         if self.rounding_kl is None or self.dtype == "float32":
-            return text
+            gap = f"{self.from_trained:.1e}"
+            return f"{text}, and its outputs are within {gap} of the trained model's."
         return (
-            f"{text} Rounding has cost a KL of {self.rounding_kl:.1e} per token, and the likeliest "
-            f"token is the same at {self.same_top_token:.1%} of {self.num_tokens:,} places."
+            f"{text}. Rounding has cost a KL of {self.rounding_kl:.1e} per token, and the "
+            f"likeliest one is the same at {self.same_top_token:.1%} of {self.num_tokens:,} tokens."
         )
 
 
