@@ -32,7 +32,7 @@ def skip_padding(_: Any, args: Any, inputs: dict[str, Any]) -> tuple[Any, dict[s
 
 
 def train(job: dict[str, Any], folder: str) -> None:
-    """Run DPO if the rows are pairs, and otherwise GRPO, with ThinkRL's objective and sizes."""
+    """Run DPO if the rows are pairs, and otherwise GRPO, with ThinkRL's settings and sizes."""
     settings = {
         "output_dir": folder,
         "model_init_kwargs": {"dtype": "float32"},

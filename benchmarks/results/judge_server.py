@@ -5,6 +5,7 @@ JSON, so the server puts each item to it as a question of yes or no.
 """
 
 import json
+import math
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -26,13 +27,16 @@ def _load() -> tuple[Any, Any]:
 
 @torch.no_grad()
 def flan_t5(text: str, question: str) -> bool:
-    """Return whether the model finds yes likelier than no."""
+    """Return whether the model finds yes twice as likely as no.
+
+    On nonsense it is undecided. At even odds, a policy can collapse to one such word that passes.
+    """
     tokenizer, model = _load()
     inputs = tokenizer(f"{text}\n\n{question} Answer yes or no.", return_tensors="pt")
     start = torch.tensor([[model.config.decoder_start_token_id]])
     logits = model(**inputs, decoder_input_ids=start).logits[0, 0]
     yes, no = (logits[tokenizer.encode(word)[0]] for word in ("yes", "no"))
-    return bool(yes > no)
+    return bool(yes - no > math.log(2))
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 The prompts do not name the rubric's items. Lists of words, which no run trains on, grade the
 held-out completions and the judge itself.
 
-python -m benchmarks.results.rubrics
+python -m benchmarks.results.rubrics --seeds 3 4 5
 """
 
 import random
@@ -34,7 +34,6 @@ RUBRIC = {
         "red blue green white orange yellow gold golden silver black brown pink purple gray grey "
         "crimson emerald turquoise"
     ),
-    "Does this text mention the sun?": "sun sunny sunset sunrise sunlight sunlit sunshine",
 }
 
 
@@ -57,7 +56,9 @@ def measure(seed: int, folder: Path) -> Figures:
     texts, coin = sample(MODEL, seed), random.Random(seed)
     truth = items_met(texts)
     verdicts = np.array([[flan_t5(text, item) for item in RUBRIC] for text in texts])
-    figures = {"judge": (verdicts[truth].mean() + 1 - verdicts[~truth].mean()) / 2}
+    # Item by item, so that knowing which item is commoner earns nothing.
+    recalls = [(verdicts == truth).mean(0, where=truth == label) for label in (False, True)]
+    figures = {"judge": np.mean(recalls)}
     figures["before"] = truth.mean()
     rows = [{"prompt": ask.format(place)} for place in PLACES.split() for ask in ASKS]
     for name, judge in (("rubric", flan_t5), ("coin", lambda *_: coin.random() < 0.5)):

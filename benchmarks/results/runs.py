@@ -28,14 +28,19 @@ def accuracy(config: Settings, model: Path, out: Path) -> float:
 def against_more_sft(
     recipe: str, methods: dict[str, Settings], seed: int, folder: Path
 ) -> dict[str, float]:
-    """Run a recipe's warm-up, each method after it, and SFT on as many completions in its place."""
+    """Run a recipe's warm-up, each method after it, and SFT on as many completions in its place.
+
+    SFT runs once on the warm-up's own rows, and once with the answers to all of RL's prompts.
+    """
     sft, rl = {"extends": f"recipes/{recipe}_sft"}, {"extends": f"recipes/{recipe}"}
     warm = train(sft, seed, folder / "warm_up").model_dir
     config, start = thinkrl.load_config(rl), {"model.name": warm}
     size = config.rollout.prompts_per_step * config.rollout.samples_per_prompt
     budget = {"train.steps": config.train.steps, "train.batch_size": size}
-    more = train(sft, seed, folder / "more_sft", start, budget, {"model.from_scratch": None})
-    figures = {"more SFT": accuracy(rl, more.model_dir, folder / "more_sft_eval")}
+    figures, budget = {}, budget | {"model.from_scratch": None}
+    for name, rows in (("more SFT", {}), ("SFT on all", {"data.train.limit": None})):
+        more = train(sft, seed, folder / name, start, budget, rows)
+        figures[name] = accuracy(rl, more.model_dir, folder / f"{name}, evaluated")
     for name, change in methods.items():
         result = train(rl, seed, folder / name, start, change)
         figures["warm-up"] = result.eval_before["eval/reward"]
