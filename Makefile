@@ -68,7 +68,8 @@ $(VENV)/.base: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml $(CONSTRAINTS) | $(BIN)/python
 	@echo "Installing ThinkRL and its development tools into $(VENV)."
-	$(INSTALL) ".[dev]"
+	@# Compiling every installed file takes longer than compiling those that are imported.
+	$(INSTALL) ".[dev]" --no-compile
 	@# The tests read its chat templates, and never import it.
 	$(BIN)/python -m pip install --quiet --no-deps $(TRL)
 	@touch $@ $(VENV)/.base

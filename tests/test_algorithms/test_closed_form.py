@@ -13,7 +13,7 @@ def test_the_closed_form():
     assert theory.optimum(0.5, 1) == pytest.approx(0.7310586)
 
 
-@pytest.mark.parametrize("method", few(METHODS, "PPO", "GRPO", "DPO"))
+@pytest.mark.parametrize("method", few(METHODS, "GRPO", "DPO"))
 def test_a_run_converges_to_it(method, tmp_path):
     steps = 80 if method == "DPO" else 200
     start, end, expected = theory.converge(method, 0.5, 0, tmp_path, steps)

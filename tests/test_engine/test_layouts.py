@@ -107,7 +107,7 @@ def expected(inputs, tmp_path_factory):
     return folder_of
 
 
-@pytest.mark.parametrize("processes", [2, 4])
+@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
 def test_each_layout_makes_the_run_of_one_process(processes, inputs, expected, tmp_path, subtests):
     wanted = USUAL[processes]
     if os.environ.get("THINKRL_TEST_ALL"):

@@ -94,6 +94,7 @@ def is_safe_crossing(prompt, answer, holes):
     return is_walk and squares[-1] == goal and holes.isdisjoint(squares)
 
 
+@pytest.mark.exhaustive
 def test_search_with_a_prm_plots_the_accuracy_of_its_solutions(run_notebook):
     sizes = {"SFT_STEPS": 250, "LABELLED_PROBLEMS": 8, "PRM_STEPS": 4, "SAMPLES": [3]}
 

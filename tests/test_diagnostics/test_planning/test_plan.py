@@ -54,6 +54,7 @@ def plan_all(folder, cases):
     return json.loads(path.read_text())
 
 
+@pytest.mark.exhaustive
 def test_sizes_follow_the_arithmetic_of_a_large_model(tmp_path):
     model, card = save_config(tmp_path), {"gpu_memory": 80, "prompt_length": 8}
     classifier = tmp_path / "classifier"

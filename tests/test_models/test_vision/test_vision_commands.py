@@ -199,6 +199,7 @@ def test_one_process_finds_that_dividing_the_layers_would_be_refused(run, no_mod
 
 @pytest.mark.slow
 @pytest.mark.integration
+@pytest.mark.exhaustive
 def test_a_rank_without_images_keeps_up(run, tmp_path, subtests):
     """Of each step's two prompts, the first rank gets the one without an image."""
     # Gemma 3 takes the plain path, which runs the layers once for each row with an image.
