@@ -176,7 +176,7 @@ def _commands() -> Iterator[str]:
         arguments = [p for p in command.params if p.param_type_name == "argument"]
         usage = [f"{p.opts[0]} {p.name.upper()}" for p in flags if p.required]
         usage += ["[FLAGS]"] * any(not p.required for p in flags)
-        usage += [p.metavar or p.name.upper() for p in arguments]
+        usage += map(_argument_name, arguments)
         yield f"## `thinkrl {name}`"
         yield _with_code(" ".join(command.help.split()))
         yield f"```text\n{' '.join(['thinkrl', name, *usage])}\n```"
@@ -190,9 +190,14 @@ def _with_code(help_text: str) -> str:
     return re.sub(code, lambda match: f"`{match[1]}`" if match[1] else match[0], help_text)
 
 
+def _argument_name(argument: Any) -> str:
+    name = argument.metavar or argument.name.upper()
+    return (name if argument.required else f"[{name}]") + "..." * (argument.nargs < 0)
+
+
 def _parameter(parameter: Any) -> tuple[str, str, str]:
     is_flag, default = parameter.param_type_name == "option", parameter.default
-    names = parameter.opts if is_flag else [parameter.metavar or parameter.name.upper()]
+    names = parameter.opts if is_flag else [_argument_name(parameter)]
     meaning = _with_code(parameter.help or "")
     if isinstance(default, Enum):
         meaning = f"One of {', '.join(map(describe_value, type(default)))}; {meaning}"

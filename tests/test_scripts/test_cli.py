@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -109,6 +110,23 @@ def test_faults_exit_with_2(cli, arguments, message):
     status, _, errors = cli(*arguments)
     assert status == 2
     assert message in errors
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["train", "check", "plan", "eval", "generate", "score", "reason", "label-steps", "pairs"],
+)
+@pytest.mark.parametrize("flag", ["--learning_rate 1e-5", "--train.steps=1e-5", "-lr 1e-5"])
+def test_a_setting_given_as_a_flag_is_shown_as_an_override(cli, command, flag):
+    status, _, errors = cli(command, *flag.split())
+    assert status == 2
+    assert f"thinkrl {command} has no flag {re.split('[ =]', flag)[0]}. " in errors
+    assert "KEY=VALUE" in errors
+    assert "1e-5" not in errors  # The value may be a key.
+
+
+def test_a_misspelt_flag_is_named(cli):
+    assert "Did you mean --resume?" in cli("train", "--resuem", "run")[2]
 
 
 def test_offline_training_reports_accuracy_beside_length_and_exports(cli, model_dir):

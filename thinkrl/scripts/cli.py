@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from inspect import signature
 from typing import Annotated
 
 import typer
@@ -55,7 +56,9 @@ def _options(
 
 for name, path in COMMANDS.items():
     module = import_module(path)
-    app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
+    settings = {"ignore_unknown_options": "overrides" in signature(module.command).parameters}
+    settings |= getattr(module, "CONTEXT_SETTINGS", {})
+    app.command(name, context_settings=settings)(module.command)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

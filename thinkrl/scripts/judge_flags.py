@@ -6,12 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from thinkrl.config.files import read_config
+from thinkrl.scripts.shared import overrides_like
 from thinkrl.utils.errors import InputError
 
-Options = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="The judge's other keys, such as timeout=300."),
-]
+Overrides = Annotated[list[str] | None, overrides_like("timeout=300", "The judge's other keys")]
 Model = Annotated[str, typer.Option("--model", "-m", help="The judge. Local, without --url.")]
 Url = Annotated[str | None, typer.Option(help="An OpenAI-compatible server, up to its /v1.")]
 KeyName = Annotated[str | None, typer.Option(help="The variable that holds the server's key.")]
@@ -27,9 +25,9 @@ PromptColumn = Annotated[str | None, typer.Option(help="The prompt, if its name 
 CompletionColumn = Annotated[str, typer.Option(help="The completion that is judged.")]
 
 
-def judge_keys(flags: dict[str, str | None], options: list[str] | None) -> dict[str, Any]:
+def judge_keys(flags: dict[str, str | None], overrides: list[str] | None) -> dict[str, Any]:
     """Return the judge's config, from the flags that were given and the overrides."""
-    return read_config({k: v for k, v in flags.items() if v is not None}, options or ())
+    return read_config({k: v for k, v in flags.items() if v is not None}, overrides or ())
 
 
 def source_and_out(data: str | None, out: Path | None, **keys: Any) -> tuple[dict[str, Any], Path]:

@@ -11,7 +11,7 @@ from thinkrl.scripts.shared import show
 
 def command(
     model: flags.Model,
-    options: flags.Options = None,
+    overrides: flags.Overrides = None,
     data: flags.Data = None,
     out: flags.Out = None,
     url: flags.Url = None,
@@ -33,7 +33,7 @@ def command(
     source, out = flags.source_and_out(data, out, split=split, subset=subset, limit=limit, **form)
     counts = thinkrl.pairs(
         source,
-        flags.judge_keys({"model": model, "url": url, "api_key_env": api_key_env}, options),
+        flags.judge_keys({"model": model, "url": url, "api_key_env": api_key_env}, overrides),
         out=out,
         criteria=criteria,
         prompt_column=prompt_column,

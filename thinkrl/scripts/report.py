@@ -12,7 +12,7 @@ from thinkrl.scripts.shared import show
 def command(
     runs: Annotated[
         list[Path],
-        typer.Argument(metavar="RUN...", help="Run folders. Others are compared with the first."),
+        typer.Argument(metavar="RUN", help="Run folders. Others are compared with the first."),
     ],
     out: Annotated[
         Path | None,

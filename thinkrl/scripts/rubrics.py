@@ -21,7 +21,7 @@ class Method(StrEnum):
 
 def command(
     model: flags.Model,
-    options: flags.Options = None,
+    overrides: flags.Overrides = None,
     data: flags.Data = None,
     out: flags.Out = None,
     url: flags.Url = None,
@@ -45,7 +45,7 @@ def command(
     """Add rubrics and rubric rewards to a data set. Run it again to resume."""
     keys = {"model": model, "url": url, "api_key_env": api_key_env, "rubric": rubric}
     keys |= {"rubric_column": rubric_column, "reference_column": reference_column}
-    judge = flags.judge_keys(keys, options)
+    judge = flags.judge_keys(keys, overrides)
     if test_connection:
         from thinkrl.rewards.judging.label_rows import try_judge
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from thinkrl.utils.errors import InputError, nearest
 from thinkrl.utils.logging import printable
 
 ConfigFile = Annotated[Path, typer.Option("--config", "-c", help="A YAML config.")]
@@ -14,9 +15,26 @@ ConfigOrRun = Annotated[Path, typer.Option("--config", "-c", help="A YAML config
 NewRows = Annotated[Path, typer.Option(help="A new .jsonl, .json, .csv, .tsv or .parquet file.")]
 
 
-def overrides_like(example: str) -> Any:
-    """Return the argument that takes changes to the config."""
-    return typer.Argument(metavar="[KEY=VALUE]...", help=f"Changes, such as {example}.")
+def overrides_like(example: str, what: str = "Changes") -> Any:
+    """Return the argument `overrides`, which takes changes to the config.
+
+    It also gets the command's unknown flags, as other trainers take their settings as flags.
+    """
+
+    def refuse_flags(context: typer.Context, words: list[str] | None) -> list[str] | None:
+        for flag in (word.partition("=")[0] for word in words or () if word.startswith("-")):
+            params = context.command.get_params(context)
+            match = nearest(flag, (o for p in params for o in p.opts if o.startswith("--")))
+            hint = f"Did you mean {match}? " if match else ""
+            raise InputError(
+                f"{context.command_path} has no flag {flag}. {hint}"
+                f"A setting is given as KEY=VALUE, without dashes, such as {example}."
+            )
+        return words
+
+    return typer.Argument(
+        metavar="KEY=VALUE", help=f"{what}, such as {example}.", callback=refuse_flags
+    )
 
 
 def folder_or_dated(out: Path | None, command: str) -> Path:
