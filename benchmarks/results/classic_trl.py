@@ -60,6 +60,8 @@ def train(job: dict[str, Any], folder: str) -> None:
         max_completion_length=job["new_tokens"],
         loss_type="grpo",
         beta=job["kl_coef"],
+        # The paper's KL term, which is ThinkRL's default. TRL's own is `k3_times_ratio`.
+        use_bias_correction_kl=False,
         **settings,
     )
     trainer = trl.GRPOTrainer(job["model"], reward_of(job["reward_model"]), groups, rows)
