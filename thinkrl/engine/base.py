@@ -109,8 +109,8 @@ class Engine(ABC):
             self._warn(
                 "accumulation",
                 f"An update sums the gradients of over {_MOST_BFLOAT16_TERMS} micro-batches in "
-                "bfloat16, which is off by 2% or more. Raise train.max_tokens_per_microbatch, or "
-                "make each update from fewer rows.",
+                "bfloat16, whose error grows fast from there. Raise "
+                "train.max_tokens_per_microbatch, or make each update from fewer rows.",
             )
         self._backward(loss * self._scale.value)
 
