@@ -104,7 +104,7 @@ class Reader:
             flags = typer.main.get_command(app).commands[name].make_context(name, arguments).params
             if name in ("rubrics", "pairs"):
                 judge = {"model": flags["model"], "url": flags["url"]}
-                GraderConfig.parse(read_config(judge, flags["options"] or ()))
+                GraderConfig.parse(read_config(judge, flags["overrides"] or ()))
 
     def _python(self, block):
         public = {**public_names(), "thinkrl.registry.algorithms": ["ALGORITHM_REGISTRY"]}
