@@ -62,6 +62,15 @@ def test_an_input_of_the_wrong_width_never_reaches_the_kernel(c_kernels):
 
 
 @only_x86_packs
+def test_nor_does_it_reach_the_prepacked_weights(without_c_kernels):
+    layer = torch.nn.Linear(256, 256)
+    with torch.no_grad(), decode_linear.decoding_linears(layer):
+        assert "forward" in vars(layer)
+        with pytest.raises(RuntimeError, match="cannot be multiplied"):
+            layer(torch.randn(2, 255))
+
+
+@only_x86_packs
 def test_the_second_copy_of_the_weights_is_bounded(monkeypatch, without_c_kernels):
     model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(3)))
     monkeypatch.setattr(decode_linear, "_MOST_PACKED_BYTES", 2 * 256 * 256 * 4)

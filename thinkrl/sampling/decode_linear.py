@@ -55,7 +55,9 @@ class _Prepacked:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         weight, bias = self._layer.weight, self._layer.bias
-        if hidden.numel() > _MOST_ROWS * hidden.shape[-1] or torch.is_autocast_enabled("cpu"):
+        width = weight.shape[1]
+        fits = hidden.shape[-1] == width and hidden.numel() <= _MOST_ROWS * width
+        if not fits or torch.is_autocast_enabled("cpu"):
             return linear(hidden, weight, bias)
         if self._packed is None:
             self._packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)

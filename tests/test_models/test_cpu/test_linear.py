@@ -87,6 +87,15 @@ def test_autocast_and_no_rows_are_left_to_torch():
             assert layer(torch.randn(2, 4)).dtype == torch.bfloat16
 
 
+def test_an_input_of_the_wrong_width_gets_the_error_that_names_the_shapes():
+    layer = torch.nn.Linear(4, 3)
+    with (
+        forwards_replaced(cpu_linear.faster_linears(layer)),
+        pytest.raises(RuntimeError, match=r"cannot be multiplied \(2x5 and 4x3\)"),
+    ):
+        layer(torch.randn(2, 5))
+
+
 def test_a_layer_that_another_library_has_patched_is_left_alone():
     layer = torch.nn.Linear(4, 3)
     layer.forward = torch.neg

@@ -77,7 +77,9 @@ def _is_large(weight: Tensor) -> bool:
 
 
 def _suits(inputs: Tensor, weight: Tensor) -> bool:
-    return _is_large(weight) and inputs.numel() > 0 and native.is_plain(inputs, weight)
+    # A wrong width is left to torch, whose error names the shapes, where oneDNN's does not.
+    fits = inputs.numel() > 0 and inputs.shape[-1] == weight.shape[-1]
+    return fits and _is_large(weight) and native.is_plain(inputs, weight)
 
 
 def _embed(layer: nn.Embedding, token_ids: Tensor) -> Tensor:
